@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.25)
+project(tessera VERSION 0.1.0 DESCRIPTION "A C++20 deep-learning framework" LANGUAGES CXX)
+
+option(TESSERA_CUDA "Build the CUDA backend where the toolkit and cuDNN are found" ON)
+option(TESSERA_ONEDNN "Use oneDNN on the CPU where it is found" ON)
+option(TESSERA_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
+set(TESSERA_CPU_ARCH native CACHE STRING "The -march of the CPU kernels")
+set(TESSERA_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Compiler)
+include(Library)
+include(CpuBackend)
+include(CudaBackend)
+include(Program)
+
+if(TESSERA_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()

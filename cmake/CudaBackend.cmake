@@ -1,0 +1,1 @@
+# libtessera_cuda, which libtessera loads on first use of a GPU.

@@ -1,0 +1,28 @@
+# libtessera: everything but the loadable backends and the command line.
+
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+find_package(CURL REQUIRED)
+find_package(LibArchive REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
+# What code needs to include the project's internal headers.
+add_library(tessera_internal INTERFACE)
+target_include_directories(tessera_internal INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(tessera_internal INTERFACE fmt::fmt Threads::Threads)
+
+tessera_glob(sources core/*.cpp autograd/*.cpp autograd/ops/*.cpp nn/*.cpp nn/models/*.cpp optim/*.cpp data/*.cpp
+             tools/trainer/*.cpp)
+add_library(tessera SHARED ${sources})
+add_library(tessera::tessera ALIAS tessera)
+target_compile_features(tessera PUBLIC cxx_std_20)
+target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_json CURL::libcurl
+                                      LibArchive::LibArchive OpenSSL::Crypto ${CMAKE_DL_LIBS})
+
+# Users include <tessera/...>, so the build tree gets the layout of an installation.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/tessera)
+foreach(entry tessera.h core autograd nn optim data tools)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${PROJECT_BINARY_DIR}/include/tessera/${entry} SYMBOLIC)
+endforeach()
+target_include_directories(tessera INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)

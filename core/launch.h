@@ -1,0 +1,51 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/array.h"
+#include "core/ops.h"
+#include "core/stream.h"
+
+namespace tessera::detail {
+
+struct ErrorWord;
+
+/// One piece of device work, as data.
+struct Launch {
+  Op op;
+  std::vector<Array> inputs;
+  std::vector<Array> outputs;
+  Stream stream;
+  ErrorWord* errors = nullptr;
+};
+
+/// The one door to the devices: runs `op` on the current stream of its arrays' device, and bumps the versions of its
+/// outputs. Throws if an array's storage is released.
+void launch(Op op, std::vector<Array> inputs, std::vector<Array> outputs);
+
+/// Whether the device has a kernel for an optional operation with these arrays.
+bool is_supported(Op op, std::vector<Array> inputs, std::vector<Array> outputs);
+
+std::string name_of(const Op& op);
+
+/// Sees every launch of the thread that it is constructed on, for its lifetime; observers nest. This is where
+/// counters, profilers and recorders attach.
+class LaunchObserver {
+ public:
+  LaunchObserver();
+  virtual ~LaunchObserver();
+  LaunchObserver(const LaunchObserver&) = delete;
+  LaunchObserver& operator=(const LaunchObserver&) = delete;
+
+  /// Calls `proceed` to let the launch happen.
+  virtual void on_launch(const Launch& work) = 0;
+
+ protected:
+  void proceed(const Launch& work) const;
+
+ private:
+  LaunchObserver* outer_;
+};
+
+}  // namespace tessera::detail

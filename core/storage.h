@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/stream.h"
+
+namespace tessera::detail {
+
+class Allocator;
+struct Block;
+
+/// Bytes on a device, shared by all views of them. The memory can be released and acquired again under those views.
+class Storage {
+ public:
+  /// Holds no memory until `acquire`.
+  Storage(size_t bytes, Device device) : bytes_(bytes), device_(device) {}
+  /// Borrows memory that `owner` keeps alive.
+  Storage(void* data, size_t bytes, Device device, std::shared_ptr<void> owner);
+  ~Storage();
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+
+  size_t bytes() const { return bytes_; }
+  Device device() const { return device_; }
+  std::byte* data() const { return data_; }
+  bool is_resident() const { return resident_; }
+
+  /// Takes uninitialised memory for use on the current stream, unless some is held.
+  void acquire();
+  void release();
+
+  /// Counts the launches that wrote here, so that autograd can tell when a saved value has changed.
+  uint64_t version() const { return version_.load(std::memory_order_relaxed); }
+  void bump_version() { version_.fetch_add(1, std::memory_order_relaxed); }
+  /// For a write that put back the values that the storage had at `version`.
+  void restore_version(uint64_t version) { version_.store(version, std::memory_order_relaxed); }
+
+  /// Notes a use, so that the memory is not reused before `stream` is done with it.
+  void used_on(const Stream& stream) {
+    if (stream != home_stream_) note_other_stream(stream);
+  }
+
+ private:
+  void note_other_stream(const Stream& stream);
+
+  size_t bytes_;
+  Device device_;
+  std::byte* data_ = nullptr;
+  bool resident_ = false;
+  std::atomic<uint64_t> version_ = 0;
+  std::shared_ptr<Allocator> allocator_;
+  Block* block_ = nullptr;
+  std::shared_ptr<void> owner_;
+  Stream home_stream_;
+  std::mutex other_streams_mutex_;
+  std::vector<Stream> other_streams_;
+};
+
+}  // namespace tessera::detail
