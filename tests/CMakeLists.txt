@@ -1,0 +1,68 @@
+# One program per folder, test_<layer>. docs/testing.md describes the tags and the runs.
+
+find_package(Catch2 REQUIRED)
+if(Catch2_VERSION VERSION_LESS 2.13 OR (Catch2_VERSION_MAJOR EQUAL 3 AND Catch2_VERSION VERSION_LESS 3.3))
+  message(FATAL_ERROR "The tests need Catch2 2.13, or 3.3 or later; found ${Catch2_VERSION}")
+endif()
+
+# The precompiled header only fits code with the same flags, and -fPIC for libraries would differ from -fPIE.
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+
+tessera_glob(sources tests/support/*.cpp)
+add_library(tessera_test_support STATIC ${sources})
+target_link_libraries(tessera_test_support PUBLIC tessera tessera_internal nlohmann_json::nlohmann_json Catch2::Catch2)
+# Tests spend their time inside the library, and compile several times faster unoptimised.
+target_compile_options(tessera_test_support PUBLIC -O0)
+target_compile_definitions(tessera_test_support PUBLIC TESSERA_CATCH_MAJOR=${Catch2_VERSION_MAJOR})
+
+# System headers only: the result is then the same in every build folder, and no edit to the project invalidates it.
+target_precompile_headers(
+  tessera_test_support PRIVATE $<IF:$<EQUAL:${Catch2_VERSION_MAJOR},2>,<catch2/catch.hpp$<ANGLE-R>,<catch2/catch_all.hpp$<ANGLE-R>>
+  <algorithm> <array> <atomic> <cmath> <filesystem> <fstream> <functional> <map> <memory> <mutex> <numeric> <optional>
+  <random> <set> <span> <sstream> <string> <thread> <unordered_map> <variant> <vector> <fmt/core.h>)
+set_source_files_properties(support/main.cpp support/paths.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
+  "TESSERA_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";TESSERA_BINARY_DIR=\"${CMAKE_RUNTIME_OUTPUT_DIRECTORY}\"")
+
+# CTest hides the output of runs that pass, so each leaves a report, and the reports are printed at the end.
+set(reports ${CMAKE_CURRENT_BINARY_DIR}/reports)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/CTestCustom.cmake CONTENT [[
+set(CTEST_CUSTOM_PRE_TEST "\"${CMAKE_COMMAND}\" -E rm -rf \"${reports}\"")
+set(CTEST_CUSTOM_POST_TEST "\"${CMAKE_COMMAND}\" \"-DREPORTS=${reports}\" -P \"${CMAKE_CURRENT_SOURCE_DIR}/support/summary.cmake\"")
+]])
+
+function(tessera_add_run layer run)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "TAGS" "FLAGS;LABELS;CONFIGURATIONS")
+  add_test(NAME ${layer}.${run} CONFIGURATIONS ${arg_CONFIGURATIONS}
+           COMMAND test_${layer} ${arg_TAGS} ${arg_FLAGS} --report ${reports}/${layer}.${run})
+  set_tests_properties(${layer}.${run} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}"
+                                                  ENVIRONMENT TESSERA_OFFLINE=1)
+endfunction()
+
+foreach(layer core autograd nn optim data distributed tools)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(test_${layer} ${sources})
+  target_link_libraries(test_${layer} PRIVATE tessera_test_support)
+  target_precompile_headers(test_${layer} REUSE_FROM tessera_test_support)
+
+  tessera_add_run(${layer} cpu TAGS "~[cuda]~[.]")
+  tessera_add_run(${layer} eigen TAGS "[math]~[cuda]~[.]" FLAGS --no-onednn)
+  tessera_add_run(${layer} cuda TAGS "[device]~[.],[cuda]~[.]" FLAGS --device cuda LABELS gpu)
+  tessera_add_run(${layer} slow TAGS "[slow]~[cuda]" LABELS slow CONFIGURATIONS Slow)
+  tessera_add_run(${layer} slow_cuda TAGS "[slow][device],[slow][cuda]" FLAGS --device cuda LABELS slow gpu
+                  CONFIGURATIONS Slow)
+endforeach()
+
+if(TARGET test_data)
+  target_link_libraries(test_data PRIVATE LibArchive::LibArchive)
+endif()
+if(TARGET test_tools AND TARGET tessera_cli)
+  add_dependencies(test_tools tessera_cli)
+endif()
+
+add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P
+                                           ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
+set_tests_properties(examples.first_model PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
