@@ -1,0 +1,138 @@
+#include "core/portable/update.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "core/cpu/kernels.h"
+#include "core/cpu/parallel.h"
+#include "core/portable/element_types.h"
+
+namespace tessera::detail::cpu {
+namespace {
+
+/// Small enough that a chunk's new weights are still cached when they are copied.
+constexpr int64_t chunk_size = 1 << 13;
+
+/// A part of one of several arrays. Threads share a list of chunks evenly, however uneven the arrays are.
+struct Chunk {
+  size_t array;
+  int64_t begin;
+  int64_t count;
+};
+
+void add_chunks(std::vector<Chunk>& chunks, size_t array, int64_t size) {
+  for (int64_t begin = 0; begin < size; begin += chunk_size) {
+    chunks.push_back({array, begin, std::min(chunk_size, size - begin)});
+  }
+}
+
+template <class Body>
+void for_each_chunk(const std::vector<Chunk>& chunks, const Body& body) {
+  parallel_for(static_cast<int64_t>(chunks.size()), 4, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i, chunks[i]);
+  });
+}
+
+template <class T>
+double sum_of_squares(const T* values, int64_t count) {
+  constexpr int64_t lanes = 32;
+  std::array<double, lanes> sums{};
+  const auto add = [&](int64_t first, int64_t width) {
+    for (int64_t lane = 0; lane < width; ++lane) {
+      const auto value = convert<double>(values[first + lane]);
+      sums[lane] += value * value;
+    }
+  };
+  const int64_t whole = count - count % lanes;
+  for (int64_t first = 0; first < whole; first += lanes) add(first, lanes);
+  add(whole, count - whole);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+template <int Moments, class Rule, class T>
+void apply_rule(const Rule rule, const UpdatedParameter& parameter, int64_t begin, int64_t end) {
+  const auto* gradient = static_cast<const T*>(parameter.gradient);
+  auto* weights = static_cast<T*>(parameter.weight);
+  auto* firsts = static_cast<T*>(parameter.first_moment);
+  auto* seconds = static_cast<T*>(parameter.second_moment);
+  for (int64_t i = begin; i < end; ++i) {
+    T weight = weights[i];
+    T first = Moments > 0 ? firsts[i] : 0;
+    T second = Moments > 1 ? seconds[i] : 0;
+    rule.apply(gradient[i], weight, first, second);
+    weights[i] = weight;
+    if constexpr (Moments > 0) firsts[i] = first;
+    if constexpr (Moments > 1) seconds[i] = second;
+  }
+}
+
+template <class Copy, class T>
+void copy_weights(const UpdatedParameter& parameter, int64_t begin, int64_t end) {
+  const auto* weights = static_cast<const T*>(parameter.weight);
+  auto* copies = static_cast<Copy*>(parameter.copy);
+  for (int64_t i = begin; i < end; ++i) copies[i] = convert<Copy>(weights[i]);
+}
+
+template <class T, class Attributes>
+void update_chunk(const Attributes& attributes, double lr, const UpdatedParameter& parameter, const Chunk& chunk) {
+  using Rule = UpdateRule<Attributes, T>;
+  const Rule rule(attributes, lr, parameter);
+  const int64_t end = chunk.begin + chunk.count;
+  if constexpr (std::is_same_v<Attributes, op::AdamUpdate>) {
+    apply_rule<2, Rule, T>(rule, parameter, chunk.begin, end);
+  } else if (parameter.first_moment != nullptr) {
+    apply_rule<1, Rule, T>(rule, parameter, chunk.begin, end);
+  } else {
+    apply_rule<0, Rule, T>(rule, parameter, chunk.begin, end);
+  }
+  if (parameter.copy == nullptr) return;
+  if (parameter.copy_dtype == DType::f16) {
+    copy_weights<Half, T>(parameter, chunk.begin, end);
+  } else {
+    copy_weights<BFloat16, T>(parameter, chunk.begin, end);
+  }
+}
+
+template <class Attributes>
+void update(const Attributes& attributes, const Launch& work) {
+  const Array& skip = work.inputs[1];
+  if (skip.defined() && *skip.data<bool>()) return;
+  const double lr = *work.inputs[0].data<double>();
+  const std::vector<UpdatedParameter> parameters = updated_parameters<Attributes>(work);
+  std::vector<Chunk> chunks;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (parameters[i].step != nullptr) ++*parameters[i].step;
+    add_chunks(chunks, i, parameters[i].size);
+  }
+  for_each_chunk(chunks, [&](int64_t /*number*/, const Chunk& chunk) {
+    const UpdatedParameter& parameter = parameters[chunk.array];
+    if (parameter.dtype == DType::f64) {
+      update_chunk<double>(attributes, lr, parameter, chunk);
+    } else {
+      update_chunk<float>(attributes, lr, parameter, chunk);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const op::SquaredNorms& /*attributes*/, const Launch& work) {
+  std::vector<Chunk> chunks;
+  for (size_t i = 0; i < work.inputs.size(); ++i) add_chunks(chunks, i, work.inputs[i].numel());
+  std::vector<double> sums(chunks.size());
+  for_each_chunk(chunks, [&](int64_t number, const Chunk& chunk) {
+    const Array& array = work.inputs[chunk.array];
+    with_floating_element(
+        array.dtype(), [&]<class T>() { sums[number] = sum_of_squares(array.data<T>() + chunk.begin, chunk.count); });
+  });
+  auto* out = work.outputs[0].data<double>();
+  std::fill_n(out, work.inputs.size(), 0.0);
+  for (size_t i = 0; i < chunks.size(); ++i) out[chunks[i].array] += sums[i];
+}
+
+void run(const op::SgdUpdate& attributes, const Launch& work) { update(attributes, work); }
+void run(const op::AdamUpdate& attributes, const Launch& work) { update(attributes, work); }
+
+}  // namespace tessera::detail::cpu

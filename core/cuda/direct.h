@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/launch.h"
+
+namespace tessera::detail::cuda {
+
+// Kernels of our own for operations that normally go to cuDNN. They cover every case of core/ops.h, so they serve
+// wherever cuDNN has no engine.
+void run_direct(const op::Conv2d& attributes, const Launch& work);
+void run_direct(const op::Conv2dInputGrad& attributes, const Launch& work);
+void run_direct(const op::Conv2dWeightGrad& attributes, const Launch& work);
+void run_direct(const op::Pool2d& attributes, const Launch& work);
+void run_direct(const op::Pool2dGrad& attributes, const Launch& work);
+void run_direct(const op::BatchNorm& attributes, const Launch& work);
+void run_direct(const op::BatchNormGrad& attributes, const Launch& work);
+
+}  // namespace tessera::detail::cuda

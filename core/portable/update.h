@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+#include "core/launch.h"
+#include "core/portable/elementwise.h"
+
+// The optimizers' arithmetic, in the order of operations of torch.optim.
+namespace tessera::detail {
+
+/// The arrays of one parameter in an update. Those that are absent are null.
+struct UpdatedParameter {
+  int64_t size;
+  const void* gradient;
+  const double* multiplier;
+  void* weight;
+  void* copy;
+  void* first_moment;  ///< Also SGD's velocity.
+  void* second_moment;
+  int64_t* step;
+  DType dtype;
+  DType copy_dtype;
+};
+
+template <class Attributes>
+std::vector<UpdatedParameter> updated_parameters(const Launch& work) {
+  constexpr size_t stride = Attributes::outputs_per_parameter;
+  constexpr bool is_adam = std::is_same_v<Attributes, op::AdamUpdate>;
+  std::vector<UpdatedParameter> parameters(work.outputs.size() / stride);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Array* in = &work.inputs[2 + 2 * i];
+    const Array* out = &work.outputs[stride * i];
+    parameters[i] = {.size = out[0].numel(),
+                     .gradient = in[0].data(),
+                     .multiplier = in[1].data<double>(),
+                     .weight = out[0].data(),
+                     .copy = out[1].data(),
+                     .first_moment = out[2].data(),
+                     .second_moment = is_adam ? out[3].data() : nullptr,
+                     .step = is_adam ? out[4].data<int64_t>() : nullptr,
+                     .dtype = out[0].dtype(),
+                     .copy_dtype = out[1].dtype()};
+  }
+  return parameters;
+}
+
+/// One step of an optimizer on one parameter, whose step count has been advanced. `apply` updates one element.
+template <class Attributes, class T>
+class UpdateRule;
+
+template <class T>
+class UpdateRule<op::SgdUpdate, T> {
+ public:
+  TESSERA_HOST_DEVICE UpdateRule(const op::SgdUpdate& sgd, double lr, const UpdatedParameter& parameter)
+      : multiplier_(parameter.multiplier != nullptr ? static_cast<T>(*parameter.multiplier) : 1),
+        lr_(static_cast<T>(lr)),
+        momentum_(static_cast<T>(sgd.momentum)),
+        weight_decay_(static_cast<T>(sgd.weight_decay)),
+        has_velocity_(parameter.first_moment != nullptr),
+        nesterov_(sgd.nesterov) {}
+
+  TESSERA_HOST_DEVICE void apply(T gradient, T& weight, T& velocity, T& /*unused*/) const {
+    gradient *= multiplier_;
+    if (weight_decay_ != 0) gradient += weight_decay_ * weight;
+    if (has_velocity_) {
+      velocity = momentum_ * velocity + gradient;
+      gradient = nesterov_ ? gradient + momentum_ * velocity : velocity;
+    }
+    weight -= lr_ * gradient;
+  }
+
+ private:
+  T multiplier_;
+  T lr_;
+  T momentum_;
+  T weight_decay_;
+  bool has_velocity_;
+  bool nesterov_;
+};
+
+template <class T>
+class UpdateRule<op::AdamUpdate, T> {
+ public:
+  TESSERA_HOST_DEVICE UpdateRule(const op::AdamUpdate& adam, double lr, const UpdatedParameter& parameter)
+      : multiplier_(parameter.multiplier != nullptr ? static_cast<T>(*parameter.multiplier) : 1),
+        shrink_(static_cast<T>(adam.decoupled ? 1 - lr * adam.weight_decay : 1)),
+        weight_decay_(static_cast<T>(adam.decoupled ? 0 : adam.weight_decay)),
+        first_share_(static_cast<T>(1 - adam.beta1)),
+        eps_(static_cast<T>(adam.eps)) {
+    const auto step = static_cast<double>(*parameter.step);
+    const double beta2 =
+        adam.beta2_growth > 0 ? std::fmax(adam.beta2, 1 - std::pow(step, -adam.beta2_growth)) : adam.beta2;
+    beta2_ = static_cast<T>(beta2);
+    second_share_ = static_cast<T>(1 - beta2);
+    step_size_ = static_cast<T>(lr / (1 - std::pow(adam.beta1, step)));
+    correction_ = static_cast<T>(std::sqrt(1 - std::pow(beta2, step)));
+  }
+
+  TESSERA_HOST_DEVICE void apply(T gradient, T& weight, T& exp_avg, T& exp_avg_sq) const {
+    gradient *= multiplier_;
+    if (weight_decay_ != 0) gradient += weight_decay_ * weight;
+    exp_avg = Elementwise<Fn::lerp>::apply(exp_avg, gradient, first_share_, T(0));
+    exp_avg_sq = beta2_ * exp_avg_sq + second_share_ * gradient * gradient;
+    weight = shrink_ * weight - step_size_ * exp_avg / (std::sqrt(exp_avg_sq) / correction_ + eps_);
+  }
+
+ private:
+  T multiplier_;
+  T shrink_;
+  T weight_decay_;
+  T first_share_;
+  T eps_;
+  T beta2_;
+  T second_share_;
+  T step_size_;
+  T correction_;
+};
+
+}  // namespace tessera::detail
