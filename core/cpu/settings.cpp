@@ -1,0 +1,26 @@
+#include "core/settings.h"
+
+#include <omp.h>
+
+#include "core/context.h"
+#include "core/fail.h"
+
+namespace tessera {
+
+void set_deterministic(bool enabled) { detail::context().deterministic = enabled; }
+bool is_deterministic() { return detail::context().deterministic; }
+
+void set_num_threads(int count) {
+  constexpr int most = 4096;
+  if (count < 1 || count > most) detail::fail("set_num_threads: the count is {}; it must be from 1 to {}", count, most);
+  detail::context().threads = count;
+}
+
+int get_num_threads() {
+  // Read once: kernels change OpenMP's own setting to steer libraries.
+  static const int openmp_default = omp_get_max_threads();
+  const int chosen = detail::context().threads;
+  return chosen > 0 ? chosen : openmp_default;
+}
+
+}  // namespace tessera

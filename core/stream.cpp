@@ -1,0 +1,80 @@
+#include "core/stream.h"
+
+#include <utility>
+
+#include "core/backend.h"
+#include "core/context.h"
+#include "core/fail.h"
+
+namespace tessera {
+namespace {
+
+using detail::backend_for;
+
+Stream exchange_current(const Stream& stream) {
+  auto& streams = detail::context().current_streams;
+  for (Stream& current : streams) {
+    if (current.device() == stream.device()) return std::exchange(current, stream);
+  }
+  streams.push_back(stream);
+  return Stream::default_for(stream.device());
+}
+
+}  // namespace
+
+Stream::Stream(Device device)
+    : device_(device), handle_(backend_for(device).create_stream(device.index()), [device](void* handle) {
+        backend_for(device).destroy_stream(device.index(), handle);
+      }) {}
+
+Stream Stream::default_for(Device device) {
+  Stream stream;
+  stream.device_ = device;
+  return stream;
+}
+
+Stream Stream::current(Device device) {
+  for (const Stream& stream : detail::context().current_streams) {
+    if (stream.device() == device) return stream;
+  }
+  return default_for(device);
+}
+
+void Stream::wait(const Event& event) const {
+  if (event.device().type() == device_.type()) {
+    backend_for(device_).wait_for_event(device_.index(), native_handle(), event.native_handle());
+  } else {
+    event.synchronize();
+  }
+}
+
+void Stream::wait(const Stream& other) const {
+  if (other != *this) wait(Event(other));
+}
+
+void Stream::synchronize() const {
+  backend_for(device_).synchronize_stream(device_.index(), native_handle());
+  detail::context().raise_kernel_error(device_);
+}
+
+Event::Event(const Stream& stream)
+    : device_(stream.device()),
+      handle_(backend_for(device_).record_event(device_.index(), stream.native_handle()),
+              [device = device_](void* handle) { backend_for(device).destroy_event(device.index(), handle); }) {}
+
+bool Event::is_done() const { return backend_for(device_).is_event_done(native_handle()); }
+void Event::synchronize() const { backend_for(device_).synchronize_event(native_handle()); }
+
+double Event::seconds_since(const Event& start) const {
+  if (start.device_ != device_) {
+    detail::fail("seconds_since: the events are on {} and {}; they must be on one device", device_, start.device_);
+  }
+  start.synchronize();
+  synchronize();
+  return backend_for(device_).seconds_between(start.native_handle(), native_handle());
+}
+
+StreamGuard::StreamGuard(const Stream& stream) : previous_(exchange_current(stream)) {}
+StreamGuard::~StreamGuard() { exchange_current(previous_); }
+
+}  // namespace tessera
