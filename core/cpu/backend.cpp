@@ -1,0 +1,62 @@
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <variant>
+
+#include "core/cpu/gemm.h"
+#include "core/cpu/kernels.h"
+#include "core/cpu/onednn.h"
+#include "core/fail.h"
+#include "core/host_backend.h"
+#include "core/settings.h"
+
+namespace tessera::detail {
+namespace {
+
+constexpr size_t alignment = 512;
+constexpr size_t huge_page_bytes = size_t{2} << 20U;
+
+struct RunKernel {
+  const Launch& work;
+
+  template <class Attributes>
+  void operator()(const Attributes& attributes) const {
+    cpu::run(attributes, work);
+  }
+  void operator()(const op::Custom& custom) const { custom.run(work); }
+  void operator()(const op::Transfer& /*transfer*/) const { cpu::run(op::Map{}, work); }
+};
+
+class CpuBackend final : public HostBackend {
+ public:
+  void* allocate(int /*device*/, size_t bytes) override {
+    const bool huge = bytes >= huge_page_bytes;
+    void* data = nullptr;
+    if (posix_memalign(&data, huge ? huge_page_bytes : alignment, bytes) != 0) return nullptr;
+    // Only advice: where the system declines it, the memory is merely slower to touch.
+    if (huge) madvise(data, bytes, MADV_HUGEPAGE);
+    return data;
+  }
+
+  void free(int /*device*/, void* data) noexcept override { std::free(data); }
+
+  std::vector<std::pair<std::string, std::string>> describe() override {
+    return {{"CPU threads", std::to_string(get_num_threads())},
+            {"CPU vectors", cpu::vector_instructions()},
+            {"Eigen", cpu::eigen_version()},
+            {"oneDNN", cpu::onednn::describe()}};
+  }
+
+  bool supports(const Launch& /*work*/) override { return true; }
+
+  void run(const Launch& work) override { std::visit(RunKernel{work}, work.op); }
+};
+
+}  // namespace
+
+Backend& cpu_backend() {
+  static auto* const backend = new CpuBackend;
+  return *backend;
+}
+
+}  // namespace tessera::detail

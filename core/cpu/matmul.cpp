@@ -1,0 +1,83 @@
+#include "core/cpu/matmul.h"
+
+#include "core/cpu/kernels.h"
+#include "core/cpu/onednn.h"
+#include "core/cpu/parallel.h"
+#include "core/cpu/widen.h"
+
+namespace tessera::detail::cpu {
+namespace {
+
+constexpr int64_t multiply_adds_per_thread = int64_t{1} << 17;
+
+/// One of `parts` slices of the output, along its longer side.
+template <class T>
+Product<T> slice(Product<T> product, int64_t part, int64_t parts) {
+  const bool by_rows = product.m >= product.n;
+  int64_t& length = by_rows ? product.m : product.n;
+  const int64_t begin = length * part / parts;
+  length = length * (part + 1) / parts - begin;
+  if (by_rows) {
+    product.a = product.a.from(begin, 0);
+    product.out += begin * product.out_stride;
+  } else {
+    product.b = product.b.from(0, begin);
+    product.out += begin;
+    if (product.bias != nullptr) product.bias += begin;
+  }
+  return product;
+}
+
+/// Replaces the arbitrary strides of dimensions of size 1.
+template <class T>
+Matrix<T> matrix_of(const Array& batch) {
+  const int64_t rows = batch.size(1);
+  const int64_t columns = batch.size(2);
+  if (columns == 1 || batch.stride(2) == 1) return {batch.data<T>(), rows == 1 ? columns : batch.stride(1), 1};
+  return {batch.data<T>(), 1, batch.stride(2)};
+}
+
+template <class T>
+void matmul(const op::Matmul& how, const Launch& work) {
+  const Array& a = work.inputs[0];
+  const Array& b = work.inputs[1];
+  multiply<T>({.first = {.m = a.size(1),
+                         .n = b.size(2),
+                         .k = a.size(2),
+                         .a = matrix_of<T>(a),
+                         .b = matrix_of<T>(b),
+                         .out = work.outputs[0].data<T>(),
+                         .out_stride = b.size(2),
+                         .accumulate = how.accumulate,
+                         .bias = optional_data<T>(work.inputs, 2)},
+               .count = a.size(0),
+               .a_step = a.stride(0),
+               .b_step = b.stride(0)});
+}
+
+}  // namespace
+
+template <class T>
+void multiply(const Products<T>& products) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (onednn::try_run(products)) return;
+  }
+  const Product<T>& first = products.first;
+  const int threads = threads_for(products.count * first.m * first.n * first.k, multiply_adds_per_thread);
+  const int64_t parts =
+      products.count >= 4 * int64_t{threads} ? 1 : std::min<int64_t>(threads, std::max(first.m, first.n));
+  const int64_t jobs = products.count * parts;
+  parallel_for(jobs, std::max<int64_t>(jobs / threads, 1), [&](int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) gemm(slice(products[job / parts], job % parts, parts));
+  });
+}
+
+template void multiply(const Products<float>&);
+template void multiply(const Products<double>&);
+
+void run(const op::Matmul& attributes, const Launch& work) {
+  run_widened(attributes, work, matmul<float>, matmul<double>,
+              attributes.accumulate ? Outputs::updated : Outputs::overwritten);
+}
+
+}  // namespace tessera::detail::cpu

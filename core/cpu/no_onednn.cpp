@@ -1,0 +1,13 @@
+#include "core/cpu/onednn.h"
+
+// Built in place of onednn/ where the library is absent.
+namespace tessera::detail::cpu::onednn {
+
+std::string describe() { return "not built in; matrix products and convolutions use Eigen, which is slower"; }
+
+bool try_run(const Products<float>& /*products*/) { return false; }
+bool try_run(const op::Conv2d& /*conv*/, const Launch& /*work*/) { return false; }
+bool try_run(const op::Conv2dInputGrad& /*conv*/, const Launch& /*work*/) { return false; }
+bool try_run(const op::Conv2dWeightGrad& /*conv*/, const Launch& /*work*/) { return false; }
+
+}  // namespace tessera::detail::cpu::onednn

@@ -1,0 +1,111 @@
+#include "core/cpu/tile.h"
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/portable/element.h"
+
+namespace tessera::detail::cpu {
+namespace {
+
+/// Below this many columns, a row is too short to repay the set-up of a vector loop.
+constexpr int64_t short_row = 8;
+
+template <class To, class From>
+void convert_row(To* out, const From* source, int64_t count) {
+  int64_t done = 0;
+#ifdef __F16C__
+  // Compilers do not vectorise these two conversions.
+  if constexpr (std::is_same_v<To, float> && std::is_same_v<From, Half>) {
+    for (; done + 8 <= count; done += 8) {
+      _mm256_storeu_ps(out + done, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source + done))));
+    }
+  } else if constexpr (std::is_same_v<To, Half> && std::is_same_v<From, float>) {
+    for (; done + 8 <= count; done += 8) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + done),
+                       _mm256_cvtps_ph(_mm256_loadu_ps(source + done), _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+#endif
+  if constexpr (std::is_class_v<To>) {
+#pragma omp simd
+    for (int64_t i = done; i < count; ++i) out[i].bits = convert<To>(source[i]).bits;
+  } else if constexpr (std::is_class_v<From>) {
+#pragma omp simd
+    for (int64_t i = done; i < count; ++i) out[i] = convert<To>(static_cast<float>(source[i]));
+  } else {
+#pragma omp simd
+    for (int64_t i = done; i < count; ++i) out[i] = convert<To>(source[i]);
+  }
+}
+
+template <class To, class From>
+void copy_tile(void* out, TileStrides out_strides, const void* source, TileStrides source_strides, TileSize size) {
+  if (size.columns < short_row && size.rows > size.columns) {
+    std::swap(size.rows, size.columns);
+    std::swap(out_strides.row, out_strides.column);
+    std::swap(source_strides.row, source_strides.column);
+  }
+  for (int64_t row = 0; row < size.rows; ++row) {
+    To* to = static_cast<To*>(out) + row * out_strides.row;
+    const From* from = static_cast<const From*>(source) + row * source_strides.row;
+    if (out_strides.column == 1 && source_strides.column == 1) {
+      convert_row(to, from, size.columns);
+    } else if (out_strides.column == 1 && source_strides.column == 0) {
+      std::fill_n(to, size.columns, convert<To>(*from));
+    } else {
+      for (int64_t left = size.columns; left > 0; --left, to += out_strides.column, from += source_strides.column) {
+        *to = convert<To>(*from);
+      }
+    }
+  }
+}
+
+/// Calls `visit` with a value of the type that stores `dtype`.
+template <class Visit>
+CopyTile with_element_type(DType dtype, Visit visit) {
+  switch (dtype) {
+    case DType::f64:
+      return visit(double{});
+    case DType::f32:
+      return visit(float{});
+    case DType::f16:
+      return visit(Half{});
+    case DType::bf16:
+      return visit(BFloat16{});
+    case DType::i64:
+      return visit(int64_t{});
+    case DType::i32:
+      return visit(int32_t{});
+    case DType::u8:
+      return visit(uint8_t{});
+    default:
+      return visit(bool{});
+  }
+}
+
+template <class T>
+constexpr bool is_compute_type = std::is_floating_point_v<T> || std::is_same_v<T, int64_t>;
+
+}  // namespace
+
+CopyTile tile_copier(DType out, DType source) {
+  if (out == source && element_size(out) == 2) return copy_tile<uint16_t, uint16_t>;
+  if (out == source && element_size(out) == 1) return copy_tile<uint8_t, uint8_t>;
+  if (out == source && out == DType::i32) return copy_tile<int32_t, int32_t>;
+  return with_element_type(out, [source]<class To>(To) {
+    return with_element_type(source, []<class From>(From) -> CopyTile {
+      // Booleans are read as bytes, which vectorises.
+      using Stored = std::conditional_t<std::is_same_v<From, bool>, uint8_t, From>;
+      if constexpr (is_compute_type<To> || is_compute_type<From>) return copy_tile<To, Stored>;
+      return nullptr;
+    });
+  });
+}
+
+}  // namespace tessera::detail::cpu

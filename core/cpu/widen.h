@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/launch.h"
+
+namespace tessera::detail::cpu {
+
+/// Null if the array is undefined or was left off the end of the list.
+template <class T>
+T* optional_data(const std::vector<Array>& arrays, size_t index) {
+  return index < arrays.size() ? arrays[index].data<T>() : nullptr;
+}
+
+/// Copies between arrays of one shape, converting between floating types.
+void copy_array(const Array& out, const Array& source);
+
+enum class Outputs : uint8_t { overwritten, updated };
+
+/// The launch with f32 stand-ins, in the same memory order, for its 16-bit arrays.
+Launch widen(const Launch& work, Outputs outputs);
+/// Rounds the outputs of `wide` into those that they stand in for.
+void round_outputs(const Launch& wide, const Launch& work);
+
+template <class Attributes>
+using Kernel = void (*)(const Attributes&, const Launch&);
+
+/// Picks a kernel by the dtype of the first input. 16-bit launches run in f32.
+template <class Attributes>
+void run_widened(const Attributes& attributes, const Launch& work, Kernel<Attributes> f32, Kernel<Attributes> f64,
+                 Outputs outputs = Outputs::overwritten) {
+  const DType dtype = work.inputs[0].dtype();
+  if (!is_16_bit(dtype)) {
+    (dtype == DType::f64 ? f64 : f32)(attributes, work);
+    return;
+  }
+  const Launch wide = widen(work, outputs);
+  f32(attributes, wide);
+  round_outputs(wide, work);
+}
+
+}  // namespace tessera::detail::cpu
