@@ -17,7 +17,8 @@ namespace tessera::test {
 /// The device under test: the CPU, or the GPU under `--device cuda`. Cases that use it carry the tag `[device]`.
 Device device();
 
-/// The folder named by TESSERA_DATA, which holds `cifar-10-batches-bin`. Skips the case where there is none.
+/// The folder named by TESSERA_DATA, which holds `cifar-10-batches-bin`. Skips the case where there is none, so
+/// call it outside an assertion: Catch2 2.13 fails an assertion that is left half-way.
 std::filesystem::path data_dir();
 
 /// Fails at `where` unless there is a message and it holds all of `parts`.
