@@ -3,12 +3,11 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn.h"
 #include "core/cpu/parallel.h"
+#include "core/cpu/small_gemm.h"
 #include "core/cpu/widen.h"
 
 namespace tessera::detail::cpu {
 namespace {
-
-constexpr int64_t multiply_adds_per_thread = int64_t{1} << 17;
 
 /// One of `parts` slices of the output, along its longer side.
 template <class T>

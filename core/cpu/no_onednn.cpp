@@ -6,8 +6,6 @@ namespace tessera::detail::cpu::onednn {
 std::string describe() { return "not built in; matrix products and convolutions use Eigen, which is slower"; }
 
 bool try_run(const Products<float>& /*products*/) { return false; }
-bool try_run(const op::Conv2d& /*conv*/, const Launch& /*work*/) { return false; }
-bool try_run(const op::Conv2dInputGrad& /*conv*/, const Launch& /*work*/) { return false; }
-bool try_run(const op::Conv2dWeightGrad& /*conv*/, const Launch& /*work*/) { return false; }
+bool try_run(ConvPass /*pass*/, const Convolution& /*conv*/) { return false; }
 
 }  // namespace tessera::detail::cpu::onednn

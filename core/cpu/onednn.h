@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "core/cpu/conv.h"
 #include "core/cpu/gemm.h"
-#include "core/launch.h"
 
 // The f32 kernels that oneDNN provides. Each returns false, having done nothing, if oneDNN is absent or switched off,
 // or has no optimised kernel for the case.
@@ -12,8 +12,6 @@ namespace tessera::detail::cpu::onednn {
 std::string describe();
 
 bool try_run(const Products<float>& products);
-bool try_run(const op::Conv2d& conv, const Launch& work);
-bool try_run(const op::Conv2dInputGrad& conv, const Launch& work);
-bool try_run(const op::Conv2dWeightGrad& conv, const Launch& work);
+bool try_run(ConvPass pass, const Convolution& conv);
 
 }  // namespace tessera::detail::cpu::onednn

@@ -6,7 +6,7 @@ namespace tessera::detail::cpu {
 namespace {
 
 void widen_array(Array& array, bool keep_values) {
-  if (!array.defined() || !is_16_bit(array.dtype())) return;
+  if (!needs_widening(array)) return;
   Array distinct = array;
   for (int dim = 0; dim < array.rank(); ++dim) {
     if (array.stride(dim) == 0) distinct = distinct.narrow(dim, 0, 1);
@@ -33,7 +33,7 @@ Launch widen(const Launch& work, Outputs outputs) {
 void round_outputs(const Launch& wide, const Launch& work) {
   for (size_t i = 0; i < work.outputs.size(); ++i) {
     const Array& output = work.outputs[i];
-    if (output.defined() && is_16_bit(output.dtype())) copy_array(output, wide.outputs[i]);
+    if (needs_widening(output)) copy_array(output, wide.outputs[i]);
   }
 }
 

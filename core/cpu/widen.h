@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -16,6 +17,8 @@ T* optional_data(const std::vector<Array>& arrays, size_t index) {
 /// Copies between arrays of one shape, converting between floating types.
 void copy_array(const Array& out, const Array& source);
 
+inline bool needs_widening(const Array& array) { return array.defined() && is_16_bit(array.dtype()); }
+
 enum class Outputs : uint8_t { overwritten, updated };
 
 /// The launch with f32 stand-ins, in the same memory order, for its 16-bit arrays.
@@ -26,13 +29,12 @@ void round_outputs(const Launch& wide, const Launch& work);
 template <class Attributes>
 using Kernel = void (*)(const Attributes&, const Launch&);
 
-/// Picks a kernel by the dtype of the first input. 16-bit launches run in f32.
+/// Picks a kernel by the launch's compute type. 16-bit arrays are widened to f32 around it.
 template <class Attributes>
 void run_widened(const Attributes& attributes, const Launch& work, Kernel<Attributes> f32, Kernel<Attributes> f64,
                  Outputs outputs = Outputs::overwritten) {
-  const DType dtype = work.inputs[0].dtype();
-  if (!is_16_bit(dtype)) {
-    (dtype == DType::f64 ? f64 : f32)(attributes, work);
+  if (std::none_of(work.inputs.begin(), work.inputs.end(), needs_widening)) {
+    (work.inputs[0].dtype() == DType::f64 ? f64 : f32)(attributes, work);
     return;
   }
   const Launch wide = widen(work, outputs);

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "core/cpu/gemm.h"
+
+namespace tessera::detail::cpu {
+
+/// The least work that repays waking a thread.
+inline constexpr int64_t multiply_adds_per_thread = int64_t{1} << 17;
+
+/// As `gemm`, for operands that are already in cache: it reads them where they lie, so it has no packing to repay.
+/// `a` has any strides, and the rows of `b` are contiguous.
+template <class T>
+void small_gemm(const Product<T>& product);
+
+}  // namespace tessera::detail::cpu
