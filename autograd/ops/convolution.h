@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "../tensor.h"
+
+// Images are [N, C, H, W] or [C, H, W], with any strides. Results are channels-last in memory.
+namespace tessera {
+
+struct ConvOptions {
+  Size2 stride = 1;
+  Size2 padding = 0;
+  Size2 dilation = 1;
+  int64_t groups = 1;
+};
+
+/// weight is [out, C / groups, KH, KW], and bias is [out].
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, const ConvOptions& options = {});
+
+struct MaxPoolOptions {
+  std::optional<Size2> stride{};  ///< Unset: the kernel size.
+  Size2 padding = 0;
+  bool ceil_mode = false;
+};
+
+struct AvgPoolOptions {
+  std::optional<Size2> stride{};  ///< Unset: the kernel size.
+  Size2 padding = 0;
+  bool ceil_mode = false;
+  bool count_include_pad = true;
+};
+
+Tensor max_pool2d(const Tensor& x, Size2 kernel_size, const MaxPoolOptions& options = {});
+Tensor avg_pool2d(const Tensor& x, Size2 kernel_size, const AvgPoolOptions& options = {});
+Tensor adaptive_max_pool2d(const Tensor& x, Size2 output_size);
+Tensor adaptive_avg_pool2d(const Tensor& x, Size2 output_size);
+
+}  // namespace tessera

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "optimizer.h"
+
+namespace tessera::optim {
+
+/// The factor on each group's starting rate at a step, counted from 0. Any such function is a schedule.
+using Schedule = std::function<double(int64_t step)>;
+
+Schedule constant_schedule(double factor = 1);
+/// Half a cosine from 1 at step 0 to `end_factor` at `steps`, where it stays.
+Schedule cosine_schedule(int64_t steps, double end_factor = 0);
+/// A line from `start_factor` at step 0 to `end_factor` at `steps`, where it stays.
+Schedule linear_schedule(int64_t steps, double start_factor = 1, double end_factor = 0);
+/// Multiplies by `gamma` every `step_size` steps.
+Schedule step_schedule(int64_t step_size, double gamma = 0.1);
+/// (step + 1) / steps of the first factor of `after`, for `steps` steps; then `after`, counting from 0.
+Schedule warmup_schedule(int64_t steps, Schedule after = constant_schedule());
+/// `first` for `steps` steps; then `after`, counting from 0.
+Schedule sequential_schedule(Schedule first, int64_t steps, Schedule after);
+
+/// Sets an optimizer's rates from a schedule, starting with step 0 now. Call `step` after each optimizer step, skipped
+/// or not: a schedule counts attempts, so it never waits for the device.
+class LRScheduler {
+ public:
+  LRScheduler(Optimizer& optimizer, Schedule schedule);
+
+  void step() { set_step(step_ + 1); }
+  int64_t current_step() const { return step_; }
+  void set_step(int64_t step);
+
+  StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+ private:
+  Optimizer* optimizer_;
+  Schedule schedule_;
+  std::vector<double> base_lrs_;
+  int64_t step_ = 0;
+};
+
+}  // namespace tessera::optim
