@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(tessera VERSION 0.1.0 DESCRIPTION "A C++20 deep-learning framework" LANGUAGES CXX)
 
 option(TESSERA_CUDA "Build the CUDA backend where the toolkit and cuDNN are found" ON)
+option(TESSERA_REQUIRE_CUDA "Fail if the CUDA backend cannot be built" OFF)
 option(TESSERA_ONEDNN "Use oneDNN on the CPU where it is found" ON)
 option(TESSERA_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
@@ -14,6 +15,14 @@ include(Library)
 include(CpuBackend)
 include(CudaBackend)
 include(Program)
+
+if(TESSERA_REQUIRE_CUDA AND NOT TARGET tessera_cuda)
+  message(FATAL_ERROR "TESSERA_REQUIRE_CUDA is on, but the CUDA backend cannot be built, for the reason given above")
+endif()
+# Nothing links the backend, so building only the program would leave it out.
+if(TARGET tessera_cuda AND TARGET tessera_cli)
+  add_dependencies(tessera_cli tessera_cuda)
+endif()
 
 if(TESSERA_TESTS)
   enable_testing()

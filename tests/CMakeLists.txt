@@ -66,3 +66,11 @@ endif()
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P
                                            ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
 set_tests_properties(examples.first_model PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
+
+find_program(PYTHON_PROGRAM python3)
+if(PYTHON_PROGRAM)
+  add_test(NAME tools.dev COMMAND ${PYTHON_PROGRAM} -B -m unittest discover ${CMAKE_CURRENT_SOURCE_DIR}/tools/dev)
+  set_tests_properties(tools.dev PROPERTIES ENVIRONMENT "TESSERA_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/dev")
+else()
+  message(STATUS "Tessera: the tests of tools/dev are left out, because there is no python3")
+endif()

@@ -7,14 +7,14 @@
 #if TESSERA_CATCH_MAJOR == 2
 #include <catch2/catch.hpp>
 
-namespace Catch {  // NOLINT(readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming): these names are Catch2's.
+namespace Catch {
 using Detail::Approx;
-namespace Matchers {  // NOLINT(readability-identifier-naming)
-inline auto ContainsSubstring(const std::string& text) {
-  return Contains(text);
-}  // NOLINT(readability-identifier-naming)
+namespace Matchers {
+inline auto ContainsSubstring(const std::string& text) { return Contains(text); }
 }  // namespace Matchers
 }  // namespace Catch
+// NOLINTEND(readability-identifier-naming)
 #else
 #include <catch2/catch_all.hpp>
 

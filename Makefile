@@ -1,0 +1,50 @@
+# Each target installs what it lacks, then calls CMake. docs/testing.md has the details.
+#   PRESET       release (in build/), cpu-only or sanitizers (in build-PRESET/)
+#   CMAKE_FLAGS  extra options for configuring, such as -DTESSERA_WERROR=ON
+
+SHELL := bash
+PRESET ?= release
+BUILD := $(if $(filter release,$(PRESET)),build,build-$(PRESET))
+
+# Without root, tools/dev/setup puts a conda environment here.
+export PATH := $(CURDIR)/build/env/bin:$(PATH)
+export CMAKE_PREFIX_PATH := $(CURDIR)/build/env:$(CURDIR)/build/deps$(if $(CMAKE_PREFIX_PATH),:$(CMAKE_PREFIX_PATH))
+
+ifneq ($(wildcard ../shared/cifar-10-batches-bin),)
+export TESSERA_DATA ?= $(abspath ../shared)
+endif
+
+.NOTPARALLEL:
+.PHONY: build demo test test-slow test-gpu lint format clean configure everything
+
+build: configure
+	cmake --build --preset $(PRESET) --target tessera_cli
+
+demo: build
+	@tools/dev/demo $(BUILD)/bin/tessera
+
+test: everything
+	ctest --preset $(PRESET)
+
+test-slow: everything
+	ctest --preset $(PRESET) --build-config Slow --label-regex slow --timeout 14400
+
+test-gpu: everything
+	ctest --preset $(PRESET) --label-regex gpu
+	@! grep -qr 'no usable GPU' $(BUILD)/tests/reports || { echo 'No usable GPU; see $(BUILD)/bin/tessera info'; exit 1; }
+
+lint: configure
+	@tools/dev/lint --build $(BUILD)
+
+format:
+	@tools/dev/lint --format
+
+clean:
+	rm -rf build build-cpu-only build-sanitizers
+
+configure:
+	@tools/dev/setup build $(if $(filter release,$(PRESET)),cuda)
+	cmake --preset $(PRESET) $(CMAKE_FLAGS)
+
+everything: configure
+	cmake --build --preset $(PRESET)
