@@ -33,11 +33,49 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 enable_language(CUDA)
 
+find_package(CUDNN 9.8 QUIET)
+find_package(CUDNNFrontend 1.19 QUIET)
+
+# The sources that need an optional library, and those that stand in for them without it.
+tessera_glob(with_cudnn core/cuda/cudnn_*.cpp)
+tessera_glob(without_cudnn core/cuda/no_cudnn.cpp)
+tessera_glob(with_frontend core/cuda/flash_graph.cpp)
+tessera_glob(without_frontend core/cuda/no_flash_graph.cpp)
 tessera_glob(sources core/cuda/*.cpp core/cuda/*.cu)
-add_library(tessera_cuda MODULE ${sources})
+list(REMOVE_ITEM sources ${with_cudnn} ${without_cudnn} ${with_frontend} ${without_frontend})
+
+add_library(tessera_cuda SHARED ${sources})
 target_link_libraries(tessera_cuda PRIVATE tessera tessera_internal CUDA::cudart CUDA::cublasLt)
 set_target_properties(tessera_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None INSTALL_RPATH $ORIGIN
                                               INSTALL_RPATH_USE_LINK_PATH ON)
+message(STATUS "Tessera: CUDA ${CUDAToolkit_VERSION}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")
+
+# Compiled in every configuration, so that they cannot fall behind their headers.
+add_library(tessera_no_cudnn OBJECT ${without_cudnn})
+add_library(tessera_no_frontend OBJECT ${without_frontend})
+target_link_libraries(tessera_no_cudnn PRIVATE tessera_internal)
+target_link_libraries(tessera_no_frontend PRIVATE tessera_internal)
+
+if(CUDNN_FOUND)
+  target_sources(tessera_cuda PRIVATE ${with_cudnn})
+  target_link_libraries(tessera_cuda PRIVATE CUDNN::cudnn)
+  message(STATUS "Tessera: cuDNN ${CUDNN_VERSION}")
+else()
+  target_link_libraries(tessera_cuda PRIVATE tessera_no_cudnn)
+  message(STATUS "Tessera: no cuDNN (9.8 or later), so convolution on a GPU is many times slower")
+endif()
+
+if(CUDNN_FOUND AND CUDNNFrontend_FOUND)
+  target_sources(tessera_cuda PRIVATE ${with_frontend})
+  target_link_libraries(tessera_cuda PRIVATE CUDNNFrontend::headers ${CMAKE_DL_LIBS})
+  # The frontend only builds plans, and optimising it would take minutes.
+  set_source_files_properties(${with_frontend} PROPERTIES COMPILE_OPTIONS -O0
+    COMPILE_DEFINITIONS "CUDNN_FRONTEND_SKIP_JSON_LIB;NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING")
+  message(STATUS "Tessera: cudnn-frontend ${CUDNNFrontend_VERSION}")
+else()
+  target_link_libraries(tessera_cuda PRIVATE tessera_no_frontend)
+  message(STATUS "Tessera: no flash attention, which needs cuDNN and cudnn-frontend (1.19 or later, for this CUDA)")
+endif()
 
 # CMake before 3.25.2 cannot ask nvcc for C++20 itself.
 if(CMAKE_VERSION VERSION_LESS 3.25.2)

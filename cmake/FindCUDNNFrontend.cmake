@@ -8,10 +8,13 @@ if(CUDNNFrontend_INCLUDE_DIR)
        REGEX "^#define CUDNN_FRONTEND_(MAJOR|MINOR|PATCH)_VERSION ")
   list(TRANSFORM CUDNNFrontend_VERSION REPLACE "[^0-9]" "")
   list(JOIN CUDNNFrontend_VERSION . CUDNNFrontend_VERSION)
+  # It loads the CUDA runtime by name, and a copy knows only some of the names.
+  file(STRINGS ${CUDNNFrontend_INCLUDE_DIR}/cudnn_frontend_shim.h CUDNNFrontend_LOADS_THIS_CUDA
+       REGEX "libcudart\\.so\\.${CUDAToolkit_VERSION_MAJOR}")
 endif()
 
 include(FindPackageHandleStandardArgs)
-find_package_handle_standard_args(CUDNNFrontend REQUIRED_VARS CUDNNFrontend_INCLUDE_DIR
+find_package_handle_standard_args(CUDNNFrontend REQUIRED_VARS CUDNNFrontend_INCLUDE_DIR CUDNNFrontend_LOADS_THIS_CUDA
                                   VERSION_VAR CUDNNFrontend_VERSION)
 
 if(CUDNNFrontend_FOUND AND NOT TARGET CUDNNFrontend::headers)

@@ -1,0 +1,252 @@
+#include "core/backend.h"
+
+#include <cstring>
+#include <variant>
+
+#include "core/cuda/kernels.h"
+#include "core/cuda/libraries.h"
+#include "core/cuda/runtime.h"
+#include "core/cuda/staging_pool.h"
+#include "core/fail.h"
+
+namespace tessera::detail::cuda {
+namespace {
+
+constexpr int oldest_compute_capability = 8;
+
+cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
+cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
+
+void use_device(int device) { check(cudaSetDevice(device), "cudaSetDevice"); }
+
+/// Destructors may run after CUDA has shut down or a kernel has faulted, and can then do nothing about a failure.
+template <class Release>
+void release_quietly(int device, const Release& release) noexcept {
+  if (cudaSetDevice(device) != cudaSuccess || release() != cudaSuccess) cudaGetLastError();
+}
+
+std::string version_text(int version) { return text("{}.{}", version / 1000, version % 1000 / 10); }
+
+std::string describe_device(int device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+  return text("{}, {:.1f} GiB, compute capability {}.{}", std::string(properties.name),
+              static_cast<double>(properties.totalGlobalMem) / (1 << 30), properties.major, properties.minor);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int device_count) : device_count_(device_count) {}
+
+  int device_count() override { return device_count_; }
+
+  std::vector<std::pair<std::string, std::string>> describe() override {
+    int runtime = 0;
+    int driver = 0;
+    check(cudaRuntimeGetVersion(&runtime), "cudaRuntimeGetVersion");
+    check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+    std::vector<std::pair<std::string, std::string>> facts = {
+        {"CUDA", text("{} (the driver supports {})", version_text(runtime), version_text(driver))},
+        {"cuBLASLt", describe_cublas()},
+        {"cuDNN", describe_cudnn()},
+        {"cudnn-frontend", describe_cudnn_frontend()}};
+    for (int device = 0; device < device_count_; ++device) {
+      facts.emplace_back(to_string(Device::cuda(device)), describe_device(device));
+    }
+    return facts;
+  }
+
+  // cudaMalloc promises 256 bytes of alignment, and gives 512 on every supported GPU.
+  void* allocate(int device, size_t bytes) override {
+    use_device(device);
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      return nullptr;
+    }
+    check(status, "cudaMalloc");
+    return data;
+  }
+
+  void free(int device, void* data) noexcept override {
+    release_quietly(device, [&] {
+      cudaDeviceSynchronize();  // cudaFree is allowed to wait, but does not promise to.
+      return cudaFree(data);
+    });
+  }
+
+  void* allocate_mapped(size_t bytes) override {
+    void* data = nullptr;
+    check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "allocating pinned host memory");
+    return std::memset(data, 0, bytes);
+  }
+
+  void* create_stream(int device) override {
+    use_device(device);
+    cudaStream_t stream = nullptr;
+    // A blocking stream would take turns with the default one.
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "Stream");
+    return stream;
+  }
+
+  void destroy_stream(int device, void* stream) noexcept override {
+    release_quietly(device, [&] {
+      cudaStreamSynchronize(as_stream(stream));
+      return cudaStreamDestroy(as_stream(stream));
+    });
+  }
+
+  void synchronize_stream(int device, void* stream) override {
+    use_device(device);
+    check(cudaStreamSynchronize(as_stream(stream)), "Stream::synchronize");
+  }
+
+  void synchronize_device(int device) override {
+    use_device(device);
+    check(cudaDeviceSynchronize(), "synchronize");
+  }
+
+  void* record_event(int device, void* stream) override {
+    use_device(device);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreate(&event), "Event");
+    const cudaError_t status = cudaEventRecord(event, as_stream(stream));
+    if (status != cudaSuccess) cudaEventDestroy(event);
+    check(status, "Event");
+    return event;
+  }
+
+  void destroy_event(int device, void* event) noexcept override {
+    release_quietly(device, [&] { return cudaEventDestroy(as_event(event)); });
+  }
+
+  void wait_for_event(int device, void* stream, void* event) override {
+    use_device(device);
+    check(cudaStreamWaitEvent(as_stream(stream), as_event(event), cudaEventWaitDefault), "Stream::wait");
+  }
+
+  bool is_event_done(void* event) override {
+    const cudaError_t status = cudaEventQuery(as_event(event));
+    if (status == cudaErrorNotReady) {
+      cudaGetLastError();
+      return false;
+    }
+    check(status, "Event::is_done");
+    return true;
+  }
+
+  void synchronize_event(void* event) override { check(cudaEventSynchronize(as_event(event)), "Event::synchronize"); }
+
+  double seconds_between(void* start, void* end) override {
+    synchronize_event(start);
+    synchronize_event(end);
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, as_event(start), as_event(end)), "Event::seconds_since");
+    return milliseconds / 1e3;
+  }
+
+  bool supports(const Launch& work) override {
+    const auto* attention = std::get_if<op::Attention>(&work.op);
+    if (attention == nullptr) return false;
+    use_device(work.stream.device().index());
+    return cuda::supports(*attention, work);
+  }
+
+  void run(const Launch& work) override {
+    use_device(work.stream.device().index());
+    std::visit([&](const auto& attributes) { this->dispatch(attributes, work); }, work.op);
+    const cudaError_t status = cudaGetLastError();
+    if (status != cudaSuccess) check(status, name_of(work.op).c_str());
+  }
+
+ private:
+  template <class Attributes>
+  static void dispatch(const Attributes& attributes, const Launch& work) {
+    cuda::run(attributes, work);
+  }
+
+  static void dispatch(const op::Custom& custom, const Launch& work) { custom.run(work); }
+
+  void dispatch(const op::Transfer& /*attributes*/, const Launch& work) {
+    if (work.inputs[0].device().is_cpu()) {
+      upload(work);
+    } else if (work.outputs[0].device().is_cpu()) {
+      download(work);
+    } else {
+      copy_between_gpus(work);
+    }
+  }
+
+  void upload(const Launch& work) {
+    const Array& target = work.outputs[0];
+    const int device = target.device().index();
+    const auto queue_copy = [&](size_t offset, const void* staged, size_t bytes) {
+      use_device(device);  // The pool may have turned to another one, to destroy its events.
+      check(cudaMemcpyAsync(target.data<std::byte>() + offset, staged, bytes, cudaMemcpyHostToDevice, stream_of(work)),
+            "copying to the GPU");
+    };
+    staging_.send(device, stream_of(work), work.inputs[0].data(), target.nbytes(), queue_copy);
+  }
+
+  static void download(const Launch& work) {
+    const Array& source = work.inputs[0];
+    const char* const what = "copying from the GPU";
+    check(cudaMemcpyAsync(work.outputs[0].data(), source.data(), source.nbytes(), cudaMemcpyDeviceToHost,
+                          stream_of(work)),
+          what);
+    check(cudaStreamSynchronize(stream_of(work)), what);
+  }
+
+  /// The caller orders the source's stream with this one.
+  static void copy_between_gpus(const Launch& work) {
+    const Array& source = work.inputs[0];
+    const Array& target = work.outputs[0];
+    check(cudaMemcpyPeerAsync(target.data(), target.device().index(), source.data(), source.device().index(),
+                              source.nbytes(), stream_of(work)),
+          "copying between GPUs");
+  }
+
+  int device_count_;
+  StagingPool staging_{*this};
+};
+
+/// Throws, saying why, unless there is a GPU to use. Creates no context.
+int count_usable_devices() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  if (driver == 0) fail("no NVIDIA driver is installed");
+
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    fail("the NVIDIA driver supports CUDA {}, and this build needs {}; update the driver", version_text(driver),
+         version_text(CUDART_VERSION));
+  }
+  if (status == cudaErrorNoDevice || (status == cudaSuccess && count == 0)) {
+    fail("the NVIDIA driver shows no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+  }
+  check(status, "looking for GPUs");
+
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), "cudaDeviceGetAttribute");
+  if (major < oldest_compute_capability) {
+    fail("cuda:0 ({}) is too old; compute capability {}.0 is needed, and CUDA_VISIBLE_DEVICES can pick another GPU",
+         describe_device(0), oldest_compute_capability);
+  }
+  return count;
+}
+
+}  // namespace
+
+extern "C" Backend* tessera_open_backend(std::string* why_not) {
+  try {
+    static auto* const backend = new CudaBackend(count_usable_devices());
+    return backend;
+  } catch (const Error& error) {
+    if (why_not != nullptr) *why_not = error.what();
+    return nullptr;
+  }
+}
+
+}  // namespace tessera::detail::cuda

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "core/cuda/cudnn_descriptor.h"
+#include "core/cuda/plan_cache.h"
+#include "core/launch.h"
+
+namespace tessera::detail::cuda {
+
+/// This thread's handle for the device of `work`, set to its stream.
+cudnnHandle_t cudnn_handle(const Launch& work);
+
+/// A cuDNN graph of one operation, with its arguments. Descriptors are built only when the problem is new.
+class CudnnCall {
+ public:
+  using Configure = std::function<void(Descriptor& operation)>;
+
+  /// `configure` sets the attributes that are not tensors, and `settings` holds every value that it depends on.
+  CudnnCall(cudnnBackendDescriptorType_t type, PlanKey settings, Configure configure);
+
+  /// A channels-last array of rank 4, or a dense vector with one value per channel. The first sets the call's dtype.
+  CudnnCall& bind(Descriptor::Attribute attribute, const Array& array);
+  /// A number that is read from the host at each call.
+  CudnnCall& bind(Descriptor::Attribute attribute, float value);
+
+  bool is_vector_aligned() const;
+
+  /// The operation's finalized descriptor, unless cuDNN refuses it. Needs no GPU.
+  std::optional<Descriptor> describe() const;
+  /// Returns false, having done nothing, where cuDNN has no acceptable engine.
+  bool try_run(const Launch& work);
+
+ private:
+  struct Argument {
+    Descriptor::Attribute attribute;
+    DType dtype;
+    Shape shape;
+    int64_t alignment;
+    void* data;  ///< Null for a number.
+    alignas(vector_bytes) float value;
+  };
+
+  cudnnBackendDescriptorType_t type_;
+  PlanKey key_;
+  Configure configure_;
+  std::vector<Argument> arguments_;
+};
+
+/// Whether an engine with this note would break the contract for sums, or for determinism.
+bool is_ruled_out(cudnnBackendNumericalNote_t note, DType dtype, bool deterministic);
+
+// Each is empty where cuDNN's operation differs from the contract, or is not to be trusted with the case.
+std::optional<CudnnCall> pool_call(const op::Pool2d& pool, const Launch& work);
+std::optional<CudnnCall> pool_call(const op::Pool2dGrad& pool, const Launch& work);
+std::optional<CudnnCall> batch_norm_call(const op::BatchNorm& norm, const Launch& work);
+std::optional<CudnnCall> batch_norm_call(const op::BatchNormGrad& norm, const Launch& work);
+
+/// Which of x, filter and y is computed from the other two, or from their gradients.
+enum class ConvResult : uint8_t { y, x, filter };
+/// All three are channels-last.
+CudnnCall conv_call(ConvResult result, const op::ConvGeometry& geometry, const Array& x, const Array& filter,
+                    const Array& y);
+
+}  // namespace tessera::detail::cuda

@@ -1,0 +1,108 @@
+#include <array>
+
+#include "core/cuda/cudnn_call.h"
+#include "core/cuda/libraries.h"
+#include "core/cuda/steps.h"
+
+namespace tessera::detail::cuda {
+namespace {
+
+/// cuDNN's names for the parts of one of the three operations.
+struct ConvNames {
+  cudnnBackendDescriptorType_t type;
+  Descriptor::Attribute x, filter, y, geometry, alpha, beta;
+};
+
+/// In the order of ConvResult.
+constexpr std::array<ConvNames, 3> conv_names = {{
+    {CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA},
+    {CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA},
+    {CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+     CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA},
+}};
+
+/// cuDNN infers the groups from the channels of x and of the filter.
+Descriptor describe_geometry(const op::ConvGeometry& geometry) {
+  const auto pair = [](Size2 size) { return Shape{size.height, size.width}; };
+  return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+      .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_DATA_FLOAT)
+      .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
+      .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, int64_t{2})
+      .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, pair(geometry.padding))
+      .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, pair(geometry.padding))
+      .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, pair(geometry.dilation))
+      .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, pair(geometry.stride))
+      .finalize();
+}
+
+/// cuDNN's channels-last engines are for f32 and narrower.
+bool has_engines(const Array& images) { return images.dtype() != DType::f64; }
+
+/// Engines want the filter in the images' layout and dtype. This is `weight` itself if it already is.
+Array filter_for(const Array& weight, DType dtype) {
+  if (weight.dtype() == dtype && weight.is_channels_last()) return weight;
+  return Array::empty_channels_last(weight.shape(), dtype, weight.device());
+}
+
+Array filter_from(const Launch& work, const Array& weight) {
+  Array filter = filter_for(weight, weight.dtype());
+  if (filter.storage() != weight.storage()) copy_step(work, filter, weight);
+  return filter;
+}
+
+Array along_channels(const Array& vector) {
+  return vector.as_strided({1, vector.numel(), 1, 1}, {vector.numel(), 1, 1, 1}, vector.offset());
+}
+
+}  // namespace
+
+CudnnCall conv_call(ConvResult result, const op::ConvGeometry& geometry, const Array& x, const Array& filter,
+                    const Array& y) {
+  const ConvNames& names = conv_names[static_cast<size_t>(result)];
+  const auto configure = [&names, geometry](Descriptor& operation) {
+    operation.set(names.geometry, describe_geometry(geometry)).set(names.alpha, 1.0F).set(names.beta, 0.0F);
+  };
+  CudnnCall call(names.type, PlanKey().add(geometry.stride, geometry.padding, geometry.dilation), configure);
+  call.bind(names.x, x).bind(names.filter, filter).bind(names.y, y);
+  return call;
+}
+
+bool run_on_cudnn(const op::Conv2d& attributes, const Launch& work) {
+  const Array& x = work.inputs[0];
+  const Array& bias = work.inputs[2];
+  const Array& y = work.outputs[0];
+  if (!has_engines(x)) return false;
+  const Array filter = filter_from(work, work.inputs[1]);
+  if (!conv_call(ConvResult::y, attributes, x, filter, y).try_run(work)) return false;
+  if (bias.defined()) add_step(work, y, along_channels(bias));
+  return true;
+}
+
+bool run_on_cudnn(const op::Conv2dInputGrad& attributes, const Launch& work) {
+  const Array& dy = work.inputs[0];
+  if (!has_engines(dy)) return false;
+  const Array filter = filter_from(work, work.inputs[1]);
+  return conv_call(ConvResult::x, attributes, work.outputs[0], filter, dy).try_run(work);
+}
+
+bool run_on_cudnn(const op::Conv2dWeightGrad& attributes, const Launch& work) {
+  const Array& dy = work.inputs[0];
+  const Array& dweight = work.outputs[0];
+  const Array& dbias = work.outputs[1];
+  if (!has_engines(dy)) return false;
+  const Array dfilter = filter_for(dweight, dy.dtype());
+  if (!conv_call(ConvResult::filter, attributes, work.inputs[1], dfilter, dy).try_run(work)) return false;
+  if (dfilter.storage() != dweight.storage()) copy_step(work, dweight, dfilter);
+  if (dbias.defined()) sum_step(work, along_channels(dbias), dy);
+  return true;
+}
+
+}  // namespace tessera::detail::cuda

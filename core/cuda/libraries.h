@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "core/launch.h"
+
+// What the backend asks of NVIDIA's libraries. The build picks no_cudnn.cpp or no_flash_graph.cpp for an absent one.
+namespace tessera::detail::cuda {
+
+// Each gives the version in use, or what the library's absence costs.
+std::string describe_cublas();
+std::string describe_cudnn();
+std::string describe_cudnn_frontend();
+
+#define TESSERA_CUDNN_OPS(X) \
+  X(Conv2d) X(Conv2dInputGrad) X(Conv2dWeightGrad) X(Pool2d) X(Pool2dGrad) X(BatchNorm) X(BatchNormGrad)
+
+// These return false, having written no output, where cuDNN has no engine that keeps the contract of core/ops.h.
+#define TESSERA_DECLARE_ON_CUDNN(Name) bool run_on_cudnn(const op::Name& attributes, const Launch& work);
+TESSERA_CUDNN_OPS(TESSERA_DECLARE_ON_CUDNN)
+#undef TESSERA_DECLARE_ON_CUDNN
+
+/// Whether flash attention can run this forward pass, and its gradient for any strides.
+bool supports(const op::Attention& attributes, const Launch& work);
+
+}  // namespace tessera::detail::cuda
