@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "../core/random.h"
+#include "batch.h"
+
+namespace tessera::data {
+
+/// The random numbers of one transform at one step. `place` is a sample's index in the global batch,
+/// `batch.first_sample + i`, so a sample gets the same numbers however the batch is divided.
+class Draws {
+ public:
+  /// The place for choices that all samples of the global batch share.
+  static constexpr int64_t whole_batch = -1;
+
+  Draws(uint64_t seed, int64_t step);
+
+  /// In [0, 1). Each `draw` of a place is independent.
+  double uniform(int64_t place, int64_t draw = 0) const;
+  /// In [0, count).
+  int64_t integer(int64_t count, int64_t place, int64_t draw = 0) const;
+  /// For random tensors.
+  Generator generator(int64_t place) const;
+  /// Independent numbers for an inner transform.
+  Draws fork(int64_t index) const;
+
+ private:
+  uint64_t seed_;
+  uint64_t stream_;
+};
+
+/// Replaces tensors of a batch, on the device that holds it. It must not edit them in place: they may be views.
+using Transform = std::function<void(Batch& batch, const Draws& draws)>;
+
+/// Applies transforms in order. A crop directly followed by a flip takes one pass over the images.
+class Compose {
+ public:
+  explicit Compose(std::vector<Transform> transforms);
+  void operator()(Batch& batch, const Draws& draws) const;
+
+ private:
+  std::vector<Transform> transforms_;
+};
+
+// The rest replace the first tensor, which holds [N, C, H, W] images. Crops and flips keep the dtype.
+
+enum class PaddingMode : uint8_t { constant, reflect };
+
+struct RandomCropOptions {
+  Size2 padding = 0;  ///< On each side.
+  double fill = 0;    ///< In the images' current units: after Normalize, 0 is the mean colour.
+  PaddingMode padding_mode = PaddingMode::constant;
+};
+
+class RandomCrop {
+ public:
+  explicit RandomCrop(Size2 size, const RandomCropOptions& options = {});
+  void operator()(Batch& batch, const Draws& draws) const;
+
+  Size2 size() const { return size_; }
+  const RandomCropOptions& options() const { return options_; }
+
+ private:
+  Size2 size_;
+  RandomCropOptions options_;
+};
+
+/// Pads smaller images with zeros.
+class CenterCrop {
+ public:
+  explicit CenterCrop(Size2 size);
+  void operator()(Batch& batch, const Draws& draws) const;
+
+ private:
+  Size2 size_;
+};
+
+class RandomHorizontalFlip {
+ public:
+  explicit RandomHorizontalFlip(double p = 0.5);
+  void operator()(Batch& batch, const Draws& draws) const;
+
+  double p() const { return p_; }
+
+ private:
+  double p_;
+};
+
+enum class InterpolationMode : uint8_t { nearest_exact, bilinear, bicubic };
+
+struct ResizeOptions {
+  InterpolationMode interpolation = InterpolationMode::bilinear;
+};
+
+/// Resamples with antialiasing and keeps the dtype; u8 results are rounded and clamped.
+class Resize {
+ public:
+  /// Scales the shorter side to `size`, and keeps the aspect ratio.
+  explicit Resize(int64_t size, const ResizeOptions& options = {});
+  explicit Resize(Size2 size, const ResizeOptions& options = {});
+  void operator()(Batch& batch, const Draws& draws) const;
+
+ private:
+  Size2 size_;
+  ResizeOptions options_;
+  bool keeps_aspect_ = false;
+};
+
+struct NormalizeOptions {
+  DType dtype = DType::f32;  ///< Of the result.
+};
+
+/// (x - mean) / std, with one value for all channels or one for each. u8 images are first divided by 255.
+class Normalize {
+ public:
+  Normalize(std::vector<double> mean, std::vector<double> std, const NormalizeOptions& options = {});
+  void operator()(Batch& batch, const Draws& draws) const;
+
+ private:
+  std::vector<double> mean_;
+  std::vector<double> std_;
+  NormalizeOptions options_;
+};
+
+}  // namespace tessera::data
