@@ -11,6 +11,10 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 add_library(tessera_internal INTERFACE)
 target_include_directories(tessera_internal INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(tessera_internal INTERFACE fmt::fmt Threads::Threads)
+# From fmt 11 on, the light header <fmt/core.h> may need this to declare fmt::format.
+if(fmt_VERSION VERSION_GREATER_EQUAL 11)
+  target_compile_definitions(tessera_internal INTERFACE FMT_DEPRECATED_HEAVY_CORE)
+endif()
 
 tessera_glob(sources core/*.cpp autograd/*.cpp autograd/ops/*.cpp nn/*.cpp nn/models/*.cpp optim/*.cpp data/*.cpp
              tools/trainer/*.cpp)
