@@ -44,6 +44,21 @@ def _gcc_flags(compiler: str) -> list[str]:
     ]
 
 
+@functools.cache
+def _cuda_flags(nvcc: str) -> list[str]:
+    """Points clang at nvcc's toolkit. The host pass alone is enough, as it parses device code too."""
+    plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], check=True, capture_output=True, text=True)
+    toolkit = Path(re.findall(r"TOP=(.*)", plan.stderr)[0]).resolve()
+    return [
+        "-xcuda",
+        "--cuda-host-only",
+        "-nocudalib",
+        "-Wno-unknown-cuda-version",
+        f"--cuda-path={toolkit}",
+        f"-isystem{toolkit}/include/cccl",
+    ]
+
+
 def _arguments(entry: dict[str, str]) -> list[str]:
     """The entry's command, with response files read and each -isystem joined to its folder."""
     words = iter(shlex.split(entry["command"]))
@@ -67,13 +82,7 @@ def read_flags(root: Path, build: Path) -> dict[str, list[str]]:
             continue
         compiler, *arguments = _arguments(entry)
         kept = [argument for argument in arguments if argument.startswith(_MEANINGFUL)]
-        if source.suffix == ".cu":
-            # The host pass parses device code too.
-            toolkit = Path(compiler).resolve().parent.parent
-            kept += ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
-            kept += [f"-isystem{toolkit}/include/cccl"]
-        else:
-            kept += _gcc_flags(compiler)
+        kept += _cuda_flags(compiler) if source.suffix == ".cu" else _gcc_flags(compiler)
         flags[str(source.relative_to(root))] = kept
     return flags
 
