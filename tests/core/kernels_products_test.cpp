@@ -1,0 +1,271 @@
+#include <thread>
+
+#include "tests/core/kernels_support.h"
+
+namespace tessera::test {
+namespace {
+
+using namespace detail;
+
+/// Adds the batched product of `a` and `b` to `out`.
+void add_products(Doubles& out, const Array& a, const Array& b) {
+  const Doubles left = doubles_of(a);
+  const Doubles right = doubles_of(b);
+  const auto [m, k, n] = std::array{a.size(1), a.size(2), b.size(2)};
+  for (int64_t row = 0; row < a.size(0) * m; ++row) {
+    double* sums = &out[row * n];
+    for (int64_t i = 0; i < k; ++i) {
+      const double factor = left[row * k + i];
+      const double* terms = &right[(row / m * k + i) * n];
+      for (int64_t j = 0; j < n; ++j) sums[j] += factor * terms[j];
+    }
+  }
+}
+
+TEST_CASE_METHOD(KernelTest, "Matmul handles every operand layout", "[device][math]") {
+  const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16);
+  // Batch, m, k, n.
+  const Shape sizes = GENERATE(Shape{1, 131, 70, 67}, Shape{1, 9, 400, 150}, Shape{2, 70, 65, 50},
+                               Shape{40, 17, 33, 19}, Shape{1, 1, 300, 200}, Shape{3, 200, 30, 1}, Shape{1, 90, 1, 80});
+  const auto [batch, m, k, n] = std::array{sizes[0], sizes[1], sizes[2], sizes[3]};
+  const std::vector<std::pair<Array, Array>> operands{
+      {random({batch, m, k}, dtype), random({batch, n, k}, dtype).transpose(1, 2)},
+      {random({batch, k, m}, dtype).transpose(1, 2), random({k, n}, dtype).expand({batch, k, n})},
+      {random({k, m + 3}, dtype).narrow(1, 1, m).transpose(0, 1).expand({batch, m, k}),
+       random({batch, n, k + 5}, dtype).narrow(2, 2, k).transpose(1, 2)},
+      {random({m, batch, k}, dtype).transpose(0, 1), random({batch, k, n + 1}, dtype).narrow(2, 1, n)},
+  };
+  for (const auto& [a, b] : operands) {
+    CAPTURE(dtype, sizes, a.strides(), b.strides());
+    Doubles product(batch * m * n);
+    add_products(product, a, b);
+    const auto plus_product = [&](const Array& addend) {
+      Doubles sums = doubles_of(addend.expand({a.size(0), a.size(1), b.size(2)}));
+      for (size_t i = 0; i < sums.size(); ++i) sums[i] += product[i];
+      return sums;
+    };
+
+    const Array bias = random({n}, dtype);
+    const Array out = blank({batch, m, n}, dtype);
+    matmul_into(out, a, b, bias);
+    REQUIRE_NEAR(out, plus_product(bias), tolerance_of(dtype));
+
+    const Array total = random({batch, m, n}, compute_type(dtype));
+    const Doubles expected = plus_product(total);
+    matmul_into(total, a, b, {}, true);
+    REQUIRE_NEAR(total, expected, tolerance_of(total.dtype()));
+  }
+}
+
+TEST_CASE_METHOD(KernelTest, "Ranks multiply at the same time and get the same bits", "[math]") {
+  const Array a = to_device(random({150, 300}, DType::f32), Device::cpu());
+  const bool use_onednn = context().use_onednn;
+  const auto multiply = [&](Doubles& result) {
+    context().threads = 2;
+    context().use_onednn = use_onednn;
+    const Array out = Array::empty({150, 150}, DType::f32, Device::cpu());
+    for (int repeat = 0; repeat < 5; ++repeat) matmul_into(out, a, a.transpose(0, 1));
+    result = doubles_of(out);
+  };
+  std::vector<Doubles> results(4);
+  multiply(results[0]);
+  std::vector<std::jthread> ranks;
+  for (size_t rank = 1; rank < results.size(); ++rank) ranks.emplace_back(multiply, std::ref(results[rank]));
+  ranks.clear();
+  REQUIRE(std::count(results.begin(), results.end(), results[0]) == 4);
+}
+
+struct ConvCase {
+  const char* name;
+  Shape x;
+  Shape weight;
+  op::ConvGeometry geometry;
+
+  Shape y() const {
+    const auto [stride, padding, dilation, groups] = geometry;
+    return {x[0], weight[0], (x[2] + 2 * padding.height - (weight[2] - 1) * dilation.height - 1) / stride.height + 1,
+            (x[3] + 2 * padding.width - (weight[3] - 1) * dilation.width - 1) / stride.width + 1};
+  }
+};
+
+/// All three passes, from one walk over the terms of the convolution.
+struct ConvReference {
+  Doubles y;
+  Doubles dx;
+  Doubles dweight;
+  Doubles dbias;
+
+  ConvReference(const ConvCase& conv, const Doubles& x, const Doubles& weight, const Doubles& bias, const Doubles& dy)
+      : y(dy.size()), dx(x.size()), dweight(weight.size()), dbias(bias.size()) {
+    const auto [stride, padding, dilation, groups] = conv.geometry;
+    const auto [filters, depth, taps, kernel_width] =
+        std::array{conv.weight[0], conv.weight[1], conv.weight[2] * conv.weight[3], conv.weight[3]};
+    const auto [height, width, rows, columns] = std::array{conv.x[2], conv.x[3], conv.y()[2], conv.y()[3]};
+    for (int64_t out = 0; out < std::ssize(y); ++out) {
+      const int64_t filter = out / (rows * columns) % filters;
+      const int64_t plane = (out / (rows * columns * filters) * groups + filter / (filters / groups)) * depth;
+      const double slope = dy[out];
+      double sum = bias[filter];
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const int64_t i = out / columns % rows * stride.height - padding.height + tap / kernel_width * dilation.height;
+        const int64_t j = out % columns * stride.width - padding.width + tap % kernel_width * dilation.width;
+        if (i < 0 || i >= height || j < 0 || j >= width) continue;
+        const int64_t pixel = (plane * height + i) * width + j;
+        const int64_t first = filter * depth * taps + tap;
+        const double* inputs = &x[pixel];
+        const double* weights = &weight[first];
+        double* input_grads = &dx[pixel];
+        double* weight_grads = &dweight[first];
+        for (int64_t c = 0; c < depth; ++c) {
+          sum += inputs[c * height * width] * weights[c * taps];
+          input_grads[c * height * width] += slope * weights[c * taps];
+          weight_grads[c * taps] += slope * inputs[c * height * width];
+        }
+      }
+      y[out] = sum;
+      dbias[filter] += slope;
+    }
+  }
+};
+
+TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition", "[device][math]") {
+  const std::vector<ConvCase> cases{
+      {"few channels and filters", {4, 3, 20, 24}, {6, 3, 5, 5}, {}},
+      {"few filters, odd width", {3, 2, 19, 23}, {3, 2, 3, 5}, {.padding = {1, 2}}},
+      {"few filters, strided", {3, 1, 30, 32}, {2, 1, 3, 3}, {.stride = 2, .padding = 1}},
+      {"few channels", {7, 6, 14, 14}, {16, 6, 5, 5}, {}},
+      {"stem", {2, 3, 15, 17}, {70, 3, 3, 3}, {.padding = 1}},
+      {"patches", {3, 3, 17, 18}, {40, 3, 4, 4}, {.stride = 4}},
+      {"pointwise", {2, 40, 9, 7}, {33, 40, 1, 1}, {}},
+      {"strided and dilated",
+       {2, 20, 15, 16},
+       {24, 20, 3, 2},
+       {.stride = {2, 3}, .padding = {2, 1}, .dilation = {2, 3}}},
+      {"grouped", {3, 24, 10, 9}, {18, 8, 3, 3}, {.padding = 1, .groups = 3}},
+      {"depthwise", {2, 35, 12, 12}, {35, 1, 3, 3}, {.stride = 2, .padding = 1, .groups = 35}},
+      {"padding wider than the kernel", {2, 17, 5, 5}, {5, 17, 2, 2}, {.padding = 3}},
+      {"large weights", {2, 70, 5, 6}, {65, 70, 3, 3}, {.stride = 2, .padding = 1}},
+      {"many 3x3 tiles", {5, 35, 15, 14}, {33, 35, 3, 3}, {.padding = 1}},
+      {"many 3x3 tiles, uneven padding", {9, 32, 10, 9}, {48, 32, 3, 3}, {.padding = {0, 2}}},
+  };
+  for (const ConvCase& conv : cases) {
+    // Values that every dtype holds exactly, so that one reference serves them all.
+    const auto exact = [&](const Shape& shape) { return doubles_of(random(shape, DType::bf16, -1, 1)); };
+    const Doubles x = exact(conv.x);
+    const Doubles weight = exact(conv.weight);
+    const Doubles bias = exact({conv.weight[0]});
+    const Doubles dy = exact(conv.y());
+    const ConvReference expected(conv, x, weight, bias, dy);
+    for (const DType dtype : {DType::f64, DType::f32, DType::bf16}) {
+      CAPTURE(conv.name, dtype);
+      const DType wide = compute_type(dtype);
+      const Array inputs = channels_last(array_of(x, conv.x, dtype));
+      const Array weights = array_of(weight, conv.weight, dtype);
+      const Array slopes = channels_last(array_of(dy, conv.y(), dtype));
+      const Array y = channels_last(blank(conv.y(), dtype));
+      const Array dx = channels_last(blank(conv.x, dtype));
+      const Array dweight = blank(conv.weight, wide);
+      const Array dbias = blank({conv.weight[0]}, wide);
+      launch(op::Conv2d{conv.geometry}, {inputs, weights, array_of(bias, dbias.shape(), dtype)}, {y});
+      launch(op::Conv2dInputGrad{conv.geometry}, {slopes, weights}, {dx});
+      launch(op::Conv2dWeightGrad{conv.geometry}, {slopes, inputs}, {dweight, dbias});
+      REQUIRE_NEAR(y, expected.y, tolerance_of(dtype));
+      REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
+      REQUIRE_NEAR(dweight, expected.dweight, tolerance_of(dtype));
+      REQUIRE_NEAR(dbias, expected.dbias, tolerance_of(wide));
+    }
+  }
+}
+
+/// Attention and its gradient, one query at a time.
+struct AttentionReference {
+  Doubles out;
+  Doubles dq;
+  Doubles dk;
+  Doubles dv;
+
+  /// `inputs` are q, k, v and the mask.
+  AttentionReference(const op::AttentionRule& rule, const std::vector<Array>& inputs, const Doubles& dout)
+      : out(dout.size()), dq(inputs[0].numel()), dk(inputs[1].numel()), dv(inputs[2].numel()) {
+    const auto [queries, keys, depth, width] =
+        std::array{inputs[0].size(2), inputs[1].size(2), inputs[1].size(3), inputs[2].size(3)};
+    const int64_t rows = inputs[0].numel() / depth;
+    const Doubles q = doubles_of(inputs[0]);
+    const Doubles k = doubles_of(inputs[1]);
+    const Doubles v = doubles_of(inputs[2]);
+    const Doubles mask = inputs[3].defined() ? doubles_of(inputs[3]) : Doubles(rows * keys);
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t first_key = row / queries * keys;
+      Doubles weights(rule.causal ? std::min(keys, row % queries + 1) : keys);
+      double total = 0;
+      for (int64_t j = 0; j < std::ssize(weights); ++j) {
+        weights[j] =
+            std::exp(rule.scale * dot(&q[row * depth], &k[(first_key + j) * depth], depth) + mask[row * keys + j]);
+        total += weights[j];
+      }
+      if (total == 0) continue;
+      for (int64_t j = 0; j < std::ssize(weights); ++j)
+        add(&out[row * width], weights[j] / total, &v[(first_key + j) * width], width);
+      const double* slopes = &dout[row * width];
+      const double overlap = dot(slopes, &out[row * width], width);
+      for (int64_t j = 0, key = first_key; j < std::ssize(weights); ++j, ++key) {
+        const double slope = rule.scale * weights[j] / total * (dot(slopes, &v[key * width], width) - overlap);
+        add(&dv[key * width], weights[j] / total, slopes, width);
+        add(&dq[row * depth], slope, &k[key * depth], depth);
+        add(&dk[key * depth], slope, &q[row * depth], depth);
+      }
+    }
+  }
+
+  static double dot(const double* a, const double* b, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
+    return sum;
+  }
+
+  static void add(double* sums, double factor, const double* terms, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) sums[i] += factor * terms[i];
+  }
+};
+
+TEST_CASE_METHOD(KernelTest, "Attention matches the definition across blocks of queries", "[device]") {
+  // Queries, keys, key size, value size.
+  const std::vector<Shape> cases{{65, 65, 64, 64}, {150, 90, 16, 24}, {80, 170, 21, 7}};
+  const bool causal = GENERATE(false, true);
+  const bool masked = GENERATE(false, true);
+  const op::AttentionRule rule{.scale = 0.3, .causal = causal};
+  bool ran = false;
+  for (const Shape& sizes : cases) {
+    for (const DType dtype : {DType::f64, DType::f32, DType::f16}) {
+      CAPTURE(sizes, dtype, causal, masked);
+      const auto heads = [&](int64_t length, int64_t size) {
+        return random({2, length, 2, size}, dtype).transpose(1, 2);
+      };
+      std::vector<Array> inputs{heads(sizes[0], sizes[2]), heads(sizes[1], sizes[2]), heads(sizes[1], sizes[3]), {}};
+      if (masked) {
+        const Array mask = random({sizes[0], sizes[1]}, dtype);
+        fill(mask.select(0, 3), -inf);
+        fill(mask.narrow(1, 2, 20, 3), -inf);
+        inputs[3] = mask.expand({2, 2, sizes[0], sizes[1]});
+      }
+      const Array dout = heads(sizes[0], sizes[3]);
+      const Array out = heads(sizes[0], sizes[3]);
+      const Array logsumexp = blank({2, 2, sizes[0]}, compute_type(dtype));
+      if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) continue;
+      ran = true;
+
+      const std::vector<Array> grads{heads(sizes[0], sizes[2]), heads(sizes[1], sizes[2]), heads(sizes[1], sizes[3])};
+      launch(op::Attention{rule}, inputs, {out, logsumexp});
+      launch(op::AttentionGrad{rule}, {dout, inputs[0], inputs[1], inputs[2], inputs[3], out, logsumexp}, grads);
+      const AttentionReference expected(rule, inputs, doubles_of(dout));
+      REQUIRE_NEAR(out, expected.out, tolerance_of(dtype));
+      REQUIRE_NEAR(grads[0], expected.dq, tolerance_of(dtype));
+      REQUIRE_NEAR(grads[1], expected.dk, tolerance_of(dtype));
+      REQUIRE_NEAR(grads[2], expected.dv, tolerance_of(dtype));
+    }
+  }
+  if (!ran) SKIP("the device has no attention kernel for these cases");
+}
+
+}  // namespace
+}  // namespace tessera::test
