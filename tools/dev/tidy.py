@@ -19,7 +19,8 @@ _FINDING_START = re.compile(r"^(?=\S+:\d+:\d+: (?:error|warning):)", re.MULTILIN
 
 
 def _output(*command: str) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+    environment = os.environ | {"LC_ALL": "C"}
+    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=environment).strip()
 
 
 @functools.cache
@@ -32,23 +33,23 @@ def _digest(path: str) -> str:
 
 @functools.cache
 def _gcc_flags(compiler: str) -> list[str]:
-    """Makes clang use the standard library and the omp.h of the compiler that builds the project."""
-    folder = Path(_output(compiler, "-print-libgcc-file-name")).resolve().parent
-    if not (folder / "include/omp.h").exists():
+    """Lets clang find what the project's g++ finds: its standard library, its omp.h and a conda environment."""
+    report = _output(compiler, "-v", "-E", "-x", "c++", os.devnull)
+    if "gcc version" not in report:
         return []
-    sysroot = _output(compiler, "-print-sysroot")
-    return [
-        f"--gcc-install-dir={folder}",
-        f"-idirafter{folder}/include",
-        *([f"--sysroot={sysroot}"] if sysroot else []),
-    ]
+    search_path = report.partition("<...> search starts here:\n")[2].partition("End of search list")[0]
+    flags = [f"-idirafter{Path(folder.strip()).resolve()}" for folder in search_path.splitlines()]
+    flags.append(f"--gcc-install-dir={Path(_output(compiler, '-print-libgcc-file-name')).resolve().parent}")
+    if sysroot := _output(compiler, "-print-sysroot"):
+        flags.append(f"--sysroot={sysroot}")
+    return flags
 
 
 @functools.cache
 def _cuda_flags(nvcc: str) -> list[str]:
     """Points clang at nvcc's toolkit. The host pass alone is enough, as it parses device code too."""
-    plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], check=True, capture_output=True, text=True)
-    toolkit = Path(re.findall(r"TOP=(.*)", plan.stderr)[0]).resolve()
+    plan = _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
+    toolkit = Path(re.findall(r"TOP=(.*)", plan)[0]).resolve()
     return [
         "-xcuda",
         "--cuda-host-only",
