@@ -1,1 +1,21 @@
 # The `tessera` program.
+
+find_package(CLI11 REQUIRED)
+find_package(tomlplusplus REQUIRED)
+
+tessera_glob(sources tools/cli/*.cpp)
+add_executable(tessera_cli ${sources})
+set_target_properties(tessera_cli PROPERTIES OUTPUT_NAME tessera)
+target_link_libraries(tessera_cli PRIVATE tessera tessera_internal CLI11::CLI11 tomlplusplus::tomlplusplus)
+# It only parses and prints, and compiles faster so.
+target_compile_options(tessera_cli PRIVATE -O1)
+
+set(cuda_build "not built (it needs the CUDA toolkit and cuDNN)")
+if(TARGET tessera_cuda)
+  add_dependencies(tessera_cli tessera_cuda)
+  set(cuda_build "built")
+endif()
+set_property(SOURCE tools/cli/main.cpp tools/cli/info.cpp PROPERTY COMPILE_DEFINITIONS
+             TESSERA_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE tools/cli/info.cpp APPEND PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
+             TESSERA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

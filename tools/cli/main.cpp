@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <array>
+#include <iostream>
+
+#include "core/fail.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/words.h"
+
+namespace tessera::cli {
+namespace {
+
+using detail::fail;
+
+constexpr std::array commands = {
+    Command{"bench", in_bench, "Time a whole training step on random data", "tessera bench MODEL:BATCH ... [FLAGS]",
+            "tessera bench convnet:128 vit:32 --json", run_bench, true},
+    Command{"info", in_info, "Show the devices and libraries in use, and what any missing one costs",
+            "tessera info [--json]", "tessera info", run_info},
+};
+
+bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
+
+const Command& find_command(const std::string& name) {
+  std::vector<std::string> names;
+  for (const Command& command : commands) {
+    if (name == command.name) return command;
+    names.emplace_back(command.name);
+  }
+  const auto guess = nearest(name, names);
+  fail<InputError>("'{}' is not a command; {}", name,
+                   guess ? "did you mean " + *guess + "?" : "use one of " + join(names, ", "));
+}
+
+void run(std::vector<std::string> words) {
+  if (words.empty()) fail<InputError>("no command was given\n\n{}", program_help(commands));
+  const std::string first = words.front();
+  words.erase(words.begin());
+  if (first == "--version") {
+    std::cout << "tessera " TESSERA_VERSION "\n";
+  } else if (asks_for_help(first) || first == "help") {
+    std::cout << (words.empty() ? program_help(commands) : command_help(find_command(words.front())));
+  } else if (const Command& command = find_command(first); std::any_of(words.begin(), words.end(), asks_for_help)) {
+    std::cout << command_help(command);
+  } else {
+    Settings unused;
+    const Arguments arguments = parse_flags(command.name, options_of(command.bit, unused), words);
+    if (!command.takes_operands && !arguments.operands.empty()) {
+      fail<InputError>("{}: '{}' follows no flag; the usage is `{}`", first, arguments.operands.front(), command.usage);
+    }
+    command.run(arguments);
+  }
+  if (!std::cout.flush()) fail("cannot write to standard output");
+}
+
+int report(const std::exception& error, int status) {
+  std::cout.flush();
+  std::cerr << "tessera: " << error.what() << '\n';
+  return status;
+}
+
+}  // namespace
+}  // namespace tessera::cli
+
+int main(int argc, char** argv) {
+  try {
+    tessera::cli::run({argv + 1, argv + argc});
+    return 0;
+  } catch (const tessera::InputError& error) {
+    return tessera::cli::report(error, 2);
+  } catch (const std::exception& error) {
+    return tessera::cli::report(error, 1);
+  }
+}

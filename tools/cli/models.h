@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "nn/module.h"
+#include "tools/cli/settings.h"
+
+namespace tessera::cli {
+
+/// A bundled model.
+struct ModelSpec {
+  const char* name;
+  int64_t image_size;
+  /// The baseline recipe's settings.
+  const char* optimizer;
+  int64_t epochs;
+  int64_t batch_size;
+  double lr;
+  std::unique_ptr<nn::Module> (*make)(const Settings& settings);
+};
+
+std::vector<std::string> model_names();
+const ModelSpec& model_spec(const std::string& name);
+
+}  // namespace tessera::cli

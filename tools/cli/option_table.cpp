@@ -1,0 +1,178 @@
+// Every option, defined once for the flags, the configuration file, the help and a run's config.toml.
+
+#include "tools/cli/models.h"
+#include "tools/cli/option.h"
+#include "tools/cli/words.h"
+
+namespace tessera::cli {
+namespace {
+
+constexpr unsigned in_runs = in_train | in_eval | in_bench;
+constexpr unsigned in_steps = in_train | in_bench;
+constexpr unsigned in_train_eval = in_train | in_eval;
+
+constexpr Range non_negative{};
+constexpr Range positive{.excludes_low = true};
+constexpr Range count{.low = 1, .high = 1e12};
+constexpr Range count_or_zero{.high = 1e12};
+constexpr Range batch{.low = 1, .high = 1e9};
+constexpr Range above_one{.low = 1, .excludes_low = true};
+constexpr Range unit{.high = 1};
+constexpr Range below_one{.high = 1, .excludes_high = true};
+constexpr Range inside_unit{.high = 1, .excludes_low = true, .excludes_high = true};
+
+constexpr Condition always{};
+constexpr Condition vit{[](const Settings& s) { return s.model.starts_with("vit"); }, "--model vit or vit-small"};
+constexpr Condition sgd{[](const Settings& s) { return s.optimizer == "sgd"; }, "--optimizer sgd"};
+constexpr Condition adam{[](const Settings& s) { return s.optimizer != "sgd"; }, "--optimizer adamw or adam"};
+constexpr Condition decays{[](const Settings& s) { return s.schedule == "cosine" || s.schedule == "linear"; },
+                           "--schedule cosine or linear"};
+constexpr Condition stairs{[](const Settings& s) { return s.schedule == "step"; }, "--schedule step"};
+constexpr Condition half{[](const Settings& s) { return s.precision.ends_with("16"); }, "--precision bf16 or fp16"};
+constexpr Condition fp16{[](const Settings& s) { return s.precision == "fp16"; }, "--precision fp16"};
+constexpr Condition layers{[](const Settings& s) { return !s.layer_scales.empty(); }, "--layer-scale"};
+
+/// Collects one command's options under headings.
+class Table {
+ public:
+  explicit Table(unsigned command) : command_(command) {}
+
+  void section(const char* heading) { section_ = heading; }
+
+  void add(std::string_view name, Option::Field field, std::string_view value_name, const char* help, Range range = {},
+           unsigned commands = in_train, Condition condition = {}, const char* rival = "") {
+    if ((commands & command_) == 0) return;
+    options_.push_back(
+        {std::string(name), field, std::string(value_name), help, range, commands, condition, rival, section_});
+  }
+
+  Options take() { return std::move(options_); }
+
+ private:
+  unsigned command_;
+  const char* section_ = "";
+  Options options_;
+};
+
+void add_run(Table& t, Settings& s) {
+  t.section("Run");
+  t.add("model", &s.model, join(model_names(), "|"), "The network", {}, in_train_eval);
+  t.add("weights", &s.weights, "FILE", "A .safetensors file, saved by Tessera or PyTorch", {}, in_eval);
+  t.add("data", &s.data, "PATH",
+        "A CIFAR-10 folder or .tar.gz; cifar10, which is found or downloaded; or shapes, which is generated", {},
+        in_train_eval);
+  t.add("out", &s.out, "DIR", "Where the run's files go (default: a new folder under runs/)");
+  t.add("config", &s.config, "FILE", "A TOML file with flags as keys; flags win");
+  t.add("recipe", &s.recipe, "baseline|plain", "A set of defaults; it supplies those marked *");
+  t.add("init", &s.init, "FILE", "Start from the weights in a .safetensors file");
+  t.add("epochs", &s.trainer.epochs, "N", "Passes over the data", {.low = 1, .high = 1e6}, in_train, always, "steps");
+  t.add("steps", &s.trainer.steps, "N", "Optimizer steps, in place of --epochs", count, in_train, always, "epochs");
+  t.add("seed", &s.seed, "N", "Decides the initial weights, data order, augmentation and dropout");
+  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_eval | in_bench | in_info);
+}
+
+void add_batches(Table& t, Settings& s) {
+  t.section("Batches");
+  t.add("batch-size", &s.batch_size, "N", "Samples in each optimizer step", batch);
+  t.add("micro-batch-size", &s.trainer.micro_batch_size, "N",
+        "Samples run at once, to save memory; it must divide the batch size", batch);
+  t.add("accumulation-steps", &s.accumulation_steps, "N", "Micro-batches in each step", batch);
+  t.add("shuffle", &s.shuffle, "", "Take the samples in a new order each epoch");
+  t.add("crop-padding", &s.crop_padding, "N", "Pad each image by N pixels and crop it at random", {.high = 32});
+  t.add("flip", &s.flip, "", "Mirror half of the images");
+}
+
+void add_optimizer(Table& t, Settings& s) {
+  t.section("Optimizer");
+  t.add("optimizer", &s.optimizer, "sgd|adamw|adam", "The update rule");
+  t.add("lr", &s.lr, "X", "The peak learning rate");
+  t.add("weight-decay", &s.weight_decay, "X", "Weight decay, on every parameter");
+  t.add("momentum", &s.momentum, "X", "SGD's momentum", below_one, in_train, sgd);
+  t.add("nesterov", &s.nesterov, "", "Use Nesterov's form of momentum", {}, in_train, sgd);
+  t.add("beta1", s.adam.betas.data(), "X", "Adam's decay of the mean gradient", below_one, in_train, adam);
+  t.add("beta2", &s.adam.betas[1], "X", "Adam's decay of the mean square", below_one, in_train, adam);
+  t.add("beta2-growth", &s.adam.beta2_growth, "X", "Above 0, step t uses max(beta2, 1 - t^-X)", {}, in_train, adam);
+  t.add("adam-eps", &s.adam.eps, "X", "Added to Adam's denominator", non_negative, in_train, adam);
+  t.add("clip-norm", &s.clip_norm, "X", "The largest norm of the whole gradient; 0 does not clip");
+  t.add("label-smoothing", &s.label_smoothing, "X", "The share of each target spread over all classes", unit);
+
+  t.section("Learning-rate schedule");
+  t.add("schedule", &s.schedule, "constant|cosine|linear|step", "How the rate falls after warm-up");
+  t.add("warmup", &s.warmup, "X", "The share of the steps over which the rate rises", unit, in_train, always,
+        "warmup-steps");
+  t.add("warmup-steps", &s.warmup_steps, "N", "The same in steps", count_or_zero, in_train, always, "warmup");
+  t.add("final-lr-factor", &s.final_lr_factor, "X", "Where cosine and linear end, as a share of --lr", unit, in_train,
+        decays);
+  t.add("decay-every", &s.decay_every, "N", "Steps between the step schedule's drops", count, in_train, stairs);
+  t.add("decay-factor", &s.decay_factor, "X", "The factor of each drop", unit, in_train, stairs);
+}
+
+void add_evaluation(Table& t, Settings& s) {
+  t.section("Evaluation");
+  t.add("eval-every", &s.trainer.eval_every, "N", "Evaluate every N steps, as well as at the end", count_or_zero);
+  t.add("eval-batches", &s.trainer.eval_batches, "N", "Score at most N batches; 0 turns evaluation off (default: all)",
+        count_or_zero, in_train_eval);
+  t.add("eval-batch-size", &s.eval_batch_size, "N", "Samples scored at once", batch, in_train_eval);
+}
+
+void add_execution(Table& t, Settings& s) {
+  t.section("Device and precision");
+  t.add("device", &s.device, "DEVICE", "cpu, cuda or cuda:N (default: the GPU if there is one)", {}, in_runs);
+  t.add("precision", &s.precision, "fp64|fp32|bf16|fp16",
+        "bf16 and fp16 are mixed with fp32, and fp16 scales the loss (default: bf16 on a GPU, fp32 on a CPU)", {},
+        in_runs);
+  t.add("half-weights", &s.trainer.half_weights, "", "Store 16-bit weights beside fp32 masters", {}, in_runs, half);
+  t.add("save-precision", &s.save_precision, "fp64|fp32|bf16|fp16", "The type of the saved weights");
+  t.add("mode", &s.mode, "eager", "How a step runs", {}, in_steps);
+  t.add("recompute", &s.trainer.recompute, "", "Save memory by running each block again in backward", {}, in_steps);
+  t.add("threads", &s.threads, "N", "CPU threads (default: OMP_NUM_THREADS, or every core)", {.low = 1, .high = 1024},
+        in_runs);
+  t.add("deterministic", &s.deterministic, "", "Give bit-equal results from run to run", {}, in_runs);
+  t.add("detect-anomaly", &s.trainer.detect_anomaly, "",
+        "Stop at the first operation to make a NaN or infinity (slow)");
+  t.add("nan-patience", &s.trainer.nan_patience, "N", "Stop after N non-finite losses in a row; 0 never stops");
+}
+
+void add_scale_policy(Table& t, const std::string& name, optim::ScalePolicy& policy, Condition when) {
+  t.add(name + "-min", &policy.min_scale, "X", "The smallest scale", positive, in_train, when);
+  t.add(name + "-max", &policy.max_scale, "X", "The largest scale", positive, in_train, when);
+  t.add(name + "-growth", &policy.growth_factor, "X", "The factor after clean steps", above_one, in_train, when);
+  t.add(name + "-interval", &policy.growth_interval, "N", "Clean steps in a row before it grows", count, in_train,
+        when);
+  t.add(name + "-backoff", &policy.backoff_factor, "X", "The factor after overflows", inside_unit, in_train, when);
+  t.add(name + "-hysteresis", &policy.hysteresis, "N", "Overflows before it backs off", count_or_zero, in_train, when);
+  t.add(name + "-reset", &policy.reset_on_clean_step, "", "Count only overflows in a row", {}, in_train, when);
+}
+
+void add_scalers(Table& t, Settings& s) {
+  t.section("Loss scaling, for fp16");
+  t.add("loss-scale", &s.trainer.loss_scaler.init_scale, "X", "The first scale", positive, in_train, fp16);
+  add_scale_policy(t, "loss-scale", s.trainer.loss_scaler.policy, fp16);
+
+  t.section("Per-layer gradient scaling");
+  t.add("layer-scale", &s.layer_scales, "NAME=X ...",
+        "Give each named module a scale of its own, starting at X; `auto` picks scales for the others");
+  add_scale_policy(t, "layer-scale", s.trainer.layer_scaler.policy, layers);
+}
+
+void add_vit(Table& t, Settings& s) {
+  t.section("Vision transformers");
+  t.add("depth", &s.vit.depth, "N", "Transformer blocks", {.low = 1, .high = 1000}, in_runs, vit);
+  t.add("gelu", &s.gelu, "tanh|erf", "The form of GELU", {}, in_runs, vit);
+  t.add("norm-eps", &s.vit.eps, "X", "LayerNorm's epsilon", positive, in_runs, vit);
+  t.add("dropout", &s.vit.dropout, "X", "Dropout of activations", below_one, in_steps, vit);
+  t.add("attention-dropout", &s.vit.attention_dropout, "X", "Dropout of attention weights", below_one, in_steps, vit);
+  t.add("drop-path", &s.vit.drop_path, "X", "The last block's rate of skipped branches", below_one, in_steps, vit);
+}
+
+}  // namespace
+
+Options options_of(unsigned command, Settings& settings) {
+  Table table(command);
+  for (const auto add : {add_run, add_batches, add_optimizer, add_evaluation, add_execution, add_scalers, add_vit}) {
+    add(table, settings);
+  }
+  return table.take();
+}
+
+}  // namespace tessera::cli

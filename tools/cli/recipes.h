@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "tools/cli/option.h"
+
+namespace tessera::cli {
+
+/// The defaults that a recipe supplies. `optimizer` is the user's choice, or empty: a rate and a decay that suit SGD
+/// would wreck Adam, so they follow it.
+Values recipe_values(const std::string& recipe, const std::string& model, const std::string& optimizer);
+
+}  // namespace tessera::cli

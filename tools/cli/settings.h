@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "nn/models/vit.h"
+#include "optim/adam.h"
+#include "tools/trainer/options.h"
+
+namespace tessera::cli {
+
+/// Everything that a flag or a key can set; option_table.cpp describes each. An empty string is unset.
+struct Settings {
+  std::string config;
+  std::string out;
+  std::string recipe = "baseline";
+  bool json = false;
+
+  std::string model;
+  std::string init;
+  std::string weights;
+  nn::models::ViTOptions vit;
+  std::string gelu = "tanh";
+
+  std::string data = "cifar10";
+  bool shuffle = true;
+  int64_t crop_padding = 0;
+  bool flip = false;
+  int64_t batch_size = 128;
+  std::optional<int64_t> accumulation_steps;
+  int64_t eval_batch_size = 128;
+
+  std::string optimizer = "sgd";
+  double lr = 0;
+  double weight_decay = 0;
+  double momentum = 0.9;
+  bool nesterov = false;
+  optim::AdamOptions adam;
+  double clip_norm = 0;
+  double label_smoothing = 0;
+
+  std::string schedule = "constant";
+  std::optional<double> warmup;
+  std::optional<int64_t> warmup_steps;
+  double final_lr_factor = 0;
+  int64_t decay_every = 1000;
+  double decay_factor = 0.1;
+
+  std::string device;
+  std::string precision;
+  std::string mode = "eager";
+  std::string save_precision = "fp32";
+  std::vector<std::string> layer_scales;
+  std::optional<int64_t> threads;
+  int64_t seed = 0;
+  bool deterministic = false;
+
+  /// The fields that an option sets as they are. `trainer_options` fills in the rest.
+  train::TrainerOptions trainer;
+};
+
+}  // namespace tessera::cli

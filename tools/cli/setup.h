@@ -1,0 +1,19 @@
+#pragma once
+
+#include "tools/cli/option.h"
+
+// From settings to the library's terms.
+namespace tessera::cli {
+
+/// Picks the device and, if it is unset, the precision; records both; and applies the seed and the thread count.
+Device start_device(Settings& settings);
+
+train::Precision precision_named(const std::string& name);
+
+/// All but the schedule, which depends on the data.
+train::TrainerOptions trainer_options(const Settings& settings);
+
+/// Says on stderr which of the given options have no effect.
+void warn_about_unused(const Options& options, const Values& given, const Settings& settings);
+
+}  // namespace tessera::cli

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "../../optim/grad_scaler.h"
+#include "../../optim/schedule.h"
+
+namespace tessera::train {
+
+/// fp64 and fp32 use that type throughout. bf16 and fp16 are autocast over f32 weights, and fp16 also scales the loss.
+enum class Precision : uint8_t { fp64, fp32, bf16, fp16 };
+
+struct TrainerOptions {
+  /// The length of the run. Set at most one; with neither it is one epoch.
+  std::optional<int64_t> epochs{};
+  std::optional<int64_t> steps{};
+  optim::Schedule schedule{};  ///< Unset, the optimizer's rates are left alone.
+
+  /// Runs each batch in parts of at most this size, and adds up their gradients.
+  std::optional<int64_t> micro_batch_size{};
+  std::optional<double> clip_norm{};
+  bool clip_per_group = false;
+
+  Precision precision = Precision::fp32;
+  /// For bf16 and fp16: stores the weights in that type, beside f32 masters.
+  bool half_weights = false;
+  optim::GradScalerOptions loss_scaler{};  ///< Used with fp16.
+  /// Used when it names a layer or is automatic. With fp16, an unset `loss` is `loss_scaler`.
+  optim::LayerScalerOptions layer_scaler{};
+  /// Recomputes the modules of an `nn::Segmented` model's layers. For other models, see `set_recompute`.
+  bool recompute = false;
+  bool detect_anomaly = false;
+
+  /// Evaluates after every so many steps, as well as at the end.
+  std::optional<int64_t> eval_every{};
+  /// The most batches that an evaluation takes. 0 turns evaluation off.
+  std::optional<int64_t> eval_batches{};
+
+  /// How many steps' results are read from the device at once. Unset, it is 32 on a GPU and 1 on a CPU.
+  std::optional<int64_t> report_every{};
+  /// The run fails once this many losses in a row are not finite. 0 never stops it.
+  int64_t nan_patience = 10;
+};
+
+}  // namespace tessera::train
