@@ -11,6 +11,7 @@ namespace {
 bool has_few_channels(const Convolution& conv) { return conv.groups == 1 && conv.x.size(1) < 16; }
 
 void convolve(ConvPass pass, const Convolution& conv) {
+  if (try_winograd(pass, conv) || try_direct(pass, conv)) return;
   if (conv.x.dtype() == DType::f32 && !has_few_channels(conv) && onednn::try_run(pass, conv)) return;
   convolve_patches(pass, conv);
 }
@@ -33,6 +34,13 @@ void weight_grad(const op::Conv2dWeightGrad& geometry, const Launch& work) {
 }
 
 }  // namespace
+
+Array permuted_copy(const Array& source, const Shape& order) {
+  const Array permuted = source.permute(order);
+  Array copy = Array::empty(permuted.shape(), source.dtype(), source.device());
+  copy_array(copy, permuted);
+  return copy;
+}
 
 void run(const op::Conv2d& attributes, const Launch& work) { run_widened(attributes, work, forward, forward); }
 

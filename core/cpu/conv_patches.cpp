@@ -3,7 +3,6 @@
 #include "core/cpu/simd.h"
 #include "core/cpu/small_gemm.h"
 #include "core/cpu/tile.h"
-#include "core/cpu/widen.h"
 
 // A patch holds the inputs of one output pixel and one group, ordered by kernel row, kernel column and channel. In
 // channels-last images a kernel row is then usually one contiguous run.
@@ -81,10 +80,7 @@ class PatchConvolution {
                   .accumulate = first != begin});
       });
     });
-    T* total = sums[0];
-    for (int part = 1; part < threads; ++part) std::transform(total, total + size, sums[part], total, std::plus<>());
-    const Array unfolded = Array::borrow(total, {all_filters_, kernel_.height, kernel_.width, depth_}, dtype_of<T>());
-    copy_array(conv_.weight, unfolded.permute({0, 3, 1, 2}));
+    sum_weight_grads(conv_.weight, sums, threads);
   }
 
  private:
@@ -98,12 +94,8 @@ class PatchConvolution {
 
   /// A dense copy with the dimensions (group, filter, channel, kernel row, kernel column) in another order.
   Array reordered_weights(const Shape& order) const {
-    const Array source = Array::borrow(conv_.weight.data(),
-                                       {conv_.groups, filters_, depth_, kernel_.height, kernel_.width}, dtype_of<T>())
-                             .permute(order);
-    Array copy = Array::empty(source.shape(), source.dtype(), source.device());
-    copy_array(copy, source);
-    return copy;
+    const Shape grouped{conv_.groups, filters_, depth_, kernel_.height, kernel_.width};
+    return permuted_copy(Array::borrow(conv_.weight.data(), grouped, dtype_of<T>()), order);
   }
 
   template <class Body>

@@ -14,20 +14,22 @@ constexpr int tile_vectors = vector_bytes == 64 ? 4 : 2;
 
 /// The tile at (row, column), whose last vector is `last_width` wide.
 template <class T, int Rows, int Vectors>
-void multiply_tile(const Product<T>& p, int64_t row, int64_t column, int64_t last_width) {
+void multiply_tile(const Product<T>& p, const Segments& segments, int64_t row, int64_t column, int64_t last_width) {
   const auto width = [&](int vector) { return vector + 1 < Vectors ? lanes<T> : last_width; };
   const int64_t a_row_stride = p.a.row_stride;
-  const T* a = p.a.data + row * a_row_stride;
-  const T* b = p.b.data + column;
   Vector<T> sums[Rows][Vectors] = {};
-  for (int64_t left = p.k; left > 0; --left, a += p.a.column_stride, b += p.b.row_stride) {
-    Vector<T> factors[Vectors];
+  for (int64_t segment = 0; segment < segments.count; ++segment) {
+    const T* a = p.a.data + segment * segments.a_step + row * a_row_stride;
+    const T* b = p.b.data + segment * segments.b_step + column;
+    for (int64_t left = p.k; left > 0; --left, a += p.a.column_stride, b += p.b.row_stride) {
+      Vector<T> factors[Vectors];
 #pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) factors[v] = load(b + v * lanes<T>, width(v));
+      for (int v = 0; v < Vectors; ++v) factors[v] = load(b + v * lanes<T>, width(v));
 #pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
+      for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += a[r * a_row_stride] * factors[v];
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += a[r * a_row_stride] * factors[v];
+      }
     }
   }
 
@@ -62,21 +64,21 @@ int64_t next_share(int64_t left, int64_t most) {
 }  // namespace
 
 template <class T>
-void small_gemm(const Product<T>& product) {
+void small_gemm(const Product<T>& product, const Segments& segments) {
   static constexpr auto kernels = tile_kernels<T>(std::make_integer_sequence<int, tile_rows * tile_vectors>{});
   for (int64_t column = 0; column < product.n;) {
     const int64_t vectors = next_share(round_up_to_vectors<T>(product.n - column) / lanes<T>, tile_vectors);
     const int64_t last_width = std::min(lanes<T>, product.n - column - (vectors - 1) * lanes<T>);
     for (int64_t row = 0; row < product.m;) {
       const int64_t rows = next_share(product.m - row, tile_rows);
-      kernels[(rows - 1) * tile_vectors + vectors - 1](product, row, column, last_width);
+      kernels[(rows - 1) * tile_vectors + vectors - 1](product, segments, row, column, last_width);
       row += rows;
     }
     column += vectors * lanes<T>;
   }
 }
 
-template void small_gemm(const Product<float>&);
-template void small_gemm(const Product<double>&);
+template void small_gemm(const Product<float>&, const Segments&);
+template void small_gemm(const Product<double>&, const Segments&);
 
 }  // namespace tessera::detail::cpu
