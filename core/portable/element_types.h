@@ -39,6 +39,14 @@ void with_element(DType dtype, const Body& body) {
   }
 }
 
+/// For f32, f64 or i64.
+template <class Body>
+void with_compute_type(DType compute, const Body& body) {
+  if (compute == DType::f32) return body.template operator()<float>();
+  if (compute == DType::f64) return body.template operator()<double>();
+  body.template operator()<int64_t>();
+}
+
 /// The unsigned integer of the dtype's size, for code that only moves elements.
 template <class Body>
 void with_element_bits(DType dtype, const Body& body) {

@@ -53,6 +53,7 @@ class UpdateRule;
 template <class T>
 class UpdateRule<op::SgdUpdate, T> {
  public:
+  UpdateRule() = default;
   TESSERA_HOST_DEVICE UpdateRule(const op::SgdUpdate& sgd, double lr, const UpdatedParameter& parameter)
       : multiplier_(parameter.multiplier != nullptr ? static_cast<T>(*parameter.multiplier) : 1),
         lr_(static_cast<T>(lr)),
@@ -83,6 +84,7 @@ class UpdateRule<op::SgdUpdate, T> {
 template <class T>
 class UpdateRule<op::AdamUpdate, T> {
  public:
+  UpdateRule() = default;
   TESSERA_HOST_DEVICE UpdateRule(const op::AdamUpdate& adam, double lr, const UpdatedParameter& parameter)
       : multiplier_(parameter.multiplier != nullptr ? static_cast<T>(*parameter.multiplier) : 1),
         shrink_(static_cast<T>(adam.decoupled ? 1 - lr * adam.weight_decay : 1)),
