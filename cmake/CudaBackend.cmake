@@ -77,12 +77,12 @@ else()
   message(STATUS "Tessera: no flash attention, which needs cuDNN and cudnn-frontend (1.19 or later, for this CUDA)")
 endif()
 
-# CMake before 3.25.2 cannot ask nvcc for C++20 itself.
+# CMake before 3.25.2 does not know how to ask nvcc for C++20.
 if(CMAKE_VERSION VERSION_LESS 3.25.2)
-  target_compile_options(tessera_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
-else()
-  set_target_properties(tessera_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
+set_target_properties(tessera_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
 target_compile_options(tessera_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TESSERA_WERROR}>>:--Werror=all-warnings>")
