@@ -19,10 +19,6 @@ include(Program)
 if(TESSERA_REQUIRE_CUDA AND NOT TARGET tessera_cuda)
   message(FATAL_ERROR "TESSERA_REQUIRE_CUDA is on, but the CUDA backend cannot be built, for the reason given above")
 endif()
-# Nothing links the backend, so building only the program would leave it out.
-if(TARGET tessera_cuda AND TARGET tessera_cli)
-  add_dependencies(tessera_cli tessera_cuda)
-endif()
 
 if(TESSERA_TESTS)
   enable_testing()

@@ -33,6 +33,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-stringop-overflow>")
 endif()
 
+# conda's libraries need the environment's libstdc++, which is newer than the one that its compiler links against.
+if(CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES MATCHES "-conda-linux-")
+  add_link_options(LINKER:--allow-shlib-undefined)
+endif()
+
 if(TESSERA_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${TESSERA_SANITIZE};-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
