@@ -7,12 +7,11 @@
 namespace tessera::detail::cpu {
 namespace {
 
-/// oneDNN vectorises over channels, so with few of them it leaves most lanes empty.
-bool has_few_channels(const Convolution& conv) { return conv.groups == 1 && conv.x.size(1) < 16; }
-
 void convolve(ConvPass pass, const Convolution& conv) {
   if (try_winograd(pass, conv) || try_direct(pass, conv)) return;
-  if (conv.x.dtype() == DType::f32 && !has_few_channels(conv) && onednn::try_run(pass, conv)) return;
+  // oneDNN vectorises this gradient over channels, so with few of them most of its lanes are empty.
+  const bool is_narrow = pass == ConvPass::input_grad && conv.groups == 1 && conv.x.size(1) < 16;
+  if (conv.x.dtype() == DType::f32 && !is_narrow && onednn::try_run(pass, conv)) return;
   convolve_patches(pass, conv);
 }
 

@@ -29,6 +29,9 @@ struct Planes {
   int64_t spacing() const { return rows * pitch | width; }
   int64_t size() const { return points * spacing(); }
   float* plane(int64_t point) const { return data + point * spacing(); }
+  std::span<const float> plane_after(int64_t point) const {
+    return {plane((point + 1) % points), static_cast<size_t>(rows * pitch)};
+  }
 
   auto reader(int64_t row, int64_t column) const {
     return [first = data + row * pitch + column, step = spacing()](int i, int j) {
@@ -137,7 +140,8 @@ class Correlation {
                                {inputs.plane(point), inputs.pitch},
                                {panel.plane(point), panel.pitch},
                                sums.plane(point),
-                               sums.pitch});
+                               sums.pitch},
+                              {}, {inputs.plane_after(point), panel.plane_after(point)});
           }
           write_outputs(sums, block, filter, bias);
         }
@@ -169,7 +173,8 @@ class Correlation {
                                  {slopes.plane(point), slopes.pitch},
                                  sums.plane(point),
                                  sums.pitch,
-                                 block > first_block});
+                                 block > first_block},
+                                {}, {inputs.plane_after(point), sums.plane_after(point)});
             }
           }
           write_kernel_grads(sums, channel, filter, first_block > 0);
@@ -283,7 +288,7 @@ class Correlation {
 };
 
 bool is_faster_than_direct(const Convolution& conv) {
-  constexpr int64_t least_channels = 32;
+  constexpr int64_t least_channels = 48;
   constexpr int64_t least_tiles = 16;
   const int64_t tiles = ceil_div(conv.y.size(2), output_side) * ceil_div(conv.y.size(3), output_side);
   const bool halves_products = 2 * tiles * points <= conv.y.size(2) * conv.y.size(3) * taps;

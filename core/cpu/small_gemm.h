@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <span>
+
 #include "core/cpu/gemm.h"
 
 namespace tessera::detail::cpu {
@@ -14,9 +17,13 @@ struct Segments {
   int64_t b_step = 0;
 };
 
-/// As `gemm`, for operands that are already in cache: it reads them where they lie, so it has no packing to repay.
-/// `a` has any strides, and the rows of `b` are contiguous.
+/// Memory that the caller's next product will use.
 template <class T>
-void small_gemm(const Product<T>& product, const Segments& segments = {});
+using Upcoming = std::array<std::span<const T>, 2>;
+
+/// As `gemm`, for operands that are already in cache: it reads them where they lie, so it has no packing to repay.
+/// `a` has any strides, and the rows of `b` are contiguous. `upcoming` is prefetched during the arithmetic.
+template <class T>
+void small_gemm(const Product<T>& product, const Segments& segments = {}, const Upcoming<T>& upcoming = {});
 
 }  // namespace tessera::detail::cpu

@@ -134,6 +134,7 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       {"few filters, odd width", {3, 2, 19, 23}, {3, 2, 3, 5}, {.padding = {1, 2}}},
       {"few filters, strided", {3, 1, 30, 32}, {2, 1, 3, 3}, {.stride = 2, .padding = 1}},
       {"few channels", {7, 6, 14, 14}, {16, 6, 5, 5}, {}},
+      {"few channels, padded and strided", {6, 5, 21, 18}, {20, 5, 4, 3}, {.stride = {2, 3}, .padding = {1, 2}}},
       {"stem", {2, 3, 15, 17}, {70, 3, 3, 3}, {.padding = 1}},
       {"patches", {3, 3, 17, 18}, {40, 3, 4, 4}, {.stride = 4}},
       {"pointwise", {2, 40, 9, 7}, {33, 40, 1, 1}, {}},
@@ -145,8 +146,8 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       {"depthwise", {2, 35, 12, 12}, {35, 1, 3, 3}, {.stride = 2, .padding = 1, .groups = 35}},
       {"padding wider than the kernel", {2, 17, 5, 5}, {5, 17, 2, 2}, {.padding = 3}},
       {"large weights", {2, 70, 5, 6}, {65, 70, 3, 3}, {.stride = 2, .padding = 1}},
-      {"many 3x3 tiles", {5, 35, 15, 14}, {33, 35, 3, 3}, {.padding = 1}},
-      {"many 3x3 tiles, uneven padding", {9, 32, 10, 9}, {48, 32, 3, 3}, {.padding = {0, 2}}},
+      {"many 3x3 tiles", {2, 51, 15, 10}, {49, 51, 3, 3}, {.padding = 1}},
+      {"many 3x3 tiles, uneven padding", {3, 48, 10, 9}, {70, 48, 3, 3}, {.padding = {0, 2}}},
   };
   for (const ConvCase& conv : cases) {
     // Values that every dtype holds exactly, so that one reference serves them all.
@@ -174,6 +175,28 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       REQUIRE_NEAR(dweight, expected.dweight, tolerance_of(dtype));
       REQUIRE_NEAR(dbias, expected.dbias, tolerance_of(wide));
     }
+  }
+}
+
+TEST_CASE_METHOD(KernelTest, "A large f32 convolution stays close to f64", "[device]") {
+  // Enough tiles for several chunks of Winograd's method, which f64 does not use, and so too many for plain loops.
+  const ConvCase conv{"large", {9, 130, 31, 32}, {67, 130, 3, 3}, {.padding = 1}};
+  const Array x = random(conv.x, DType::f32, 0, 1);
+  const Array weight = random(conv.weight, DType::f32);
+  const Array dy = random(conv.y(), DType::f32);
+  const auto passes = [&](DType dtype) {
+    std::array results{channels_last(blank(conv.y(), dtype)), channels_last(blank(conv.x, dtype)),
+                       blank(conv.weight, dtype)};
+    launch(op::Conv2d{conv.geometry}, {channels_last(x, dtype), cast(weight, dtype), {}}, {results[0]});
+    launch(op::Conv2dInputGrad{conv.geometry}, {channels_last(dy, dtype), cast(weight, dtype)}, {results[1]});
+    launch(op::Conv2dWeightGrad{conv.geometry}, {channels_last(dy, dtype), channels_last(x, dtype)}, {results[2], {}});
+    return results;
+  };
+  const auto actual = passes(DType::f32);
+  const auto expected = passes(DType::f64);
+  for (size_t pass = 0; pass < actual.size(); ++pass) {
+    CAPTURE(pass);
+    REQUIRE_NEAR(actual[pass], doubles_of(expected[pass]), tolerance_of(DType::f32));
   }
 }
 
