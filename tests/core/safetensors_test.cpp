@@ -103,10 +103,10 @@ TEST_CASE_METHOD(Scratch, "safetensors: a file from the Python library is read e
 TEST_CASE_METHOD(Scratch, "safetensors: written data is row-major and aligned", "[device]") {
   write_safetensors(path, {{{"a", counting({3}, DType::u8, test::device())},
                             {"b", counting({2, 2}, DType::f32, test::device()).transpose(0, 1)}},
-                           {{"k", "v"}}});
+                           {{"k", "seven"}}});
   CHECK(test::read_file(path) ==
-        file_bytes(R"({"__metadata__":{"k":"v"},"a":{"dtype":"U8","shape":[3],"data_offsets":[16,19]},)"
-                   R"("b":{"dtype":"F32","shape":[2,2],"data_offsets":[0,16]}})",
+        file_bytes(R"({"__metadata__":{"k":"seven"},"a":{"dtype":"U8","shape":[3],"data_offsets":[16,19]},)"
+                   R"("b":{"dtype":"F32","shape":[2,2],"data_offsets":[0,16]}}    )",
                    from_hex("00000000000000400000803f00004040000102")));
 }
 
