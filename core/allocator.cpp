@@ -98,6 +98,15 @@ void Allocator::free(Block* block) {
   free_blocks_.insert(block);
 }
 
+bool Allocator::has_room_for(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (limit_ && static_cast<int64_t>(bytes) > *limit_ - stats_.allocated_bytes) return false;
+  // The trial bypasses the cache, so it leaves no trace in the statistics.
+  void* trial = source_.allocate(device_.index(), round_up(bytes, alignment));
+  if (trial != nullptr) source_.free(device_.index(), trial);
+  return trial != nullptr;
+}
+
 Block* Allocator::take_cached(const Block& wanted) {
   Block key = wanted;
   const auto found = free_blocks_.lower_bound(&key);

@@ -33,6 +33,8 @@ class Allocator {
   /// `bytes` is positive. Throws OutOfMemoryError if it cannot be had even after emptying the cache.
   Block* allocate(size_t bytes, void* stream);
   void free(Block* block);
+  /// Whether the device and the limit allow this much more than is in use. It asks the device, and so is slow.
+  bool has_room_for(size_t bytes);
 
   void empty_cache();
   void set_limit(std::optional<int64_t> bytes);
