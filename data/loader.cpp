@@ -1,0 +1,132 @@
+#include "data/loader.h"
+
+#include <utility>
+
+#include "autograd/ops/creation.h"
+#include "core/fail.h"
+#include "data/batch_reader.h"
+#include "data/prefetcher.h"
+
+namespace tessera::data {
+namespace {
+
+using detail::fail;
+
+constexpr int max_workers = 1024;
+
+DataLoaderOptions completed(DataLoaderOptions options) {
+  if (options.num_workers < 0 || options.num_workers > max_workers) {
+    fail("DataLoader: num_workers is {}; it must be from 0 to {}", options.num_workers, max_workers);
+  }
+  if (options.prefetch_factor < 1) {
+    fail("DataLoader: prefetch_factor is {}; it must be at least 1", options.prefetch_factor);
+  }
+  if (!options.seed) options.seed = default_generator().seed();
+  return options;
+}
+
+/// The settings under which a step names the same samples.
+std::map<std::string, int64_t> batching_of(const Sampler& sampler) {
+  return {{"dataset_size", sampler.dataset_size()},
+          {"batch_size", sampler.options().batch_size},
+          {"shuffle", sampler.options().shuffle ? 1 : 0},
+          {"drop_last", sampler.options().drop_last ? 1 : 0}};
+}
+
+int64_t saved_number(const std::map<std::string, Tensor>& state, const std::string& key) {
+  const auto found = state.find(key);
+  if (found == state.end() || !found->second.defined() || found->second.dtype() != DType::i64 ||
+      found->second.numel() != 1) {
+    fail<InputError>("DataLoader: the state has no i64 scalar '{}'; pass what a loader's state_dict() gave", key);
+  }
+  return found->second.item<int64_t>();
+}
+
+}  // namespace
+
+struct DataLoader::State {
+  detail::BatchReader reader;
+  int64_t step = 0;
+  /// Its next batch is `step`'s. It starts on first use, and is dropped when the loader jumps or fails.
+  std::unique_ptr<detail::Prefetcher> prefetcher{};
+
+  Batch read() {
+    const int workers = reader.options().num_workers;
+    if (workers == 0 || !reader.gains_from_workers()) return reader.read(step);
+    if (prefetcher == nullptr) {
+      prefetcher = std::make_unique<detail::Prefetcher>(
+          [this](int64_t ahead, const std::stop_token& stop) { return reader.read(ahead, stop); }, step, workers,
+          int64_t{workers} * reader.options().prefetch_factor);
+    }
+    return prefetcher->take();
+  }
+};
+
+DataLoader::DataLoader(SharedDataset dataset, DataLoaderOptions options)
+    : state_(std::make_unique<State>(State{.reader = {std::move(dataset), completed(std::move(options))}})) {}
+
+DataLoader::~DataLoader() = default;
+DataLoader::DataLoader(DataLoader&&) noexcept = default;
+DataLoader& DataLoader::operator=(DataLoader&&) noexcept = default;
+
+const Dataset& DataLoader::dataset() const { return state_->reader.dataset(); }
+const DataLoaderOptions& DataLoader::options() const { return state_->reader.options(); }
+int64_t DataLoader::size() const { return state_->reader.sampler().steps_per_epoch(); }
+int64_t DataLoader::step() const { return state_->step; }
+int64_t DataLoader::epoch() const { return step() / size(); }
+
+void DataLoader::seek(int64_t step) {
+  if (step < 0) fail("DataLoader::seek: the step is {}; it cannot be negative", step);
+  if (step != state_->step) state_->prefetcher.reset();
+  state_->step = step;
+}
+
+Batch DataLoader::next() {
+  try {
+    Batch batch = state_->reader.finish(state_->read());
+    ++state_->step;
+    return batch;
+  } catch (...) {
+    state_->prefetcher.reset();
+    throw;
+  }
+}
+
+DataLoader::Iterator DataLoader::begin() { return Iterator(*this); }
+
+DataLoader::Iterator& DataLoader::Iterator::operator++() {
+  batch_ = {};  // Lets the next batch have this one's memory.
+  if (loader_->epoch() == epoch_) {
+    batch_ = loader_->next();
+  } else {
+    loader_ = nullptr;
+  }
+  return *this;
+}
+
+std::map<std::string, Tensor> DataLoader::state_dict() const {
+  std::map<std::string, int64_t> numbers = batching_of(state_->reader.sampler());
+  numbers["seed"] = static_cast<int64_t>(*options().seed);
+  numbers["step"] = step();
+  std::map<std::string, Tensor> state;
+  for (const auto& [key, number] : numbers) state[key] = from_vector(std::vector{number}, Shape{});
+  return state;
+}
+
+void DataLoader::load_state_dict(const std::map<std::string, Tensor>& state) {
+  for (const auto& [key, number] : batching_of(state_->reader.sampler())) {
+    if (const int64_t saved = saved_number(state, key); saved != number) {
+      fail<InputError>("DataLoader: the state was saved with {} {}, and this loader has {}; use the same, or seek()",
+                       key, saved, number);
+    }
+  }
+  const auto seed = static_cast<uint64_t>(saved_number(state, "seed"));
+  const int64_t step = saved_number(state, "step");
+  if (step < 0) fail<InputError>("DataLoader: the state's step is {}; it cannot be negative", step);
+
+  state_->prefetcher.reset();
+  state_->reader.reseed(seed);
+  state_->step = step;
+}
+
+}  // namespace tessera::data
