@@ -5,6 +5,7 @@ option(TESSERA_CUDA "Build the CUDA backend where the toolkit and cuDNN are foun
 option(TESSERA_REQUIRE_CUDA "Fail if the CUDA backend cannot be built" OFF)
 option(TESSERA_ONEDNN "Use oneDNN on the CPU where it is found" ON)
 option(TESSERA_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(TESSERA_EMULATED_GPU "Also run the device tests on the CUDA kernels, emulated on the CPU" OFF)
 option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
 set(TESSERA_CPU_ARCH native CACHE STRING "The -march of the CPU kernels")
 set(TESSERA_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")

@@ -63,6 +63,10 @@ if(TARGET test_tools AND TARGET tessera_cli)
   add_dependencies(test_tools tessera_cli)
 endif()
 
+if(TESSERA_EMULATED_GPU)
+  add_subdirectory(emulated_gpu)
+endif()
+
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P
                                            ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
 set_tests_properties(examples.first_model PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)

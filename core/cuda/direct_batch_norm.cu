@@ -13,6 +13,7 @@ struct CentredSquares {
   using Value = Wide<T>;
   static constexpr Fn combine = Fn::add;
   static constexpr int width = Width;
+  static constexpr int batch = 4;
 
   const T* x;
   const Value* mean;

@@ -104,6 +104,7 @@ struct WeightGradient {
   using Value = Wide<T>;
   static constexpr Fn combine = Fn::add;
   static constexpr int width = 1;
+  static constexpr int batch = 1;
 
   struct Weight {
     int64_t o, channel, r, s, offset;

@@ -35,6 +35,7 @@ __global__ void pool_kernel(Pixels vectors, Pooling pool, const T* __restrict__ 
   const IndexRange rows = pool.axes.rows.window(out.row);
   const IndexRange columns = pool.axes.columns.window(out.column);
   auto result = repeated<Width>(pool.is_max ? identity_of<Fn::maximum, A>() : A(0));
+#pragma unroll 1
   for (int64_t row = rows.begin; row < rows.end; ++row) {
 #pragma unroll 2
     for (int64_t column = columns.begin; column < columns.end; ++column) {
@@ -43,7 +44,8 @@ __global__ void pool_kernel(Pixels vectors, Pooling pool, const T* __restrict__ 
     }
   }
   if (!pool.is_max) {
-    for (int k = 0; k < Width; ++k) result[k] /= static_cast<A>(pool.divisor(out.row, out.column));
+    const auto divisor = static_cast<A>(pool.divisor(out.row, out.column));
+    for (int k = 0; k < Width; ++k) result[k] /= divisor;
   }
   store(y + thread_index() * Width, result);
 }
@@ -69,8 +71,9 @@ __device__ __forceinline__ unsigned first_maxima(const Pooling& pool, const T* x
 }
 
 template <class T, int Width, class A = Wide<T>>
-__global__ void pool_grad_kernel(Pixels vectors, Pooling pool, const T* __restrict__ dy, const T* __restrict__ x,
-                                 const T* __restrict__ y, T* __restrict__ dx) {
+__global__ void __launch_bounds__(block_size, 3)
+    pool_grad_kernel(Pixels vectors, Pooling pool, const T* __restrict__ dy, const T* __restrict__ x,
+                     const T* __restrict__ y, T* __restrict__ dx) {
   if (thread_index() >= vectors.count()) return;
   const Pixel in = vectors.at(thread_index());
   const IndexRange rows = pool.axes.rows.outputs_reading(in.row);

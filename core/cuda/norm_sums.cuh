@@ -11,6 +11,7 @@ struct AffineGradients {
   using Value = Wide<T>;
   static constexpr Fn combine = Fn::add;
   static constexpr int width = 2 * Width;
+  static constexpr int batch = 2;
 
   const T* dy;
   const T* x;

@@ -16,6 +16,7 @@ struct StridedProblem {
   using Value = A;
   static constexpr Fn combine = Combine;
   static constexpr int width = 1;
+  static constexpr int batch = 1;
 
   const void* x;
   DType dtype;
@@ -35,6 +36,7 @@ struct VectorSum {
   using Value = Wide<T>;
   static constexpr Fn combine = Fn::add;
   static constexpr int width = TermsAdjacent ? 1 : vector_width<T>;
+  static constexpr int batch = 4;
 
   const T* x;
   Offsets<2> kept;

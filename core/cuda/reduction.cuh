@@ -13,6 +13,7 @@
 //   using Value;                                  what accumulates
 //   static constexpr Fn combine;                  add, maximum or minimum
 //   static constexpr int width;                   values per slot
+//   static constexpr int batch;                   terms that a thread has in flight at once
 //   Slot slot(int64_t number) const;              whatever a slot's terms have in common
 //   Vector<Value, width> term(const Slot&, int64_t position) const;
 //   int64_t target(const Slot&, int k) const;     the index of the slot's value k among the results
@@ -70,6 +71,20 @@ struct ReductionTiling {
 /// Combines the rows of `partial`, a row-major [splits, results] array of a compute type.
 void combine_splits(const Launch& work, Fn combine, const Array& partial, const Destination& destination);
 
+/// Adds whole batches of terms to `total`, and moves `position` past them. A batch is read before any of it is used.
+template <int Batch, class Problem, class Slot, class Values>
+__device__ __forceinline__ void accumulate(const Problem& problem, const Slot& slot, int64_t& position, int64_t step,
+                                           int64_t end, Values& total) {
+#pragma unroll 1
+  for (; position + (Batch - 1) * step < end; position += Batch * step) {
+    Values terms[Batch];
+    for (int i = 0; i < Batch; ++i) terms[i] = problem.term(slot, position + i * step);
+    for (const Values& term : terms) {
+      for (int k = 0; k < Problem::width; ++k) total[k] = combined<Problem::combine>(total[k], term[k]);
+    }
+  }
+}
+
 template <class Problem>
 __global__ void __launch_bounds__(block_size)
     reduction_kernel(const __grid_constant__ Problem problem, ReductionShape shape, int lanes,
@@ -90,11 +105,9 @@ __global__ void __launch_bounds__(block_size)
   const int64_t step = int64_t{gridDim.y} * lanes;
 
   Vector<Value, width> total = repeated<width>(identity_of<Problem::combine, Value>());
-#pragma unroll 4
-  for (int64_t position = int64_t{blockIdx.y} * lanes + lane; position < end; position += step) {
-    const Vector<Value, width> term = problem.term(slot, position);
-    for (int k = 0; k < width; ++k) total[k] = combined<Problem::combine>(total[k], term[k]);
-  }
+  int64_t position = int64_t{blockIdx.y} * lanes + lane;
+  if constexpr (Problem::batch > 1) accumulate<Problem::batch>(problem, slot, position, step, end, total);
+  accumulate<1>(problem, slot, position, step, end, total);
 
   // Each round writes entries that no earlier round used, so one barrier a round is enough.
   const int lane_stride = shape.terms_adjacent ? 1 : slots_per_block;
