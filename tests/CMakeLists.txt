@@ -41,6 +41,7 @@ endfunction()
 
 foreach(layer core autograd nn optim data distributed tools)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX /tests/core/cudnn/)
   if(NOT sources)
     continue()
   endif()
@@ -55,6 +56,21 @@ foreach(layer core autograd nn optim data distributed tools)
   tessera_add_run(${layer} slow_cuda TAGS "[slow][device],[slow][cuda]" FLAGS --device cuda LABELS slow gpu
                   CONFIGURATIONS Slow)
 endforeach()
+
+# The staging pool needs no CUDA, so it is tested in every build.
+target_sources(test_core PRIVATE ${PROJECT_SOURCE_DIR}/core/cuda/staging_pool.cpp)
+if(TARGET tessera_cuda)
+  add_dependencies(test_core tessera_cuda)
+endif()
+
+# Unlike the others, this program links the CUDA backend.
+if(TARGET tessera_cuda AND CUDNN_FOUND)
+  add_executable(test_cudnn core/cudnn/cudnn_test.cpp)
+  target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit)
+  target_precompile_headers(test_cudnn REUSE_FROM tessera_test_support)
+  tessera_add_run(cudnn cpu TAGS "~[cuda]")
+  tessera_add_run(cudnn cuda TAGS "[cuda]" FLAGS --device cuda LABELS gpu)
+endif()
 
 if(TARGET test_data)
   target_link_libraries(test_data PRIVATE LibArchive::LibArchive)

@@ -45,33 +45,23 @@ bool is_acceptable(const Descriptor& config, DType dtype, bool deterministic) {
                       [&](auto note) { return is_ruled_out(note, dtype, deterministic); });
 }
 
+Descriptor describe_device(const CudnnTarget& target) {
+  return Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
+      .set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, target.properties.c_str(), target.properties.size())
+      .finalize();
+}
+
 /// Engine configurations, the most promising first.
-std::vector<Descriptor> candidates(const Descriptor& graph, cudnnBackendHeurMode_t mode) {
+std::vector<Descriptor> candidates(const CudnnTarget& target, const Descriptor& graph, cudnnBackendHeurMode_t mode) {
   Descriptor heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   heuristic.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode);
+  if (target.handle == nullptr) heuristic.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, describe_device(target));
   if (!heuristic.try_finalize()) return {};
   return heuristic.children(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
                             heuristic.count(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR));
 }
 
-/// Takes the first acceptable engine and times nothing, so a problem gets the same kernel in every run.
-std::unique_ptr<Plan> build_plan(cudnnHandle_t handle, const Descriptor& operation, DType dtype, bool deterministic) {
-  Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
-  graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation).set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle);
-  if (!graph.try_finalize()) return nullptr;
-
-  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
-    for (const Descriptor& config : candidates(graph, mode)) {
-      if (!is_acceptable(config, dtype, deterministic)) continue;
-      Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
-      plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config).set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, handle);
-      if (!plan.try_finalize()) continue;
-      const int64_t bytes = plan.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
-      if (bytes <= workspace_limit) return std::make_unique<Plan>(Plan{plan, bytes});
-    }
-  }
-  return nullptr;
-}
+int64_t workspace_bytes(const Descriptor& plan) { return plan.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE); }
 
 }  // namespace
 
@@ -142,13 +132,39 @@ std::optional<Descriptor> CudnnCall::describe() const {
   return operation;
 }
 
+std::vector<Descriptor> CudnnCall::engines(const CudnnTarget& target, bool deterministic) const {
+  const std::optional<Descriptor> operation = describe();
+  if (!operation) return {};
+  Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+  graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, *operation);
+  if (target.handle != nullptr) graph.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, target.handle);
+  if (!graph.try_finalize()) return {};
+
+  std::vector<Descriptor> acceptable;
+  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    for (const Descriptor& config : candidates(target, graph, mode)) {
+      if (is_acceptable(config, arguments_[0].dtype, deterministic)) acceptable.push_back(config);
+    }
+  }
+  return acceptable;
+}
+
+std::optional<Descriptor> CudnnCall::plan(const CudnnTarget& target, bool deterministic) const {
+  for (const Descriptor& config : engines(target, deterministic)) {
+    Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+    plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
+    if (plan.try_finalize() && workspace_bytes(plan) <= workspace_limit) return plan;
+  }
+  return std::nullopt;
+}
+
 bool CudnnCall::try_run(const Launch& work) {
   cudnnHandle_t handle = cudnn_handle(work);
   const bool deterministic = is_deterministic();
   auto& plans = per_thread<Cudnn>(work.stream.device().index()).plans;
   Plan* plan = plans.find_or_build(PlanKey(key_).add(deterministic), [&] {
-    const std::optional<Descriptor> operation = describe();
-    return operation ? build_plan(handle, *operation, arguments_[0].dtype, deterministic) : nullptr;
+    const std::optional<Descriptor> built = this->plan({.handle = handle}, deterministic);
+    return built ? std::make_unique<Plan>(Plan{*built, workspace_bytes(*built)}) : nullptr;
   });
   if (plan == nullptr || plan->refused) return false;
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/cuda/cudnn_descriptor.h"
@@ -12,6 +13,12 @@ namespace tessera::detail::cuda {
 
 /// This thread's handle for the device of `work`, set to its stream.
 cudnnHandle_t cudnn_handle(const Launch& work);
+
+/// The GPU that a plan is for: that of a handle or, so that planning can be checked without one, a description.
+struct CudnnTarget {
+  cudnnHandle_t handle = nullptr;
+  std::string properties;  ///< In cuDNN's JSON form.
+};
 
 /// A cuDNN graph of one operation, with its arguments. Descriptors are built only when the problem is new.
 class CudnnCall {
@@ -28,8 +35,10 @@ class CudnnCall {
 
   bool is_vector_aligned() const;
 
-  /// The operation's finalized descriptor, unless cuDNN refuses it. Needs no GPU.
-  std::optional<Descriptor> describe() const;
+  /// The engine configurations that cuDNN suggests and the contract allows, the most promising first.
+  std::vector<Descriptor> engines(const CudnnTarget& target, bool deterministic) const;
+  /// The execution plan of the first engine that gives one. Nothing is timed, so every run makes the same choice.
+  std::optional<Descriptor> plan(const CudnnTarget& target, bool deterministic) const;
   /// Returns false, having done nothing, where cuDNN has no acceptable engine.
   bool try_run(const Launch& work);
 
@@ -42,6 +51,8 @@ class CudnnCall {
     void* data;  ///< Null for a number.
     alignas(vector_bytes) float value;
   };
+
+  std::optional<Descriptor> describe() const;
 
   cudnnBackendDescriptorType_t type_;
   PlanKey key_;

@@ -65,6 +65,7 @@ class Descriptor {
   static constexpr cudnnBackendAttributeType_t type_tag() {
     // clang-format off
     if constexpr (std::is_same_v<T, bool>) { return CUDNN_TYPE_BOOLEAN; }
+    else if constexpr (std::is_same_v<T, char>) { return CUDNN_TYPE_CHAR; }
     else if constexpr (std::is_same_v<T, int64_t>) { return CUDNN_TYPE_INT64; }
     else if constexpr (std::is_same_v<T, float>) { return CUDNN_TYPE_FLOAT; }
     else if constexpr (std::is_same_v<T, double>) { return CUDNN_TYPE_DOUBLE; }

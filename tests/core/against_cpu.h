@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cmath>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "core/array_ops.h"
+#include "core/launch.h"
+#include "core/storage.h"
+#include "tests/support/test.h"
+
+// Runs one launch on a device, and again on the CPU in f64, whose kernels are tested against PyTorch.
+namespace tessera::test {
+
+using detail::Array;
+
+/// Row-major on the CPU, uniform in [low, high).
+inline Array random_array(const Shape& shape, DType dtype, double low = -1, double high = 1) {
+  static std::mt19937 engine(7);  // NOLINT(cert-msc51-cpp): runs are meant to repeat.
+  std::uniform_real_distribution<double> uniform(low, high);
+  const Array values = Array::empty(shape, DType::f64, Device::cpu());
+  for (int64_t i = 0; i < values.numel(); ++i) values.data<double>()[i] = uniform(engine);
+  return detail::cast(values, dtype);
+}
+
+inline std::vector<double> values_of(const Array& array) {
+  std::vector<double> values(array.numel());
+  detail::read_into(values.data(), DType::f64, array);
+  return values;
+}
+
+/// The same view of a copy of the whole storage, so that strides and alignment carry over.
+inline Array copy_view(const Array& array, Device device, DType dtype) {
+  if (!array.defined()) return {};
+  const auto count = static_cast<int64_t>(array.storage()->bytes() / element_size(array.dtype()));
+  const Array copy = Array::empty({count}, dtype, device);
+  detail::copy_into(copy, array.as_strided({count}, {1}, 0));
+  return copy.as_strided(array.shape(), array.strides(), array.offset());
+}
+
+/// A few roundings to the dtype. For f32 that is well below TF32's 2^-11.
+inline double tolerance_for(DType dtype) {
+  if (dtype == DType::f64) return 1e-12;
+  if (dtype == DType::f32) return 5e-5;
+  return dtype == DType::f16 ? 2e-3 : 1.6e-2;
+}
+
+/// |actual - expected| / |expected|, in the Euclidean norm.
+inline double distance(const Array& actual, const Array& expected) {
+  const std::vector<double> found = values_of(actual);
+  const std::vector<double> wanted = values_of(expected);
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    error += (found[i] - wanted[i]) * (found[i] - wanted[i]);
+    size += wanted[i] * wanted[i];
+  }
+  return std::sqrt(error / size);
+}
+
+/// The arrays of `work` are on the CPU and are left as they are. An array that is both an input and an output stays so.
+inline void require_as_on_cpu(const detail::Launch& work,
+                              const std::function<void(const detail::Launch&)>& run_on_device) {
+  const auto copy_to = [&](Device target, bool widen) {
+    const auto copy = [&](const Array& array) { return copy_view(array, target, widen ? DType::f64 : array.dtype()); };
+    detail::Launch copied{.op = work.op};
+    for (const Array& input : work.inputs) copied.inputs.push_back(copy(input));
+    for (const Array& output : work.outputs) {
+      copied.outputs.push_back(copy(output));
+      for (size_t i = 0; i < work.inputs.size(); ++i) {
+        if (work.inputs[i].storage() == output.storage()) copied.outputs.back() = copied.inputs[i];
+      }
+    }
+    return copied;
+  };
+  const detail::Launch expected = copy_to(Device::cpu(), true);
+  const detail::Launch actual = copy_to(device(), false);
+  detail::launch(expected.op, expected.inputs, expected.outputs);
+  run_on_device(actual);
+  for (size_t i = 0; i < work.outputs.size(); ++i) {
+    if (!work.outputs[i].defined()) continue;
+    INFO("output " << i);
+    REQUIRE(distance(actual.outputs[i], expected.outputs[i]) < tolerance_for(work.inputs[0].dtype()));
+  }
+}
+
+inline void require_as_on_cpu(const detail::Launch& work) {
+  require_as_on_cpu(work, [](const detail::Launch& copy) { detail::launch(copy.op, copy.inputs, copy.outputs); });
+}
+
+}  // namespace tessera::test

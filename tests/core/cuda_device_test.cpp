@@ -1,0 +1,214 @@
+// What only a GPU can show, and the layouts that take special paths there.
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "core/array_ops.h"
+#include "core/backend.h"
+#include "core/memory.h"
+#include "core/settings.h"
+#include "tests/core/against_cpu.h"
+#include "tests/support/test.h"
+
+namespace tessera::detail {
+namespace {
+
+using test::random_array;
+using test::values_of;
+
+/// Queues enough work that the host gets well ahead of the current stream. Every element ends as `steps`.
+Array count_slowly(int steps) {
+  Array counter = full_array({1 << 24}, 0, DType::f32, test::device());
+  for (int step = 0; step < steps; ++step) map_into(counter, Fn::add, {counter, 1});
+  return counter;
+}
+
+double last_of(const Array& array) { return values_of(array.narrow(0, array.numel() - 1, 1))[0]; }
+
+TEST_CASE("a stream that waits for another sees its results", "[cuda]") {
+  const Stream producer(test::device());
+  const Stream consumer(test::device());
+  const Event start(producer);
+  Array counter;
+  {
+    const StreamGuard guard(producer);
+    counter = count_slowly(200);
+  }
+  const Event done(producer);
+  consumer.wait(done);
+
+  const StreamGuard guard(consumer);
+  REQUIRE(last_of(map(Fn::mul, {counter, 2})) == 400);
+  REQUIRE(done.is_done());
+  REQUIRE(done.seconds_since(start) > 0);
+}
+
+TEST_CASE("the source of an upload is free at once, even behind a busy stream", "[cuda]") {
+  const int64_t count = GENERATE(1, 1025, (3 << 20) + 1);
+  const Array busy = count_slowly(100);
+  std::vector<int32_t> source(count);
+  std::vector<Array> uploads;
+  for (int round = 0; round < 4; ++round) {
+    std::iota(source.begin(), source.end(), round);
+    uploads.push_back(to_device(Array::borrow(source.data(), {count}, DType::i32), test::device()));
+  }
+  for (int round = 0; round < 4; ++round) {
+    std::iota(source.begin(), source.end(), round);
+    REQUIRE(std::ranges::equal(values_of(uploads[round]), source));
+  }
+}
+
+TEST_CASE("a copy between GPUs follows the work before it", "[cuda]") {
+  if (device_count(DeviceType::cuda) < 2) SKIP("needs two GPUs");
+  const Array counter = count_slowly(100);
+  const Array copy = to_device(counter, Device::cuda(1));
+  fill(counter, 0);
+  REQUIRE(last_of(copy) == 100);
+}
+
+TEST_CASE("the GPU works on after running out of memory", "[cuda]") {
+  const Array kept = full_array({4}, 3, DType::f32, test::device());
+  REQUIRE_ERROR_AS(OutOfMemoryError, Array::empty({int64_t{1} << 44}, DType::u8, test::device()), "cuda:0");
+  empty_cache(test::device());
+  REQUIRE(last_of(map(Fn::add, {kept, 1})) == 4);
+}
+
+TEST_CASE("a bad index on the GPU is raised at the next read, once", "[cuda]") {
+  const Array source = full_array({3}, 1, DType::f32, test::device());
+  const Array out = Array::empty({2}, DType::f32, test::device());
+  launch(op::Gather{.subject = "gather: index"}, {source, full_array({2}, 7, DType::i64, test::device())}, {out});
+  REQUIRE_ERROR(values_of(out), "gather: index", "7", "3");
+  REQUIRE(values_of(out) == std::vector<double>{0, 0});
+}
+
+TEST_CASE("threads multiply on streams of their own", "[cuda]") {
+  std::vector<double> results(4);
+  std::vector<std::thread> threads;
+  threads.reserve(results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    threads.emplace_back([&results, i, device = test::device()] {
+      const StreamGuard guard{Stream(device)};
+      const Array a = full_array({64, 64}, i, DType::f32, device);
+      const Array out = Array::empty({64, 64}, DType::f32, device);
+      for (int step = 0; step < 50; ++step) matmul_into(out, a, a);
+      results[i] = values_of(out).back();
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  REQUIRE(results == std::vector<double>{0, 64, 256, 576});
+}
+
+TEST_CASE("matrix products hold for every alignment, epilogue and output type", "[device]") {
+  const DType dtype = GENERATE(DType::f64, DType::f32, DType::f16, DType::bf16);
+  const Shape sizes = GENERATE(Shape{1, 32, 64, 16}, Shape{3, 5, 7, 3}, Shape{1, 1, 9, 1}, Shape{1, 4, 1, 8});
+  const auto [batch, m, k, n] = std::array{sizes[0], sizes[1], sizes[2], sizes[3]};
+  for (const int64_t offset : {0, 1}) {
+    // All positive, so that no result is small by cancellation.
+    const auto make = [&](const Shape& shape, const Shape& strides, DType type) {
+      return random_array({shape.numel() + offset}, type, 0, 1).as_strided(shape, strides, offset);
+    };
+    const Array a = make({batch, m, k}, {m * k, k, 1}, dtype);
+    const Array a_transposed = make({batch, m, k}, {m * k, 1, m}, dtype);
+    const Array b = make({batch, k, n}, {k * n, n, 1}, dtype);
+    const Array b_shared = make({batch, k, n}, {0, 1, k}, dtype);
+    const Array out = make({batch, m, n}, {m * n, n, 1}, dtype);
+    const Array wide = make({batch, m, n}, {m * n, n, 1}, compute_type(dtype));
+    for (const bool accumulate : {false, true}) {
+      CAPTURE(dtype, sizes, offset, accumulate);
+      const op::Matmul matmul{.accumulate = accumulate};
+      test::require_as_on_cpu({matmul, {a, b, {}}, {out}});
+      test::require_as_on_cpu({matmul, {a, b_shared, make({n}, {1}, dtype)}, {out}});
+      test::require_as_on_cpu({matmul, {a_transposed, b, {}}, {wide}});
+    }
+  }
+}
+
+TEST_CASE("a batch of products may be longer than a grid", "[device]") {
+  const auto make = [] { return random_array({70000, 2, 2}, DType::f32); };
+  test::require_as_on_cpu({op::Matmul{}, {make(), make(), {}}, {make()}});
+}
+
+TEST_CASE("max pooling passes on NaN and minus infinity", "[device]") {
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  constexpr double lowest = -std::numeric_limits<double>::infinity();
+  const Array x = Array::empty_channels_last({2, 8, 2, 2}, dtype, test::device());
+  const Array y = Array::empty_channels_last({2, 8, 1, 1}, dtype, test::device());
+  fill(x, lowest);
+  fill(x.select(0, 1).select(1, 0).select(1, 1), std::numeric_limits<double>::quiet_NaN());
+  launch(op::Pool2d{{.kernel = 2, .stride = 2}}, {x}, {y});
+  REQUIRE(values_of(y).front() == lowest);
+  REQUIRE(std::isnan(values_of(y).back()));
+}
+
+bool has_flash_attention() {
+  const auto facts = backend_for(test::device()).describe();
+  return std::ranges::any_of(
+      facts, [](const auto& fact) { return fact.first == "cudnn-frontend" && !fact.second.starts_with("not"); });
+}
+
+/// The forward pass, with q, k and v as slices of packed projections and the result in the order of the tokens.
+Launch attention_over(const Shape& sizes, bool causal, DType dtype) {
+  const auto heads = [&](int64_t length, int64_t slices, int64_t slice) {
+    return random_array({sizes[0], length, slices, sizes[1], 64}, dtype, -2, 2).select(2, slice).transpose(1, 2);
+  };
+  return {op::Attention{{.scale = 0.125, .causal = causal}},
+          {heads(sizes[2], 3, 0), heads(sizes[3], 3, 1), heads(sizes[3], 3, 2), {}},
+          {heads(sizes[2], 1, 0), random_array({sizes[0], sizes[1], sizes[2]}, DType::f32)}};
+}
+
+TEST_CASE("flash attention is chosen for the bundled models, and equals the CPU's", "[device]") {
+  if (test::device().is_cuda() && !has_flash_attention()) SKIP("built without cudnn-frontend");
+  const DType dtype = GENERATE(DType::bf16, DType::f16);
+  // Batch, heads, queries and keys: vit, vit-small, and unequal lengths.
+  const Shape sizes = GENERATE(Shape{2, 4, 65, 65}, Shape{1, 6, 197, 197}, Shape{2, 1, 24, 40}, Shape{2, 2, 40, 24});
+  const bool causal = GENERATE(false, true);
+  CAPTURE(dtype, sizes, causal);
+
+  const Launch forward = attention_over(sizes, causal, dtype);
+  std::vector<Array> saved;
+  test::require_as_on_cpu(forward, [&](const Launch& work) {
+    if (test::device().is_cuda()) REQUIRE(is_supported(work.op, work.inputs, work.outputs));
+    launch(work.op, work.inputs, work.outputs);
+    for (const Array& output : work.outputs) saved.push_back(to_device(output, Device::cpu()));
+  });
+
+  // dout is laid out unlike out, and the gradients are packed.
+  const std::vector<Array>& in = forward.inputs;
+  const std::vector<Array> gradients = attention_over(sizes, causal, dtype).inputs;
+  test::require_as_on_cpu({op::AttentionGrad{std::get<op::Attention>(forward.op)},
+                           {random_array(saved[0].shape(), dtype), in[0], in[1], in[2], {}, saved[0], saved[1]},
+                           {gradients[0], gradients[1], gradients[2]}});
+}
+
+TEST_CASE("flash attention declines masks and f32", "[cuda]") {
+  const auto is_flash = [](const Launch& work) {
+    std::vector<Array> arrays;
+    for (const auto* side : {&work.inputs, &work.outputs}) {
+      for (const Array& array : *side) arrays.push_back(test::copy_view(array, test::device(), array.dtype()));
+    }
+    return is_supported(work.op, {arrays.begin(), arrays.begin() + 4}, {arrays.begin() + 4, arrays.end()});
+  };
+  REQUIRE_FALSE(is_flash(attention_over({1, 2, 16, 16}, false, DType::f32)));
+  Launch masked = attention_over({1, 2, 16, 16}, false, DType::bf16);
+  masked.inputs[3] = random_array({1, 2, 16, 16}, DType::bf16);
+  REQUIRE_FALSE(is_flash(masked));
+}
+
+TEST_CASE("deterministic weight gradients repeat bit for bit", "[cuda]") {
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  set_deterministic(true);
+  const Array x = channels_last(to_device(random_array({64, 32, 16, 16}, dtype), test::device()));
+  const auto gradient = [&] {
+    const Array dweight = Array::empty({32, 32, 3, 3}, DType::f32, test::device());
+    launch(op::Conv2dWeightGrad{{.padding = 1}}, {x, x}, {dweight, {}});
+    return values_of(dweight);
+  };
+  const std::vector<double> first = gradient();
+  for (int round = 0; round < 5; ++round) REQUIRE(std::ranges::equal(gradient(), first));
+}
+
+}  // namespace
+}  // namespace tessera::detail

@@ -1,0 +1,206 @@
+// This program links the CUDA backend, so that it can tell cuDNN's work from that of the fallback kernels.
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/cuda/cudnn_call.h"
+#include "core/cuda/libraries.h"
+#include "core/fail.h"
+#include "tests/core/against_cpu.h"
+#include "tests/support/test.h"
+
+namespace tessera::detail::cuda {
+namespace {
+
+using test::random_array;
+
+constexpr int64_t batch = 4;
+
+struct ConvLayer {
+  int64_t inputs, outputs, side, kernel;
+  op::ConvGeometry geometry;
+};
+
+/// Of convnet, resnet9, vit and vit-small, and one with every option.
+const std::vector<ConvLayer>& conv_layers() {
+  static const std::vector<ConvLayer> layers = {
+      {3, 6, 32, 5, {}},
+      {6, 16, 14, 5, {}},
+      {3, 64, 32, 3, {.padding = 1}},
+      {128, 128, 16, 3, {.padding = 1}},
+      {512, 512, 4, 3, {.padding = 1}},
+      {3, 256, 32, 4, {.stride = 4}},
+      {3, 384, 224, 16, {.stride = 16}},
+      {16, 32, 13, 3, {.stride = {2, 1}, .padding = {1, 2}, .dilation = {1, 2}, .groups = 2}}};
+  return layers;
+}
+
+Array images(int64_t channels, Size2 size, DType dtype) {
+  return random_array({batch, size.height, size.width, channels}, dtype).permute({0, 3, 1, 2});
+}
+
+struct ConvArrays {
+  ConvArrays(const ConvLayer& layer, DType dtype)
+      : x(images(layer.inputs, layer.side, dtype)),
+        weight(random_array({layer.outputs, layer.inputs / layer.geometry.groups, layer.kernel, layer.kernel}, dtype)) {
+    const op::ConvGeometry& how = layer.geometry;
+    const auto length = [&](int64_t Size2::* side) {
+      return ((layer.side + (2 * how.padding.*side) - (how.dilation.*side * (layer.kernel - 1)) - 1) /
+              how.stride.*side) +
+             1;
+    };
+    y = images(layer.outputs, {length(&Size2::height), length(&Size2::width)}, dtype);
+  }
+
+  Array x, weight, y;
+};
+
+Launch pooling(const op::PoolGeometry& geometry, int64_t channels, int64_t from, int64_t to, DType dtype) {
+  return {op::Pool2d{geometry}, {images(channels, from, dtype)}, {images(channels, to, dtype)}};
+}
+
+Launch gradient_of(const Launch& pool) {
+  const Array& x = pool.inputs[0];
+  const Array& y = pool.outputs[0];
+  return {op::Pool2dGrad{std::get<op::Pool2d>(pool.op)}, {y, x, y}, {clone(x)}};
+}
+
+/// The poolings and BatchNorms of resnet9, and the averages.
+std::vector<Launch> pools_and_norms(DType dtype) {
+  constexpr auto average = op::PoolGeometry::Kind::average;
+  std::vector<Launch> cases = {pooling({.kernel = 2, .stride = 2}, 128, 32, 16, dtype),
+                               pooling({.kernel = 4, .stride = 4}, 512, 4, 1, dtype),
+                               pooling({.kernel = 3, .stride = 2, .padding = 1}, 16, 9, 5, dtype)};
+  for (const Launch& pool :
+       {pooling({.kind = average, .adaptive = true}, 16, 8, 2, dtype),
+        pooling({.kind = average, .kernel = 3, .padding = 1}, 16, 8, 8, dtype),
+        pooling({.kind = average, .kernel = 3, .padding = 1, .count_include_pad = false}, 16, 8, 8, dtype)}) {
+    cases.push_back(pool);
+    // cuDNN has no acceptable engine for it in f32.
+    if (is_16_bit(dtype)) cases.push_back(gradient_of(pool));
+  }
+  for (const auto& [channels, side] : {std::pair{64, 32}, std::pair{512, 4}}) {
+    const auto vector = [size = channels] { return random_array({size}, DType::f32, 0.5, 1.5); };
+    const auto image = [dtype, size = channels, length = side] { return images(size, length, dtype); };
+    const Array mean = vector();
+    const Array variance = vector();
+    cases.push_back({op::BatchNorm{},
+                     {image(), vector(), vector(), mean, variance},
+                     {image(), vector(), vector(), mean, variance}});
+    cases.push_back({op::BatchNorm{}, {image(), vector(), vector(), {}, {}}, {image(), vector(), vector(), {}, {}}});
+    cases.push_back(
+        {op::BatchNormGrad{}, {image(), image(), vector(), vector(), vector()}, {image(), vector(), vector()}});
+  }
+  return cases;
+}
+
+std::optional<CudnnCall> call_for(const Launch& work) {
+  if (const auto* pool = std::get_if<op::Pool2d>(&work.op)) return pool_call(*pool, work);
+  if (const auto* pool = std::get_if<op::Pool2dGrad>(&work.op)) return pool_call(*pool, work);
+  if (const auto* norm = std::get_if<op::BatchNorm>(&work.op)) return batch_norm_call(*norm, work);
+  return batch_norm_call(std::get<op::BatchNormGrad>(work.op), work);
+}
+
+std::string label(const Launch& work) {
+  return text("{} of {} {}", name_of(work.op), work.inputs[0].dtype(), work.inputs[0].shape());
+}
+
+void require_on_cudnn(const Launch& work) {
+  INFO(label(work));
+  test::require_as_on_cpu(work, [](const Launch& copy) {
+    bool ran = false;
+    const auto run = [&](const Launch& arrays) {
+#define TESSERA_TRY(Name) \
+  if (const auto* attributes = std::get_if<op::Name>(&copy.op)) ran = run_on_cudnn(*attributes, arrays);
+      TESSERA_CUDNN_OPS(TESSERA_TRY)
+#undef TESSERA_TRY
+    };
+    launch(op::Custom{name_of(copy.op), run}, copy.inputs, copy.outputs);
+    REQUIRE(ran);
+  });
+}
+
+/// cuDNN chooses its kernels from these figures alone.
+CudnnTarget h100() {
+  return {.properties = R"({"deviceName": "NVIDIA H100 80GB HBM3", "deviceVer": 900, "driverVer": 13000,
+    "cudaDeviceId": 0, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1, "multiProcessorCount": 132,
+    "warpSize": 32, "maxCtasPerSM": 32, "maxThreadsPerSM": 2048, "maxThreadsPerBlock": 1024,
+    "maxBlockSize": [1024, 1024, 64], "maxGridSize": [2147483647, 65535, 65535], "regsPerBlock": 65536,
+    "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448,
+    "reservedSharedMemoryPerBlock": 1024, "l2CacheSize": 52428800, "totalGlobalMem": 85000000000,
+    "smClockRateKHz": 1980000, "memClockRateKHz": 2619000})"};
+}
+
+void skip_unless_cudnn_plans_without_gpu() {
+  if (cudnnGetVersion() < 91900) SKIP("planning without a GPU is checked with cuDNN 9.19 or later");
+}
+
+TEST_CASE("cuDNN plans the bundled models' convolutions for an H100") {
+  skip_unless_cudnn_plans_without_gpu();
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  for (const ConvLayer& layer : conv_layers()) {
+    const auto [x, weight, y] = ConvArrays(layer, dtype);
+    for (const ConvResult result : {ConvResult::y, ConvResult::x, ConvResult::filter}) {
+      CAPTURE(dtype, weight.shape(), result);
+      CHECK(conv_call(result, layer.geometry, x, weight, y).plan(h100(), /*deterministic=*/true).has_value());
+    }
+  }
+}
+
+// These engines are compiled at run time, so a plan cannot be finished without a driver.
+TEST_CASE("cuDNN suggests engines for the bundled models' pooling and BatchNorm on an H100") {
+  skip_unless_cudnn_plans_without_gpu();
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  for (const Launch& work : pools_and_norms(dtype)) {
+    INFO(label(work));
+    const std::optional<CudnnCall> call = call_for(work);
+    CHECK((call && call->is_vector_aligned() && !call->engines(h100(), /*deterministic=*/true).empty()));
+  }
+}
+
+TEST_CASE("cuDNN has no plan for a geometry that does not fit the arrays") {
+  skip_unless_cudnn_plans_without_gpu();
+  const auto [x, weight, y] = ConvArrays(conv_layers().back(), DType::bf16);
+  op::ConvGeometry swapped = conv_layers().back().geometry;
+  swapped.stride = {swapped.stride.width, swapped.stride.height};
+  REQUIRE_FALSE(conv_call(ConvResult::y, swapped, x, weight, y).plan(h100(), false).has_value());
+}
+
+TEST_CASE("cases where cuDNN differs from the contract are left to other kernels") {
+  const op::PoolGeometry halve{.kernel = 2, .stride = 2};
+  REQUIRE(call_for(pooling(halve, 8, 5, 2, DType::f32)).has_value());
+  REQUIRE_FALSE(call_for(pooling(halve, 8, 5, 3, DType::f32)).has_value());  // Ceil mode.
+  REQUIRE_FALSE(call_for(pooling(halve, 8, 5, 2, DType::f64)).has_value());
+  REQUIRE_FALSE(call_for(pooling({.adaptive = true}, 8, 5, 2, DType::f32)).has_value());
+  REQUIRE_FALSE(call_for(gradient_of(pooling(halve, 8, 4, 2, DType::f32))).has_value());
+}
+
+TEST_CASE("engines with TF32 are never used, and those with atomics only when allowed") {
+  REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_TENSOR_CORE, DType::f32, false));
+  REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, DType::f32, false));
+  REQUIRE_FALSE(is_ruled_out(CUDNN_NUMERICAL_NOTE_TENSOR_CORE, DType::bf16, true));
+  REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, DType::bf16, true));
+  REQUIRE_FALSE(is_ruled_out(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, DType::bf16, false));
+}
+
+TEST_CASE("cuDNN runs the bundled models' convolutions, and equals the CPU", "[cuda]") {
+  const DType dtype = GENERATE(DType::f32, DType::f16, DType::bf16);
+  for (const ConvLayer& layer : conv_layers()) {
+    const auto [x, weight, y] = ConvArrays(layer, dtype);
+    require_on_cudnn({op::Conv2d{layer.geometry}, {x, weight, random_array({layer.outputs}, dtype)}, {y}});
+    require_on_cudnn({op::Conv2dInputGrad{layer.geometry}, {y, weight}, {x}});
+    require_on_cudnn({op::Conv2dWeightGrad{layer.geometry},
+                      {y, x},
+                      {cast(weight, DType::f32), random_array({layer.outputs}, DType::f32)}});
+  }
+}
+
+TEST_CASE("cuDNN runs the bundled models' pooling and BatchNorm, and equals the CPU", "[cuda]") {
+  const DType dtype = GENERATE(DType::f32, DType::f16, DType::bf16);
+  for (const Launch& work : pools_and_norms(dtype)) require_on_cudnn(work);
+}
+
+}  // namespace
+}  // namespace tessera::detail::cuda
