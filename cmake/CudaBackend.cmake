@@ -48,6 +48,10 @@ add_library(tessera_cuda SHARED ${sources})
 target_link_libraries(tessera_cuda PRIVATE tessera tessera_internal CUDA::cudart CUDA::cublasLt)
 set_target_properties(tessera_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None INSTALL_RPATH $ORIGIN
                                               INSTALL_RPATH_USE_LINK_PATH ON)
+# A missing kernel would otherwise show only where there is a GPU to load the library for.
+if(NOT TESSERA_SANITIZE)
+  target_link_options(tessera_cuda PRIVATE LINKER:--no-undefined)
+endif()
 message(STATUS "Tessera: CUDA ${CUDAToolkit_VERSION}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")
 
 # Compiled in every configuration, so that they cannot fall behind their headers.

@@ -66,7 +66,9 @@ endif()
 # Unlike the others, this program links the CUDA backend.
 if(TARGET tessera_cuda AND CUDNN_FOUND)
   add_executable(test_cudnn core/cudnn/cudnn_test.cpp)
-  target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit)
+  target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit ${CMAKE_DL_LIBS})
+  set_source_files_properties(core/cudnn/cudnn_test.cpp PROPERTIES
+                              COMPILE_DEFINITIONS "TESSERA_DRIVER_STUB=\"${CUDA_cuda_driver_LIBRARY}\"")
   target_precompile_headers(test_cudnn REUSE_FROM tessera_test_support)
   tessera_add_run(cudnn cpu TAGS "~[cuda]")
   tessera_add_run(cudnn cuda TAGS "[cuda]" FLAGS --device cuda LABELS gpu)

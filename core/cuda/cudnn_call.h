@@ -37,8 +37,6 @@ class CudnnCall {
 
   /// The engine configurations that cuDNN suggests and the contract allows, the most promising first.
   std::vector<Descriptor> engines(const CudnnTarget& target, bool deterministic) const;
-  /// The execution plan of the first engine that gives one. Nothing is timed, so every run makes the same choice.
-  std::optional<Descriptor> plan(const CudnnTarget& target, bool deterministic) const;
   /// Returns false, having done nothing, where cuDNN has no acceptable engine.
   bool try_run(const Launch& work);
 
@@ -53,6 +51,8 @@ class CudnnCall {
   };
 
   std::optional<Descriptor> describe() const;
+  /// The execution plan of the first engine that gives one. Nothing is timed, so every run makes the same choice.
+  std::optional<Descriptor> plan(const CudnnTarget& target, bool deterministic) const;
 
   cudnnBackendDescriptorType_t type_;
   PlanKey key_;

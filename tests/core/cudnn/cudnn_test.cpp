@@ -1,5 +1,7 @@
 // This program links the CUDA backend, so that it can tell cuDNN's work from that of the fallback kernels.
 
+#include <dlfcn.h>
+
 #include <optional>
 #include <string>
 #include <variant>
@@ -133,25 +135,28 @@ CudnnTarget h100() {
     "smClockRateKHz": 1980000, "memClockRateKHz": 2619000})"};
 }
 
-void skip_unless_cudnn_plans_without_gpu() {
+void prepare_to_plan_without_gpu() {
   if (cudnnGetVersion() < 91900) SKIP("planning without a GPU is checked with cuDNN 9.19 or later");
+  // Engines that are compiled at run time are offered only if a driver library loads, and the toolkit's stub will do.
+  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr && dlopen(TESSERA_DRIVER_STUB, RTLD_LAZY) == nullptr) {
+    SKIP("needs the NVIDIA driver or the toolkit's stub of it");
+  }
 }
 
-TEST_CASE("cuDNN plans the bundled models' convolutions for an H100") {
-  skip_unless_cudnn_plans_without_gpu();
+TEST_CASE("cuDNN has engines for the bundled models' convolutions on an H100") {
+  prepare_to_plan_without_gpu();
   const DType dtype = GENERATE(DType::f32, DType::bf16);
   for (const ConvLayer& layer : conv_layers()) {
     const auto [x, weight, y] = ConvArrays(layer, dtype);
     for (const ConvResult result : {ConvResult::y, ConvResult::x, ConvResult::filter}) {
       CAPTURE(dtype, weight.shape(), result);
-      CHECK(conv_call(result, layer.geometry, x, weight, y).plan(h100(), /*deterministic=*/true).has_value());
+      CHECK_FALSE(conv_call(result, layer.geometry, x, weight, y).engines(h100(), /*deterministic=*/true).empty());
     }
   }
 }
 
-// These engines are compiled at run time, so a plan cannot be finished without a driver.
-TEST_CASE("cuDNN suggests engines for the bundled models' pooling and BatchNorm on an H100") {
-  skip_unless_cudnn_plans_without_gpu();
+TEST_CASE("cuDNN has engines for the bundled models' pooling and BatchNorm on an H100") {
+  prepare_to_plan_without_gpu();
   const DType dtype = GENERATE(DType::f32, DType::bf16);
   for (const Launch& work : pools_and_norms(dtype)) {
     INFO(label(work));
@@ -160,12 +165,12 @@ TEST_CASE("cuDNN suggests engines for the bundled models' pooling and BatchNorm 
   }
 }
 
-TEST_CASE("cuDNN has no plan for a geometry that does not fit the arrays") {
-  skip_unless_cudnn_plans_without_gpu();
+TEST_CASE("cuDNN has no engine for a geometry that does not fit the arrays") {
+  prepare_to_plan_without_gpu();
   const auto [x, weight, y] = ConvArrays(conv_layers().back(), DType::bf16);
   op::ConvGeometry swapped = conv_layers().back().geometry;
   swapped.stride = {swapped.stride.width, swapped.stride.height};
-  REQUIRE_FALSE(conv_call(ConvResult::y, swapped, x, weight, y).plan(h100(), false).has_value());
+  REQUIRE(conv_call(ConvResult::y, swapped, x, weight, y).engines(h100(), false).empty());
 }
 
 TEST_CASE("cases where cuDNN differs from the contract are left to other kernels") {
