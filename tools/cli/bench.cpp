@@ -54,19 +54,19 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const ModelSpec& spec, const nn
   return std::make_unique<optim::AdamW>(model.parameters(), optim::AdamOptions{.lr = 1e-4});
 }
 
-train::Batch random_batch(const Workload& workload, Device device) {
+data::Batch random_batch(const Workload& workload, Device device) {
   const int64_t side = workload.model->image_size;
   const Tensor images = std::string_view(workload.model->name) == "mlp"
                             ? randn({workload.batch, 3, side, side}, {.device = device})
                             : randn({workload.batch, side, side, 3}, {.device = device}).permute({0, 3, 1, 2});
-  return {images, randint(0, 10, {workload.batch}, {.device = device})};
+  return {.tensors = {images, randint(0, 10, {workload.batch}, {.device = device})}, .global_size = workload.batch};
 }
 
 double flops_per_image(const ModelSpec& spec, const Settings& settings) {
   const std::unique_ptr<nn::Module> model = spec.make(settings);
   model->to(Device::meta());
   const Tensor images = empty({2, 3, spec.image_size, spec.image_size}, {.device = Device::meta()});
-  detail::WorkCounter counter;  // NOLINT(misc-const-correctness): launches update it
+  detail::WorkCounter counter;
   (*model)(images).sum().backward();
   return counter.total().flops / 2;
 }
@@ -79,13 +79,12 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   model->to(device);
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*workload.model, *model);
   detail::TrainStep step(*model, *optimizer, train::classification(), trainer_options(settings));
-  const train::Batch batch = random_batch(workload, device);
+  data::Batch batch = random_batch(workload, device);
 
-  int64_t steps_taken = 0;
   const auto seconds_per_step = [&](int64_t count) {
     synchronize(device);
     const Clock::time_point first = Clock::now();
-    for (int64_t i = 0; i < count; ++i) step(batch, steps_taken++);
+    for (int64_t i = 0; i < count; ++i, ++batch.step) step(batch);
     synchronize(device);
     return seconds_since(first) / static_cast<double>(count);
   };

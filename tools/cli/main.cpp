@@ -12,6 +12,11 @@ namespace {
 using detail::fail;
 
 constexpr std::array commands = {
+    Command{"train", in_train, "Train a bundled model, and save its weights and metrics",
+            "tessera train --model M [FLAGS]",
+            "tessera train --model convnet --data cifar10 --epochs 3 --out runs/first", run_train},
+    Command{"eval", in_eval, "Score saved weights on the test set", "tessera eval --model M --weights FILE [FLAGS]",
+            "tessera eval --model convnet --weights runs/first/model.safetensors --json", run_eval},
     Command{"bench", in_bench, "Time a whole training step on random data", "tessera bench MODEL:BATCH ... [FLAGS]",
             "tessera bench convnet:128 vit:32 --json", run_bench, true},
     Command{"info", in_info, "Show the devices and libraries in use, and what any missing one costs",

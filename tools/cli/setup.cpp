@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "core/random.h"
 #include "core/settings.h"
+#include "tools/cli/models.h"
 #include "tools/cli/words.h"
 
 namespace tessera::cli {
@@ -59,6 +60,11 @@ Device start_device(Settings& settings) {
   set_deterministic(settings.deterministic);
   manual_seed(static_cast<uint64_t>(settings.seed));
   return device;
+}
+
+void require_model(const char* command, const Settings& settings) {
+  if (!settings.model.empty()) return;
+  fail<InputError>("{}: --model is required; use one of {}", command, join(model_names(), ", "));
 }
 
 train::Precision precision_named(const std::string& name) {

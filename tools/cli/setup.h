@@ -8,6 +8,8 @@ namespace tessera::cli {
 /// Picks the device and, if it is unset, the precision; records both; and applies the seed and the thread count.
 Device start_device(Settings& settings);
 
+void require_model(const char* command, const Settings& settings);
+
 train::Precision precision_named(const std::string& name);
 
 /// All but the schedule, which depends on the data.

@@ -1,12 +1,14 @@
 #include "tools/trainer/forward.h"
 
+#include <algorithm>
+
 #include "autograd/ops/elementwise.h"
 #include "core/fail.h"
 #include "nn/module.h"
 
 namespace tessera::detail {
 
-using train::Batch;
+using data::Batch;
 using train::Precision;
 
 DType dtype_of(Precision precision) {
@@ -27,25 +29,13 @@ Device device_of(const nn::ModuleBase& model) {
   return parameters.front().device();
 }
 
-int64_t sample_count(const Batch& batch) {
-  if (batch.empty()) fail("Trainer: a batch has no tensors");
-  for (const Tensor& tensor : batch) {
-    if (tensor.dim() == 0 || tensor.size(0) != batch.front().size(0) || tensor.size(0) == 0) {
-      fail("Trainer: a batch holds tensors of shapes {} and {}; dimension 0 of each must count its samples",
-           batch.front().shape(), tensor.shape());
-    }
-  }
-  return batch.front().size(0);
-}
-
 Batch place_batch(const Batch& batch, Device device, Precision precision) {
   const DType weights = compute_type(dtype_of(precision));
-  Batch placed;
-  placed.reserve(batch.size());
-  for (const Tensor& tensor : batch) {
+  Batch placed = batch;
+  for (Tensor& tensor : placed.tensors) {
     const DType given = tensor.dtype();
     const bool fits = !is_floating_point(given) || given == dtype_of(precision);
-    placed.push_back(tensor.to(device, fits ? given : weights));
+    tensor = tensor.to(device, fits ? given : weights);
   }
   return placed;
 }
@@ -54,7 +44,7 @@ std::function<Tensor(const Batch&)> forward_function(nn::ModuleBase& model, cons
   if (task.forward) return task.forward;
   auto* module = dynamic_cast<nn::Module*>(&model);
   if (module == nullptr) fail("Trainer: the model does not map one tensor to one tensor; set Task::forward to call it");
-  return [module](const Batch& batch) { return (*module)(batch.front()); };
+  return [module](const Batch& batch) { return (*module)(batch[0]); };
 }
 
 Tensor as_scalar(const Tensor& value, std::string_view name) {
@@ -63,6 +53,19 @@ Tensor as_scalar(const Tensor& value, std::string_view name) {
     fail("Trainer: {} returned shape {}; it must return one number for the batch", name, value.shape());
   }
   return value.dim() == 0 ? value : value.reshape({});
+}
+
+Tensor loss_terms(const train::Task& task, const Batch& batch) {
+  return as_scalar(task.loss_terms(batch), "loss_terms").to(DType::f64);
+}
+
+int64_t batches_to_score(const data::DataLoader& loader, std::optional<int64_t> limit) {
+  if (!limit && loader.dataset().size() == data::Dataset::endless) {
+    fail("evaluate: the dataset is endless; limit the number of batches");
+  }
+  const int64_t batches = std::min(loader.size(), limit.value_or(loader.size()));
+  if (batches < 1) fail("evaluate: there are {} batches to score; there must be at least 1", batches);
+  return batches;
 }
 
 Tensor weighted(const Tensor& mean, const Tensor& weight) { return where(weight > 0, mean * weight, 0); }

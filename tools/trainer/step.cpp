@@ -1,6 +1,7 @@
 #include "tools/trainer/step.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "autograd/modes.h"
 #include "autograd/ops/elementwise.h"
@@ -12,7 +13,7 @@
 namespace tessera::detail {
 namespace {
 
-using train::Batch;
+using data::Batch;
 
 void recompute_layers(nn::ModuleBase& model) {
   const auto* segmented = dynamic_cast<const nn::Segmented*>(&model);
@@ -36,13 +37,6 @@ std::unique_ptr<optim::GradScaler> make_scaler(const nn::ModuleBase& model, cons
   return std::make_unique<optim::LayerScaler>(model, layers);
 }
 
-Batch slice_batch(const Batch& batch, int64_t first, int64_t count) {
-  Batch part;
-  part.reserve(batch.size());
-  for (const Tensor& tensor : batch) part.push_back(tensor.narrow(0, first, count));
-  return part;
-}
-
 }  // namespace
 
 TrainStep::TrainStep(nn::ModuleBase& model, optim::Optimizer& optimizer, train::Task task,
@@ -55,9 +49,9 @@ TrainStep::TrainStep(nn::ModuleBase& model, optim::Optimizer& optimizer, train::
   scaler_ = make_scaler(model, options);
 }
 
-StepOutput TrainStep::operator()(const Batch& batch, int64_t step) {
+StepOutput TrainStep::operator()(const Batch& batch) {
   optimizer_->zero_grad();
-  StepOutput output{.loss = forward_backward(place_batch(batch, device_, options_.precision), step)};
+  StepOutput output{.loss = forward_backward(place_batch(batch, device_, options_.precision))};
 
   const optim::StepOptions how{.clip_norm = options_.clip_norm, .clip_per_group = options_.clip_per_group};
   const optim::StepResult result = scaler_ ? scaler_->step(*optimizer_, how) : optimizer_->step(how);
@@ -70,24 +64,22 @@ StepOutput TrainStep::operator()(const Batch& batch, int64_t step) {
   return output;
 }
 
-Tensor TrainStep::forward_backward(const Batch& batch, int64_t step) {
+Tensor TrainStep::forward_backward(const Batch& batch) {
   std::optional<DetectAnomalyGuard> anomalies;
   if (options_.detect_anomaly) anomalies.emplace();
-  const int64_t samples = sample_count(batch);
-  const int64_t part_size = std::min(samples, options_.micro_batch_size.value_or(samples));
-  const bool whole = part_size == samples;
-  const Tensor all_terms = task_.loss_terms && !whole ? terms_of(batch) : Tensor();
+  const std::vector<Batch> parts = batch.split(options_.micro_batch_size.value_or(batch.global_size));
+  // A batch with no terms has the loss 0.
+  const Tensor all_terms =
+      task_.loss_terms ? maximum(loss_terms(task_, batch), std::numeric_limits<double>::min()) : Tensor();
 
   Tensor total;
-  for (int64_t first = 0; first < samples; first += part_size) {
-    const SamplePositionGuard position({.step = step, .first_sample = first});
-    const int64_t count = std::min(part_size, samples - first);
-    const Batch part = whole ? batch : slice_batch(batch, first, count);
+  for (const Batch& part : parts) {
+    const SamplePositionGuard position(part.position());
     Tensor loss = loss_of(part);
     if (all_terms.defined()) {
-      loss = weighted(loss, (terms_of(part) / all_terms).to(loss.dtype()));
-    } else if (!whole) {
-      loss = loss * (static_cast<double>(count) / static_cast<double>(samples));
+      loss = weighted(loss, (loss_terms(task_, part) / all_terms).to(loss.dtype()));
+    } else if (part.size() != batch.global_size) {
+      loss = loss * (static_cast<double>(part.size()) / static_cast<double>(batch.global_size));
     }
     backward(loss);
     total = total.defined() ? total + loss.detach() : loss.detach();
@@ -99,10 +91,6 @@ Tensor TrainStep::loss_of(const Batch& batch) const {
   const AutocastGuard autocast(dtype_of(options_.precision));
   const Tensor loss = as_scalar(task_.loss(task_.forward(batch), batch), "the loss function");
   return loss.to(compute_type(loss.dtype()));
-}
-
-Tensor TrainStep::terms_of(const Batch& batch) const {
-  return as_scalar(task_.loss_terms(batch), "loss_terms").to(DType::f64);
 }
 
 void TrainStep::backward(const Tensor& loss) {

@@ -21,8 +21,7 @@ class TrainStep {
   /// Gives the model the precision and the recomputation that the options ask for.
   TrainStep(nn::ModuleBase& model, optim::Optimizer& optimizer, train::Task task, const train::TrainerOptions& options);
 
-  /// `step` counts from 0, and keys dropout.
-  StepOutput operator()(const train::Batch& batch, int64_t step);
+  StepOutput operator()(const data::Batch& batch);
 
   Device device() const { return device_; }
   /// Null where nothing is scaled.
@@ -30,9 +29,8 @@ class TrainStep {
 
  private:
   /// Leaves the gradient of the batch's mean loss in the parameters, and returns that loss.
-  Tensor forward_backward(const train::Batch& batch, int64_t step);
-  Tensor loss_of(const train::Batch& batch) const;
-  Tensor terms_of(const train::Batch& batch) const;
+  Tensor forward_backward(const data::Batch& batch);
+  Tensor loss_of(const data::Batch& batch) const;
   void backward(const Tensor& loss);
 
   optim::Optimizer* optimizer_;

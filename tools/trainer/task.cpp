@@ -9,16 +9,11 @@
 namespace tessera::train {
 namespace {
 
-const Tensor& target_of(const Batch& batch) {
-  if (batch.size() < 2) {
-    detail::fail("classification: the batch has {} tensors; it needs inputs and then classes", batch.size());
-  }
-  return batch[1];
-}
+using data::Batch;
 
 BatchFunction cross_entropy_loss(double label_smoothing) {
   return [label_smoothing](const Tensor& output, const Batch& batch) {
-    return cross_entropy(output, target_of(batch), {.label_smoothing = label_smoothing});
+    return cross_entropy(output, batch[1], {.label_smoothing = label_smoothing});
   };
 }
 
@@ -27,7 +22,7 @@ BatchFunction cross_entropy_loss(double label_smoothing) {
 BatchFunction top_k_accuracy(int64_t k) {
   if (k < 1) detail::fail("top_k_accuracy: k is {}; it must be at least 1", k);
   return [k](const Tensor& output, const Batch& batch) {
-    const Tensor& target = target_of(batch);
+    const Tensor& target = batch[1];
     if (output.dim() != 2 || target.shape() != Shape{output.size(0)}) {
       detail::fail("top_k_accuracy: the outputs are {} and the targets {}; they must be [N, C] and [N]", output.shape(),
                    target.shape());

@@ -5,15 +5,12 @@
 #include <utility>
 #include <vector>
 
-#include "../../autograd/tensor.h"
+#include "../../data/batch.h"
 
 namespace tessera::train {
 
-/// Tensors whose dimension 0 counts the samples. By default the first is the input and the second the target.
-using Batch = std::vector<Tensor>;
-
 /// The mean of something over a batch, as a scalar. It should not read tensors on the host.
-using BatchFunction = std::function<Tensor(const Tensor& output, const Batch& batch)>;
+using BatchFunction = std::function<Tensor(const Tensor& output, const data::Batch& batch)>;
 
 /// What a model is trained and scored on.
 struct Task {
@@ -23,10 +20,10 @@ struct Task {
   /// Evaluation's loss, if it is not `loss`.
   BatchFunction test_loss{};
   /// Runs the model. Unset, the model is an `nn::Module` and is called with the batch's first tensor.
-  std::function<Tensor(const Batch& batch)> forward{};
+  std::function<Tensor(const data::Batch& batch)> forward{};
   /// How many terms the loss averages, as a scalar, where that is not the number of samples: the tokens that are not
   /// padding, say. Parts of a batch are weighted by it.
-  std::function<Tensor(const Batch& batch)> loss_terms{};
+  std::function<Tensor(const data::Batch& batch)> loss_terms{};
 };
 
 /// The share of samples whose class, in the batch's second tensor, is among the `k` largest outputs.

@@ -1,0 +1,60 @@
+#include "tools/cli/weights.h"
+
+#include <array>
+
+#include "core/fail.h"
+#include "tools/cli/models.h"
+#include "tools/cli/setup.h"
+#include "tools/trainer/forward.h"
+
+namespace tessera::cli {
+namespace {
+
+constexpr std::array recorded_options = {"model", "precision", "half-weights",   "depth",
+                                         "gelu",  "norm-eps",  "eval-batch-size"};
+
+std::string metadata_key(const std::string& option) { return "tessera." + option; }
+
+}  // namespace
+
+std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device, const std::string& file) {
+  std::unique_ptr<nn::Module> model = model_spec(settings.model).make(settings);
+  model->to(device);
+  // Before loading, so that f64 weights keep their digits.
+  const train::TrainerOptions options = trainer_options(settings);
+  detail::set_precision(*model, options.precision, options.half_weights);
+  if (file.empty()) return model;
+
+  const StateDict weights = load_safetensors(file);
+  try {
+    model->load_state_dict(weights);
+  } catch (const InputError& error) {
+    detail::fail<InputError>("{} does not fit --model {}: {}", file, settings.model, error.what());
+  }
+  return model;
+}
+
+Metadata weights_metadata(Settings settings) {
+  Metadata metadata = {{"format", "pt"}};
+  const Options options = options_of(in_eval, settings);
+  for (const char* name : recorded_options) {
+    const Option& option = *find_option(options, name);
+    std::string value = toml_value(option).value_or("");
+    std::erase(value, '"');
+    if (option.applies(settings)) metadata[metadata_key(name)] = value;
+  }
+  return metadata;
+}
+
+Values recorded_values(const std::string& file) {
+  const Metadata metadata = load_safetensors_metadata(file);
+  Values values;
+  for (const char* name : recorded_options) {
+    if (const auto found = metadata.find(metadata_key(name)); found != metadata.end()) {
+      values[name] = {{found->second}, file + ": " + found->first};
+    }
+  }
+  return values;
+}
+
+}  // namespace tessera::cli

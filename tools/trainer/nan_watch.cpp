@@ -1,0 +1,29 @@
+#include "tools/trainer/nan_watch.h"
+
+#include <cmath>
+
+#include "core/fail.h"
+
+namespace tessera::detail {
+
+void NanWatch::observe(const train::StepReport& report) {
+  if (std::isfinite(report.loss) || patience_ == 0) {
+    streak_ = 0;
+    return;
+  }
+  if (streak_++ == 0) first_ = report;
+  if (streak_ >= patience_) fail_run();
+}
+
+void NanWatch::check_ending() const {
+  if (streak_ > 1 || (streak_ == 1 && !first_.skipped)) fail_run();
+}
+
+void NanWatch::fail_run() const {
+  fail(
+      "train: the loss became {} at step {} and had not recovered when the run stopped at step {}; lower the learning "
+      "rate (it was {:.3g}), clip the gradients, or find the operation with --detect-anomaly",
+      std::isnan(first_.loss) ? "NaN" : "infinite", first_.step, first_.step + streak_ - 1, first_.lr);
+}
+
+}  // namespace tessera::detail

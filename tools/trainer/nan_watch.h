@@ -1,0 +1,26 @@
+#pragma once
+
+#include "tools/trainer/callback.h"
+
+namespace tessera::detail {
+
+/// Stops a run whose loss stays NaN or infinite.
+class NanWatch {
+ public:
+  /// A patience of 0 never throws.
+  explicit NanWatch(int64_t patience) : patience_(patience) {}
+
+  /// Throws once `patience` losses in a row are not finite.
+  void observe(const train::StepReport& report);
+  /// Throws if the run ends on such losses, unless that is one skipped step, which did no harm.
+  void check_ending() const;
+
+ private:
+  [[noreturn]] void fail_run() const;
+
+  int64_t patience_;
+  int64_t streak_ = 0;
+  train::StepReport first_;
+};
+
+}  // namespace tessera::detail

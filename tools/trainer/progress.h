@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdio>
+#include <memory>
+#include <string>
+
+#include "../../data/cifar10.h"
+#include "callback.h"
+
+namespace tessera::train {
+
+struct ProgressBarOptions {
+  std::FILE* out = stdout;
+  std::string unit = "samples";
+};
+
+/// Shows the loss, the speed, the time left and each evaluation: as a bar on a terminal, and else as plain lines.
+class ProgressBar final : public Callback {
+ public:
+  explicit ProgressBar(const ProgressBarOptions& options = {});
+  ~ProgressBar() override;
+
+  void on_begin(const RunPlan& plan) override;
+  void on_step(const StepReport& report) override;
+  void on_evaluation(const Evaluation& evaluation) override;
+  void on_end() override;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// The same display for a download.
+data::DownloadProgress download_progress(const std::string& name, std::FILE* out = stderr);
+
+}  // namespace tessera::train

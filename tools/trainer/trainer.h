@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "evaluate.h"
+
+namespace tessera::train {
+
+struct FitResult {
+  int64_t first_step = 0;  ///< Steps taken before this call.
+  int64_t steps = 0;       ///< In all, skipped or not.
+  // The rest describes this call.
+  int64_t skipped_steps = 0;
+  int64_t samples = 0;
+  double loss = 0;     ///< Of the last step.
+  double seconds = 0;  ///< In steps, without evaluation.
+  std::optional<Evaluation> evaluation{};
+  int64_t peak_bytes = 0;   ///< The device allocator's peak: see `reset_peak_memory_stats`.
+  int64_t state_bytes = 0;  ///< Weights, masters, gradients and optimizer state.
+};
+
+/// Trains a model on the device that it is on. The model, the optimizer and the callbacks must outlive the Trainer.
+///
+///     train::Trainer trainer(net, optimizer, train::classification(), {.epochs = 3});
+///     trainer.fit(train_loader, test_loader);
+class Trainer {
+ public:
+  /// Gives the model the precision and the recomputation that the options ask for.
+  Trainer(nn::ModuleBase& model, optim::Optimizer& optimizer, Task task, const TrainerOptions& options = {});
+  ~Trainer();
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  /// Callbacks run in the order added.
+  void add_callback(Callback& callback);
+
+  /// Trains from `step()` to the end of the run, with the loader moved to that step. Throws if the loss stays NaN.
+  FitResult fit(data::DataLoader& train_loader);
+  FitResult fit(data::DataLoader& train_loader, data::DataLoader& test_loader);
+  /// For callbacks: makes `fit` evaluate and return after the step that is running. Another `fit` carries on.
+  void stop();
+
+  /// Steps taken.
+  int64_t step() const;
+  /// Null unless the loss or a layer is scaled.
+  optim::GradScaler* scaler() const;
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace tessera::train
