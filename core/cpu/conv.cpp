@@ -11,7 +11,8 @@ void convolve(ConvPass pass, const Convolution& conv) {
   if (try_winograd(pass, conv) || try_direct(pass, conv)) return;
   // oneDNN vectorises this gradient over channels, so with few of them most of its lanes are empty.
   const bool is_narrow = pass == ConvPass::input_grad && conv.groups == 1 && conv.x.size(1) < 16;
-  if (conv.x.dtype() == DType::f32 && !is_narrow && onednn::try_run(pass, conv)) return;
+  const bool is_tiny = conv.y.numel() / conv.y.size(1) * conv.weight.numel() < onednn::least_multiply_adds;
+  if (conv.x.dtype() == DType::f32 && !is_narrow && !is_tiny && onednn::try_run(pass, conv)) return;
   convolve_patches(pass, conv);
 }
 

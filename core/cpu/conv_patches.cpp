@@ -11,8 +11,6 @@ namespace {
 
 /// A block of patches should stay in the L1 cache.
 constexpr int64_t block_bytes = 20 << 10;
-/// Up to this many, a group's weights stay in the L2 cache without being packed.
-constexpr int64_t small_weights = 1 << 15;
 /// The weight's gradient is summed per thread, in at most about this many elements.
 constexpr int64_t partial_weights_limit = 1 << 24;
 
@@ -172,7 +170,7 @@ class PatchConvolution {
   int64_t pixels_ = conv_.y.size(0) * image_pixels_;
   int64_t patch_ = kernel_.height * kernel_.width * depth_;
   int64_t pitch_ = round_up_to_vectors<T>(patch_ + lanes<T> - 1);
-  bool is_small_ = filters_ * patch_ <= small_weights;
+  bool is_small_ = filters_ * patch_ <= small_operand;
   /// In pixels. Eigen packs the weights for every block, so it needs long ones.
   int64_t block_ =
       std::min(pixels_, is_small_ ? std::max<int64_t>(block_bytes / sizeof(T) / pitch_ / 12, 2) * 12 : 384);

@@ -1,5 +1,3 @@
-#include "core/cpu/matmul.h"
-
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn.h"
 #include "core/cpu/parallel.h"
@@ -8,6 +6,9 @@
 
 namespace tessera::detail::cpu {
 namespace {
+
+/// `small_gemm` adds its terms one by one, so longer sums go to Eigen, which blocks them.
+constexpr int64_t longest_plain_sum = 1024;
 
 /// One of `parts` slices of the output, along its longer side.
 template <class T>
@@ -25,6 +26,27 @@ Product<T> slice(Product<T> product, int64_t part, int64_t parts) {
     if (product.bias != nullptr) product.bias += begin;
   }
   return product;
+}
+
+template <class T>
+void multiply(const Products<T>& products) {
+  const Product<T>& first = products.first;
+  const int64_t multiply_adds = products.count * first.m * first.n * first.k;
+  if constexpr (std::is_same_v<T, float>) {
+    if (multiply_adds >= onednn::least_multiply_adds && onednn::try_run(products)) return;
+  }
+  const bool is_small =
+      first.b.column_stride == 1 && first.k * first.n <= small_operand && first.k <= longest_plain_sum;
+  const int threads = threads_for(multiply_adds, multiply_adds_per_thread);
+  const int64_t parts =
+      products.count >= 4 * int64_t{threads} ? 1 : std::min<int64_t>(threads, std::max(first.m, first.n));
+  const int64_t jobs = products.count * parts;
+  parallel_for(jobs, std::max<int64_t>(jobs / threads, 1), [&](int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) {
+      const Product<T> product = slice(products[job / parts], job % parts, parts);
+      is_small ? small_gemm(product) : gemm(product);
+    }
+  });
 }
 
 /// Replaces the arbitrary strides of dimensions of size 1.
@@ -55,24 +77,6 @@ void matmul(const op::Matmul& how, const Launch& work) {
 }
 
 }  // namespace
-
-template <class T>
-void multiply(const Products<T>& products) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (onednn::try_run(products)) return;
-  }
-  const Product<T>& first = products.first;
-  const int threads = threads_for(products.count * first.m * first.n * first.k, multiply_adds_per_thread);
-  const int64_t parts =
-      products.count >= 4 * int64_t{threads} ? 1 : std::min<int64_t>(threads, std::max(first.m, first.n));
-  const int64_t jobs = products.count * parts;
-  parallel_for(jobs, std::max<int64_t>(jobs / threads, 1), [&](int64_t begin, int64_t end) {
-    for (int64_t job = begin; job < end; ++job) gemm(slice(products[job / parts], job % parts, parts));
-  });
-}
-
-template void multiply(const Products<float>&);
-template void multiply(const Products<double>&);
 
 void run(const op::Matmul& attributes, const Launch& work) {
   run_widened(attributes, work, matmul<float>, matmul<double>,

@@ -9,6 +9,9 @@
 // or has no optimised kernel for the case.
 namespace tessera::detail::cpu::onednn {
 
+/// Smaller work does not repay generating a kernel for its shape.
+inline constexpr int64_t least_multiply_adds = int64_t{1} << 16;
+
 std::string describe();
 
 bool try_run(const Products<float>& products);

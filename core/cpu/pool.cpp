@@ -116,7 +116,7 @@ void pool_grad(const op::Pool2dGrad& how, const Launch& work) {
     for_each_offset(rows, input, [&](int64_t row) {
       for_each_offset(columns, row, [&](int64_t i) {
         const Vector<T> value = load(x + i, width);
-        const auto is_max = value == best || value != value;
+        const auto is_max = value == best || is_nan(value);
         add(i, is_max ? unclaimed : Vector<T>{}, width);
         unclaimed = is_max ? Vector<T>{} : unclaimed;
       });

@@ -4,6 +4,7 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/parallel.h"
 #include "core/cpu/tile.h"
+#include "core/portable/is_nan.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -27,7 +28,7 @@ template <Kind How, class T>
 T combine(T total, T value) {
   if constexpr (How == Kind::sum) return total + value;
   const bool better = How == Kind::max ? value > total : value < total;
-  return better || value != value ? value : total;
+  return better || is_nan(value) ? value : total;
 }
 
 /// Reduces at most a tile of contiguous values.

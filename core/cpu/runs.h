@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "core/loop_plan.h"
+#include "core/cpu/tile.h"
 
 namespace tessera::detail::cpu {
 
@@ -12,24 +12,18 @@ namespace tessera::detail::cpu {
 /// run's first element in each of the first `Arrays` arrays.
 template <int Arrays, class Body>
 void for_each_inner_run(const LoopPlan& plan, int64_t begin, int64_t end, const Body& body) {
-  std::array<int64_t, Shape::max_rank> position{};
-  std::array<int64_t, Arrays> offsets{};
-  const auto move = [&](int loop, int64_t steps) {
-    position[loop] += steps;
-    for (int array = 0; array < Arrays; ++array) offsets[array] += steps * plan.strides[array][loop];
-  };
-  int64_t rest = begin;
-  for (int loop = 0; rest != 0; rest /= plan.sizes[loop++]) move(loop, rest % plan.sizes[loop]);
-
-  while (begin < end) {
-    const int64_t count = std::min(end - begin, plan.sizes[0] - position[0]);
+  if (begin == end) return;
+  const int64_t length = plan.sizes[0];
+  LoopPlan runs = plan;
+  coarsen_loop(runs, 0, length);
+  int64_t skipped = begin % length;
+  for (LoopCursor cursor(runs, begin / length); begin < end; cursor.advance(), skipped = 0) {
+    std::array<int64_t, Arrays> offsets{};
+    for (int array = 0; array < Arrays; ++array)
+      offsets[array] = cursor.offset(array) + skipped * plan.strides[array][0];
+    const int64_t count = std::min(end - begin, length - skipped);
     body(offsets, count);
     begin += count;
-    move(0, count);
-    for (int loop = 0; loop + 1 < plan.rank && position[loop] == plan.sizes[loop]; ++loop) {
-      move(loop, -plan.sizes[loop]);
-      move(loop + 1, 1);
-    }
   }
 }
 

@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "core/cpu/vector_math.h"
+#include "core/portable/is_nan.h"
 
 // The widest vectors of the target, as compiler vector types: arithmetic, comparisons and `?:` work lane by lane.
 namespace tessera::detail::cpu {
@@ -118,7 +119,7 @@ T fold_lanes(Lanes value, const Combine& combine) {
 }
 
 /// Passes NaN on.
-inline constexpr auto larger = [](auto a, auto b) { return a != a ? a : (a > b ? a : b); };
+inline constexpr auto larger = [](auto a, auto b) { return is_nan(a) ? a : (a > b ? a : b); };
 
 /// Gives 0 in place of a subnormal result, which would take libmvec's slow path.
 template <class T>

@@ -10,6 +10,9 @@ namespace tessera::detail::cpu {
 /// The least work that repays waking a thread.
 inline constexpr int64_t multiply_adds_per_thread = int64_t{1} << 17;
 
+/// Up to this many elements, `b` stays in the L2 cache without being packed.
+inline constexpr int64_t small_operand = int64_t{1} << 15;
+
 /// Extends the sum of a product over `count` equally spaced pairs of operands.
 struct Segments {
   int64_t count = 1;

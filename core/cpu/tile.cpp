@@ -5,10 +5,9 @@
 #endif
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
-#include "core/portable/element.h"
+#include "core/portable/element_types.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -33,11 +32,9 @@ void convert_row(To* out, const From* source, int64_t count) {
   }
 #endif
   if constexpr (std::is_class_v<To>) {
+    // Assigning the whole struct would not vectorise.
 #pragma omp simd
     for (int64_t i = done; i < count; ++i) out[i].bits = convert<To>(source[i]).bits;
-  } else if constexpr (std::is_class_v<From>) {
-#pragma omp simd
-    for (int64_t i = done; i < count; ++i) out[i] = convert<To>(static_cast<float>(source[i]));
   } else {
 #pragma omp simd
     for (int64_t i = done; i < count; ++i) out[i] = convert<To>(source[i]);
@@ -66,46 +63,26 @@ void copy_tile(void* out, TileStrides out_strides, const void* source, TileStrid
   }
 }
 
-/// Calls `visit` with a value of the type that stores `dtype`.
-template <class Visit>
-CopyTile with_element_type(DType dtype, Visit visit) {
-  switch (dtype) {
-    case DType::f64:
-      return visit(double{});
-    case DType::f32:
-      return visit(float{});
-    case DType::f16:
-      return visit(Half{});
-    case DType::bf16:
-      return visit(BFloat16{});
-    case DType::i64:
-      return visit(int64_t{});
-    case DType::i32:
-      return visit(int32_t{});
-    case DType::u8:
-      return visit(uint8_t{});
-    default:
-      return visit(bool{});
-  }
-}
-
 template <class T>
 constexpr bool is_compute_type = std::is_floating_point_v<T> || std::is_same_v<T, int64_t>;
 
 }  // namespace
 
 CopyTile tile_copier(DType out, DType source) {
-  if (out == source && element_size(out) == 2) return copy_tile<uint16_t, uint16_t>;
-  if (out == source && element_size(out) == 1) return copy_tile<uint8_t, uint8_t>;
-  if (out == source && out == DType::i32) return copy_tile<int32_t, int32_t>;
-  return with_element_type(out, [source]<class To>(To) {
-    return with_element_type(source, []<class From>(From) -> CopyTile {
+  CopyTile copier = nullptr;
+  if (out == source) {
+    with_element_bits(out, [&]<class Bits>() { copier = copy_tile<Bits, Bits>; });
+    return copier;
+  }
+  with_element(out, [&]<class To>() {
+    with_element(source, [&]<class From>() {
       // Booleans are read as bytes, which vectorises.
       using Stored = std::conditional_t<std::is_same_v<From, bool>, uint8_t, From>;
-      if constexpr (is_compute_type<To> || is_compute_type<From>) return copy_tile<To, Stored>;
-      return nullptr;
+      if constexpr (!std::is_same_v<To, From> && (is_compute_type<To> || is_compute_type<From>))
+        copier = copy_tile<To, Stored>;
     });
   });
+  return copier;
 }
 
 }  // namespace tessera::detail::cpu

@@ -5,13 +5,14 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/scratch.h"
 #include "core/cpu/tile.h"
+#include "core/portable/is_nan.h"
 
 namespace tessera::detail::cpu {
 namespace {
 
 template <class T>
 void select_best(const T* row, int64_t columns, bool largest, int64_t* best, int64_t count) {
-  const auto exceeds = [](T a, T b) { return a > b || (a != a && b == b); };
+  const auto exceeds = [](T a, T b) { return a > b || (is_nan(a) && !is_nan(b)); };
   const auto precedes = [&](int64_t i, int64_t j) {
     if (exceeds(row[i], row[j])) return largest;
     if (exceeds(row[j], row[i])) return !largest;

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "core/portable/host_device.h"
+#include "core/portable/is_nan.h"
 
 namespace tessera::detail {
 
@@ -69,13 +69,13 @@ PoolAxes pool_axes(const Geometry& pool, const Images& x, const Images& y) {
 /// The larger value, or NaN if either is.
 template <class T>
 TESSERA_HOST_DEVICE T pool_max(T best, T value) {
-  return value > best || value != value ? value : best;
+  return value > best || is_nan(value) ? value : best;
 }
 
 /// Whether `value` could be what gave a window its `maximum`.
 template <class T>
 TESSERA_HOST_DEVICE bool is_pool_max(T value, T maximum) {
-  return value == maximum || value != value;
+  return value == maximum || is_nan(value);
 }
 
 }  // namespace tessera::detail

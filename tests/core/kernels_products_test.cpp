@@ -26,7 +26,7 @@ TEST_CASE_METHOD(KernelTest, "Matmul handles every operand layout", "[device][ma
   const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16);
   // Batch, m, k, n.
   const Shape sizes = GENERATE(Shape{1, 131, 70, 67}, Shape{1, 9, 400, 150}, Shape{2, 70, 65, 50},
-                               Shape{40, 17, 33, 19}, Shape{1, 1, 300, 200}, Shape{3, 200, 30, 1}, Shape{1, 90, 1, 80});
+                               Shape{40, 17, 33, 19}, Shape{1, 1, 300, 230}, Shape{3, 200, 30, 1}, Shape{1, 90, 1, 80});
   const auto [batch, m, k, n] = std::array{sizes[0], sizes[1], sizes[2], sizes[3]};
   const std::vector<std::pair<Array, Array>> operands{
       {random({batch, m, k}, dtype), random({batch, n, k}, dtype).transpose(1, 2)},
@@ -143,8 +143,8 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
        {24, 20, 3, 2},
        {.stride = {2, 3}, .padding = {2, 1}, .dilation = {2, 3}}},
       {"grouped", {3, 24, 10, 9}, {18, 8, 3, 3}, {.padding = 1, .groups = 3}},
-      {"depthwise", {2, 35, 12, 12}, {35, 1, 3, 3}, {.stride = 2, .padding = 1, .groups = 35}},
-      {"padding wider than the kernel", {2, 17, 5, 5}, {5, 17, 2, 2}, {.padding = 3}},
+      {"depthwise", {6, 35, 12, 12}, {35, 1, 3, 3}, {.stride = 2, .padding = 1, .groups = 35}},
+      {"padding wider than the kernel", {4, 17, 5, 5}, {5, 17, 2, 2}, {.padding = 3}},
       {"large weights", {2, 70, 5, 6}, {65, 70, 3, 3}, {.stride = 2, .padding = 1}},
       {"many 3x3 tiles", {2, 51, 15, 10}, {49, 51, 3, 3}, {.padding = 1}},
       {"many 3x3 tiles, uneven padding", {3, 48, 10, 9}, {70, 48, 3, 3}, {.padding = {0, 2}}},

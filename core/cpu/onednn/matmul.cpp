@@ -39,8 +39,8 @@ Recipe describe_products(const Products<float>& products) {
 
 bool try_run(const Products<float>& products) {
   const Product<float>& p = products.first;
-  // A side of 1 leaves the layout ambiguous to oneDNN.
-  if (p.m == 1 || p.n == 1 || p.k == 1) return false;
+  // With a side of 1, strides can fit both layouts. A contiguous row times a matrix is common, and has no such doubt.
+  if ((p.m == 1 && p.a.column_stride != 1) || p.n == 1 || p.k == 1) return false;
   if (products.count > 1) {
     if (products.a_step == 0 && products.b_step == 0) return false;
     if (!is_stacked(p.a, p.m, p.k, products.a_step) || !is_stacked(p.b, p.k, p.n, products.b_step)) return false;
