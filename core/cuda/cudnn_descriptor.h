@@ -28,7 +28,7 @@ class Descriptor {
 
   template <class T>
   Descriptor& set(Attribute attribute, const T* values, size_t count) {
-    set_raw(attribute, type_tag<T>(), count, values);
+    set_raw(attribute, type_tag<T>(), count, static_cast<const void*>(values));
     return *this;
   }
   template <class T>

@@ -38,7 +38,7 @@ cudaDataType_t blas_type(DType dtype) {
 // cuBLASLt's descriptors are plain structs that need no destructor. It checks the size of each attribute's value.
 template <class T>
 void set(cublasLtMatmulDescOpaque_t& target, cublasLtMatmulDescAttributes_t attribute, const T& value) {
-  check_blas(cublasLtMatmulDescSetAttribute(&target, attribute, &value, sizeof(T)));
+  check_blas(cublasLtMatmulDescSetAttribute(&target, attribute, static_cast<const void*>(&value), sizeof(T)));
 }
 
 template <class T>
