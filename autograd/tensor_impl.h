@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string_view>
 
 #include "autograd/tensor.h"
@@ -40,13 +41,15 @@ struct LeafState {
   Array master;
   uint64_t master_version = 0;
 
+  bool is_parameter = false;
   std::optional<Initializer> initializer;  ///< Set while the value is unfilled.
   std::optional<Placement> placement;      ///< Unset for a tensor that is whole on this rank alone.
-  std::shared_ptr<const Scope> scope;      ///< A parameter's own name, under its module's scope.
+  std::shared_ptr<const Scope> scope;      ///< A parameter's or buffer's own name, under its module's scope.
 
   HookList<GradHook> grad_hooks;
   HookList<std::function<void(const Tensor&)>> ready_hooks;
   std::weak_ptr<Node> accumulator;
+  std::mutex mutex;  ///< For what a forward pass creates on first use, as threads may share a model.
 };
 
 struct TensorImpl {
@@ -60,7 +63,6 @@ struct TensorImpl {
   /// history and count in its `edits`; a view whose own count is behind derives its history from the base again.
   std::shared_ptr<TensorImpl> base;
   uint64_t edits = 0;
-  bool made_without_grad = false;  ///< A view, taken under no-grad, of a tensor that requires gradients.
 };
 
 struct TensorAccess {
@@ -83,5 +85,7 @@ Tensor wrap(Array value);
 
 /// Creates the state on first use.
 LeafState& leaf_state(TensorImpl& impl);
+/// Whether a module has registered it, as a parameter or a buffer.
+inline bool is_module_state(const TensorImpl& impl) { return impl.leaf != nullptr && impl.leaf->scope != nullptr; }
 
 }  // namespace tessera::detail

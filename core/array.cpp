@@ -50,8 +50,8 @@ Array Array::empty_strided(const Shape& shape, const Shape& strides, DType dtype
 }
 
 Array Array::empty_like(const Array& other, std::optional<DType> dtype) {
-  return empty_strided(other.shape_, strides_in_order(other.shape_, memory_order(other.shape_, other.strides_)),
-                       dtype.value_or(other.dtype_), other.device_);
+  return empty_strided(other.shape_, dense_strides_like(other.shape_, other.strides_), dtype.value_or(other.dtype_),
+                       other.device_);
 }
 
 Array Array::unallocated(const Shape& shape, DType dtype, Device device) {
@@ -72,7 +72,7 @@ void* Array::data() const {
 
 bool Array::is_contiguous() const { return has_strides(*this, contiguous_strides(shape_)); }
 bool Array::is_channels_last() const { return rank() == 4 && has_strides(*this, channels_last_strides(shape_)); }
-bool Array::is_dense() const { return has_strides(*this, strides_in_order(shape_, memory_order(shape_, strides_))); }
+bool Array::is_dense() const { return has_strides(*this, dense_strides_like(shape_, strides_)); }
 
 bool Array::is_broadcast() const {
   for (int dim = 0; dim < rank(); ++dim) {

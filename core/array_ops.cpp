@@ -19,20 +19,6 @@ DType promoted_type(std::initializer_list<Operand> operands, DType without_array
   return dtype.value_or(without_arrays);
 }
 
-bool same_strides(const Array& a, const Array& b) {
-  for (int dim = 0; dim < a.rank(); ++dim) {
-    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
-  }
-  return true;
-}
-
-/// One past the last element's offset.
-int64_t end_offset(const Array& array) {
-  int64_t last = array.offset();
-  for (int dim = 0; dim < array.rank(); ++dim) last += (array.size(dim) - 1) * array.stride(dim);
-  return last + 1;
-}
-
 void transfer(const Array& out, const Array& source) {
   if (out.device().is_meta()) return;
   if (source.device().is_meta()) fail("copy: a meta tensor has no data to copy to {}", out.device());
@@ -127,11 +113,19 @@ void copy_into(const Array& out, const Array& source) {
 
 Array clone(const Array& source) { return copied_into(Array::empty_like(source), source); }
 
+bool same_strides(const Array& a, const Array& b) {
+  for (int dim = 0; dim < a.rank(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
+}
+
 bool partly_overlaps(const Array& out, const Array& source) {
   if (out.storage() != source.storage() || out.numel() == 0 || source.numel() == 0) return false;
   if (out.dtype() != source.dtype()) return true;
   if (out.offset() == source.offset() && out.shape() == source.shape() && same_strides(out, source)) return false;
-  return out.offset() < end_offset(source) && source.offset() < end_offset(out);
+  return out.offset() < source.offset() + extent_of(source.shape(), source.strides()) &&
+         source.offset() < out.offset() + extent_of(out.shape(), out.strides());
 }
 
 Array cast(const Array& source, DType dtype) {
@@ -141,7 +135,7 @@ Array cast(const Array& source, DType dtype) {
 
 Array to_device(const Array& source, Device device) {
   if (!source.defined() || source.device() == device) return source;
-  const Shape strides = strides_in_order(source.shape(), memory_order(source.shape(), source.strides()));
+  const Shape strides = dense_strides_like(source.shape(), source.strides());
   return copied_into(Array::empty_strided(source.shape(), strides, source.dtype(), device), source);
 }
 
@@ -168,7 +162,7 @@ Array reshape(const Array& source, const Shape& shape) {
 Array reduce(op::Reduce how, const Array& source, unsigned mask, DType dtype) {
   Shape shape = source.shape();
   for (int dim = 0; dim < shape.size(); ++dim) {
-    if (((mask >> static_cast<unsigned>(dim)) & 1U) != 0) shape[dim] = 1;
+    if (has_dim(mask, dim)) shape[dim] = 1;
   }
   Array out = Array::empty(shape, dtype, source.device());
   if (source.numel() > 0) {

@@ -34,6 +34,8 @@ Array full_array(const Shape& shape, Scalar value, DType dtype, Device device);
 /// Broadcasts, casts and crosses devices as needed. The two may overlap.
 void copy_into(const Array& out, const Array& source);
 Array clone(const Array& source);
+/// For arrays of one shape; dimensions of size 1 do not count.
+bool same_strides(const Array& a, const Array& b);
 /// Whether writing `out` could change elements of `source` other than those at the same position.
 bool partly_overlaps(const Array& out, const Array& source);
 

@@ -70,6 +70,16 @@ Shape strides_in_order(const Shape& shape, const Shape& order) {
   return strides;
 }
 
+Shape dense_strides_like(const Shape& shape, const Shape& strides) {
+  return strides_in_order(shape, memory_order(shape, strides));
+}
+
+int64_t extent_of(const Shape& shape, const Shape& strides) {
+  int64_t extent = 1;
+  for (int dim = 0; dim < shape.size(); ++dim) extent += (shape[dim] - 1) * strides[dim];
+  return shape.numel() == 0 ? 0 : extent;
+}
+
 void check_shape(std::string_view op, const Shape& shape, DType dtype) {
   auto bytes = static_cast<int64_t>(element_size(dtype));
   for (const int64_t size : shape) {
@@ -87,6 +97,15 @@ int wrap_dim(std::string_view op, int64_t dim, const Shape& shape) {
     fail("{}: dimension {} is out of range for shape {}; it must be from {} to {}", op, dim, shape, -rank, rank - 1);
   }
   return static_cast<int>(dim < 0 ? dim + rank : dim);
+}
+
+int wrap_new_dim(std::string_view op, int64_t dim, const Shape& shape) {
+  const int rank = shape.size();
+  if (rank == Shape::max_rank) fail("{}: shape {} already has the most dimensions that a tensor can have", op, shape);
+  if (dim < -rank - 1 || dim > rank) {
+    fail("{}: dimension {} is out of range for shape {}; it must be from {} to {}", op, dim, shape, -rank - 1, rank);
+  }
+  return static_cast<int>(dim < 0 ? dim + rank + 1 : dim);
 }
 
 unsigned dim_mask(std::string_view op, const Dims& dims, const Shape& shape) {

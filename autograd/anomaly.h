@@ -1,0 +1,15 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/array.h"
+
+namespace tessera::detail {
+
+/// Throws if `result` has a NaN, or an infinity that none of `sources` had.
+void check_for_anomaly(const std::function<std::string()>& producer, const Array& result,
+                       const std::vector<Array>& sources);
+
+}  // namespace tessera::detail

@@ -1,0 +1,116 @@
+#include "autograd/custom.h"
+
+#include <algorithm>
+
+#include "autograd/modes.h"
+#include "autograd/record.h"
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "core/launch.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+using UserBackward = std::function<std::vector<Tensor>(FunctionContext&, const std::vector<Tensor>&)>;
+
+struct CustomBackward {
+  std::string name;
+  std::vector<bool> needs_grad;
+  std::vector<Shape> input_shapes;
+  size_t saved_count;
+  size_t output_count;
+  UserBackward function;
+
+  void operator()(Backward& pass) const {
+    std::vector<Tensor> saved(saved_count);
+    for (size_t index = 0; index < saved_count; ++index) saved[index] = wrap(pass.saved(index));
+    FunctionContext function_context(needs_grad);
+    function_context.save_for_backward(std::move(saved));
+
+    std::vector<Tensor> grads(output_count);
+    for (size_t index = 0; index < output_count; ++index) {
+      const Node::Output& output = pass.output(index);
+      const Array& grad = pass.grad(index);
+      grads[index] = wrap(grad.defined() ? grad : full_array(output.shape, 0, output.dtype, output.device));
+    }
+
+    const std::vector<Tensor> results = function(function_context, grads);
+    if (results.size() != needs_grad.size()) {
+      fail("{}: backward returned {} gradients for {} inputs", name, results.size(), needs_grad.size());
+    }
+    for (size_t input = 0; input < results.size(); ++input) {
+      if (!needs_grad[input] || !results[input].defined()) continue;
+      if (results[input].shape() != input_shapes[input]) {
+        fail("{}: backward returned shape {} for input {}, which has shape {}", name, results[input].shape(), input,
+             input_shapes[input]);
+      }
+      pass.set(input, array_of(results[input]));
+    }
+  }
+};
+
+std::vector<Array> contiguous_arrays(const std::string& name, const std::vector<Tensor>& tensors) {
+  std::vector<Array> arrays;
+  for (const Tensor& tensor : tensors) {
+    arrays.push_back(array_of(tensor, name));
+    if (!tensor.is_contiguous()) {
+      fail("{}: a tensor of shape {} has strides {}; a custom kernel takes contiguous() ones", name, tensor.shape(),
+           tensor.strides());
+    }
+  }
+  return arrays;
+}
+
+}  // namespace
+
+std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>& inputs,
+                              const std::function<std::vector<Tensor>(FunctionContext&)>& forward,
+                              UserBackward backward) {
+  CustomBackward node{.name = name, .function = std::move(backward)};
+  for (const Tensor& input : inputs) {
+    node.needs_grad.push_back(tracks(input));
+    node.input_shapes.push_back(input.defined() ? input.shape() : Shape());
+  }
+
+  FunctionContext function_context(node.needs_grad);
+  std::vector<Array> outputs;
+  {
+    const NoGradGuard no_grad;
+    for (const Tensor& output : forward(function_context)) outputs.push_back(array_of(output, name));
+  }
+  std::vector<Array> saved;
+  for (const Tensor& tensor : function_context.saved_tensors()) saved.push_back(array_or_none(tensor));
+  node.saved_count = saved.size();
+  node.output_count = outputs.size();
+  return record_many(name, inputs, std::move(outputs), saved, std::move(node));
+}
+
+Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
+                 const std::function<Tensor(FunctionContext&)>& forward,
+                 std::function<std::vector<Tensor>(FunctionContext&, const Tensor&)> backward) {
+  return custom_op(
+      name, inputs, [&](FunctionContext& saver) { return std::vector{forward(saver)}; },
+      [backward = std::move(backward)](FunctionContext& saver, const std::vector<Tensor>& grads) {
+        return backward(saver, grads[0]);
+      })[0];
+}
+
+void custom_launch(const std::string& name, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs,
+                   std::function<void(const KernelArguments&)> kernel) {
+  if (std::any_of(outputs.begin(), outputs.end(), tracks)) {
+    fail("{}: an output requires gradients; write to a new tensor inside custom_op, or use a NoGradGuard", name);
+  }
+  for (const Tensor& output : outputs) note_edit(TensorAccess::pointer(output));
+  auto run = [kernel = std::move(kernel)](const Launch& work) {
+    KernelArguments arguments{.device = work.stream.device(), .stream = work.stream.native_handle()};
+    for (const Array& array : work.inputs) arguments.inputs.push_back(array.data());
+    for (const Array& array : work.outputs) arguments.outputs.push_back(array.data());
+    kernel(arguments);
+  };
+  launch(op::Custom{name, std::move(run)}, contiguous_arrays(name, inputs), contiguous_arrays(name, outputs));
+}
+
+}  // namespace tessera

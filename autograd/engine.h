@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "autograd/tensor_impl.h"
+
+namespace tessera::detail {
+
+/// Gives each module's gradients a scale. The engine converts between scales along the graph's edges.
+class GradientScaling {
+ public:
+  virtual ~GradientScaling() = default;
+
+  /// An f64 scalar that will not change, the same one for equal scopes; undefined for 1. Null is outside any module.
+  virtual Array scale_of(const Scope* scope, Device device) = 0;
+  /// Sees each gradient that lives at the scope's scale.
+  virtual void observe(const Scope* scope, const Array& grad) = 0;
+};
+
+struct BackwardOptions {
+  bool retain_graph = false;
+  GradientScaling* scaling = nullptr;
+  Array seed_scale{};  ///< The scale that the given gradients already carry.
+};
+
+/// Runs backward on the calling thread. A gradient may be undefined for a root with one element.
+void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads,
+                  const BackwardOptions& options = {});
+
+}  // namespace tessera::detail

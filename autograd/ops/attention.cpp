@@ -1,0 +1,130 @@
+#include "autograd/ops/attention.h"
+
+#include <cmath>
+
+#include "autograd/modes.h"
+#include "autograd/ops/creation.h"
+#include "autograd/ops/dropout.h"
+#include "autograd/ops/linear.h"
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+constexpr std::string_view name = "scaled_dot_product_attention";
+
+/// [..., rows, columns] as [B, H, rows, columns].
+Tensor as_heads(const Tensor& x, const Shape& batch, int64_t rows, int64_t columns) {
+  Tensor heads = x.expand(with_matrix(batch, rows, columns));
+  while (heads.dim() < 4) heads = heads.unsqueeze(-3);
+  return heads.flatten(0, -4);
+}
+
+Array with_unit_last_stride(const Array& x) {
+  if (x.size(3) == 1) return x.as_strided(x.shape(), with_size(x.strides(), 3, 1), x.offset());
+  return x.stride(3) == 1 ? x : contiguous(x);
+}
+
+/// [B, H, L, E] with the heads of a token side by side, so that joining them needs no copy.
+Array empty_heads(const Shape& shape, const Array& like) {
+  return Array::empty_strided(shape, strides_in_order(shape, {0, 2, 1, 3}), like.dtype(), like.device());
+}
+
+/// If q, k and v tile one packed projection, their gradients tile one buffer likewise and need no copy to be joined.
+std::vector<Array> empty_grads(const Array& q, const Array& k, const Array& v) {
+  const int64_t gap = k.offset() - q.offset();
+  const auto is_twin = [&](const Array& x) {
+    return x.storage() == q.storage() && x.shape() == q.shape() && x.strides() == q.strides();
+  };
+  if (is_twin(k) && is_twin(v) && gap > 0 && v.offset() - k.offset() == gap) {
+    const Array packed = q.as_strided(with_inserted(q.shape(), 0, 3), with_inserted(q.strides(), 0, gap), q.offset());
+    if (packed.is_dense()) {
+      const Array grads = Array::empty_strided(packed.shape(), packed.strides(), q.dtype(), q.device());
+      return {grads.select(0, 0), grads.select(0, 1), grads.select(0, 2)};
+    }
+  }
+  return {empty_heads(q.shape(), q), empty_heads(k.shape(), k), empty_heads(v.shape(), v)};
+}
+
+/// Undefined where the device has no kernel for these arguments.
+Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule) {
+  if (query.numel() == 0 || value.numel() == 0 || tracks(mask)) return {};
+  const std::vector<Array> inputs{with_unit_last_stride(array_of(query)), with_unit_last_stride(array_of(key)),
+                                  with_unit_last_stride(array_of(value)), array_or_none(mask)};
+  const Array out = empty_heads(with_size(query.shape(), 3, value.size(3)), inputs[0]);
+  const Array logsumexp = Array::empty(with_erased(query.shape(), 3), compute_type(query.dtype()), query.device());
+  if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) return {};
+  launch(op::Attention{rule}, inputs, {out, logsumexp});
+
+  return record(name, {query, key, value}, out, {inputs[0], inputs[1], inputs[2], inputs[3], out, logsumexp},
+                [rule](Backward& pass) {
+                  std::vector<Array> arguments{pass.grad().is_broadcast() ? contiguous(pass.grad())
+                                                                          : with_unit_last_stride(pass.grad())};
+                  for (size_t index = 0; index < 6; ++index) arguments.push_back(pass.saved(index));
+                  const std::vector<Array> grads = empty_grads(arguments[1], arguments[2], arguments[3]);
+                  launch(op::AttentionGrad{rule}, std::move(arguments), grads);
+                  for (size_t input = 0; input < grads.size(); ++input) pass.set(input, grads[input]);
+                });
+}
+
+/// Scores and weights are f32 or wider, as in the fused kernels.
+Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
+                double dropout_p) {
+  const AutocastGuard exact_types(std::nullopt);
+  const DType wide = compute_type(query.dtype());
+  Tensor scores = matmul(query.to(wide) * rule.scale, key.to(wide).transpose(-2, -1));
+  if (mask.defined()) scores = scores + mask;
+  if (rule.causal) {
+    const TensorOptions here{.device = query.device()};
+    scores = where(arange(key.size(2), here) <= arange(query.size(2), here).unsqueeze(1), scores, -HUGE_VAL);
+  }
+  return matmul(dropout(masked_softmax(scores), dropout_p).to(value.dtype()), value);
+}
+
+Tensor additive_mask(const Tensor& mask, const Tensor& query, const Shape& scores, DType dtype) {
+  require_same_device(name, {query, mask});
+  if (!broadcasts_to(mask.shape(), scores)) {
+    fail("{}: mask {} does not broadcast to the scores {}", name, mask.shape(), scores);
+  }
+  if (mask.dtype() == DType::boolean)
+    return where(mask, zeros({}, {.dtype = dtype, .device = mask.device()}), -HUGE_VAL);
+  if (!is_floating_point(mask.dtype())) fail("{}: the mask is {}; it must be bool or floating", name, mask.dtype());
+  return mask.to(dtype);
+}
+
+}  // namespace
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  impl_of(key, name);
+  impl_of(value, name);
+  const DType dtype = product_type(name, {query, key, value});
+  require_probability(name, "dropout_p", options.dropout_p);
+  if (query.dim() < 2 || key.dim() < 2 || value.dim() < 2 || query.size(-1) != key.size(-1) ||
+      key.size(-2) != value.size(-2)) {
+    fail("{}: query {}, key {} and value {} must be [..., L, D], [..., S, D] and [..., S, E]", name, query.shape(),
+         key.shape(), value.shape());
+  }
+  const Shape batch = broadcast_shapes(name, broadcast_shapes(name, batch_of(query), batch_of(key)), batch_of(value));
+  const int64_t queries = query.size(-2);
+  const int64_t keys = key.size(-2);
+  const Tensor q = as_heads(query.to(dtype), batch, queries, query.size(-1));
+  const Tensor k = as_heads(key.to(dtype), batch, keys, key.size(-1));
+  const Tensor v = as_heads(value.to(dtype), batch, keys, value.size(-1));
+  Tensor mask;
+  if (options.attn_mask.defined()) {
+    mask = as_heads(additive_mask(options.attn_mask, query, with_matrix(batch, queries, keys), dtype), batch, queries,
+                    keys);
+  }
+
+  const op::AttentionRule rule{options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1)))),
+                               options.is_causal};
+  Tensor out = options.dropout_p == 0 ? fused(q, k, v, mask, rule) : Tensor();
+  if (!out.defined()) out = composed(q, k, v, mask, rule, options.dropout_p);
+  return batch.size() == 2 ? out : out.reshape(with_matrix(batch, queries, value.size(-1)));
+}
+
+}  // namespace tessera

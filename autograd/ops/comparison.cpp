@@ -1,0 +1,53 @@
+#include "autograd/modes.h"
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+Tensor test(std::string_view op, Fn fn, const TensorOrScalar& a, const TensorOrScalar& b) {
+  Operands operands = prepare_operands(op, {&a, &b});
+  if (is_16_bit(operands.dtype)) {
+    // Both sides are rounded first, so that an f16 0.1 equals 0.1.
+    const Device device = operands.values[a.scalar() ? 1 : 0].array.device();
+    for (Operand& value : operands.values) {
+      value.array = value.array.defined() ? cast(value.array, operands.dtype)
+                                          : full_array({}, value.constant, operands.dtype, device);
+    }
+  }
+  return wrap(map(fn, {operands.values[0], operands.values[1]}, DType::boolean, operands.dtype));
+}
+
+}  // namespace
+
+Tensor operator==(const TensorOrScalar& a, const TensorOrScalar& b) { return test("eq", Fn::eq, a, b); }
+Tensor operator!=(const TensorOrScalar& a, const TensorOrScalar& b) { return test("ne", Fn::ne, a, b); }
+Tensor operator<(const TensorOrScalar& a, const TensorOrScalar& b) { return test("lt", Fn::lt, a, b); }
+Tensor operator<=(const TensorOrScalar& a, const TensorOrScalar& b) { return test("le", Fn::le, a, b); }
+Tensor operator>(const TensorOrScalar& a, const TensorOrScalar& b) { return test("gt", Fn::lt, b, a); }
+Tensor operator>=(const TensorOrScalar& a, const TensorOrScalar& b) { return test("ge", Fn::le, b, a); }
+
+Tensor logical_not(const Tensor& x) { return test("logical_not", Fn::eq, x, false); }
+Tensor logical_and(const Tensor& a, const Tensor& b) { return test("logical_and", Fn::logical_and, a, b); }
+Tensor logical_or(const Tensor& a, const Tensor& b) { return test("logical_or", Fn::logical_or, a, b); }
+
+Tensor isnan(const Tensor& x) { return test("isnan", Fn::ne, x, x); }
+Tensor isinf(const Tensor& x) { return wrap(map(Fn::is_inf, {array_of(x, "isinf")}, DType::boolean)); }
+Tensor isfinite(const Tensor& x) { return wrap(map(Fn::is_finite, {array_of(x, "isfinite")}, DType::boolean)); }
+
+bool equal(const Tensor& a, const Tensor& b) {
+  return array_of(a, "equal").shape() == array_of(b, "equal").shape() && test("equal", Fn::eq, a, b).all().item<bool>();
+}
+
+bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
+  const NoGradGuard no_grad;
+  const DetectAnomalyGuard any_values(false);
+  const Tensor same = test("allclose", Fn::eq, a, b);
+  const Tensor reference = b.to(DType::f64);
+  const Tensor gap = abs(a.to(DType::f64) - reference);
+  return logical_or(same, logical_and(isfinite(gap), gap <= atol + rtol * abs(reference))).all().item<bool>();
+}
+
+}  // namespace tessera

@@ -1,0 +1,178 @@
+#include "autograd/ops/convolution.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+using PoolKind = op::PoolGeometry::Kind;
+
+/// Far beyond any image, and small enough that sums and products of window sizes cannot overflow.
+constexpr int64_t largest_extent = int64_t{1} << 30;
+
+void require_range(std::string_view op, std::string_view name, Size2 value, int64_t least) {
+  if (std::min(value.height, value.width) < least || std::max(value.height, value.width) > largest_extent) {
+    fail("{}: the {} is {}; each side must be from {} to {}", op, name, value, least, largest_extent);
+  }
+}
+
+void require_images(std::string_view op, const Tensor& x) {
+  const Array& images = floating_array(op, x);
+  if ((images.rank() != 3 && images.rank() != 4) || images.size(-1) == 0 || images.size(-2) == 0) {
+    fail("{}: the input has shape {}; it must be [N, C, H, W] or [C, H, W], with H and W above 0", op, images.shape());
+  }
+}
+
+/// How many windows fit, or 0.
+int64_t window_count(int64_t size, int64_t reach, int64_t stride, int64_t padding, bool ceil_mode = false) {
+  const int64_t room = size + 2 * padding - reach + (ceil_mode ? stride - 1 : 0);
+  if (room < 0) return 0;
+  const int64_t count = room / stride + 1;
+  return ceil_mode && (count - 1) * stride >= size + padding ? count - 1 : count;
+}
+
+Shape convolution_shape(const Shape& x, const Shape& weight, const ConvOptions& options) {
+  require_range("conv2d", "stride", options.stride, 1);
+  require_range("conv2d", "padding", options.padding, 0);
+  require_range("conv2d", "dilation", options.dilation, 1);
+  if (weight.size() != 4 || weight.numel() == 0 || options.groups < 1 || weight[0] % options.groups != 0) {
+    fail(
+        "conv2d: weight {} with {} groups must be a non-empty [out, in / groups, KH, KW], with out divisible by the "
+        "groups",
+        weight, options.groups);
+  }
+  if (x[1] != weight[1] * options.groups) {
+    fail("conv2d: input {} does not fit weight {} with {} groups; it must have {} channels", x, weight, options.groups,
+         weight[1] * options.groups);
+  }
+  const Size2 reach((weight[2] - 1) * options.dilation.height + 1, (weight[3] - 1) * options.dilation.width + 1);
+  const Shape shape{x[0], weight[0], window_count(x[2], reach.height, options.stride.height, options.padding.height),
+                    window_count(x[3], reach.width, options.stride.width, options.padding.width)};
+  if (shape[2] == 0 || shape[3] == 0) {
+    fail("conv2d: input {} with padding {} is smaller than the kernel, which spans {}", x, options.padding, reach);
+  }
+  return shape;
+}
+
+struct ConvolutionBackward {
+  op::ConvGeometry geometry;
+  Shape input_shape;
+  Shape weight_shape;
+
+  void operator()(Backward& pass) const {
+    const Array grad = channels_last(pass.grad());
+    const DType wide = compute_type(grad.dtype());
+    if (pass.needs(0)) {
+      Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
+      if (grad.numel() > 0) launch(op::Conv2dInputGrad{geometry}, {grad, pass.saved(1)}, {input_grad});
+      pass.set(0, std::move(input_grad));
+    }
+    if (pass.needs(1) && grad.numel() > 0) {
+      Array weight_grad = Array::empty(weight_shape, wide, grad.device());
+      Array bias_grad = pass.needs(2) ? Array::empty({grad.size(1)}, wide, grad.device()) : Array();
+      launch(op::Conv2dWeightGrad{geometry}, {grad, pass.saved(0)}, {weight_grad, bias_grad});
+      pass.set(1, std::move(weight_grad));
+      pass.set(2, std::move(bias_grad));
+      return;
+    }
+    if (pass.needs(1)) pass.set(1, full_array(weight_shape, 0, wide, grad.device()));
+    if (pass.needs(2)) pass.set(2, reshape(sum_to(grad, {grad.size(1), 1, 1}, wide), {grad.size(1)}));
+  }
+};
+
+Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geometry, Size2 size) {
+  if (x.dim() == 3) return pool(op, x.unsqueeze(0), geometry, size).squeeze(0);
+  const Array images = channels_last(array_of(x));
+  const Array out = Array::empty_channels_last({x.size(0), x.size(1), size.height, size.width}, x.dtype(), x.device());
+  if (out.numel() > 0) launch(op::Pool2d{geometry}, {images}, {out});
+  return record(op, {x}, out, {images, out}, [geometry](Backward& pass) {
+    const Array input = pass.saved(0);
+    Array grad = Array::empty_channels_last(input.shape(), input.dtype(), input.device());
+    if (grad.numel() > 0) launch(op::Pool2dGrad{geometry}, {channels_last(pass.grad()), input, pass.saved(1)}, {grad});
+    pass.set(0, std::move(grad));
+  });
+}
+
+Tensor windowed_pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geometry, bool ceil_mode) {
+  require_images(op, x);
+  const auto& [kernel, stride, padding] = std::tie(geometry.kernel, geometry.stride, geometry.padding);
+  require_range(op, "kernel", kernel, 1);
+  require_range(op, "stride", stride, 1);
+  require_range(op, "padding", padding, 0);
+  if (2 * padding.height > kernel.height || 2 * padding.width > kernel.width) {
+    fail("{}: padding {} is more than half of kernel {}", op, padding, kernel);
+  }
+  const Size2 size(window_count(x.size(-2), kernel.height, stride.height, padding.height, ceil_mode),
+                   window_count(x.size(-1), kernel.width, stride.width, padding.width, ceil_mode));
+  if (size.height == 0 || size.width == 0) {
+    fail("{}: input {} with padding {} is smaller than kernel {}", op, x.shape(), padding, kernel);
+  }
+  return pool(op, x, geometry, size);
+}
+
+Tensor adaptive_pool(std::string_view op, const Tensor& x, PoolKind kind, Size2 size) {
+  require_images(op, x);
+  require_range(op, "output size", size, 1);
+  if (x.size(-2) % size.height != 0 || x.size(-1) % size.width != 0) {
+    return pool(op, x, {.kind = kind, .adaptive = true}, size);
+  }
+  const Size2 window(x.size(-2) / size.height, x.size(-1) / size.width);
+  return pool(op, x, {.kind = kind, .kernel = window, .stride = window}, size);
+}
+
+}  // namespace
+
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
+  require_images("conv2d", x);
+  impl_of(weight, "conv2d");
+  if (x.dim() == 3) return conv2d(x.unsqueeze(0), weight, bias, options).squeeze(0);
+  const DType dtype = product_type("conv2d", {x, weight, bias});
+  const Shape shape = convolution_shape(x.shape(), weight.shape(), options);
+  if (bias.defined() && bias.shape() != Shape{shape[1]}) {
+    fail("conv2d: bias {} does not fit weight {}; it must be [{}]", bias.shape(), weight.shape(), shape[1]);
+  }
+
+  const op::ConvGeometry geometry{options.stride, options.padding, options.dilation, options.groups};
+  const Array images = channels_last(array_of(x), dtype);
+  const Array filters = contiguous(array_of(weight), dtype);
+  Array out = Array::empty_channels_last(shape, dtype, x.device());
+  if (out.numel() > 0) launch(op::Conv2d{geometry}, {images, filters, contiguous(array_or_none(bias), dtype)}, {out});
+  return record("conv2d", {x, weight, bias}, std::move(out),
+                {keep_if(tracks(weight), images), keep_if(tracks(x), filters)},
+                ConvolutionBackward{geometry, x.shape(), weight.shape()});
+}
+
+Tensor max_pool2d(const Tensor& x, Size2 kernel_size, const MaxPoolOptions& options) {
+  return windowed_pool("max_pool2d", x,
+                       {.kind = PoolKind::max,
+                        .kernel = kernel_size,
+                        .stride = options.stride.value_or(kernel_size),
+                        .padding = options.padding},
+                       options.ceil_mode);
+}
+
+Tensor avg_pool2d(const Tensor& x, Size2 kernel_size, const AvgPoolOptions& options) {
+  return windowed_pool("avg_pool2d", x,
+                       {.kind = PoolKind::average,
+                        .kernel = kernel_size,
+                        .stride = options.stride.value_or(kernel_size),
+                        .padding = options.padding,
+                        .count_include_pad = options.count_include_pad},
+                       options.ceil_mode);
+}
+
+Tensor adaptive_max_pool2d(const Tensor& x, Size2 output_size) {
+  return adaptive_pool("adaptive_max_pool2d", x, PoolKind::max, output_size);
+}
+
+Tensor adaptive_avg_pool2d(const Tensor& x, Size2 output_size) {
+  return adaptive_pool("adaptive_avg_pool2d", x, PoolKind::average, output_size);
+}
+
+}  // namespace tessera

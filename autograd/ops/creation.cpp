@@ -1,0 +1,166 @@
+#include "autograd/ops/creation.h"
+
+#include <cmath>
+
+#include "autograd/ops/support.h"
+#include "core/context.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+using Distribution = op::Random::Distribution;
+
+Array allocate(std::string_view op, const Shape& shape, const TensorOptions& options, DType usual = DType::f32) {
+  const DType dtype = options.dtype.value_or(usual);
+  check_shape(op, shape, dtype);
+  return Array::empty(shape, dtype, options.device);
+}
+
+Array allocate_floating(std::string_view op, const Shape& shape, const TensorOptions& options) {
+  if (options.dtype && !is_floating_point(*options.dtype)) {
+    fail("{}: {} is not a floating type; use randint for integers", op, *options.dtype);
+  }
+  return allocate(op, shape, options);
+}
+
+Tensor finish(Array array, const TensorOptions& options) {
+  return wrap(std::move(array)).requires_grad_(options.requires_grad);
+}
+
+Tensor drawn(const Array& out, op::Random how, const TensorOptions& options, Generator& generator) {
+  how.key = draw_key([&] { return PhiloxKey{.seed = generator.seed(), .stream = generator.advance()}; });
+  fill_random(out, how);
+  return finish(out, options);
+}
+
+Tensor drawn_per_sample(std::string_view op, Distribution distribution, const Shape& shape,
+                        const TensorOptions& options) {
+  const Array out = allocate_floating(op, shape, options);
+  fill_per_sample(out, {.distribution = distribution});
+  return finish(out, options);
+}
+
+void require_holds(std::string_view op, DType dtype, int64_t lowest, int64_t highest) {
+  const auto within = [&](int64_t low, int64_t high) { return lowest >= low && highest <= high; };
+  if ((dtype == DType::i32 && !within(INT32_MIN, INT32_MAX)) || (dtype == DType::u8 && !within(0, UINT8_MAX)) ||
+      (dtype == DType::boolean && !within(0, 1))) {
+    fail("{}: {} cannot hold the values from {} to {}", op, dtype, lowest, highest);
+  }
+}
+
+int64_t range_length(Scalar start, Scalar end, Scalar step, bool integral) {
+  const long double span = end.to<long double>() - start.to<long double>();
+  const long double steps =
+      integral ? span / step.to<long double>() : (end.to<double>() - start.to<double>()) / step.to<double>();
+  if (!(steps >= 0 && steps < 0x1p62L)) {
+    fail("arange: steps of {} do not lead from {} to {}", step.to<double>(), start.to<double>(), end.to<double>());
+  }
+  return static_cast<int64_t>(std::ceil(steps));
+}
+
+}  // namespace
+
+void detail::fill_per_sample(const Array& out, op::Random how) {
+  RandomState& random = context().random;
+  how.key = draw_key([&] { return random.next_sample_key(current_scope()); });
+  if (random.position && out.rank() > 0)
+    how.first_index = random.position->first_sample * with_erased(out.shape(), 0).numel();
+  fill_random(out, how);
+}
+
+Tensor detail::from_host(const void* values, size_t count, DType dtype, const Shape& shape,
+                         const TensorOptions& options) {
+  check_shape("from_vector", shape, dtype);
+  if (static_cast<int64_t>(count) != shape.numel()) {
+    fail("from_vector: {} values do not fill shape {}, which has {}", count, shape, shape.numel());
+  }
+  const Array out = allocate("from_vector", shape, options, dtype);
+  copy_into(out, Array::borrow(values, shape, dtype));
+  return finish(out, options);
+}
+
+void detail::throw_ragged_rows(size_t first, size_t other) {
+  fail("tensor: rows have {} and {} values; they must be equally long", first, other);
+}
+
+Tensor empty(const Shape& shape, const TensorOptions& options) {
+  return finish(allocate("empty", shape, options), options);
+}
+
+Tensor full(const Shape& shape, Scalar value, const TensorOptions& options) {
+  const Array out = allocate("full", shape, options, value.dtype() == DType::f64 ? DType::f32 : value.dtype());
+  fill(out, value);
+  return finish(out, options);
+}
+
+Tensor zeros(const Shape& shape, const TensorOptions& options) {
+  check_shape("zeros", shape, options.dtype.value_or(DType::f32));
+  return full(shape, 0.0, options);
+}
+
+Tensor ones(const Shape& shape, const TensorOptions& options) {
+  check_shape("ones", shape, options.dtype.value_or(DType::f32));
+  return full(shape, 1.0, options);
+}
+
+Tensor eye(int64_t size, const TensorOptions& options) {
+  const Array out = allocate("eye", {size, size}, options);
+  fill(out, 0);
+  fill(out.as_strided({size}, {size + 1}, 0), 1);
+  return finish(out, options);
+}
+
+Tensor arange(Scalar end, const TensorOptions& options) { return arange(0, end, 1, options); }
+Tensor arange(Scalar start, Scalar end, const TensorOptions& options) { return arange(start, end, 1, options); }
+
+Tensor arange(Scalar start, Scalar end, Scalar step, const TensorOptions& options) {
+  const bool integral = start.dtype() != DType::f64 && end.dtype() != DType::f64 && step.dtype() != DType::f64;
+  const Array out =
+      allocate("arange", {range_length(start, end, step, integral)}, options, integral ? DType::i64 : DType::f32);
+  if (out.numel() > 0) launch(op::Arange{start, step}, {}, {out});
+  return finish(out, options);
+}
+
+Tensor empty_like(const Tensor& other) { return empty(impl_of(other, "empty_like").value.shape(), other.options()); }
+Tensor zeros_like(const Tensor& other) { return zeros(impl_of(other, "zeros_like").value.shape(), other.options()); }
+Tensor ones_like(const Tensor& other) { return ones(impl_of(other, "ones_like").value.shape(), other.options()); }
+
+Tensor full_like(const Tensor& other, Scalar value) {
+  return full(impl_of(other, "full_like").value.shape(), value, other.options());
+}
+
+Tensor rand(const Shape& shape, const TensorOptions& options, Generator& generator) {
+  return drawn(allocate_floating("rand", shape, options), {.distribution = Distribution::uniform}, options, generator);
+}
+
+Tensor randn(const Shape& shape, const TensorOptions& options, Generator& generator) {
+  return drawn(allocate_floating("randn", shape, options), {.distribution = Distribution::normal}, options, generator);
+}
+
+Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options, Generator& generator) {
+  if (low >= high) fail("randint: [{}, {}) is empty; low must be below high", low, high);
+  require_holds("randint", options.dtype.value_or(DType::i64), low, high - 1);
+  return drawn(allocate("randint", shape, options, DType::i64),
+               {.distribution = Distribution::integers, .low = low, .high = high}, options, generator);
+}
+
+Tensor randperm(int64_t count, const TensorOptions& options, Generator& generator) {
+  const DType dtype = options.dtype.value_or(DType::i64);
+  check_shape("randperm", {count}, dtype);
+  if (count > 0) require_holds("randperm", dtype, 0, count - 1);
+  const Tensor order = randint(0, INT64_MAX, {count}, {.device = options.device}, generator).topk(count).indices;
+  return finish(cast(array_of(order), dtype), options);
+}
+
+Tensor rand_per_sample(const Shape& shape, const TensorOptions& options) {
+  return drawn_per_sample("rand_per_sample", Distribution::uniform, shape, options);
+}
+
+Tensor randn_per_sample(const Shape& shape, const TensorOptions& options) {
+  return drawn_per_sample("randn_per_sample", Distribution::normal, shape, options);
+}
+
+}  // namespace tessera

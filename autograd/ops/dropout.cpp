@@ -1,0 +1,32 @@
+#include "autograd/ops/dropout.h"
+
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool whole_samples) {
+  const Array& input = floating_array(op, x);
+  require_probability(op, "p", p);
+  if (!training || p == 0) return x;
+
+  Shape shape = input.shape();
+  for (int dim = 1; whole_samples && dim < shape.size(); ++dim) shape[dim] = 1;
+  const Array kept = Array::empty(shape, DType::boolean, input.device());
+  fill_per_sample(kept, {.distribution = op::Random::Distribution::bernoulli, .high = 1, .probability = 1 - p});
+  const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
+    return map(Fn::mul_ratio, {values, mask, rate});
+  };
+  return record(op, {x}, apply(input, kept), {kept},
+                [apply](Backward& pass) { pass.set(0, apply(pass.grad(), pass.saved(0))); });
+}
+
+}  // namespace
+
+Tensor dropout(const Tensor& x, double p, bool training) { return drop("dropout", x, p, training, false); }
+Tensor drop_path(const Tensor& x, double p, bool training) { return drop("drop_path", x, p, training, true); }
+
+}  // namespace tessera

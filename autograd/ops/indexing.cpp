@@ -1,0 +1,95 @@
+#include "autograd/ops/creation.h"
+#include "autograd/ops/linear.h"
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+/// The part of `source` that `index` covers in the dimensions other than `dim`.
+Array covered(Array source, const Array& index, int dim) {
+  for (int other = 0; other < source.rank(); ++other) {
+    if (other != dim) source = source.narrow(other, 0, index.size(other));
+  }
+  return source;
+}
+
+/// `subject` is a literal "op: index". Along `dim`, the slice `frozen` gets no gradient.
+Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int dim, const Array& index,
+                std::optional<int64_t> frozen = {}) {
+  const Array& source = array_of(x);
+  Array out = Array::empty(index.shape(), source.dtype(), source.device());
+  if (out.numel() > 0) {
+    if (source.size(dim) == 0) fail("{}: dimension {} of shape {} has nothing to pick", op, dim, source.shape());
+    launch(op::Gather{dim, subject}, {covered(source, index, dim), index}, {out});
+  }
+  return record(op, {x}, std::move(out), {index}, [dim, subject, frozen, shape = source.shape()](Backward& pass) {
+    const Array& grad = pass.grad();
+    const Array picked = pass.saved(0);
+    const auto own = frozen ? std::nullopt : pass.destination(0);
+    Array sums = own ? own->grad : Array::empty(shape, compute_type(grad.dtype()), grad.device());
+    if (!own || !own->accumulate) fill(sums, 0);
+    if (grad.numel() > 0) launch(op::ScatterAdd{dim, subject}, {grad, picked}, {covered(sums, picked, dim)});
+    if (frozen) fill(sums.select(dim, *frozen), 0);
+    if (!own) pass.set(0, std::move(sums));
+  });
+}
+
+/// A list of indices as a Gather index that picks whole slices.
+Array slice_index(const Array& list, const Shape& source, int dim) {
+  const Array flat = reshape(list, {list.numel()});
+  return flat.as_strided(with_size(source, dim, flat.numel()),
+                         with_size(filled_shape(source.size(), 0), dim, flat.stride(0)), flat.offset());
+}
+
+}  // namespace
+
+Tensor Tensor::gather(int64_t dim, const Tensor& index) const {
+  const Array positions = index_array("gather", index);
+  const int axis = wrap_dim("gather", dim, array_of(*this, "gather").shape());
+  require_same_device("gather", {*this, index});
+  if (this->dim() == 0 || index.dim() == 0)
+    return at_least_1d(*this).gather(0, at_least_1d(index)).reshape(index.shape());
+  bool fits = positions.rank() == this->dim();
+  for (int other = 0; fits && other < positions.rank(); ++other)
+    fits = other == axis || positions.size(other) <= size(other);
+  if (!fits) {
+    fail("gather: index {} does not fit input {}; it needs as many dimensions, and no larger ones outside dimension {}",
+         index.shape(), shape(), dim);
+  }
+  return gathered("gather", "gather: index", *this, axis, positions);
+}
+
+Tensor Tensor::index_select(int64_t dim, const Tensor& index) const {
+  const Array list = index_array("index_select", index);
+  const int axis = existing_dim("index_select", dim, *this);
+  require_same_device("index_select", {*this, index});
+  if (list.rank() > 1) fail("index_select: the index has shape {}; it must have one dimension", list.shape());
+  return gathered("index_select", "index_select: index", *this, axis, slice_index(list, shape(), axis));
+}
+
+Tensor Tensor::flip(const Dims& dims) const {
+  const unsigned mask = dim_mask("flip", dims, array_of(*this, "flip").shape());
+  Tensor flipped = *this;
+  for (int axis = 0; axis < dim(); ++axis) {
+    if (has_dim(mask, axis)) flipped = flipped.index_select(axis, arange(size(axis) - 1, -1, -1, {.device = device()}));
+  }
+  return flipped.is_same(*this) ? clone() : flipped;
+}
+
+Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int64_t> padding_idx) {
+  const Array list = index_array("embedding", indices);
+  const Array& table = floating_array("embedding", weight);
+  require_same_device("embedding", {indices, weight});
+  if (table.rank() != 2) fail("embedding: the weight has shape {}; it must be [count, width]", table.shape());
+  if (padding_idx && (*padding_idx < -table.size(0) || *padding_idx >= table.size(0))) {
+    fail("embedding: padding_idx {} is out of range for weight {}", *padding_idx, table.shape());
+  }
+  if (padding_idx && *padding_idx < 0) *padding_idx += table.size(0);
+  return gathered("embedding", "embedding: index", weight, 0, slice_index(list, table.shape(), 0), padding_idx)
+      .view(with_inserted(list.shape(), list.rank(), table.size(1)));
+}
+
+}  // namespace tessera

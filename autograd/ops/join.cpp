@@ -1,0 +1,104 @@
+#include "autograd/ops/join.h"
+
+#include <algorithm>
+
+#include "autograd/ops/creation.h"
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+Tensor concatenate(std::string_view op, const std::vector<Tensor>& tensors, int64_t dim) {
+  const int axis = existing_dim(op, dim, tensors[0]);
+  const Shape others = with_size(tensors[0].shape(), axis, 0);
+  std::vector<int64_t> starts{0};
+  DType dtype = DType::boolean;
+  Array largest = array_of(tensors[0]);
+  for (const Tensor& tensor : tensors) {
+    const Array& part = array_of(tensor, op);
+    require_same_device(op, {tensors[0], tensor});
+    if (part.rank() != others.size() || with_size(part.shape(), axis, 0) != others) {
+      fail("{}: shapes {} and {} (tensor {}) may differ only in dimension {}", op, tensors[0].shape(), part.shape(),
+           starts.size() - 1, dim);
+    }
+    starts.push_back(starts.back() + part.size(axis));
+    dtype = promote_types(dtype, part.dtype());
+    if (part.numel() > largest.numel()) largest = part;
+  }
+
+  const Shape shape = with_size(others, axis, starts.back());
+  const bool images = largest.is_channels_last() && !largest.is_contiguous();
+  Array out = images ? Array::empty_channels_last(shape, dtype, largest.device())
+                     : Array::empty(shape, dtype, largest.device());
+  const auto part_of = [axis, starts](const Array& whole, size_t index) {
+    return whole.narrow(axis, starts[index], starts[index + 1] - starts[index]);
+  };
+  for (size_t index = 0; index < tensors.size(); ++index) copy_into(part_of(out, index), array_of(tensors[index]));
+  return record(op, tensors, std::move(out), {}, [part_of, count = tensors.size()](Backward& pass) {
+    for (size_t index = 0; index < count; ++index) pass.set(index, part_of(pass.grad(), index));
+  });
+}
+
+Tensor pad_dimension(const Tensor& x, int dim, int64_t before, int64_t after, const PadOptions& options) {
+  const int64_t size = x.size(dim);
+  if (before < -size || after < -size || size + std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0) < 0) {
+    fail("pad: amounts {} and {} cut more than dimension {} of shape {} has", before, after, dim, x.shape());
+  }
+  if (options.mode == PadMode::constant) {
+    const int64_t start = std::max<int64_t>(-before, 0);
+    const Tensor kept = x.narrow(dim, start, size - start - std::max<int64_t>(-after, 0));
+    const auto border = [&](int64_t amount) {
+      return full({}, options.value, x.options()).expand(with_size(x.shape(), dim, std::max<int64_t>(amount, 0)));
+    };
+    return concatenate("pad", {border(before), kept, border(after)}, dim);
+  }
+
+  if (size == 0 || (options.mode == PadMode::reflect && std::max(before, after) >= size)) {
+    fail("pad: dimension {} of shape {} is too short to give {} and {} elements of padding", dim, x.shape(), before,
+         after);
+  }
+  const Tensor positions = arange(-before, size + after, {.device = x.device()});
+  return x.index_select(dim, options.mode == PadMode::reflect ? (size - 1) - abs((size - 1) - abs(positions))
+                                                              : clamp(positions, 0, size - 1));
+}
+
+}  // namespace
+
+Tensor cat(const std::vector<Tensor>& tensors, int64_t dim) {
+  if (tensors.empty()) fail("cat: the list of tensors is empty");
+  return concatenate("cat", tensors, dim);
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, int64_t dim) {
+  if (tensors.empty()) fail("stack: the list of tensors is empty");
+  const Shape& shape = array_of(tensors[0], "stack").shape();
+  const int axis = wrap_new_dim("stack", dim, shape);
+  std::vector<Tensor> slices;
+  for (const Tensor& tensor : tensors) {
+    if (array_of(tensor, "stack").shape() != shape) {
+      fail("stack: shapes {} and {} (tensor {}) must be equal", shape, tensor.shape(), slices.size());
+    }
+    slices.push_back(tensor.unsqueeze(axis));
+  }
+  return concatenate("stack", slices, axis);
+}
+
+Tensor pad(const Tensor& x, const std::vector<int64_t>& padding, const PadOptions& options) {
+  const int rank = array_of(x, "pad").rank();
+  if (padding.size() % 2 != 0 || padding.size() > 2 * static_cast<size_t>(rank)) {
+    fail("pad: {} amounts do not fit shape {}; give a pair for each of the last dimensions", padding.size(), x.shape());
+  }
+  Tensor padded = x;
+  for (size_t pair = 0; pair < padding.size() / 2; ++pair) {
+    const int64_t before = padding[2 * pair];
+    const int64_t after = padding[2 * pair + 1];
+    if (before != 0 || after != 0)
+      padded = pad_dimension(padded, rank - 1 - static_cast<int>(pair), before, after, options);
+  }
+  return padded.is_same(x) ? x.clone() : padded;
+}
+
+}  // namespace tessera

@@ -1,0 +1,139 @@
+#include "autograd/ops/loss.h"
+
+#include <cmath>
+
+#include "autograd/ops/normalization.h"
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+using Rule = op::CrossEntropyRule;
+
+Tensor reduced(const Tensor& losses, Reduction reduction) {
+  if (reduction == Reduction::none) return losses;
+  return reduction == Reduction::mean ? losses.mean() : losses.sum();
+}
+
+/// Checks the arguments of an elementwise loss, and gives the type to compute it in.
+DType loss_type(std::string_view op, const Tensor& input, const Tensor& target) {
+  const DType dtype = promote_types(floating_array(op, input).dtype(), floating_array(op, target).dtype());
+  require_same_device(op, {input, target});
+  if (input.shape() != target.shape()) {
+    fail("{}: input {} and target {} must have one shape; reshape or expand one of them", op, input.shape(),
+         target.shape());
+  }
+  return compute_type(dtype);
+}
+
+Rule::Reduction rule_for(Reduction reduction) {
+  if (reduction == Reduction::none) return Rule::Reduction::none;
+  return reduction == Reduction::mean ? Rule::Reduction::mean : Rule::Reduction::sum;
+}
+
+Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
+                           const CrossEntropyOptions& options) {
+  const Array& input = array_of(logits);
+  if (target.dtype() == DType::boolean || target.shape() != with_erased(input.shape(), class_dim)) {
+    fail("cross_entropy: {} targets of shape {} do not fit logits {}; classes must be integers of shape {}",
+         target.dtype(), target.shape(), input.shape(), with_erased(input.shape(), class_dim));
+  }
+  Shape order;
+  for (int dim = 0; dim < input.rank(); ++dim) {
+    if (dim != class_dim) order.push_back(dim);
+  }
+  order.push_back(class_dim);
+  const Tensor by_row =
+      class_dim == input.rank() - 1 ? logits : logits.permute(std::vector<int64_t>(order.begin(), order.end()));
+
+  const int64_t count = target.numel();
+  const DType wide = compute_type(input.dtype());
+  const Array rows = reshape(contiguous(array_of(by_row)), {count, input.size(class_dim)});
+  const Array labels = reshape(contiguous(array_of(target), DType::i64), {count});
+  const bool per_row = options.reduction == Reduction::none;
+  const Array loss = Array::empty(per_row ? Shape{count} : Shape{}, wide, input.device());
+  const Array logsumexp = Array::empty({count}, wide, input.device());
+  const Array counted = Array::empty({}, wide, input.device());
+  const Rule rule{rule_for(options.reduction), options.ignore_index, options.label_smoothing};
+  if (count > 0) {
+    launch(op::CrossEntropy{rule}, {rows, labels}, {loss, logsumexp, counted});
+  } else {
+    fill(loss, options.reduction == Reduction::mean ? std::nan("") : 0.0);
+  }
+
+  return record(
+      "cross_entropy", {by_row}, per_row ? reshape(loss, target.shape()) : loss, {rows, labels, logsumexp, counted},
+      [rule, loss_shape = loss.shape(), shape = by_row.shape()](Backward& pass) {
+        const Array scores = pass.saved(0);
+        const Array grad = Array::empty(scores.shape(), scores.dtype(), scores.device());
+        if (grad.numel() > 0) {
+          launch(op::CrossEntropyGrad{rule},
+                 {reshape(contiguous(pass.grad()), loss_shape), scores, pass.saved(1), pass.saved(2), pass.saved(3)},
+                 {grad});
+        }
+        pass.set(0, reshape(grad, shape));
+      });
+}
+
+Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
+                          const CrossEntropyOptions& options) {
+  if (target.shape() != logits.shape()) {
+    fail(
+        "cross_entropy: {} targets of shape {} do not fit logits {}; probabilities must have the logits' shape, and "
+        "classes must be integers",
+        target.dtype(), target.shape(), logits.shape());
+  }
+  const DType dtype = loss_type("cross_entropy", logits, target);
+  Tensor weights = target.to(dtype);
+  if (const double smoothing = options.label_smoothing; smoothing > 0) {
+    weights = weights * (1 - smoothing) + smoothing / static_cast<double>(logits.size(class_dim));
+  }
+  return reduced(-(weights * log_softmax(logits.to(dtype), class_dim)).sum(class_dim), options.reduction);
+}
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options) {
+  const Array& input = floating_array("cross_entropy", logits);
+  const DType target_type = array_of(target, "cross_entropy").dtype();
+  require_same_device("cross_entropy", {logits, target});
+  require_probability("cross_entropy", "label_smoothing", options.label_smoothing);
+  const int class_dim = input.rank() > 1 ? 1 : 0;
+  if (input.rank() == 0 || input.size(class_dim) == 0) {
+    fail("cross_entropy: the logits have shape {}; they must be [N, C, ...] or [C], with C above 0", input.shape());
+  }
+  return is_floating_point(target_type) ? soft_cross_entropy(logits, target, class_dim, options)
+                                        : class_cross_entropy(logits, target, class_dim, options);
+}
+
+Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& options) {
+  const DType dtype = loss_type("mse_loss", input, target);
+  const Array& a = array_of(input);
+  const Array& b = array_of(target);
+  const Tensor losses =
+      record("mse_loss", {input, target}, map(Fn::squared_difference, {a, b}, dtype), {a, b}, [](Backward& pass) {
+        for (const size_t side : {0U, 1U}) {
+          if (!pass.needs(side)) continue;
+          pass.set(side, map(Fn::scaled_difference, {pass.grad(), pass.saved(side), pass.saved(1 - side), 2}));
+        }
+      });
+  return reduced(losses, options.reduction);
+}
+
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target, const LossOptions& options) {
+  constexpr std::string_view op = "binary_cross_entropy_with_logits";
+  const DType dtype = loss_type(op, logits, target);
+  const Array& a = array_of(logits);
+  const Array& b = array_of(target);
+  const Tensor losses =
+      record(op, {logits, target}, map(Fn::bce_with_logits, {a, b}, dtype), {a, b}, [](Backward& pass) {
+        if (pass.needs(0)) pass.set(0, map(Fn::bce_with_logits_grad, {pass.grad(), pass.saved(0), pass.saved(1)}));
+        if (pass.needs(1)) pass.set(1, map(Fn::scaled_difference, {pass.grad(), 0, pass.saved(0), 1}));
+      });
+  return reduced(losses, options.reduction);
+}
+
+}  // namespace tessera

@@ -1,0 +1,179 @@
+#include "autograd/ops/normalization.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, op::Softmax how) {
+  const Array& input = floating_array(op, x);
+  const int axis = wrap_dim(op, dim, input.shape());
+  if (input.rank() == 0) return softmax_along(op, x.unsqueeze(0), 0, how).squeeze(0);
+  const Array rows = rows_along(input, axis);
+  const Array out = Array::empty(rows.shape(), wide_under_autocast(input.dtype()), input.device());
+  if (out.numel() > 0) launch(how, {rows}, {out});
+  return record(op, {x}, from_rows(out, input.shape(), axis), {out}, [axis, how](Backward& pass) {
+    const Array result = pass.saved(0);
+    const Array grad = Array::empty(result.shape(), result.dtype(), result.device());
+    if (grad.numel() > 0) launch(op::SoftmaxGrad{how.log}, {rows_along(pass.grad(), axis), result}, {grad});
+    pass.set(0, from_rows(grad, pass.grad().shape(), axis));
+  });
+}
+
+/// An optional weight or statistic, flat and in the type that `x` is normalised in.
+Array per_feature(std::string_view op, std::string_view name, const Tensor& values, const Shape& shape,
+                  const Tensor& x) {
+  if (!values.defined()) return {};
+  require_same_device(op, {x, values});
+  const Array& array = floating_array(op, values);
+  if (array.shape() != shape)
+    fail("{}: {} {} does not fit input {}; it must be {}", op, name, array.shape(), x.shape(), shape);
+  if ((array.dtype() == DType::f64) != (x.dtype() == DType::f64)) {
+    fail("{}: the input is {} and its {} is {}; convert them to one dtype with to()", op, x.dtype(), name,
+         array.dtype());
+  }
+  return reshape(contiguous(array, compute_type(x.dtype())), {shape.numel()});
+}
+
+/// For a kernel to fill, or zeros when there is no input for it to run on.
+Array feature_sums(int64_t count, const Array& input) {
+  Array sums = Array::empty({count}, compute_type(input.dtype()), input.device());
+  if (input.numel() == 0) fill(sums, 0);
+  return sums;
+}
+
+/// [N, C, ...] as channels-last [N, C, H, W].
+Array as_images(const Array& x) {
+  if (x.rank() == 4) return channels_last(x);
+  return channels_last(reshape(x, {x.size(0), x.size(1), Shape(x.shape().begin() + 2, x.shape().end()).numel(), 1}));
+}
+
+void batch_norm_backward(Backward& pass) {
+  const Array images = pass.saved(0);
+  const Array grad = Array::empty_channels_last(images.shape(), images.dtype(), images.device());
+  Array weight_grad = feature_sums(images.size(1), images);
+  Array bias_grad = feature_sums(images.size(1), images);
+  if (images.numel() > 0) {
+    launch(op::BatchNormGrad{}, {as_images(pass.grad()), images, pass.saved(1), pass.saved(2), pass.saved(3)},
+           {grad, weight_grad, bias_grad});
+  }
+  pass.set(0, reshape(grad, pass.grad().shape()));
+  pass.set(1, std::move(weight_grad));
+  pass.set(2, std::move(bias_grad));
+}
+
+/// With fixed statistics the operation is affine in each channel.
+void frozen_batch_norm_backward(Backward& pass) {
+  const Array grad = as_images(pass.grad());
+  const int64_t channels = grad.size(1);
+  const Shape column{channels, 1, 1};
+  const DType wide = compute_type(grad.dtype());
+  const Array weight = reshape(pass.saved(1), column);
+  const Array rstd = reshape(pass.saved(3), column);
+  if (pass.needs(0)) {
+    const Array gain = weight.defined() ? map(Fn::mul, {weight, rstd}) : rstd;
+    pass.set(0, reshape(map(Fn::mul, {grad, gain}, grad.dtype()), pass.grad().shape()));
+  }
+  if (pass.needs(1)) {
+    const Array terms = map(Fn::scaled_difference, {grad, pass.saved(0), reshape(pass.saved(2), column), rstd});
+    pass.set(1, reshape(sum_to(terms, column, wide), {channels}));
+  }
+  if (pass.needs(2)) pass.set(2, reshape(sum_to(grad, column, wide), {channels}));
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& x, int64_t dim) { return softmax_along("softmax", x, dim, {}); }
+Tensor log_softmax(const Tensor& x, int64_t dim) { return softmax_along("log_softmax", x, dim, {.log = true}); }
+
+Tensor detail::masked_softmax(const Tensor& scores) {
+  return softmax_along("softmax", scores, -1, {.zero_masked_rows = true});
+}
+
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
+                  double eps) {
+  const Array& input = floating_array("layer_norm", x);
+  const Shape& shape = input.shape();
+  const int outer = shape.size() - normalized_shape.size();
+  if (normalized_shape.empty() || outer < 0 || Shape(shape.begin() + outer, shape.end()) != normalized_shape) {
+    fail("layer_norm: input {} does not end in the normalized shape {}", shape, normalized_shape);
+  }
+  const Array gain = per_feature("layer_norm", "weight", weight, normalized_shape, x);
+  const Array shift = per_feature("layer_norm", "bias", bias, normalized_shape, x);
+  const Array rows =
+      reshape(contiguous(input), {Shape(shape.begin(), shape.begin() + outer).numel(), normalized_shape.numel()});
+  const Array out = Array::empty(rows.shape(), rows.dtype(), rows.device());
+  const Array mean = feature_sums(rows.size(0), rows);
+  const Array rstd = feature_sums(rows.size(0), rows);
+  if (rows.numel() > 0) launch(op::LayerNorm{eps}, {rows, gain, shift}, {out, mean, rstd});
+
+  return record("layer_norm", {x, weight, bias}, reshape(out, shape), {rows, gain, mean, rstd},
+                [normalized_shape](Backward& pass) {
+                  const Array values = pass.saved(0);
+                  const Array grad = Array::empty(values.shape(), values.dtype(), values.device());
+                  const Array weight_grad = pass.needs(1) ? feature_sums(values.size(1), values) : Array();
+                  const Array bias_grad = pass.needs(2) ? feature_sums(values.size(1), values) : Array();
+                  if (values.numel() > 0) {
+                    launch(op::LayerNormGrad{},
+                           {reshape(contiguous(pass.grad()), values.shape()), values, pass.saved(1), pass.saved(2),
+                            pass.saved(3)},
+                           {grad, weight_grad, bias_grad});
+                  }
+                  pass.set(0, reshape(grad, pass.grad().shape()));
+                  pass.set(1, reshape(weight_grad, normalized_shape));
+                  pass.set(2, reshape(bias_grad, normalized_shape));
+                });
+}
+
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
+                  const Tensor& bias, bool training, double momentum, double eps) {
+  constexpr std::string_view op = "batch_norm";
+  const Array& input = floating_array(op, x);
+  if (input.rank() < 2) fail("batch_norm: the input has shape {}; it must be [N, C, ...]", input.shape());
+  const int64_t channels = input.size(1);
+  const Array gain = per_feature(op, "weight", weight, {channels}, x);
+  const Array shift = per_feature(op, "bias", bias, {channels}, x);
+  const Array moving_mean = per_feature(op, "running_mean", running_mean, {channels}, x);
+  const Array moving_var = per_feature(op, "running_var", running_var, {channels}, x);
+  if (moving_mean.defined() != moving_var.defined() || (!training && !moving_mean.defined())) {
+    fail("batch_norm: give both running_mean and running_var; only training can do with neither");
+  }
+  if (training && channels > 0 && input.numel() == channels) {
+    fail("batch_norm: input {} has one value per channel; training needs more, so use a larger batch or eval()",
+         input.shape());
+  }
+
+  const Array images = as_images(input);
+  const Array out = Array::empty_channels_last(images.shape(), images.dtype(), images.device());
+  const op::BatchNorm how{training, momentum, eps};
+  const std::vector<Tensor> inputs{x, weight, bias};
+  if (!training) {
+    if (out.numel() > 0) launch(how, {images, gain, shift, moving_mean, moving_var}, {out, {}, {}, {}, {}});
+    // Copies, as a training call may move the statistics before backward.
+    const bool recorded = std::any_of(inputs.begin(), inputs.end(), tracks);
+    return record(op, inputs, reshape(out, input.shape()),
+                  {keep_if(tracks(weight), images), gain, recorded ? clone(moving_mean) : Array(),
+                   recorded ? map(Fn::rsqrt, {map(Fn::add, {moving_var, eps})}) : Array()},
+                  frozen_batch_norm_backward);
+  }
+
+  const Array mean = feature_sums(channels, images);
+  const Array rstd = feature_sums(channels, images);
+  if (out.numel() > 0) {
+    note_edit(TensorAccess::pointer(running_mean));
+    note_edit(TensorAccess::pointer(running_var));
+    launch(how, {images, gain, shift, moving_mean, moving_var}, {out, mean, rstd, moving_mean, moving_var});
+    for (const auto& [tensor, moved] : {std::pair(running_mean, moving_mean), std::pair(running_var, moving_var)}) {
+      if (moved.defined() && moved.storage() != array_of(tensor).storage()) copy_into(array_of(tensor), moved);
+    }
+  }
+  return record(op, inputs, reshape(out, input.shape()), {images, gain, mean, rstd}, batch_norm_backward);
+}
+
+}  // namespace tessera

@@ -1,0 +1,86 @@
+#include "autograd/ops/support.h"
+
+namespace tessera {
+
+using namespace detail;
+
+namespace {
+
+enum class From : uint8_t { input, output };
+
+/// `slope` is a function of the gradient and of the operation's input or output.
+Tensor unary(Fn fn, const Tensor& x, DType dtype, Fn slope, From from) {
+  const Array& input = array_of(x);
+  const Array out = map(fn, {input}, dtype, dtype);
+  return record(info(fn).name, {x}, out, {from == From::input ? input : out},
+                [slope](Backward& pass) { pass.set(0, map(slope, {pass.grad(), pass.saved(0)})); });
+}
+
+DType real_type(std::string_view op, const Tensor& x) {
+  const DType dtype = array_of(x, op).dtype();
+  return is_floating_point(dtype) ? dtype : DType::f32;
+}
+
+DType numeric_type(std::string_view op, const Tensor& x) {
+  const DType dtype = array_of(x, op).dtype();
+  if (dtype == DType::boolean) fail("{}: the tensor is bool; use the logical functions, or convert it with to()", op);
+  return dtype;
+}
+
+Tensor real(Fn fn, const Tensor& x, Fn slope, From from) {
+  return unary(fn, x, real_type(info(fn).name, x), slope, from);
+}
+
+/// For functions whose results or slopes can leave the range of 16 bits.
+Tensor wide(Fn fn, const Tensor& x, Fn slope, From from) {
+  return unary(fn, x, wide_under_autocast(real_type(info(fn).name, x)), slope, from);
+}
+
+/// For functions that are flat wherever they have a slope.
+Tensor stepwise(std::string_view op, Fn fn, const Tensor& x) {
+  const bool applies = is_floating_point(numeric_type(op, x)) || info(fn).domain == Domain::any;
+  return record(op, {x}, map(applies ? fn : Fn::copy, {array_of(x)}), {}, [](Backward& pass) {
+    pass.set(0, full_array(pass.grad().shape(), 0, pass.grad().dtype(), pass.grad().device()));
+  });
+}
+
+}  // namespace
+
+Tensor operator-(const Tensor& x) {
+  numeric_type("neg", x);
+  return record("neg", {x}, map(Fn::neg, {array_of(x)}), {},
+                [](Backward& pass) { pass.set(0, map(Fn::neg, {pass.grad()})); });
+}
+
+Tensor abs(const Tensor& x) { return unary(Fn::abs, x, numeric_type("abs", x), Fn::abs_grad, From::input); }
+Tensor relu(const Tensor& x) { return unary(Fn::relu, x, numeric_type("relu", x), Fn::relu_grad, From::output); }
+Tensor sign(const Tensor& x) { return stepwise("sign", Fn::sign, x); }
+Tensor floor(const Tensor& x) { return stepwise("floor", Fn::floor, x); }
+Tensor ceil(const Tensor& x) { return stepwise("ceil", Fn::ceil, x); }
+Tensor round(const Tensor& x) { return stepwise("round", Fn::round, x); }
+
+Tensor square(const Tensor& x) {
+  impl_of(x, "square");
+  return pow(x, 2);
+}
+
+Tensor reciprocal(const Tensor& x) { return 1 / x.to(wide_under_autocast(real_type("reciprocal", x))); }
+Tensor sqrt(const Tensor& x) { return real(Fn::sqrt, x, Fn::sqrt_grad, From::output); }
+Tensor rsqrt(const Tensor& x) { return wide(Fn::rsqrt, x, Fn::rsqrt_grad, From::output); }
+Tensor exp(const Tensor& x) { return wide(Fn::exp, x, Fn::mul, From::output); }
+Tensor expm1(const Tensor& x) { return wide(Fn::expm1, x, Fn::expm1_grad, From::output); }
+Tensor log(const Tensor& x) { return wide(Fn::log, x, Fn::div, From::input); }
+Tensor log1p(const Tensor& x) { return wide(Fn::log1p, x, Fn::log1p_grad, From::input); }
+Tensor sin(const Tensor& x) { return real(Fn::sin, x, Fn::sin_grad, From::input); }
+Tensor cos(const Tensor& x) { return real(Fn::cos, x, Fn::cos_grad, From::input); }
+Tensor tanh(const Tensor& x) { return real(Fn::tanh, x, Fn::tanh_grad, From::output); }
+Tensor erf(const Tensor& x) { return real(Fn::erf, x, Fn::erf_grad, From::input); }
+Tensor sigmoid(const Tensor& x) { return real(Fn::sigmoid, x, Fn::sigmoid_grad, From::output); }
+Tensor silu(const Tensor& x) { return real(Fn::silu, x, Fn::silu_grad, From::input); }
+
+Tensor gelu(const Tensor& x, GeluForm form) {
+  return form == GeluForm::tanh ? real(Fn::gelu_tanh, x, Fn::gelu_tanh_grad, From::input)
+                                : real(Fn::gelu, x, Fn::gelu_grad, From::input);
+}
+
+}  // namespace tessera

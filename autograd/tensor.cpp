@@ -1,0 +1,158 @@
+#include "autograd/tensor.h"
+
+#include "autograd/engine.h"
+#include "autograd/leaf.h"
+#include "autograd/record.h"
+#include "autograd/view_history.h"
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "core/geometry.h"
+
+namespace tessera {
+namespace detail {
+
+TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
+  if (!tensor.defined()) fail("{}: the tensor is undefined", op);
+  return *TensorAccess::pointer(tensor);
+}
+
+const Array& array_of(const Tensor& tensor, std::string_view op) {
+  TensorImpl& impl = impl_of(tensor, op);
+  if (impl.unfilled) fill_now(impl);
+  return impl.value;
+}
+
+Array array_or_none(const Tensor& tensor) { return tensor.defined() ? array_of(tensor) : Array(); }
+
+Tensor wrap(Array value) {
+  if (!value.defined()) return {};
+  auto impl = std::make_shared<TensorImpl>();
+  impl->value = std::move(value);
+  return TensorAccess::handle(std::move(impl));
+}
+
+LeafState& leaf_state(TensorImpl& impl) {
+  if (impl.leaf == nullptr) impl.leaf = std::make_unique<LeafState>();
+  return *impl.leaf;
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+namespace {
+
+Edge edge_for_hook(std::string_view op, const Tensor& tensor) {
+  impl_of(tensor, op);
+  if (!tensor.requires_grad()) fail("{}: this {} tensor does not require gradients", op, tensor.shape());
+  return gradient_edge(tensor);
+}
+
+/// A copy whose gradient the engine converts back.
+Tensor record_copy(std::string_view name, const Tensor& source, Array copy) {
+  return record(name, {source}, std::move(copy), {}, [](Backward& pass) { pass.set(0, pass.grad()); });
+}
+
+}  // namespace
+
+Shape Tensor::shape() const { return impl_of(*this, "shape").value.shape(); }
+Shape Tensor::strides() const { return impl_of(*this, "strides").value.strides(); }
+int64_t Tensor::dim() const { return impl_of(*this, "dim").value.rank(); }
+int64_t Tensor::numel() const { return impl_of(*this, "numel").value.numel(); }
+DType Tensor::dtype() const { return impl_of(*this, "dtype").value.dtype(); }
+Device Tensor::device() const { return impl_of(*this, "device").value.device(); }
+bool Tensor::is_contiguous() const { return impl_of(*this, "is_contiguous").value.is_contiguous(); }
+
+int64_t Tensor::size(int64_t dim) const {
+  const Shape& sizes = impl_of(*this, "size").value.shape();
+  if (sizes.empty()) fail("size: a scalar has no dimension {}", dim);
+  return sizes[wrap_dim("size", dim, sizes)];
+}
+
+void Tensor::read(void* host, DType dtype) const { read_into(host, dtype, array_of(*this, "to_vector")); }
+
+void Tensor::read_item(void* host, DType dtype) const {
+  const Array& value = array_of(*this, "item");
+  if (value.numel() != 1) fail("item: shape {} has {} elements; it must have one", value.shape(), value.numel());
+  read_into(host, dtype, value);
+}
+
+bool Tensor::requires_grad() const { return impl_of(*this, "requires_grad").requires_grad || !is_leaf(); }
+
+bool Tensor::is_leaf() const {
+  const TensorImpl& impl = impl_of(*this, "is_leaf");
+  return (is_stale_view(impl) ? impl.base->history : impl.history).node == nullptr;
+}
+
+Tensor Tensor::requires_grad_(bool requires_grad) const {
+  TensorImpl& impl = impl_of(*this, "requires_grad_");
+  if (!is_leaf()) {
+    if (!requires_grad) fail("requires_grad_: this {} tensor is not a leaf; use detach()", shape());
+    return *this;
+  }
+  if (requires_grad) {
+    if (!is_floating_point(dtype()))
+      fail("requires_grad_: the tensor is {}; only floating ones have gradients", dtype());
+    leaf_state(impl);
+    impl.base.reset();
+  }
+  impl.requires_grad = requires_grad;
+  return *this;
+}
+
+Tensor Tensor::grad() const {
+  const auto& leaf = impl_of(*this, "grad").leaf;
+  return leaf != nullptr && leaf->has_grad ? wrap(leaf->grad) : Tensor();
+}
+
+void Tensor::set_grad(const Tensor& grad) const {
+  TensorImpl& impl = impl_of(*this, "set_grad");
+  if (grad.defined() && (grad.shape() != shape() || !is_floating_point(dtype()))) {
+    fail("set_grad: a {} gradient does not fit a {} {} tensor; it must be floating, of that shape", grad.shape(),
+         shape(), dtype());
+  }
+  const Array values = array_or_none(grad);
+  clear_gradient(leaf_state(impl));
+  if (values.defined()) copy_into(begin_gradient(impl, {}), values);
+}
+
+void Tensor::retain_grad() const {
+  const Edge edge = edge_for_hook("retain_grad", *this);
+  if (!is_leaf()) edge.node->outputs[edge.output].retained_by = impl_;
+}
+
+Tensor Tensor::detach() const { return wrap(array_of(*this, "detach")); }
+
+void Tensor::backward(const Tensor& gradient, bool retain_graph) const {
+  run_backward({*this}, {gradient}, {.retain_graph = retain_graph});
+}
+
+HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
+  const Edge edge = edge_for_hook("register_hook", *this);
+  return (is_leaf() ? impl_->leaf->grad_hooks : edge.node->outputs[edge.output].hooks).add(std::move(hook));
+}
+
+HookHandle Tensor::register_post_accumulate_grad_hook(std::function<void(const Tensor&)> hook) const {
+  constexpr std::string_view op = "register_post_accumulate_grad_hook";
+  edge_for_hook(op, *this);
+  if (!is_leaf()) fail("{}: this {} tensor is not a leaf; use register_hook", op, shape());
+  return impl_->leaf->ready_hooks.add(std::move(hook));
+}
+
+Tensor Tensor::to(DType dtype) const { return to(impl_of(*this, "to").value.device(), dtype); }
+Tensor Tensor::to(Device device) const { return to(device, impl_of(*this, "to").value.dtype()); }
+
+Tensor Tensor::to(Device device, DType dtype) const {
+  const Array& value = array_of(*this, "to");
+  if (value.device() == device && value.dtype() == dtype) return *this;
+  return record_copy("to", *this, cast(to_device(value, device), dtype));
+}
+
+Tensor Tensor::contiguous() const {
+  const Array& value = array_of(*this, "contiguous");
+  return value.is_contiguous() ? *this : record_copy("contiguous", *this, detail::contiguous(value));
+}
+
+Tensor Tensor::clone() const { return record_copy("clone", *this, detail::clone(array_of(*this, "clone"))); }
+
+}  // namespace tessera
