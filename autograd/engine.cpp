@@ -76,8 +76,9 @@ class BackwardPass {
     if (context().detect_anomalies) {
       check_for_anomaly([&] { return "the gradient of " + from.describe(); }, grad, sources);
     }
-    if (options_.scaling != nullptr) options_.scaling->observe(from.scope(), grad);
     const Array scale = scale_of(from);
+    if (options_.scaling != nullptr)
+      options_.scaling->observe(from.scope(), grad, !is_same_scale(scale, scale_of(*edge.node)));
     deliver(edge, std::move(grad), scale);
   }
 
@@ -149,7 +150,7 @@ class BackwardPass {
       grad = sum_to(grad, target.shape, converts ? compute_type(grad.dtype()) : target.dtype);
     }
     grad = to_device(rescale(grad, from_scale, scale, target.dtype), target.device);
-    if (converts && options_.scaling != nullptr) options_.scaling->observe(node.scope(), grad);
+    if (converts && options_.scaling != nullptr) options_.scaling->observe(node.scope(), grad, true);
 
     Pending& pending = pending_.at(&node);
     pending.reached = true;

@@ -13,8 +13,8 @@ class GradientScaling {
 
   /// An f64 scalar that will not change, the same one for equal scopes; undefined for 1. Null is outside any module.
   virtual Array scale_of(const Scope* scope, Device device) = 0;
-  /// Sees each gradient that lives at the scope's scale.
-  virtual void observe(const Scope* scope, const Array& grad) = 0;
+  /// Sees each gradient at the scope's scale. One that `changes_scale` is seen on both sides of its edge.
+  virtual void observe(const Scope* scope, const Array& grad, bool changes_scale) = 0;
 };
 
 struct BackwardOptions {

@@ -1,0 +1,131 @@
+#include "nn/init.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "autograd/leaf.h"
+#include "autograd/ops/creation.h"
+#include "core/require.h"
+
+namespace tessera::nn::init {
+
+using namespace detail;
+
+namespace {
+
+using Distribution = op::Random::Distribution;
+
+TensorImpl& fillable(std::string_view op, const Tensor& tensor) {
+  TensorImpl& impl = impl_of(tensor, op);
+  if (!is_floating_point(tensor.dtype()) || impl.value.is_broadcast()) {
+    fail("{}: the {} tensor is {}; it must be floating, and not expanded", op, tensor.shape(), tensor.dtype());
+  }
+  return impl;
+}
+
+Tensor draw_into(std::string_view op, const Tensor& tensor, op::Random how) {
+  TensorImpl& impl = fillable(op, tensor);
+  how.key = {.seed = default_generator().seed(), .stream = default_generator().advance()};
+  initialize(impl, how);
+  return tensor;
+}
+
+Shape weight_shape(std::string_view op, const Tensor& tensor) {
+  if (fillable(op, tensor).value.rank() < 2) fail("{}: shape {} must have at least two dimensions", op, tensor.shape());
+  return tensor.shape();
+}
+
+double fan(std::string_view op, const Tensor& tensor, FanMode mode) {
+  const Shape shape = weight_shape(op, tensor);
+  const int64_t window = Shape(shape.begin() + 2, shape.end()).numel();
+  return static_cast<double>(std::max<int64_t>(shape[mode == FanMode::fan_in ? 1 : 0] * window, 1));
+}
+
+double xavier_stddev(std::string_view op, const Tensor& tensor, double gain) {
+  return require_non_negative(op, "gain", gain) *
+         std::sqrt(2 / (fan(op, tensor, FanMode::fan_in) + fan(op, tensor, FanMode::fan_out)));
+}
+
+double kaiming_stddev(std::string_view op, const Tensor& tensor, double slope, FanMode mode) {
+  return std::sqrt(2 / (1 + slope * slope) / fan(op, tensor, mode));
+}
+
+Tensor uniform_with_stddev(const Tensor& tensor, double stddev) {
+  const double bound = std::sqrt(3.0) * stddev;
+  return uniform_(tensor, -bound, bound);
+}
+
+/// Gram-Schmidt, which gives the Q of a QR factorisation whose R has a positive diagonal. A second pass removes what
+/// rounding left of the earlier rows.
+void orthonormalize_rows(std::vector<double>& rows, size_t length) {
+  for (double* row = rows.data(); row != rows.data() + rows.size(); row += length) {
+    for (int pass = 0; pass < 2; ++pass) {
+      for (const double* earlier = rows.data(); earlier != row; earlier += length) {
+        const double overlap = std::inner_product(row, row + length, earlier, 0.0);
+        for (size_t index = 0; index < length; ++index) row[index] -= overlap * earlier[index];
+      }
+    }
+    const double norm = std::sqrt(std::inner_product(row, row + length, row, 0.0));
+    for (size_t index = 0; index < length; ++index) row[index] /= norm;
+  }
+}
+
+}  // namespace
+
+Tensor constant_(const Tensor& tensor, double value) {
+  initialize(fillable("constant_", tensor), Scalar(value));
+  return tensor;
+}
+
+Tensor zeros_(const Tensor& tensor) { return constant_(tensor, 0); }
+Tensor ones_(const Tensor& tensor) { return constant_(tensor, 1); }
+
+Tensor uniform_(const Tensor& tensor, double low, double high) {
+  if (!(low <= high && std::isfinite(high - low))) fail("uniform_: [{}, {}) is not a finite range", low, high);
+  return draw_into("uniform_", tensor, {.distribution = Distribution::uniform, .low = low, .high = high});
+}
+
+Tensor normal_(const Tensor& tensor, double mean, double stddev) {
+  require_non_negative("normal_", "stddev", stddev);
+  return draw_into("normal_", tensor, {.distribution = Distribution::normal, .mean = mean, .stddev = stddev});
+}
+
+Tensor trunc_normal_(const Tensor& tensor, double mean, double stddev, double low, double high) {
+  require_positive("trunc_normal_", "stddev", stddev);
+  if (!(low < high)) fail("trunc_normal_: [{}, {}] is empty; low must be below high", low, high);
+  return draw_into(
+      "trunc_normal_", tensor,
+      {.distribution = Distribution::truncated_normal, .low = low, .high = high, .mean = mean, .stddev = stddev});
+}
+
+Tensor xavier_uniform_(const Tensor& tensor, double gain) {
+  return uniform_with_stddev(tensor, xavier_stddev("xavier_uniform_", tensor, gain));
+}
+
+Tensor xavier_normal_(const Tensor& tensor, double gain) {
+  return normal_(tensor, 0, xavier_stddev("xavier_normal_", tensor, gain));
+}
+
+Tensor kaiming_uniform_(const Tensor& tensor, double negative_slope, FanMode mode) {
+  return uniform_with_stddev(tensor, kaiming_stddev("kaiming_uniform_", tensor, negative_slope, mode));
+}
+
+Tensor kaiming_normal_(const Tensor& tensor, double negative_slope, FanMode mode) {
+  return normal_(tensor, 0, kaiming_stddev("kaiming_normal_", tensor, negative_slope, mode));
+}
+
+Tensor orthogonal_(const Tensor& tensor, double gain) {
+  const Shape shape = weight_shape("orthogonal_", tensor);
+  if (shape.numel() == 0) return tensor;
+  const int64_t rows = shape[0];
+  const int64_t columns = shape.numel() / rows;
+  const Shape wide{std::min(rows, columns), std::max(rows, columns)};
+  std::vector<double> values = randn(wide, {.dtype = DType::f64}).to_vector<double>();
+  orthonormalize_rows(values, static_cast<size_t>(wide[1]));
+  for (double& value : values) value *= gain;
+  const Tensor matrix = from_vector(values, wide);
+  load_value(impl_of(tensor), array_of((rows > columns ? matrix.t() : matrix).reshape(shape)));
+  return tensor;
+}
+
+}  // namespace tessera::nn::init

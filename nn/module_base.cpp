@@ -1,0 +1,222 @@
+#include "nn/module_base.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "autograd/leaf.h"
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "core/geometry.h"
+#include "nn/module_state.h"
+
+namespace tessera {
+
+using namespace detail;
+using Role = ModuleState::Role;
+
+namespace {
+
+/// Visits a shared module under each of its names.
+void walk(const nn::ModuleBase& module, const std::string& path, nn::NamedModules& found) {
+  found.emplace_back(path, const_cast<nn::ModuleBase*>(&module));
+  for (const auto& [name, child] : ModuleAccess::state(module).children) walk(*child, join_path(path, name), found);
+}
+
+nn::NamedModules all_modules(const nn::ModuleBase& root) {
+  nn::NamedModules found;
+  walk(root, "", found);
+  return found;
+}
+
+nn::NamedTensors distinct_tensors(const nn::ModuleBase& module, bool recurse, bool parameters) {
+  nn::NamedTensors tensors;
+  std::unordered_set<const TensorImpl*> seen;
+  for (const NamedSlot& found : slots_of(module, recurse)) {
+    if ((found.slot->role == Role::parameter) == parameters && seen.insert(&impl_of(found.slot->tensor)).second) {
+      tensors.emplace_back(found.name, found.slot->tensor);
+    }
+  }
+  return tensors;
+}
+
+std::vector<Tensor> without_names(const nn::NamedTensors& named) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(named.size());
+  for (const auto& entry : named) tensors.push_back(entry.second);
+  return tensors;
+}
+
+bool is_parameter(const Tensor& tensor) {
+  return impl_of(tensor).leaf != nullptr && impl_of(tensor).leaf->is_parameter;
+}
+
+void require_new_name(std::string_view op, const ModuleState& state, const std::string& name) {
+  if (name.empty() || name.find('.') != std::string::npos)
+    fail("{}: the name '{}' must be non-empty, with no dot", op, name);
+  if (std::any_of(state.slots.begin(), state.slots.end(), [&](const auto& slot) { return slot.name == name; }) ||
+      std::any_of(state.children.begin(), state.children.end(),
+                  [&](const auto& child) { return child.first == name; })) {
+    fail("{}: this module already has something named '{}'", op, name);
+  }
+}
+
+/// Gives a new tensor its name and role; one that has them is tied.
+Tensor& add_slot(std::string_view op, ModuleState& state, const std::string& name, Role role, const Tensor& tensor) {
+  require_new_name(op, state, name);
+  if (tensor.defined() && !is_module_state(impl_of(tensor))) {
+    if (role == Role::parameter) tensor.requires_grad_();
+    LeafState& leaf = leaf_state(impl_of(tensor));
+    leaf.is_parameter = role == Role::parameter;
+    leaf.scope = std::make_shared<Scope>(Scope{name, state.scope});
+  }
+  return state.slots.emplace_back(ModuleState::Slot{name, role, tensor}).tensor;
+}
+
+Tensor own_copy(const Tensor& value) {
+  Array copy = Array::empty(value.shape(), value.dtype(), value.device());
+  copy_into(copy, array_of(value));
+  return wrap(std::move(copy));
+}
+
+template <class Named>
+auto find_named(std::string_view op, const Named& entries, const std::string& path) {
+  std::string known;
+  constexpr size_t longest_list = 400;
+  for (const auto& [name, value] : entries) {
+    if (name == path) return value;
+    if (!name.empty() && known.size() < longest_list) known += (known.empty() ? "" : ", ") + name;
+  }
+  fail<InputError>("{}: nothing is named '{}'; the names are {}{}", op, path, known,
+                   known.size() < longest_list ? "" : ", ...");
+}
+
+}  // namespace
+
+std::vector<NamedSlot> detail::slots_of(const nn::ModuleBase& root, bool recurse) {
+  std::vector<NamedSlot> found;
+  for (const auto& [path, module] : all_modules(root)) {
+    for (ModuleState::Slot& slot : ModuleAccess::state(*module).slots) {
+      if (!slot.tensor.defined()) continue;
+      found.push_back({join_path(path, slot.name), module, &slot});
+      if (slot.role == Role::parameter && !is_parameter(slot.tensor)) {
+        fail(
+            "Module: parameter '{}' was assigned a plain tensor; assign another parameter to tie it, or set its values "
+            "with copy_ under a NoGradGuard",
+            found.back().name);
+      }
+    }
+    if (!recurse) break;
+  }
+  return found;
+}
+
+namespace nn {
+
+ModuleBase::ModuleBase() : state_(std::make_unique<ModuleState>()) {}
+ModuleBase::~ModuleBase() = default;
+
+NamedTensors ModuleBase::named_parameters(bool recurse) const { return distinct_tensors(*this, recurse, true); }
+NamedTensors ModuleBase::named_buffers(bool recurse) const { return distinct_tensors(*this, recurse, false); }
+std::vector<Tensor> ModuleBase::parameters(bool recurse) const { return without_names(named_parameters(recurse)); }
+std::vector<Tensor> ModuleBase::buffers(bool recurse) const { return without_names(named_buffers(recurse)); }
+
+NamedModules ModuleBase::named_children() const {
+  NamedModules children;
+  std::unordered_set<const ModuleBase*> seen;
+  for (const auto& [name, child] : state_->children) {
+    if (seen.insert(child.get()).second) children.emplace_back(name, child.get());
+  }
+  return children;
+}
+
+NamedModules ModuleBase::named_modules() const {
+  NamedModules modules;
+  std::unordered_set<const ModuleBase*> seen;
+  for (const auto& entry : all_modules(*this)) {
+    if (seen.insert(entry.second).second) modules.push_back(entry);
+  }
+  return modules;
+}
+
+ModuleBase& ModuleBase::get_submodule(const std::string& path) const {
+  return *find_named("get_submodule", all_modules(*this), path);
+}
+
+Tensor ModuleBase::get_parameter(const std::string& path) const {
+  NamedTensors named;
+  for (const NamedSlot& found : slots_of(*this)) {
+    if (found.slot->role == Role::parameter) named.emplace_back(found.name, found.slot->tensor);
+  }
+  return find_named("get_parameter", named, path);
+}
+
+std::string ModuleBase::path() const { return path_of(state_->scope.get()); }
+
+void ModuleBase::train(bool mode) {
+  state_->training = mode;
+  for (const auto& child : state_->children) child.second->train(mode);
+}
+
+bool ModuleBase::is_training() const { return state_->training; }
+
+void ModuleBase::to(Device device) {
+  for (const NamedSlot& found : slots_of(*this)) {
+    TensorImpl& impl = impl_of(found.slot->tensor);
+    retarget(impl, device, impl.value.dtype(), leaf_state(impl).master.defined());
+  }
+}
+
+void ModuleBase::to(DType dtype, const CastOptions& options) {
+  if (!is_floating_point(dtype)) fail("to: a module cannot be {}; the dtype must be floating", dtype);
+  const bool mixed = options.master_weights && is_16_bit(dtype);
+  for (const NamedSlot& found : slots_of(*this)) {
+    TensorImpl& impl = impl_of(found.slot->tensor);
+    if (!is_floating_point(impl.value.dtype())) continue;
+    const bool stays_wide =
+        mixed && (found.slot->role != Role::parameter || ModuleAccess::needs_full_precision(*found.module));
+    retarget(impl, impl.value.device(), stays_wide ? DType::f32 : dtype, mixed);
+  }
+}
+
+void ModuleBase::requires_grad_(bool requires_grad) {
+  for (const Tensor& weights : parameters()) weights.requires_grad_(requires_grad);
+}
+
+void ModuleBase::zero_grad() {
+  for (const Tensor& weights : parameters()) weights.set_grad({});
+}
+
+Tensor& ModuleBase::parameter(const std::string& name, const Tensor& value) {
+  if (value.defined() && !is_floating_point(value.dtype())) {
+    fail("parameter: '{}' is {}; a parameter must be floating, and a buffer can be anything", name, value.dtype());
+  }
+  return add_slot("parameter", *state_, name, Role::parameter,
+                  !value.defined() || is_parameter(value) ? value : own_copy(value));
+}
+
+Tensor& ModuleBase::parameter(const std::string& name, const Shape& shape) {
+  check_shape("parameter '" + name + "'", shape, DType::f32);
+  const Tensor unfilled = wrap(Array::unallocated(shape, DType::f32, Device::cpu()));
+  leaf_state(impl_of(unfilled)).initializer = Scalar(0);
+  impl_of(unfilled).unfilled = true;
+  return add_slot("parameter", *state_, name, Role::parameter, unfilled);
+}
+
+Tensor& ModuleBase::buffer(const std::string& name, const Tensor& value, bool persistent) {
+  const bool as_given = !value.defined() || (is_module_state(impl_of(value)) && !is_parameter(value));
+  return add_slot("buffer", *state_, name, persistent ? Role::buffer : Role::transient_buffer,
+                  as_given ? value : own_copy(value));
+}
+
+void ModuleBase::add_child(const std::string& name, std::shared_ptr<ModuleBase> child) {
+  require_new_name("add", *state_, name);
+  if (child == nullptr) fail("add: the module for '{}' is null", name);
+  for (const auto& below : all_modules(*child)) {
+    if (below.second == this) fail("add: '{}' contains the module that it is added to", name);
+  }
+  if (Scope& scope = *child->state_->scope; scope.parent == nullptr) scope = {name, state_->scope};
+  state_->children.emplace_back(name, std::move(child));
+}
+
+}  // namespace nn
+}  // namespace tessera

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/scope.h"
+#include "nn/module_base.h"
+
+namespace tessera::detail {
+
+struct ModuleState {
+  enum class Role : uint8_t { parameter, buffer, transient_buffer };
+
+  struct Slot {
+    std::string name;
+    Role role;
+    Tensor tensor;
+  };
+
+  std::shared_ptr<Scope> scope = std::make_shared<Scope>();
+  std::deque<Slot> slots;  ///< A deque, as modules hold references to the tensors.
+  std::vector<std::pair<std::string, std::shared_ptr<nn::ModuleBase>>> children;
+  std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< For graphs, which may outlive the module, to watch.
+  bool training = true;
+  bool recompute = false;
+
+  HookList<nn::ForwardPreHook> forward_pre_hooks;
+  HookList<nn::ForwardHook> forward_hooks;
+  HookList<nn::AroundHook> around_hooks;
+  HookList<nn::BackwardHook> backward_pre_hooks;
+  HookList<nn::BackwardHook> backward_hooks;
+};
+
+struct ModuleAccess {
+  static ModuleState& state(const nn::ModuleBase& module) { return *module.state_; }
+  static std::string extra_repr(const nn::ModuleBase& module) { return module.extra_repr(); }
+  static bool needs_full_precision(const nn::ModuleBase& module) { return module.needs_full_precision(); }
+};
+
+struct NamedSlot {
+  std::string name;
+  const nn::ModuleBase* module;
+  ModuleState::Slot* slot;
+};
+
+/// Every filled slot under every name that reaches it, parents first.
+std::vector<NamedSlot> slots_of(const nn::ModuleBase& root, bool recurse = true);
+
+/// The class's own name, without namespaces.
+std::string class_name(const nn::ModuleBase& module);
+
+}  // namespace tessera::detail

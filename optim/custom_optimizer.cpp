@@ -1,0 +1,53 @@
+#include "optim/custom_optimizer.h"
+
+#include "autograd/modes.h"
+#include "autograd/tensor_impl.h"
+#include "core/array_ops.h"
+#include "optim/optimizer_state.h"
+
+namespace tessera::optim {
+
+using namespace detail;
+
+Tensor ParameterUpdate::state(const std::string& name) {
+  return wrap(slot_->state_like(name, weight.shape(), weight.dtype(), weight.device()));
+}
+
+Tensor ParameterUpdate::scalar_state(const std::string& name) {
+  return wrap(slot_->state_like(name, {}, DType::f64, weight.device()));
+}
+
+void CustomOptimizer::update_group(const GroupUpdate& group) {
+  const DetectAnomalyGuard overflows_are_undone(false);
+  for (const PieceUpdate& piece : group.pieces) {
+    // The host does not know whether this step is skipped, so the update always runs and the device undoes it.
+    const bool may_skip = group.skip.defined();
+    const Array weight_before = may_skip ? clone(piece.weight) : Array();
+    std::map<std::string, Array> state_before;
+    for (const auto& [name, value] : piece.slot->state) {
+      if (may_skip) state_before[name] = clone(to_device(value, piece.weight.device()));
+    }
+
+    ParameterUpdate parameter;
+    parameter.weight = wrap(piece.weight);
+    const DType dtype = piece.grad.dtype();
+    parameter.grad =
+        wrap(piece.multiplier.defined() ? map(Fn::mul, {piece.grad, piece.multiplier}, dtype, dtype) : piece.grad);
+    parameter.lr = wrap(group.lr);
+    parameter.weight_decay = group.weight_decay;
+    parameter.slot_ = piece.slot;
+    update(parameter);
+
+    if (may_skip) {
+      map_into(piece.weight, Fn::where, {group.skip, weight_before, piece.weight});
+      for (auto& [name, value] : piece.slot->state) {
+        value = to_device(value, piece.weight.device());
+        map_into(value, Fn::where,
+                 {group.skip, state_before.contains(name) ? Operand(state_before[name]) : Operand(0), value});
+      }
+    }
+    if (piece.rounded_copy.defined()) copy_into(piece.rounded_copy, piece.weight);
+  }
+}
+
+}  // namespace tessera::optim

@@ -1,0 +1,195 @@
+#include "optim/optimizer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "autograd/leaf.h"
+#include "autograd/modes.h"
+#include "core/array_ops.h"
+#include "core/require.h"
+#include "optim/gradient_norms.h"
+#include "optim/optimizer_state.h"
+
+namespace tessera {
+namespace detail {
+namespace {
+
+struct Correction {
+  MeasuredStep step;
+  Array skip;
+  Array multipliers;  ///< Per parameter.
+};
+
+Correction measure_and_clip(const OptimizerState& state, const std::vector<Tensor>& parameters, Device device,
+                            const optim::StepOptions& options) {
+  const auto [squares, multipliers] = measure_gradients(parameters, device);
+  const Array norm = norm_of(squares);
+  const Array skip = map(Fn::eq, {map(Fn::is_finite, {norm}), 0}, DType::boolean);
+  optim::StepResult result{.skipped = wrap(skip), .grad_norm = wrap(norm)};
+
+  const bool clips = options.clip_norm && std::isfinite(*options.clip_norm);
+  const auto clip = [&](const Array& factors, const Array& by_norm) {
+    map_into(factors, Fn::mul, {factors, clip_factor(by_norm, *options.clip_norm)});
+  };
+  int64_t first = 0;
+  for (const optim::ParamGroup& group : state.groups) {
+    const auto count = static_cast<int64_t>(group.params.size());
+    const Array group_norm = state.groups.size() == 1 ? norm : norm_of(squares.narrow(0, first, count));
+    result.group_norms.push_back(wrap(group_norm));
+    if (clips && options.clip_per_group) clip(multipliers.narrow(0, first, count), group_norm);
+    first += count;
+  }
+  if (clips && !options.clip_per_group) clip(multipliers, norm);
+  return {{std::move(result), squares}, skip, multipliers};
+}
+
+PieceUpdate piece_of(ParameterSlot& slot) {
+  TensorImpl& impl = impl_of(slot.parameter);
+  return {.slot = &slot,
+          .weight = contiguous(updatable_value(impl)),
+          .rounded_copy = impl.leaf->master.defined() && impl.value.is_contiguous() ? impl.value : Array(),
+          .grad = impl.leaf->grad};
+}
+
+/// A leaf that is not row-major was updated in a copy.
+void finish(const PieceUpdate& piece) {
+  TensorImpl& impl = impl_of(piece.slot->parameter);
+  if (!impl.value.is_contiguous()) copy_into(impl.value, piece.weight);
+  mark_master_current(impl);
+}
+
+size_t checked_group(std::string_view op, const OptimizerState& state, size_t group) {
+  if (group >= state.groups.size())
+    fail("{}: there is no group {}; the optimizer has {}", op, group, state.groups.size());
+  return group;
+}
+
+}  // namespace
+
+const Array& ParameterSlot::state_like(const std::string& name, const Shape& shape, DType dtype, Device device) {
+  Array& held = state[name];
+  held = held.defined() ? cast(to_device(held, device), dtype) : full_array(shape, 0, dtype, device);
+  if (held.shape() != shape)
+    fail("step: optimizer state '{}' has shape {}, where {} is needed", name, held.shape(), shape);
+  return held;
+}
+
+std::vector<Array> GroupUpdate::inputs() const {
+  std::vector<Array> arrays{lr, skip};
+  arrays.reserve(2 + 2 * pieces.size());
+  for (const PieceUpdate& piece : pieces) arrays.insert(arrays.end(), {piece.grad, piece.multiplier});
+  return arrays;
+}
+
+MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::StepOptions& options, bool must_measure) {
+  if (options.clip_norm && !(*options.clip_norm > 0)) {
+    fail("step: clip_norm is {}; it must be positive, or unset for no clipping", *options.clip_norm);
+  }
+  const NoGradGuard no_grad;
+  const AutocastGuard no_autocast(std::nullopt);
+  OptimizerState& state = *optimizer.state_;
+  const std::vector<Tensor> parameters = optimizer.parameters();
+  const Device device = common_device("step", parameters);
+  const bool scaled = std::any_of(parameters.begin(), parameters.end(), [](const Tensor& parameter) {
+    return has_gradient(parameter) && impl_of(parameter).leaf->grad_scale.defined();
+  });
+
+  Correction correction;
+  if (must_measure || scaled || options.clip_norm) {
+    correction = measure_and_clip(state, parameters, device, options);
+  } else {
+    correction.step.result.skipped = wrap(full_array({}, false, DType::boolean, device));
+  }
+
+  size_t index = 0;
+  for (size_t number = 0; number < state.groups.size(); ++number) {
+    const optim::ParamGroup& group = state.groups[number];
+    Array& lr = state.device_lrs[number];
+    if (!lr.defined() || lr.device() != device) lr = full_array({}, group.lr.value(), DType::f64, device);
+    GroupUpdate update{.lr = lr, .skip = correction.skip, .weight_decay = group.weight_decay.value()};
+    for (const size_t end = index + group.params.size(); index < end; ++index) {
+      if (!has_gradient(parameters[index]) || parameters[index].numel() == 0) continue;
+      PieceUpdate& piece = update.pieces.emplace_back(piece_of(state.slots[index]));
+      if (correction.multipliers.defined())
+        piece.multiplier = correction.multipliers.select(0, static_cast<int64_t>(index));
+    }
+    if (!update.pieces.empty()) optimizer.update_group(update);
+    std::for_each(update.pieces.begin(), update.pieces.end(), finish);
+  }
+  return correction.step;
+}
+
+}  // namespace detail
+
+namespace optim {
+
+using namespace detail;
+
+Optimizer::Optimizer(const ParamGroups& params, double lr, double weight_decay)
+    : state_(std::make_unique<OptimizerState>(OptimizerState{.default_lr = lr, .default_weight_decay = weight_decay})) {
+  for (const ParamGroup& group : params.groups()) add_param_group(group);
+  if (state_->slots.empty()) fail("Optimizer: the list of parameters is empty");
+}
+
+Optimizer::~Optimizer() = default;
+
+StepResult Optimizer::step(const StepOptions& options) { return OptimizerAccess::step(*this, options, false).result; }
+
+void Optimizer::zero_grad() {
+  for (const ParameterSlot& slot : state_->slots) slot.parameter.set_grad({});
+}
+
+void Optimizer::add_param_group(const ParamGroup& group) {
+  const double lr = require_non_negative("Optimizer", "lr", group.lr.value_or(state_->default_lr));
+  const double weight_decay =
+      require_non_negative("Optimizer", "weight_decay", group.weight_decay.value_or(state_->default_weight_decay));
+  std::unordered_set<const TensorImpl*> seen;
+  for (const ParameterSlot& slot : state_->slots) seen.insert(&impl_of(slot.parameter));
+  for (const Tensor& parameter : group.params) {
+    const size_t index = seen.size();
+    if (!seen.insert(&impl_of(parameter, "Optimizer")).second) {
+      fail("Optimizer: parameter {}, of shape {}, is listed twice; each belongs to one group", index,
+           parameter.shape());
+    }
+    if (!parameter.is_leaf() || !is_floating_point(parameter.dtype())) {
+      fail("Optimizer: parameter {} ({} {}) is not a floating leaf; call requires_grad_() after any to()", index,
+           parameter.shape(), parameter.dtype());
+    }
+  }
+  state_->groups.push_back({group.params, lr, weight_decay});
+  state_->device_lrs.emplace_back();
+  for (const Tensor& parameter : group.params) state_->slots.push_back({.parameter = parameter});
+}
+
+const std::vector<ParamGroup>& Optimizer::param_groups() const { return state_->groups; }
+
+std::vector<Tensor> Optimizer::parameters() const {
+  std::vector<Tensor> all;
+  all.reserve(state_->slots.size());
+  for (const ParameterSlot& slot : state_->slots) all.push_back(slot.parameter);
+  return all;
+}
+
+double Optimizer::lr(size_t group) const { return state_->groups[checked_group("lr", *state_, group)].lr.value(); }
+
+void Optimizer::set_lr(double lr, std::optional<size_t> group) {
+  require_non_negative("set_lr", "lr", lr);
+  if (group) checked_group("set_lr", *state_, *group);
+  for (size_t number = 0; number < state_->groups.size(); ++number) {
+    if (group.value_or(number) != number || state_->groups[number].lr == lr) continue;
+    state_->groups[number].lr = lr;
+    if (state_->device_lrs[number].defined()) fill(state_->device_lrs[number], lr);
+  }
+}
+
+void Optimizer::set_weight_decay(double weight_decay, std::optional<size_t> group) {
+  require_non_negative("set_weight_decay", "weight_decay", weight_decay);
+  if (group) checked_group("set_weight_decay", *state_, *group);
+  for (size_t number = 0; number < state_->groups.size(); ++number) {
+    if (group.value_or(number) == number) state_->groups[number].weight_decay = weight_decay;
+  }
+}
+
+}  // namespace optim
+}  // namespace tessera

@@ -1,0 +1,168 @@
+#include "optim/scale_table.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "autograd/modes.h"
+#include "autograd/ops.h"
+#include "core/array_ops.h"
+#include "core/launch.h"
+
+namespace tessera::detail {
+namespace {
+
+std::vector<double> initial_scales(const std::vector<ScaleTable::Layer>& layers) {
+  std::vector<double> scales;
+  scales.reserve(layers.size());
+  for (const ScaleTable::Layer& layer : layers) scales.push_back(layer.scale);
+  return scales;
+}
+
+/// Folds squared norms into a peak. Ones that do not `count` leave it alone unless they overflowed.
+void raise_peak(const Array& peak, const Array& squares, bool counts) {
+  const Array largest =
+      squares.numel() == 1 ? squares : reduce({.kind = op::Reduce::Kind::max}, squares, ~0U, DType::f64);
+  const Array scalar = reshape(largest, {});
+  map_into(peak, Fn::maximum, {peak, counts ? scalar : map(Fn::add_product, {-1, scalar, 0})});
+}
+
+std::vector<Group*> groups_of(const std::vector<Tensor>& parameters) {
+  std::vector<Group*> groups;
+  for (const Tensor& parameter : parameters) {
+    const auto& leaf = impl_of(parameter).leaf;
+    if (leaf == nullptr || !leaf->placement) continue;
+    for (const auto* list : {&leaf->placement->split_over, &leaf->placement->replicated_over}) {
+      for (const auto& group : *list) {
+        if (std::find(groups.begin(), groups.end(), group.get()) == groups.end()) groups.push_back(group.get());
+      }
+    }
+  }
+  return groups;
+}
+
+}  // namespace
+
+ScaleTable::ScaleTable(const optim::GradScalerOptions& loss, std::vector<Layer> layers,
+                       const optim::ScalePolicy& layer_policy)
+    : loss_is_dynamic_(loss.enabled),
+      layers_(std::move(layers)),
+      loss_(loss.enabled ? DynamicScales({loss.init_scale}, loss.policy) : DynamicScales({1}, {})),
+      layer_scales_(initial_scales(layers_), layer_policy) {
+  std::vector<bool> automatic;
+  for (const Layer& layer : layers_) {
+    automatic.push_back(layer.automatic);
+    if (!entries_.emplace(layer.scope.get(), automatic.size()).second) {
+      fail<InputError>("LayerScaler: '{}' names a shared module that is already listed under another name", layer.name);
+    }
+  }
+  if (std::find(automatic.begin(), automatic.end(), true) != automatic.end()) is_automatic_ = from_vector(automatic);
+}
+
+int64_t ScaleTable::entry_of(const Scope* scope) const {
+  for (; scope != nullptr && !entries_.empty(); scope = scope->parent.get()) {
+    if (const auto listed = entries_.find(scope); listed != entries_.end()) return listed->second;
+  }
+  return 0;
+}
+
+const Array& ScaleTable::peaks(Device device) {
+  if (!peaks_.defined()) {
+    loss_.move_to(device);
+    layer_scales_.move_to(device);
+    if (is_automatic_.defined()) is_automatic_ = is_automatic_.to(device);
+    peaks_ = full_array({static_cast<int64_t>(layers_.size()) + 1}, -1, DType::f64, device);
+  }
+  return peaks_;
+}
+
+Array ScaleTable::scale_of(const Scope* scope, Device device) {
+  peaks(device);
+  const int64_t entry = entry_of(scope);
+  if (entry > 0) return array_of(layer_scales_.scales).select(0, entry - 1);
+  return loss_is_dynamic_ ? array_of(loss_.scales).select(0, 0) : Array();
+}
+
+void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_scale) {
+  // A layer can overflow in the gradient that it passes on while those of its own weights, in f32, stay finite. So
+  // what crosses between scales is checked; inside a layer, only automatic scales need to look.
+  if (layers_.empty() || grad.numel() == 0) return;
+  const int64_t entry = entry_of(scope);
+  const bool measures = entry > 0 && layers_[static_cast<size_t>(entry - 1)].automatic && is_16_bit(grad.dtype());
+  if (!measures && !changes_scale) return;
+  const Array square = Array::empty({1}, DType::f64, grad.device());
+  launch(op::SquaredNorms{}, {grad.is_dense() ? grad : clone(grad)}, {square});
+  const Array& seen = peaks(grad.device());
+  raise_peak(seen.select(0, entry), to_device(square, seen.device()), measures);
+}
+
+void ScaleTable::note_step(const std::vector<Tensor>& parameters, const Array& squared_norms) {
+  const Array& seen = peaks(squared_norms.device());
+  const Array squares = to_device(squared_norms, seen.device());
+  const auto entry_at = [&](size_t index) {
+    const auto& leaf = impl_of(parameters[index]).leaf;
+    return entry_of(leaf != nullptr ? leaf->scope.get() : nullptr);
+  };
+  for (size_t first = 0, last = 0; first < parameters.size(); first = last) {
+    while (last < parameters.size() && entry_at(last) == entry_at(first)) ++last;
+    raise_peak(seen.select(0, entry_at(first)),
+               squares.narrow(0, static_cast<int64_t>(first), static_cast<int64_t>(last - first)), false);
+  }
+  if (!layers_.empty()) {
+    // The norms are already global, but what was observed is not. Collectives need not pass NaN on.
+    map_into(seen, Fn::where, {map(Fn::is_finite, {seen}), seen, HUGE_VAL});
+    for (Group* group : groups_of(parameters)) group->all_reduce(seen, Group::Combine::max);
+  }
+  stepped_ = true;
+}
+
+void ScaleTable::update() {
+  if (!stepped_) fail("update: no step has been taken since the last update; call scaler.step(optimizer) first");
+  const DetectAnomalyGuard overflows_are_expected(false);
+  const Tensor seen = wrap(peaks_);
+  const Tensor overflowed = logical_not(isfinite(seen));
+  if (loss_is_dynamic_) loss_.update(overflowed.slice(0, 0, 1));
+  if (!layers_.empty()) {
+    const Tensor before = layer_scales_.scales;
+    layer_scales_.update(overflowed.slice(0, 1));
+    if (is_automatic_.defined()) {
+      const Tensor chosen = scales_from_ranges(before, seen.slice(0, 1), overflowed.slice(0, 1), layer_scales_.policy);
+      layer_scales_.scales = where(is_automatic_, chosen, layer_scales_.scales);
+    }
+  }
+  peaks_ = {};
+  stepped_ = false;
+}
+
+StateDict ScaleTable::layer_scales() const {
+  StateDict scales;
+  int64_t index = 0;
+  for (const Layer& layer : layers_) scales[layer.name] = layer_scales_.scales[index++].clone();
+  return scales;
+}
+
+std::vector<std::string> ScaleTable::layer_prefixes() const {
+  std::vector<std::string> prefixes;
+  prefixes.reserve(layers_.size());
+  for (const Layer& layer : layers_) prefixes.push_back(join_path("layers", layer.name) + ".");
+  return prefixes;
+}
+
+StateDict ScaleTable::state_dict() const {
+  StateDict state;
+  if (loss_is_dynamic_) loss_.save(state, {""});
+  layer_scales_.save(state, layer_prefixes());
+  return state;
+}
+
+void ScaleTable::load_state_dict(const StateDict& state) {
+  StateReader reader(state);
+  DynamicScales loss = loss_is_dynamic_ ? loss_.loaded(reader, {""}) : loss_;
+  DynamicScales layers = layer_scales_.loaded(reader, layer_prefixes());
+  reader.require_all_taken();
+  loss_ = std::move(loss);
+  layer_scales_ = std::move(layers);
+  peaks_ = {};
+  stepped_ = false;
+}
+
+}  // namespace tessera::detail

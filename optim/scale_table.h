@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "autograd/engine.h"
+#include "optim/dynamic_scales.h"
+
+namespace tessera::detail {
+
+/// The scales of a scaler, and what has been seen of the gradients since they last moved. Entry 0 is the loss scale,
+/// and entry i + 1 is that of layer i.
+class ScaleTable final : public GradientScaling {
+ public:
+  struct Layer {
+    std::string name;
+    std::shared_ptr<const Scope> scope;
+    double scale;
+    bool automatic;
+  };
+
+  ScaleTable(const optim::GradScalerOptions& loss, std::vector<Layer> layers, const optim::ScalePolicy& layer_policy);
+
+  bool is_enabled() const { return loss_is_dynamic_ || !layers_.empty(); }
+
+  Array scale_of(const Scope* scope, Device device) override;
+  void observe(const Scope* scope, const Array& grad, bool changes_scale) override;
+
+  /// Notes the parameters whose gradients overflowed. With parameters spread over ranks, all ranks call it together.
+  void note_step(const std::vector<Tensor>& parameters, const Array& squared_norms);
+  void update();
+
+  Tensor loss_scale() const { return loss_.scales[0].clone(); }
+  StateDict layer_scales() const;
+  StateDict state_dict() const;
+  void load_state_dict(const StateDict& state);
+
+ private:
+  int64_t entry_of(const Scope* scope) const;
+  /// Made on first use after an update, on the device that the scales then move to.
+  const Array& peaks(Device device);
+  std::vector<std::string> layer_prefixes() const;
+
+  bool loss_is_dynamic_;
+  std::vector<Layer> layers_;
+  std::unordered_map<const Scope*, int64_t> entries_;
+  DynamicScales loss_;
+  DynamicScales layer_scales_;
+  Tensor is_automatic_;  ///< Per layer; undefined if none is.
+  /// Per entry: the largest squared norm of a 16-bit gradient, -1 for none, and not finite after any overflow.
+  Array peaks_;
+  bool stepped_ = false;
+};
+
+struct ScalerAccess {
+  static ScaleTable& table(const optim::GradScaler& scaler) { return *scaler.table_; }
+};
+
+}  // namespace tessera::detail
