@@ -170,8 +170,8 @@ struct CrossEntropyRule {
   double label_smoothing = 0;
 };
 
-/// (logits: rows [R, C], labels: dense i64 [R]) -> (loss: A, [R] or a scalar; logsumexp: A [R]; count: A scalar, the
-/// rows not ignored). A bad label is reported as "cross_entropy: label", and its row is ignored.
+/// (logits: rows [R, C], labels: dense i64 [R]) -> (loss: A, [R] or a scalar; logsumexp: A [R, 2], the top logit and
+/// the rest; count: A scalar, the rows not ignored). A bad label is reported as "cross_entropy: label", and ignored.
 struct CrossEntropy : CrossEntropyRule {};
 /// (dloss: dense A, logits, labels, logsumexp, count) -> (dlogits: rows T). Ignored rows get zeros.
 struct CrossEntropyGrad : CrossEntropyRule {};

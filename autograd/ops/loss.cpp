@@ -55,7 +55,7 @@ Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class
   const Array labels = reshape(contiguous(array_of(target), DType::i64), {count});
   const bool per_row = options.reduction == Reduction::none;
   const Array loss = Array::empty(per_row ? Shape{count} : Shape{}, wide, input.device());
-  const Array logsumexp = Array::empty({count}, wide, input.device());
+  const Array logsumexp = Array::empty({count, 2}, wide, input.device());
   const Array counted = Array::empty({}, wide, input.device());
   const Rule rule{rule_for(options.reduction), options.ignore_index, options.label_smoothing};
   if (count > 0) {

@@ -16,7 +16,8 @@ void cross_entropy(const op::CrossEntropy& rule, const Launch& work) {
   const T* logits = work.inputs[0].data<T>();
   const auto* labels = work.inputs[1].data<int64_t>();
   T* logsumexp = work.outputs[1].data<T>();
-  const Array row_losses = rule.reduction == Reduction::none ? work.outputs[0] : Array::empty_like(work.outputs[1]);
+  const Array row_losses =
+      rule.reduction == Reduction::none ? work.outputs[0] : Array::empty({rows}, dtype_of<T>(), Device::cpu());
   T* losses = row_losses.data<T>();
 
   // On one thread, so that the label reported is always the first bad one.
@@ -32,7 +33,8 @@ void cross_entropy(const op::CrossEntropy& rule, const Launch& work) {
       const T* x = logits + row * classes;
       const T top = row_max(x, classes);
       const T log_sum = std::log(sum_of_exponentials(x, classes, top));
-      logsumexp[row] = top + log_sum;
+      logsumexp[2 * row] = top;
+      logsumexp[2 * row + 1] = log_sum;
       losses[row] = 0;
       if (!is_counted_label(labels[row], classes, rule.ignore_index)) continue;
       const T mean = smoothing == 0 ? 0 : row_sum(x, classes) / static_cast<T>(classes);
@@ -63,10 +65,13 @@ void cross_entropy_grad(const op::CrossEntropyGrad& rule, const Launch& work) {
         continue;
       }
       const T scale = dloss[rule.reduction == Reduction::none ? row : 0] / divisor;
-      const T shift = logsumexp[row];
+      const T top = logsumexp[2 * row];
+      const T log_sum = logsumexp[2 * row + 1];
 #pragma omp simd
-      for (int64_t i = 0; i < classes; ++i) dx[i] = scale * cross_entropy_slope(x[i], shift, false, smoothing, classes);
-      dx[label] = scale * cross_entropy_slope(x[label], shift, true, smoothing, classes);
+      for (int64_t i = 0; i < classes; ++i) {
+        dx[i] = scale * cross_entropy_slope(x[i] - top, log_sum, false, smoothing, classes);
+      }
+      dx[label] = scale * cross_entropy_slope(x[label] - top, log_sum, true, smoothing, classes);
     }
   });
 }

@@ -22,7 +22,8 @@ __global__ void row_loss_kernel(RowTeams teams, Rule rule, const T* __restrict__
 
   const A log_sum = math::log(row.sum);
   const int64_t label = labels[team.row()];
-  logsumexp[team.row()] = row.top + log_sum;
+  logsumexp[2 * team.row()] = row.top;
+  logsumexp[2 * team.row() + 1] = log_sum;
   losses[team.row()] =
       check_label(label, teams.columns, rule.ignore_index, errors, subject)
           ? cross_entropy_loss(log_sum, convert<A>(logits[team.row_start() + label]) - row.top, mean, smoothing)
@@ -56,13 +57,15 @@ __global__ void slope_kernel(RowTeams teams, Rule rule, const A* dloss, const T*
   const bool counted = is_counted_label(label, teams.columns, rule.ignore_index);
   const A scale = dloss[rule.reduction == Rule::Reduction::none ? team.row() : 0] /
                   (rule.reduction == Rule::Reduction::mean ? *count : 1);
-  const A shift = logsumexp[team.row()];
+  const A top = logsumexp[2 * team.row()];
+  const A log_sum = logsumexp[2 * team.row() + 1];
   const auto smoothing = static_cast<A>(rule.label_smoothing);
   team.for_each_vector([&](int64_t column) {
     auto values = load<Width>(logits + team.row_start() + column);
     for (int k = 0; k < Width; ++k) {
       values[k] =
-          counted ? scale * cross_entropy_slope(values[k], shift, column + k == label, smoothing, teams.columns) : 0;
+          counted ? scale * cross_entropy_slope(values[k] - top, log_sum, column + k == label, smoothing, teams.columns)
+                  : 0;
     }
     store(dlogits + team.row_start() + column, values);
   });

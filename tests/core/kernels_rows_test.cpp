@@ -188,7 +188,7 @@ TEST_CASE_METHOD(KernelTest, "CrossEntropy matches the definition with many rows
 
   const DType wide = compute_type(dtype);
   const auto [loss, logsumexp, count, dlogits] =
-      std::array{blank({}, wide), blank({shape[0]}, wide), blank({}, wide), blank(shape, dtype)};
+      std::array{blank({}, wide), blank({shape[0], 2}, wide), blank({}, wide), blank(shape, dtype)};
   launch(op::CrossEntropy{rule}, {logits, labels}, {loss, logsumexp, count});
   launch(op::CrossEntropyGrad{rule}, {full_array({}, 3, wide, device()), logits, labels, logsumexp, count}, {dlogits});
   REQUIRE_NEAR(loss, Doubles{total / counted}, tolerance_of(wide));

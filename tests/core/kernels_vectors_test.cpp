@@ -101,7 +101,8 @@ TEST_CASE_METHOD(KernelTest, "Row kernels work on vectors, for every size of tea
   const op::CrossEntropyRule rule{.ignore_index = 1, .label_smoothing = 0.1};
   const Array labels = random({shape[0]}, DType::i64, 0, static_cast<double>(shape[1]));
   const Array scalar = random({}, wide);
-  const Arrays loss = require_cpu_results(op::CrossEntropy{rule}, {x, labels}, {scalar, per_row, scalar});
+  const Arrays loss =
+      require_cpu_results(op::CrossEntropy{rule}, {x, labels}, {scalar, blank({shape[0], 2}, wide), scalar});
   require_cpu_results(op::CrossEntropyGrad{rule}, {scalar, x, labels, loss[1], loss[2]}, {out});
 
   for (const int64_t k : {int64_t{1}, int64_t{5}, std::min<int64_t>(shape[1], 33)}) {
