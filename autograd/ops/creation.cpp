@@ -124,12 +124,24 @@ Tensor arange(Scalar start, Scalar end, Scalar step, const TensorOptions& option
   return finish(out, options);
 }
 
-Tensor empty_like(const Tensor& other) { return empty(impl_of(other, "empty_like").value.shape(), other.options()); }
-Tensor zeros_like(const Tensor& other) { return zeros(impl_of(other, "zeros_like").value.shape(), other.options()); }
-Tensor ones_like(const Tensor& other) { return ones(impl_of(other, "ones_like").value.shape(), other.options()); }
+Tensor empty_like(const Tensor& other) {
+  impl_of(other, "empty_like");
+  return empty(other.shape(), other.options());
+}
+
+Tensor zeros_like(const Tensor& other) {
+  impl_of(other, "zeros_like");
+  return zeros(other.shape(), other.options());
+}
+
+Tensor ones_like(const Tensor& other) {
+  impl_of(other, "ones_like");
+  return ones(other.shape(), other.options());
+}
 
 Tensor full_like(const Tensor& other, Scalar value) {
-  return full(impl_of(other, "full_like").value.shape(), value, other.options());
+  impl_of(other, "full_like");
+  return full(other.shape(), value, other.options());
 }
 
 Tensor rand(const Shape& shape, const TensorOptions& options, Generator& generator) {

@@ -64,9 +64,13 @@ Tensor Tensor::gather(int64_t dim, const Tensor& index) const {
 
 Tensor Tensor::index_select(int64_t dim, const Tensor& index) const {
   const Array list = index_array("index_select", index);
-  const int axis = existing_dim("index_select", dim, *this);
+  const int axis = wrap_dim("index_select", dim, array_of(*this, "index_select").shape());
   require_same_device("index_select", {*this, index});
   if (list.rank() > 1) fail("index_select: the index has shape {}; it must have one dimension", list.shape());
+  if (this->dim() == 0) {
+    if (list.numel() != 1) fail("index_select: the index has shape {}; a scalar takes exactly one", list.shape());
+    return unsqueeze(0).index_select(0, index).squeeze(0);
+  }
   return gathered("index_select", "index_select: index", *this, axis, slice_index(list, shape(), axis));
 }
 

@@ -164,7 +164,11 @@ Tensor Tensor::argmin(std::optional<int64_t> dim, bool keepdim) const {
 }
 
 ValuesAndIndices Tensor::topk(int64_t k, int64_t dim, bool largest) const {
-  const int axis = existing_dim("topk", dim, *this);
+  const int axis = wrap_dim("topk", dim, array_of(*this, "topk").shape());
+  if (this->dim() == 0) {
+    if (k != 1) fail("topk: k is {}; a scalar allows only 1", k);
+    return best("topk", *this, dim, false, largest);
+  }
   if (k < 0 || k > size(axis))
     fail("topk: k is {}; dimension {} of shape {} allows 0 to {}", k, dim, shape(), size(axis));
   const Tensor indices = top_indices(array_of(*this), axis, k, largest);
