@@ -1,0 +1,24 @@
+"""Regenerates tests/fixtures from PyTorch. Usage: python tests/oracle/generate.py [NAME ...]"""
+
+import argparse
+import importlib
+
+import torch
+
+NAMES = ["ops_elementwise", "ops_shapes", "ops_reductions", "ops_layers", "ops_products", "layers", "models", "optim"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")
+    names = parser.parse_args().names or NAMES
+    if unknown := sorted(set(names) - set(NAMES)):
+        parser.error(f"no fixture is named {', '.join(unknown)}")
+    torch.set_num_threads(1)
+    for name in names:
+        torch.manual_seed(0)
+        importlib.import_module(name).write()
+
+
+if __name__ == "__main__":
+    main()
