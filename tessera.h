@@ -35,3 +35,6 @@
 #include "optim/grad_scaler.h"
 #include "optim/schedule.h"
 #include "optim/sgd.h"
+#include "tools/trainer/progress.h"
+#include "tools/trainer/run_directory.h"
+#include "tools/trainer/trainer.h"

@@ -12,7 +12,7 @@ namespace {
 const CLI::Option* declare(CLI::App& app, const Option& option) {
   const std::string flag = "--" + option.name;
   if (option.is_switch()) return app.add_flag(flag + ",!--no-" + option.name)->take_all();
-  CLI::Option* declared = app.add_option(flag)->type_name(option.value_name)->take_all();
+  CLI::Option* declared = app.add_option(flag)->take_all();
   return option.is_list() ? declared->expected(1, -1)->allow_extra_args() : declared;
 }
 
@@ -28,11 +28,13 @@ const CLI::Option* declare(CLI::App& app, const Option& option) {
 Arguments parse_flags(const std::string& command, const Options& options, const std::vector<std::string>& words) {
   CLI::App app;
   app.set_help_flag();
-  app.allow_extras()->ignore_case();
+  app.allow_extras();
   std::vector<const CLI::Option*> declared;
   for (const Option& option : options) declared.push_back(declare(app, option));
   try {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+  } catch (const CLI::ArgumentMismatch&) {
+    detail::fail<InputError>("{}: a value must follow it; see `tessera {} --help`", words.back(), command);
   } catch (const CLI::ParseError& error) {
     detail::fail<InputError>("{}; see `tessera {} --help`", error.what(), command);
   }
@@ -44,7 +46,7 @@ Arguments parse_flags(const std::string& command, const Options& options, const 
     const std::string flag = "--" + options[i].name;
     for (const std::string& word : given) {
       if (word.starts_with("--")) {
-        detail::fail<InputError>("{}: {} must follow it, but {} does", flag, options[i].value_name, word);
+        detail::fail<InputError>("{}: a value must follow it, but {} does", flag, word);
       }
     }
     // The last one wins, so that a script can append to a command.

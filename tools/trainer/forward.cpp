@@ -71,7 +71,3 @@ int64_t batches_to_score(const data::DataLoader& loader, std::optional<int64_t> 
 Tensor weighted(const Tensor& mean, const Tensor& weight) { return where(weight > 0, mean * weight, 0); }
 
 }  // namespace tessera::detail
-
-// Lets the library load without the module classes.
-asm(".weak _ZTIN7tessera2nn10ModuleBaseE");
-asm(".weak _ZTIN7tessera2nn8ModuleOfIFNS_6TensorERKS2_EEE");

@@ -102,7 +102,3 @@ void TrainStep::backward(const Tensor& loss) {
 }
 
 }  // namespace tessera::detail
-
-// Lets the library load without the module classes.
-asm(".weak _ZTIN7tessera2nn10ModuleBaseE");
-asm(".weak _ZTIN7tessera2nn9SegmentedE");
