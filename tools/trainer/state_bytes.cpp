@@ -4,6 +4,7 @@
 
 #include "autograd/tensor_impl.h"
 #include "core/storage.h"
+#include "optim/optimizer_state.h"
 
 namespace tessera::detail {
 
@@ -21,8 +22,8 @@ int64_t state_bytes(const nn::ModuleBase& model, const optim::Optimizer& optimiz
     count(impl.leaf->master);
     count(impl.leaf->grad);
   }
-  for (const auto& [name, tensor] : optimizer.state_dict()) {
-    if (name.starts_with("state.")) count(array_of(tensor));
+  for (const ParameterSlot& slot : OptimizerAccess::state(optimizer).slots) {
+    for (const auto& [name, array] : slot.state) count(array);
   }
   return static_cast<int64_t>(bytes);
 }
