@@ -1,0 +1,181 @@
+#include <map>
+#include <memory>
+
+#include "nn/activation.h"
+#include "nn/containers.h"
+#include "nn/convolution.h"
+#include "nn/init.h"
+#include "nn/transformer.h"
+#include "tests/nn/parity.h"
+
+// The twin of tests/oracle/layers.py.
+
+using namespace tessera;
+
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+Tensor call(nn::ModuleBase& module, Tensors x) {
+  x.resize(4);
+  if (auto* layer = dynamic_cast<nn::MultiheadAttention*>(&module)) return (*layer)(x[0], x[1], x[2], x[3]);
+  if (auto* layer = dynamic_cast<nn::ModuleOf<Tensor(const Tensor&, const Tensor&)>*>(&module)) {
+    return (*layer)(x[0], x[1]);
+  }
+  return dynamic_cast<nn::Module&>(module)(x[0]);
+}
+
+/// Two calls in training mode and one in evaluation: their outputs, the summed gradients, and the buffers.
+StateDict record(nn::ModuleBase& module, const Tensors& inputs, DType dtype) {
+  test::fill_parameters(module, dtype);
+  nn::NamedTensors named = module.named_parameters();
+  Tensors leaves;
+  for (const Tensor& input : inputs) {
+    leaves.push_back(is_floating_point(input.dtype()) ? input.to(dtype).clone().requires_grad_() : input);
+    named.emplace_back("input " + std::to_string(leaves.size() - 1), leaves.back());
+  }
+
+  StateDict results;
+  for (size_t number = 0; number < 3; ++number) {
+    module.train(number < 2);
+    Tensors arguments = leaves;
+    if (leaves[0].requires_grad()) arguments[0] = leaves[0] * (number + 1);
+    const Tensor output = call(module, arguments);
+    output.backward(test::noise(output.shape(), 50 + number, dtype));
+    results["output " + std::to_string(number)] = output;
+  }
+  for (const auto& [name, tensor] : named) {
+    if (tensor.grad().defined()) results["gradient of " + name] = tensor.grad();
+  }
+  for (const auto& [name, buffer] : module.named_buffers()) results[name] = buffer;
+  return results;
+}
+
+std::map<std::string, StateDict> record_layers(DType dtype) {
+  const Tensor rows = test::noise({5, 3}, 100);
+  const Tensor images = test::noise({2, 4, 5, 3}, 101);
+  const Tensor tokens = test::noise({2, 3, 4}, 102);
+  const Tensor keys = test::noise({2, 5, 4}, 103);
+  const Tensor values = test::noise({2, 5, 4}, 104);
+  const Tensor words = tensor({{1, 4, 1}, {0, 2, 4}}).to(test::device());
+  const Tensor allowed = tensor({{1, 0, 1}, {0, 1, 0}, {1, 1, 0}}).to(test::device(), DType::boolean);
+
+  nn::Sequential activations;
+  activations.append<nn::SiLU>();
+  activations.append<nn::GELU>();
+  activations.append<nn::Tanh>();
+  activations.append<nn::GELU>(GeluForm::tanh);
+  activations.append<nn::ReLU>();
+  activations.append<nn::Identity>();
+  activations.append<nn::Sigmoid>();
+
+  std::map<std::string, StateDict> records = {{"activations", record(activations, {rows}, dtype)}};
+  const auto add = [&](const std::string& name, nn::ModuleBase&& module, const Tensors& inputs) {
+    INFO(name);
+    records[name] = record(module, inputs, dtype);
+  };
+  add("Linear", nn::Linear(3, 2), {rows});
+  add("Linear without bias", nn::Linear(4, 3, {.bias = false}), {tokens});
+  add("Conv2d", nn::Conv2d(4, 2, 3), {images});
+  add("Conv2d options",
+      nn::Conv2d(4, 2, {2, 3}, {.stride = {2, 1}, .padding = {1, 2}, .dilation = {1, 2}, .groups = 2, .bias = false}),
+      {images});
+  add("MaxPool2d", nn::MaxPool2d(3, {.stride = 2, .padding = 1, .ceil_mode = true}), {images});
+  add("AvgPool2d", nn::AvgPool2d({3, 2}, {.padding = 1, .count_include_pad = false}), {images});
+  add("AdaptiveMaxPool2d", nn::AdaptiveMaxPool2d({2, 1}), {images});
+  add("AdaptiveAvgPool2d", nn::AdaptiveAvgPool2d(2), {images});
+  add("Flatten", nn::Flatten(), {tokens});
+  add("Embedding", nn::Embedding(5, 3), {words});
+  add("Embedding with padding", nn::Embedding(5, 3, {.padding_idx = -1}), {words});
+  add("BatchNorm1d", nn::BatchNorm1d(3), {rows});
+  add("BatchNorm2d", nn::BatchNorm2d(4, {.eps = 0.01, .momentum = 0.3}), {images});
+  add("BatchNorm without weights", nn::BatchNorm(3, {.affine = false}), {tokens});
+  add("BatchNorm without statistics", nn::BatchNorm(3, {.track_running_stats = false}), {rows});
+  add("LayerNorm", nn::LayerNorm(4), {tokens});
+  add("LayerNorm without bias", nn::LayerNorm({3, 4}, {.eps = 0.01, .bias = false}), {tokens});
+  add("LayerNorm without weights", nn::LayerNorm(4, {.elementwise_affine = false}), {tokens});
+  add("SelfAttention", nn::SelfAttention(4, 2), {tokens});
+  add("SelfAttention masked", nn::SelfAttention(4, 2), {tokens, allowed});
+  add("SelfAttention causal", nn::SelfAttention(4, 2, {.bias = false, .is_causal = true}), {tokens});
+  add("MultiheadAttention", nn::MultiheadAttention(4, 2), {tokens, keys, values});
+  add("MultiheadAttention masked", nn::MultiheadAttention(4, 2), {tokens, keys, values, test::noise({3, 5}, 105)});
+  add("MultiheadAttention causal", nn::MultiheadAttention(4, 2, {.bias = false, .is_causal = true}),
+      {tokens, keys, values});
+  add("TransformerBlock", nn::TransformerBlock(4, 2), {tokens, allowed});
+  add("TransformerBlock options",
+      nn::TransformerBlock(4, 2,
+                           {.mlp_ratio = 1.5, .gelu = GeluForm::tanh, .eps = 0.01, .bias = false, .is_causal = true}),
+      {tokens});
+  return records;
+}
+
+StateDict initial_values() {
+  namespace init = nn::init;
+  const auto blank = [] { return empty({300, 40, 2, 2}, {.device = test::device()}); };
+  return {
+      {"Linear weight", nn::Linear(100, 500).weight},
+      {"Linear bias", nn::Linear(3, 50'000).bias},
+      {"Conv2d weight", nn::Conv2d(40, 400, {3, 2}, {.groups = 2}).weight},
+      {"Conv2d bias", nn::Conv2d(4, 50'000, {1, 3}, {.groups = 2}).bias},
+      {"Embedding", nn::Embedding(500, 100).weight},
+      {"constant_", init::constant_(blank(), 0.25)},
+      {"zeros_", init::zeros_(blank())},
+      {"ones_", init::ones_(blank())},
+      {"uniform_", init::uniform_(blank(), -1, 3)},
+      {"normal_", init::normal_(blank(), 2, 0.5)},
+      {"trunc_normal_", init::trunc_normal_(blank(), 1, 2, -0.5, 4)},
+      {"xavier_uniform_", init::xavier_uniform_(blank(), 2)},
+      {"xavier_normal_", init::xavier_normal_(blank())},
+      {"kaiming_uniform_", init::kaiming_uniform_(blank(), 0.5)},
+      {"kaiming_normal_", init::kaiming_normal_(blank(), 0, init::FanMode::fan_out)},
+      {"orthogonal_", init::orthogonal_(blank(), 3)},
+  };
+}
+
+}  // namespace
+
+TEST_CASE("layers give PyTorch's outputs, gradients and buffers", "[device][math]") {
+  const DType dtype = GENERATE(DType::f64, DType::f32);
+  const double tolerance = dtype == DType::f64 ? 1e-11 : 2e-5;
+  const auto records = record_layers(dtype);
+  REQUIRE(test::names_in(records) == test::names_in(test::read_fixture("layers", "layer/")));
+  for (const auto& [name, actual] : records) {
+    INFO(name << " in " << dtype);
+    const StateDict expected = test::read_fixture("layers", "layer/" + name + "/");
+    REQUIRE(test::names_in(actual) == test::names_in(expected));
+    for (const auto& [key, tensor] : actual) {
+      INFO(key);
+      test::require_close(tensor, expected.at(key), {.rtol = tolerance, .atol = tolerance});
+    }
+  }
+}
+
+TEST_CASE("initial values have PyTorch's distributions", "[device]") {
+  manual_seed(2);
+  const StateDict actual = initial_values();
+  const StateDict expected = test::read_fixture("layers", "quantiles/");
+  REQUIRE(test::names_in(actual) == test::names_in(expected));
+  for (const auto& [name, tensor] : actual) {
+    INFO(name);
+    std::vector<double> values = tensor.to_vector<double>();
+    std::sort(values.begin(), values.end());
+    std::vector<double> quantiles;
+    for (const size_t percent : {2U, 16U, 50U, 84U, 98U}) quantiles.push_back(values[values.size() * percent / 100]);
+    // With some 50,000 values on each side, this is four standard errors of a normal's outer quantiles.
+    const double margin = 0.02 * (quantiles.back() - quantiles.front());
+    test::require_close(expected.at(name), quantiles, {.atol = margin});
+  }
+}
+
+TEST_CASE("orthogonal_ makes the fewer of the rows and the columns orthonormal", "[device]") {
+  const Shape shape = GENERATE(Shape{3, 7}, Shape{7, 3}, Shape{3, 2, 2, 2});
+  const TensorOptions options = {.dtype = DType::f64, .device = test::device()};
+  const Tensor matrix = nn::init::orthogonal_(empty(shape, options), 2).flatten(1);
+  const Tensor wide = shape[0] == 3 ? matrix : matrix.t();
+  test::require_close(matmul(wide, wide.t()), 4 * eye(3, options), {.atol = 1e-12});
+}
+
+TEST_CASE("an embedding's padding row starts as zeros") {
+  const nn::Embedding layer(4, 3, {.padding_idx = 2});
+  CHECK((layer.weight == 0).all(1).to_vector<bool>() == std::vector<bool>{false, false, true, false});
+}
