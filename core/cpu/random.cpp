@@ -49,6 +49,23 @@ void store(const Value* values, int64_t count, const Array& out, int64_t offset)
   });
 }
 
+/// Equals `sampler.normal`, but treats every value as central first and then redoes the tails, so nothing branches.
+void fill_normal(const Sampler& sampler, const Words& words, int64_t count, double* values) {
+  std::array<double, batch> probabilities;
+  for (int64_t i = 0; i < count; ++i) {
+    probabilities[i] = sampler.probability(words[i]);
+    values[i] = central_normal_quantile(probabilities[i]);
+  }
+  std::array<int64_t, batch> tails;
+  int64_t tail_count = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    tails[tail_count] = i;
+    tail_count += is_central_probability(probabilities[i]) ? 0 : 1;
+  }
+  for (int64_t i = 0; i < tail_count; ++i) values[tails[i]] = tail_normal_quantile(probabilities[tails[i]]);
+  for (int64_t i = 0; i < count; ++i) values[i] = sampler.scaled(values[i]);
+}
+
 void fill_batch(const Sampler sampler, Distribution distribution, int64_t first, int64_t stride, int64_t count,
                 const Array& out, int64_t offset) {
   const Words words(first, stride, count, [&](int64_t block) { return sampler.words(block); });
@@ -65,7 +82,7 @@ void fill_batch(const Sampler sampler, Distribution distribution, int64_t first,
   } else if (distribution == Distribution::bernoulli) {
     for (int64_t i = 0; i < count; ++i) values[i] = sampler.succeeds(words[i]) ? sampler.success_value() : 0;
   } else {
-    for (int64_t i = 0; i < count; ++i) values[i] = sampler.normal(words[i]);
+    fill_normal(sampler, words, count, values.data());
   }
   store(values.data(), count, out, offset);
 }

@@ -16,21 +16,25 @@ TESSERA_HOST_DEVICE double polynomial([[maybe_unused]] double x, double constant
   }
 }
 
-/// The inverse of the standard normal distribution function for 0 < p < 1, to about 16 digits (Wichura, 1988,
-/// algorithm AS 241). 85% of all arguments need no logarithm.
-TESSERA_HOST_DEVICE double normal_quantile(double p) {
+// The inverse of the standard normal distribution function for 0 < p < 1, to about 16 digits (Wichura, 1988,
+// algorithm AS 241). The central part covers 85% of all arguments, and needs no logarithm and no branch.
+
+TESSERA_HOST_DEVICE bool is_central_probability(double p) { return std::fabs(p - 0.5) <= 0.425; }
+
+TESSERA_HOST_DEVICE double central_normal_quantile(double p) {
   const double centred = p - 0.5;
-  if (std::fabs(centred) <= 0.425) {
-    const double r = 0.180625 - centred * centred;
-    return centred *
-           polynomial(r, 3.3871328727963666080e+0, 1.3314166789178437745e+2, 1.9715909503065514427e+3,
-                      1.3731693765509461125e+4, 4.5921953931549871457e+4, 6.7265770927008700853e+4,
-                      3.3430575583588128105e+4, 2.5090809287301226727e+3) /
-           polynomial(r, 1.0, 4.2313330701600911252e+1, 6.8718700749205790830e+2, 5.3941960214247511077e+3,
-                      2.1213794301586595867e+4, 3.9307895800092710610e+4, 2.8729085735721942674e+4,
-                      5.2264952788528545610e+3);
-  }
-  const double depth = std::sqrt(-std::log(centred < 0 ? p : 1 - p));
+  const double r = 0.180625 - centred * centred;
+  return centred *
+         polynomial(r, 3.3871328727963666080e+0, 1.3314166789178437745e+2, 1.9715909503065514427e+3,
+                    1.3731693765509461125e+4, 4.5921953931549871457e+4, 6.7265770927008700853e+4,
+                    3.3430575583588128105e+4, 2.5090809287301226727e+3) /
+         polynomial(r, 1.0, 4.2313330701600911252e+1, 6.8718700749205790830e+2, 5.3941960214247511077e+3,
+                    2.1213794301586595867e+4, 3.9307895800092710610e+4, 2.8729085735721942674e+4,
+                    5.2264952788528545610e+3);
+}
+
+TESSERA_HOST_DEVICE double tail_normal_quantile(double p) {
+  const double depth = std::sqrt(-std::log(p < 1 - p ? p : 1 - p));
   double distance = 0;
   if (depth <= 5) {
     const double r = depth - 1.6;
@@ -49,7 +53,11 @@ TESSERA_HOST_DEVICE double normal_quantile(double p) {
                           7.86869131145613259100e-4, 1.84631831751005468180e-5, 1.42151175831644588870e-7,
                           2.04426310338993978564e-15);
   }
-  return centred < 0 ? -distance : distance;
+  return std::copysign(distance, p - 0.5);
+}
+
+TESSERA_HOST_DEVICE double normal_quantile(double p) {
+  return is_central_probability(p) ? central_normal_quantile(p) : tail_normal_quantile(p);
 }
 
 }  // namespace tessera::detail

@@ -60,9 +60,15 @@ class Sampler {
   }
 
   /// Truncated or not: inverting the distribution function costs the same however narrow the interval is.
-  TESSERA_HOST_DEVICE double normal(uint32_t word) const {
+  TESSERA_HOST_DEVICE double normal(uint32_t word) const { return scaled(normal_quantile(probability(word))); }
+
+  // The steps of `normal` before and after the quantile.
+  TESSERA_HOST_DEVICE double probability(uint32_t word) const {
     const double p = spread(word);
-    const double value = mean_ + stddev_ * normal_quantile(p < 0x1p-1022 ? 0x1p-1022 : p < 1 ? p : 1 - 0x1p-53);
+    return p < 0x1p-1022 ? 0x1p-1022 : p < 1 ? p : 1 - 0x1p-53;
+  }
+  TESSERA_HOST_DEVICE double scaled(double quantile) const {
+    const double value = mean_ + stddev_ * quantile;
     return value < lowest_ ? lowest_ : value > highest_ ? highest_ : value;
   }
 
@@ -99,9 +105,9 @@ class Sampler {
     // Probabilities are precise near 0 but not near 1, so an interval in the upper tail is mirrored.
     if (low > mean_) stddev_ = -stddev_;
     if (stddev_ == 0) return;
-    const auto probability = [&](double x) { return 0.5 * std::erfc((mean_ - x) / (stddev_ * std::sqrt(2.0))); };
-    start_ = probability(low);
-    width_ = probability(high) - start_;
+    const auto below = [&](double x) { return 0.5 * std::erfc((mean_ - x) / (stddev_ * std::sqrt(2.0))); };
+    start_ = below(low);
+    width_ = below(high) - start_;
   }
 
   PhiloxKey key_;
