@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 
 #include "core/array.h"
 #include "core/loop_plan.h"
@@ -105,7 +106,7 @@ class Sampler {
     // Probabilities are precise near 0 but not near 1, so an interval in the upper tail is mirrored.
     if (low > mean_) stddev_ = -stddev_;
     if (stddev_ == 0) return;
-    const auto below = [&](double x) { return 0.5 * std::erfc((mean_ - x) / (stddev_ * std::sqrt(2.0))); };
+    const auto below = [&](double x) { return 0.5 * std::erfc((mean_ - x) / (stddev_ * std::numbers::sqrt2)); };
     start_ = below(low);
     width_ = below(high) - start_;
   }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <numbers>
 #include <numeric>
 
 #include "core/portable/normal_quantile.h"
@@ -51,7 +52,7 @@ TEST_CASE_METHOD(KernelTest, "Distributions have their moments and bounds", "[de
   };
   constexpr auto truncated = Distribution::truncated_normal;
   const std::vector<Case> cases{
-      {{.low = -1, .high = 5}, 2, std::sqrt(3), -1, 5},
+      {{.low = -1, .high = 5}, 2, std::numbers::sqrt3, -1, 5},
       {{.distribution = Distribution::normal, .mean = 3, .stddev = 2}, 3, 2, -10, 16},
       {{.distribution = truncated, .low = -3, .high = 5, .mean = 1, .stddev = 2}, 1, 2 * 0.879626, -3, 5},
       {{.distribution = truncated, .low = 0.5, .high = 1}, 0.734540, 0.143241, 0.5, 1},
@@ -60,7 +61,7 @@ TEST_CASE_METHOD(KernelTest, "Distributions have their moments and bounds", "[de
       {{.distribution = Distribution::integers, .low = -3, .high = 4}, 0, 2, -3, 3},
       {{.distribution = Distribution::integers, .low = -(int64_t{3} << 61), .high = int64_t{3} << 61},
        0,
-       std::sqrt(3) * 0x1p61,
+       std::numbers::sqrt3 * 0x1p61,
        -0x3p61,
        0x3p61},
       {{.distribution = Distribution::bernoulli, .high = 5, .probability = 0.2}, 1, 2, 0, 5},

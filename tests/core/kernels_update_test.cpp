@@ -90,8 +90,8 @@ TEST_CASE_METHOD(KernelTest, "Updates equal torch.optim, with skips, multipliers
 }
 
 TEST_CASE("An update covers hundreds of parameters", "[device]") {
-  std::vector<Parameter> parameters;
-  for (int64_t i = 0; i < 200; ++i) parameters.push_back({3 + i % 7, DType::f32});
+  std::vector<Parameter> parameters(200);
+  for (int64_t i = 0; i < 200; ++i) parameters[i] = {3 + i % 7, DType::f32};
   require_steps(op::AdamUpdate{.weight_decay = 0.1}, {0.830414228259425, -1.95964263660667, 0.505350227402906},
                 parameters);
 }
