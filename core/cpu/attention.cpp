@@ -1,6 +1,7 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/rows.h"
 #include "core/cpu/small_gemm.h"
+#include "core/cpu/transpose.h"
 #include "core/cpu/widen.h"
 
 // A thread takes one head at a time, and holds the scores of one block of its queries. The gradient recomputes them.
@@ -121,10 +122,9 @@ class Attention {
   }
 
   void transpose_into(T* out, HeadMatrix<T> source, int64_t columns, double scale) const {
-    for (int64_t key = 0; key < keys_; ++key) {
-      const T* row = source.row(key);
-      for (int64_t i = 0; i < columns; ++i) out[i * pitch_ + key] = row[i] * static_cast<T>(scale);
-    }
+    transpose(out, pitch_, source.data, source.row_stride, keys_, columns);
+    if (scale == 1) return;
+    for (int64_t i = 0; i < columns; ++i) scale_row(out + i * pitch_, keys_, static_cast<T>(scale));
   }
 
   void find_scores(T* scores, int64_t head, Block block, const T* scaled_keys) const {
@@ -153,8 +153,7 @@ class Attention {
       return 0;
     }
     const T total = sum_of_exponentials(scores, keys, top, scores);
-    const T scale = 1 / total;
-    for_each_vector<T>(keys, [=](int64_t i, auto width) { store(scores + i, load(scores + i, width) * scale, width); });
+    scale_row(scores, keys, 1 / total);
     return top + std::log(total);
   }
 

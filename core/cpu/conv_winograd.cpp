@@ -3,6 +3,7 @@
 #include "core/cpu/conv.h"
 #include "core/cpu/small_gemm.h"
 #include "core/cpu/tile.h"
+#include "core/cpu/transpose.h"
 #include "core/cpu/winograd_transforms.h"
 
 // The input is transformed a chunk of tiles at a time. Each thread then takes a panel of filters and a block of tiles,
@@ -88,24 +89,24 @@ class KernelBlock {
     return &values_[(channel * taps + (kernels_.flipped ? taps - 1 - index : index)) * width];
   }
 
-  /// Calls `move(in_kernels, in_block)` for every element, in the kernels' memory order.
-  template <class Move>
-  void for_each(const Move& move) {
-    const bool by_filters = kernels_.filter_stride > kernels_.depth_stride;
-    for (int64_t outer = 0; outer < (by_filters ? filters_ : channels_); ++outer) {
-      float* kernel = kernels_.data + outer * std::max(kernels_.filter_stride, kernels_.depth_stride);
-      float* value = &values_[by_filters ? outer : outer * taps * width];
-      for (int64_t left = by_filters ? channels_ : filters_; left > 0; --left) {
-        for (int64_t i = 0; i < taps; ++i) move(kernel[i], value[i * width]);
-        kernel += taps;
-        value += by_filters ? taps * width : 1;
-      }
+  void read() {
+    if (filters_ < width) values_.fill(0);
+    // The kernels of a filter's channels are adjacent, except in the input's gradient, which swaps the two.
+    const int64_t together = kernels_.depth_stride == taps ? channels_ : 1;
+    for (int64_t c = 0; c < channels_; c += together) {
+      transpose(&values_[c * taps * width], width, kernels_.data + c * kernels_.depth_stride, kernels_.filter_stride,
+                filters_, together * taps);
     }
   }
 
-  void read() {
-    if (filters_ < width) values_.fill(0);
-    for_each([](float weight, float& value) { value = weight; });
+  /// Needs the kernels of a filter's channels to be adjacent.
+  void write(bool accumulate) {
+    if (accumulate) {
+      KernelBlock previous(kernels_, 0, channels_, 0, filters_);
+      previous.read();
+      for (int64_t i = 0; i < channels_ * taps * width; ++i) values_[i] += previous.values_[i];
+    }
+    transpose(kernels_.data, kernels_.filter_stride, values_.data(), width, channels_ * taps, filters_);
   }
 
  private:
@@ -264,7 +265,7 @@ class Correlation {
           transform<to_weight_grads>(sums.reader(first + c, f),
                                      [&](int i, int j, Vector<float> value) { store(block.tap(c, i, j), value); });
         }
-        block.for_each([accumulate](float& total, float value) { total = accumulate ? total + value : value; });
+        block.write(accumulate);
       }
     }
   }

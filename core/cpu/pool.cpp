@@ -18,6 +18,9 @@ struct Extent {
   int64_t divisor;
 };
 
+/// A window of two pixels, the usual size, whose loops are unrolled.
+struct Pair : Extent {};
+
 std::vector<Extent> extents_of(const PoolAxis& axis, int64_t step) {
   std::vector<Extent> extents(axis.output_size);
   for (int64_t output = 0; output < axis.output_size; ++output) {
@@ -37,11 +40,16 @@ bool is_partition(const std::vector<Extent>& extents, int64_t size) {
   return covered == size;
 }
 
+bool are_pairs(const std::vector<Extent>& extents) {
+  return std::all_of(extents.begin(), extents.end(), [](const Extent& e) { return e.end - e.begin == 2 * e.step; });
+}
+
 struct Windows {
   int64_t channels;
   int64_t image_size;
   std::vector<Extent> rows;
   std::vector<Extent> columns;
+  bool are_2x2 = are_pairs(rows) && are_pairs(columns);
 
   Windows(const op::PoolGeometry& pool, const Array& x, const Array& y)
       : channels(x.size(1)),
@@ -53,13 +61,20 @@ struct Windows {
   /// `input` is the offset of those channels in the image's first pixel, and `output` their offset in the result.
   template <class T, class Body>
   void for_each(int64_t first_image, int64_t last_image, const Body& body) const {
+    are_2x2 ? for_each_as<T, Pair>(first_image, last_image, body)
+            : for_each_as<T, Extent>(first_image, last_image, body);
+  }
+
+  template <class T, class Side, class Body>
+  void for_each_as(int64_t first_image, int64_t last_image, const Body body) const {
     const int64_t depth = channels;
     int64_t output = first_image * std::ssize(rows) * std::ssize(columns) * depth;
     for (int64_t image = first_image; image < last_image; ++image) {
       const int64_t input = image * image_size;
       for (const Extent row : rows) {
         for (const Extent column : columns) {
-          for_each_vector<T>(depth, [&](int64_t c, auto width) { body(row, column, input + c, output + c, width); });
+          for_each_vector<T>(
+              depth, [&](int64_t c, auto width) { body(Side{row}, Side{column}, input + c, output + c, width); });
           output += depth;
         }
       }
@@ -72,19 +87,25 @@ template <class Visit>
   for (int64_t offset = extent.begin; offset < extent.end; offset += extent.step) visit(base + offset);
 }
 
+template <class Visit>
+[[gnu::always_inline]] inline void for_each_offset(Pair pair, int64_t base, const Visit& visit) {
+  visit(base + pair.begin);
+  visit(base + pair.begin + pair.step);
+}
+
 template <class T>
 void pool(const op::Pool2d& how, const Launch& work) {
   const Windows windows(how, work.inputs[0], work.outputs[0]);
   const T* x = work.inputs[0].data<T>();
   T* y = work.outputs[0].data<T>();
-  const auto maximum = [=](Extent rows, Extent columns, int64_t input, int64_t output, auto width) {
+  const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     Vector<T> best = splat(-infinity<T>);
     for_each_offset(rows, input, [&](int64_t row) {
       for_each_offset(columns, row, [&](int64_t i) { best = larger(load(x + i, width), best); });
     });
     store(y + output, best, width);
   };
-  const auto average = [=](Extent rows, Extent columns, int64_t input, int64_t output, auto width) {
+  const auto average = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     Vector<T> total{};
     for_each_offset(rows, input, [&](int64_t row) {
       Vector<T> row_total{};
@@ -110,7 +131,7 @@ void pool_grad(const op::Pool2dGrad& how, const Launch& work) {
   const auto add = [=](int64_t i, Vector<T> share, auto width) {
     store(dx + i, written_once ? share : share + load(dx + i, width), width);
   };
-  const auto maximum = [=](Extent rows, Extent columns, int64_t input, int64_t output, auto width) {
+  const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     const Vector<T> best = load(y + output, width);
     Vector<T> unclaimed = load(dy + output, width);
     for_each_offset(rows, input, [&](int64_t row) {
@@ -122,7 +143,7 @@ void pool_grad(const op::Pool2dGrad& how, const Launch& work) {
       });
     });
   };
-  const auto average = [=](Extent rows, Extent columns, int64_t input, int64_t output, auto width) {
+  const auto average = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     const Vector<T> share = load(dy + output, width) / static_cast<T>(rows.divisor * columns.divisor);
     for_each_offset(rows, input,
                     [&](int64_t row) { for_each_offset(columns, row, [&](int64_t i) { add(i, share, width); }); });

@@ -1,5 +1,6 @@
 #include <cstddef>
 #include <limits>
+#include <numeric>
 
 #include "core/cpu/kernels.h"
 #include "core/cpu/parallel.h"
@@ -210,11 +211,32 @@ void reduce_as(const Array& x, const Array& out, double scale) {
   }
 }
 
+/// Reducing a dense matrix over its many short rows is faster in two stages, the first of which treats several rows as
+/// one. Returns false, having done nothing, for any other reduction.
+template <class Reduce>
+bool try_two_stages(const Array& x, const Array& out, double scale, Reduce reduce) {
+  constexpr int64_t short_row = 64;
+  constexpr int64_t most_joined = 32;
+  const int64_t columns = out.numel();
+  if (columns == 1 || columns > short_row || x.numel() < 8 * tile_elements) return false;
+  const LoopPlan plan = plan_loops(std::array{x, out.expand(x.shape())});
+  const bool is_dense = plan.rank == 2 && plan.strides[0][0] == 1 && plan.strides[0][1] == columns;
+  const int64_t joined = std::gcd(plan.sizes[1], most_joined);
+  if (!is_dense || plan.strides[1][0] != 1 || joined == 1) return false;
+  const Array partials = Array::empty({1, joined * columns}, compute_type(out.dtype()), out.device());
+  reduce(x.as_strided({plan.sizes[1] / joined, joined * columns}, {joined * columns, 1}, x.offset()), partials, 1);
+  reduce(partials.as_strided({joined, columns}, {columns, 1}, 0),
+         out.as_strided({1, columns}, {columns, 1}, out.offset()), scale);
+  return true;
+}
+
 }  // namespace
 
 void run(const op::Reduce& attributes, const Launch& work) {
   constexpr std::array kernels{reduce_as<Kind::sum>, reduce_as<Kind::max>, reduce_as<Kind::min>};
-  kernels[static_cast<size_t>(attributes.kind)](work.inputs[0], work.outputs[0], attributes.scale);
+  const auto kernel = kernels[static_cast<size_t>(attributes.kind)];
+  if (try_two_stages(work.inputs[0], work.outputs[0], attributes.scale, kernel)) return;
+  kernel(work.inputs[0], work.outputs[0], attributes.scale);
 }
 
 }  // namespace tessera::detail::cpu

@@ -38,6 +38,11 @@ T row_dot(const T* a, const T* b, int64_t count) {
   return sum_over_row<T>(count, [&](int64_t i, auto width) { return load(a + i, width) * load(b + i, width); });
 }
 
+template <class T>
+void scale_row(T* row, int64_t count, T factor) {
+  for_each_vector<T>(count, [=](int64_t i, auto width) { store(row + i, load(row + i, width) * factor, width); });
+}
+
 /// Passes NaN on.
 template <class T>
 T row_max(const T* row, int64_t count) {

@@ -12,6 +12,7 @@
 
 #include "core/cpu/vector_math.h"
 #include "core/portable/is_nan.h"
+#include "core/portable/math.h"
 
 // The widest vectors of the target, as compiler vector types: arithmetic, comparisons and `?:` work lane by lane.
 namespace tessera::detail::cpu {
@@ -121,14 +122,14 @@ T fold_lanes(Lanes value, const Combine& combine) {
 /// Passes NaN on.
 inline constexpr auto larger = [](auto a, auto b) { return is_nan(a) ? a : (a > b ? a : b); };
 
-/// Gives 0 in place of a subnormal result, which would take libmvec's slow path.
+/// Gives 0 in place of a subnormal result, which is slow to compute and to use.
 template <class T>
 Vector<T> exp_lanes(Vector<T> x) {
   constexpr T lowest = sizeof(T) == 4 ? -87 : -708;
   T values[lanes<T>];
   store(values, x < lowest ? Vector<T>{} : x);
 #pragma omp simd
-  for (int lane = 0; lane < lanes<T>; ++lane) values[lane] = std::exp(values[lane]);
+  for (int lane = 0; lane < lanes<T>; ++lane) values[lane] = math::exp(values[lane]);
   return x < lowest ? Vector<T>{} : load(values);
 }
 

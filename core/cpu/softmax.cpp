@@ -14,8 +14,7 @@ void softmax_row(const op::Softmax& how, const T* x, T* y, int64_t count) {
     const T log_sum = std::log(sum_of_exponentials(x, count, top));
     for (int64_t i = 0; i < count; ++i) y[i] = x[i] - top - log_sum;
   } else {
-    const T scale = 1 / sum_of_exponentials(x, count, top, y);
-    for (int64_t i = 0; i < count; ++i) y[i] *= scale;
+    scale_row(y, count, 1 / sum_of_exponentials(x, count, top, y));
   }
 }
 

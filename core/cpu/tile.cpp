@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/cpu/transpose.h"
 #include "core/portable/element_types.h"
 
 namespace tessera::detail::cpu {
@@ -43,6 +44,14 @@ void convert_row(To* out, const From* source, int64_t count) {
 
 template <class To, class From>
 void copy_tile(void* out, TileStrides out_strides, const void* source, TileStrides source_strides, TileSize size) {
+  if constexpr (std::is_same_v<To, From> && std::is_floating_point_v<To>) {
+    const bool crosses = out_strides.column == 1 && source_strides.row == 1 && source_strides.column > 1;
+    if (crosses && std::min(size.rows, size.columns) >= short_row) {
+      transpose(static_cast<To*>(out), out_strides.row, static_cast<const To*>(source), source_strides.column,
+                size.columns, size.rows);
+      return;
+    }
+  }
   if (size.columns < short_row && size.rows > size.columns) {
     std::swap(size.rows, size.columns);
     std::swap(out_strides.row, out_strides.column);
@@ -70,7 +79,7 @@ constexpr bool is_compute_type = std::is_floating_point_v<T> || std::is_same_v<T
 
 CopyTile tile_copier(DType out, DType source) {
   CopyTile copier = nullptr;
-  if (out == source) {
+  if (out == source && out != DType::f32 && out != DType::f64) {
     with_element_bits(out, [&]<class Bits>() { copier = copy_tile<Bits, Bits>; });
     return copier;
   }
@@ -78,8 +87,7 @@ CopyTile tile_copier(DType out, DType source) {
     with_element(source, [&]<class From>() {
       // Booleans are read as bytes, which vectorises.
       using Stored = std::conditional_t<std::is_same_v<From, bool>, uint8_t, From>;
-      if constexpr (!std::is_same_v<To, From> && (is_compute_type<To> || is_compute_type<From>))
-        copier = copy_tile<To, Stored>;
+      if constexpr (is_compute_type<To> || is_compute_type<From>) copier = copy_tile<To, Stored>;
     });
   });
   return copier;

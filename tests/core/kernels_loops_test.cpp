@@ -89,10 +89,23 @@ TEST_CASE_METHOD(KernelTest, "Vector loops of elementary functions match the C l
   }
 }
 
+TEST_CASE_METHOD(KernelTest, "exp in f32 is accurate up to overflow and down through the subnormals", "[device]") {
+  const Array x = random({100'000}, DType::f32, -110, 90);
+  const Doubles inputs = doubles_of(x);
+  const Doubles actual = doubles_of(map(Fn::exp, {x}));
+  const auto wrong = std::mismatch(inputs.begin(), inputs.end(), actual.begin(), [](double in, double out) {
+    const double exact = std::exp(in);
+    if (exact > std::numeric_limits<float>::max()) return out == inf;
+    return std::abs(out - exact) <= 2 * std::max(0x1p-23 * exact, 0x1p-149);
+  });
+  CAPTURE(wrong.first - inputs.begin());
+  REQUIRE(wrong.first == inputs.end());
+}
+
 TEST_CASE_METHOD(KernelTest, "Reduce covers every choice of dimensions", "[device]") {
   using Kind = op::Reduce::Kind;
   const DType dtype = GENERATE(DType::f32, DType::bf16, DType::i32);
-  const Array x = GENERATE_REF(random({3, 9, 2101}, dtype, -9, 9), random({2101, 9, 3}, dtype, -9, 9),
+  const Array x = GENERATE_REF(random({3, 9, 2101}, dtype, -9, 9), random({2104, 9, 3}, dtype, -9, 9),
                                random({130, 21, 40}, dtype, -9, 9).narrow(2, 1, 19, 2).permute({1, 2, 0}));
   if (is_floating_point(dtype)) fill(x.select(0, 1).select(0, 2).select(0, 1), dtype == DType::f32 ? 11 : nan);
   const Doubles values = read_view(x);
