@@ -122,8 +122,15 @@ class Painter {
       const detail::PhiloxWords bits = philox(key_, position_++);
       std::memcpy(&noise[start], &bits, sizeof(bits));
     }
-    for (size_t i = 0; i < pixels_.size(); ++i) pixels_[i] += strength * noise[i % noise.size()];
-    for (const float pixel : pixels_) *out++ = static_cast<uint8_t>(std::clamp(static_cast<int>(pixel), 0, 255));
+    // A local plane cannot alias the pixels, which lets the loop be vectorised.
+    std::array<uint8_t, side * side> plane{};
+    for (size_t start = 0; start < pixels_.size(); start += plane.size()) {
+      for (size_t i = 0; i < plane.size(); ++i) {
+        const int value = static_cast<int>(pixels_[start + i] + strength * noise[i]);
+        plane[i] = std::clamp(value, 0, 255);
+      }
+      std::memcpy(out + start, plane.data(), plane.size());
+    }
   }
 
   detail::PhiloxKey key_;
