@@ -27,7 +27,7 @@ def read_cifar(path: Path) -> tuple[Tensor, Tensor]:
 
 def prepare(images: Tensor, side: int) -> Tensor:
     values = images / 127.5 - 1
-    return values if side == 32 else F.interpolate(values, side, mode="bilinear", antialias=True)
+    return values if side == 32 else F.interpolate(values, side, mode="bicubic", antialias=True)
 
 
 @torch.no_grad()
