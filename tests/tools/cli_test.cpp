@@ -224,10 +224,11 @@ TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {
   box.train("other", "--steps 1");
   save_safetensors(box.weights("other"), box / "bare.safetensors");
   const std::vector<std::pair<std::string, std::string>> files = {
-      {"key", "\nbatchsize = 8"},      {"syntax", "model = convnet"},
-      {"table", "[train]\nlr = 1"},    {"twice", "batch_size = 1\nbatch-size = 2"},
-      {"value", "lr = \"0,05\""},      {"wide", std::string("\xFF\xFEl\0r\0", 6)},
-      {"nested", "config = 'a.toml'"}, {"long", std::string(2'000'000, '#')}};
+      {"key", "\nbatchsize = 8"},           {"syntax", "model = convnet"},
+      {"table", "[train]\nlr = 1"},         {"twice", "batch_size = 1\nbatch-size = 2"},
+      {"value", "lr = \"0,05\""},           {"wide", std::string("\xFF\xFEl\0r\0", 6)},
+      {"pasted", "steps = 1\rlr\u00A0= 1"}, {"nested", "config = 'a.toml'"},
+      {"long", std::string(2'000'000, '#')}};
   for (const auto& [name, text] : files) test::write_file(box / name, text);
 
   const std::string train = "train --model convnet --data shapes --steps 1 --out run ";
@@ -237,8 +238,8 @@ TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {
       {train + "--epoch 3", "unknown flag --epoch; did you mean --epochs?"},
       {train + "--learning_rate=3", "did you mean --lr?"},
       {train + "stray", "'stray' follows no flag"},
-      {train + "--lr", "--lr"},
-      {train + "--lr --flip", "--lr"},
+      {train + "--lr", "--lr: a value must follow it"},
+      {train + "--lr --flip", "--lr: a value must follow it"},
       {train + "--lr -1", "--lr: -1 is out of range; it must be at least 0"},
       {train + "--lr nan", "'nan' is not a finite number"},
       {train + "--steps 1.5", "1.5 is not a whole number"},
@@ -251,7 +252,7 @@ TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {
       {train + "--batch-size 10001", "more than the 10000 training images"},
       {train + "--micro-batch-size 48", "48 does not divide --batch-size 128"},
       {train + "--batch-size 8 --micro-batch-size 2 --accumulation-steps 3", "8 is not --micro-batch-size 2 times"},
-      {train + "--layer-scale fc9=8", "fc9"},
+      {train + "--layer-scale fc9=8", "no module 'fc9'; it has conv1, conv2, fc1"},
       {train + "--layer-scale fc1", "neither auto nor NAME=X"},
       {train + "--precision fp16 --loss-scale-max 8", "65536 is not between"},
       {train + "--data cifar-10", "did you mean cifar10?"},
@@ -268,6 +269,7 @@ TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {
       {train + "--config twice", "are one key"},
       {train + "--config value", "value:1: lr: '0,05' is not a finite number"},
       {train + "--config wide", "UTF-16"},
+      {train + "--config pasted", "pasted:2: the line has a no-break space"},
       {train + "--config nested", "cannot name another"},
       {train + "--config long", "over 1 MiB"},
       {"eval --model mlp", "--weights is required"},

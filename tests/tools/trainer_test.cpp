@@ -11,6 +11,7 @@
 #include "optim/sgd.h"
 #include "tests/support/tensors.h"
 #include "tools/trainer/progress.h"
+#include "tools/trainer/report_queue.h"
 #include "tools/trainer/run_directory.h"
 
 using namespace tessera;
@@ -187,6 +188,22 @@ TEST_CASE("An overflow is skipped and reported, and the schedule moves on", "[de
   }
   CHECK(model.w.item<double>() == 0.5);
   CHECK(trainer.scaler()->loss_scale().item<double>() == 8192);
+}
+
+TEST_CASE("A step reads nothing on the host, so it also runs on tensors that hold no data") {
+  nn::Sequential model;
+  model.append<nn::Linear>(6, 4);
+  model.to(Device::meta());
+  optim::SGD optimizer(model.parameters(), {.momentum = 0.9});
+  train::Task task = train::classification();
+  task.loss_terms = [](const Batch& batch) { return (batch[1] >= 0).sum(); };
+  detail::TrainStep step(
+      model, optimizer, task,
+      {.micro_batch_size = 2, .clip_norm = 1, .precision = Precision::fp16, .layer_scaler = {.automatic = true}});
+  const Batch batch{.tensors = {zeros({4, 6}), tensor({0, 1, 2, 3})}, .global_size = 4};
+  detail::ReportQueue reports(2, Device::meta());
+  for (int64_t number = 1; number <= 2; ++number) reports.push({.step = number}, step(batch));
+  REQUIRE_ERROR(reports.drain(), "meta");
 }
 
 TEST_CASE("Reports come in batches and in order, and a stopped run carries on", "[device]") {

@@ -2,6 +2,7 @@
 
 #include <toml++/toml.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <system_error>
@@ -29,6 +30,8 @@ std::string read_text(const std::filesystem::path& path) {
   if (bytes.find('\0') != std::string::npos) {
     fail<InputError>("--config: {} is UTF-16 or binary; TOML files must be saved as UTF-8", path);
   }
+  // Old Macs end lines with a carriage return alone.
+  if (bytes.find('\n') == std::string::npos) std::replace(bytes.begin(), bytes.end(), '\r', '\n');
   return bytes;
 }
 
@@ -40,6 +43,9 @@ toml::table parse(const std::filesystem::path& path) {
     const size_t line = error.source().begin.line;
     const std::vector<std::string> lines = split(contents, '\n');
     std::string shown = line >= 1 && line <= lines.size() ? lines[line - 1].substr(0, 80) : "";
+    if (shown.find("\xC2\xA0") != std::string::npos) {
+      fail<InputError>("{}:{}: the line has a no-break space, as pasted text often does; type a plain one", path, line);
+    }
     std::erase_if(shown, [](unsigned char letter) { return letter < ' '; });
     fail<InputError>("{}:{}: `{}` is not TOML ({}); lines look like model = \"convnet\" or lr = 0.05, in UTF-8", path,
                      line, shown, error.description());

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 
@@ -11,6 +12,7 @@
 #include "tools/cli/setup.h"
 #include "tools/cli/train_settings.h"
 #include "tools/cli/weights.h"
+#include "tools/cli/words.h"
 #include "tools/trainer/forward.h"
 #include "tools/trainer/progress.h"
 #include "tools/trainer/run_directory.h"
@@ -46,6 +48,18 @@ optim::Schedule make_schedule(const Settings& settings, int64_t steps) {
   if (settings.schedule == "linear") after = optim::linear_schedule(rest, 1, settings.final_lr_factor);
   if (settings.schedule == "step") after = optim::step_schedule(settings.decay_every, settings.decay_factor);
   return warmup > 0 ? optim::warmup_schedule(warmup, after) : after;
+}
+
+/// The scaler would refuse them too, but only after the data has been fetched.
+void check_layer_names(const nn::Module& model, const optim::LayerScalerOptions& layers) {
+  std::vector<std::string> names;
+  for (const auto& [path, module] : model.named_modules()) {
+    if (!path.empty()) names.push_back(path);
+  }
+  for (const auto& [name, scale] : layers.scales) {
+    if (std::find(names.begin(), names.end(), name) != names.end()) continue;
+    detail::fail<InputError>("--layer-scale: the model has no module '{}'; it has {}", name, join(names, ", "));
+  }
 }
 
 std::string unused_folder(const std::string& model) {
@@ -88,6 +102,7 @@ void run_train(const Arguments& arguments) {
   const Device device = start_device(settings);
   train::TrainerOptions how = trainer_options(settings);
   const std::unique_ptr<nn::Module> model = build_model(settings, device, settings.init);
+  check_layer_names(*model, how.layer_scaler);
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings);
   const data::Splits images = load_data(settings, /*test_only=*/false);
   data::DataLoader train_batches = train_loader(images.train, settings, device);
