@@ -99,6 +99,7 @@ const test::OperationTable operations = {
     OP("edit nothing", after(a, a.slice(0, 1, 1).mul_(b))),
     OP("edit from sibling", after(a, a[0].add_(a[1]))),
     OP("shift", after(a, a.slice(0, 1).copy_(a.slice(0, 0, -1)))),
+    OP("add shifted", after(a, a.slice(0, 1).add_(a.slice(0, 0, -1)))),
     OP("edit flat view", edit_flat_view(a.contiguous())),
     OP("view of an edited base", stale_view(a, b)),
     OP("view of an edited sibling", sibling_view(a, b)),

@@ -206,6 +206,7 @@ def add_edits_through_views(table: Table) -> None:
     table.op("edit nothing", after(lambda a, b: a[1:1].mul_(b)), pair)
     table.op("edit from sibling", after(lambda a: a[0].add_(a[1])), [[x(2, 3)]])
     table.op("shift", after(lambda a: a[1:].copy_(a[:-1].clone())), [[x(37)], [x(37).constant()]])
+    table.op("add shifted", after(lambda a: a[1:].add_(a[:-1].clone())), [[x(37)], [x(37).constant()]])
     table.op("edit flat view", lambda a: after(lambda c: c.view(-1)[1:5].mul_(3))(a.contiguous()), [[x(2, 3)]])
     table.op("view of an edited base", stale_view, pair)
     table.op("view of an edited sibling", sibling_view, pair)
