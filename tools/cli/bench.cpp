@@ -126,6 +126,7 @@ void run_bench(const Arguments& arguments) {
   assign(options_of(in_bench, settings), arguments.flags);
   if (arguments.operands.empty()) detail::fail<InputError>("bench: no workload was given; name one, as in convnet:128");
   std::vector<Workload> workloads;
+  workloads.reserve(arguments.operands.size());
   for (const std::string& word : arguments.operands) workloads.push_back(parse_workload(word));
   const Device device = start_device(settings);
 

@@ -14,7 +14,7 @@ using detail::fail;
 using detail::text;
 
 std::string describe(const Range& range) {
-  const std::string low = text("{} {}", range.excludes_low ? "above" : "at least", range.low);
+  std::string low = text("{} {}", range.excludes_low ? "above" : "at least", range.low);
   if (std::isinf(range.high)) return low;
   return text("{} and {} {}", low, range.excludes_high ? "below" : "at most", range.high);
 }

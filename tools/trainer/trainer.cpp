@@ -16,7 +16,7 @@ using detail::fail;
 
 constexpr int64_t gpu_report_every = 32;
 
-const TrainerOptions& checked(const TrainerOptions& options) {
+TrainerOptions checked(const TrainerOptions& options) {
   const auto at_least = [](const char* name, std::optional<int64_t> value, int64_t least) {
     if (value && *value < least) fail("Trainer: {} is {}; it must be at least {}", name, *value, least);
   };
