@@ -77,7 +77,7 @@ class Windows {
     if (outside_.reflect && (padding.height >= size_.height || padding.width >= size_.width)) {
       fail("RandomCrop: cannot reflect {} of images of {}; the padding must be less than the image", padding, size_);
     }
-    if (images_.dtype() == DType::u8 && !(outside_.fill >= 0 && outside_.fill <= 255)) {
+    if (images_.dtype() == DType::u8 && outside_.fill != std::clamp(outside_.fill, 0.0, 255.0)) {
       fail("RandomCrop: the fill is {}, but u8 images hold 0 to 255; change it, or normalise first", outside_.fill);
     }
     for (int64_t i = 0; i < images_.size(0); ++i) {
