@@ -58,10 +58,14 @@ struct Window {
     return top + i >= 0 && top + i < size.height && left + j >= 0 && left + j < size.width;
   }
   float* at(int i, int j) const { return image + ((top + i) * size.width + left + j) * channels; }
+  /// A tile's rows are more streams than the processor follows by itself.
+  void prefetch_next_tile(int i, int j, int64_t channel) const { __builtin_prefetch(at(i, j + output_side) + channel); }
 
   auto reader(int64_t channel) const {
     return [*this, channel, count = std::min(width, channels - channel)](int i, int j) {
-      return holds(i, j) ? load(at(i, j) + channel, count) : Vector<float>{};
+      if (!holds(i, j)) return Vector<float>{};
+      prefetch_next_tile(i, j, channel);
+      return load(at(i, j) + channel, count);
     };
   }
 };
@@ -239,7 +243,9 @@ class Correlation {
         const int64_t count = std::min(width, filters_ - f);
         const Vector<float> shift = bias == nullptr ? Vector<float>{} : load(bias + f, count);
         transform<to_outputs>(sums.reader(row, f - filter), [&](int i, int j, Vector<float> value) {
-          if (window.holds(i, j)) store(window.at(i, j) + f, value + shift, count);
+          if (!window.holds(i, j)) return;
+          window.prefetch_next_tile(i, j, f);
+          store(window.at(i, j) + f, value + shift, count);
         });
       }
     }

@@ -23,7 +23,8 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
     body(int64_t{0}, count);
     return;
   }
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  // Always the whole team: libgomp ends the threads that a smaller one leaves out, and must start them again later.
+#pragma omp parallel for num_threads(get_num_threads()) schedule(static, 1)
   for (int thread = 0; thread < threads; ++thread) body(count * thread / threads, count * (thread + 1) / threads);
 }
 

@@ -15,13 +15,12 @@ inline int64_t row_grain(int64_t columns) { return ceil_div(elements_per_thread,
 
 /// The sum of `terms(first, width)` over the vectors of a row; lanes past `width` are ignored.
 template <class T, class Terms>
-T sum_over_row(int64_t count, const Terms& terms) {
+[[gnu::always_inline]] inline T sum_over_row(int64_t count, const Terms& terms) {
   double total = 0;
   for (int64_t start = 0; start < count; start += tile_elements) {
     Vector<T> sums{};
     for_each_vector<T>(std::min(tile_elements, count - start), [&](int64_t first, auto width) {
-      const Vector<T> values = terms(start + first, width);
-      sums += width == lanes<T> ? values : (first_lanes<T>(width) ? values : Vector<T>{});
+      sums += keep_lanes(terms(start + first, width), width, T(0));
     });
     total += fold_lanes<T>(sums, [](auto a, auto b) { return a + b; });
   }
@@ -46,21 +45,22 @@ void scale_row(T* row, int64_t count, T factor) {
 /// Passes NaN on.
 template <class T>
 T row_max(const T* row, int64_t count) {
+  // NaN is tracked apart, which keeps each step's dependence on the last to one instruction.
   Vector<T> best = splat(-infinity<T>);
+  Vector<T> nans = best;
   for_each_vector<T>(count, [&](int64_t i, auto width) {
-    const Vector<T> values = load(row + i, width);
-    best = larger(best, width == lanes<T> ? values : (first_lanes<T>(width) ? values : best));
+    const Vector<T> values = keep_lanes(load(row + i, width), width, -infinity<T>);
+    best = values > best ? values : best;
+    nans = is_nan(values) ? values : nans;
   });
-  return fold_lanes<T>(best, larger);
+  return fold_lanes<T>(larger(nans, best), larger);
 }
 
 /// The sum of exp(row - shift). The terms go to `out`, if given, which may be `row`.
 template <class T>
 T sum_of_exponentials(const T* row, int64_t count, T shift, T* out = nullptr) {
   return sum_over_row<T>(count, [&](int64_t i, auto width) {
-    const Vector<T> exponents = load(row + i, width) - shift;
-    const Vector<T> terms =
-        exp_lanes<T>(width == lanes<T> ? exponents : (first_lanes<T>(width) ? exponents : Vector<T>{}));
+    const Vector<T> terms = exp_lanes<T>(keep_lanes(load(row + i, width) - shift, width, T(0)));
     if (out != nullptr) store(out + i, terms, width);
     return terms;
   });

@@ -56,6 +56,13 @@ auto first_lanes(int64_t count) {
   return indices < static_cast<T>(count);
 }
 
+/// Replaces the lanes past the first `count` with `rest`.
+template <class T>
+[[gnu::always_inline]] inline Vector<T> keep_lanes(Vector<T> value, int64_t count, T rest) {
+  if (__builtin_constant_p(count) && count == lanes<T>) return value;
+  return first_lanes<T>(count) ? value : splat(rest);
+}
+
 template <class T>
 Vector<T> load(const T* source) {
   Vector<T> value;
@@ -124,7 +131,7 @@ inline constexpr auto larger = [](auto a, auto b) { return is_nan(a) ? a : (a > 
 
 /// Gives 0 in place of a subnormal result, which is slow to compute and to use.
 template <class T>
-Vector<T> exp_lanes(Vector<T> x) {
+[[gnu::always_inline]] inline Vector<T> exp_lanes(Vector<T> x) {
   constexpr T lowest = sizeof(T) == 4 ? -87 : -708;
   T values[lanes<T>];
   store(values, x < lowest ? Vector<T>{} : x);
