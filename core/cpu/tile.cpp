@@ -32,8 +32,8 @@ void convert_row(To* out, const From* source, int64_t count) {
     }
   }
 #endif
-  if constexpr (std::is_class_v<To>) {
-    // Assigning the whole struct would not vectorise.
+  if constexpr (std::is_class_v<To>) {  // NOLINT(bugprone-branch-clone): the check cannot see into OpenMP loops
+                                        // Assigning the whole struct would not vectorise.
 #pragma omp simd
     for (int64_t i = done; i < count; ++i) out[i].bits = convert<To>(source[i]).bits;
   } else {

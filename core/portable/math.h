@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "core/portable/host_device.h"
 
@@ -34,9 +35,12 @@ TESSERA_HOST_DEVICE float exp(float x) {
   x = 89.0F < x ? 89.0F : x;
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, which it leaves in the low bits.
   constexpr float rounder = 0x1.8p23F;
-  const float shifted = x * 1.4426950409F + rounder;
+  const float shifted = x * std::numbers::log2e_v<float> + rounder;
   const float n = shifted - rounder;
-  const float r = x - n * 0x1.62e4p-1F - n * 1.4286068203e-6F;
+  // The first part of ln 2 has 15 bits, so its product with n is exact.
+  constexpr float ln2_high = 22713.0F / 32768;
+  constexpr auto ln2_low = static_cast<float>(std::numbers::ln2 - ln2_high);
+  const float r = x - n * ln2_high - n * ln2_low;
   const float tail = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720 + r * (1.0F / 5040)));
   const float series = 1 + r * (1 + r * (0.5F + r * (1.0F / 6 + r * tail)));
   // 2^n is applied as two factors, each of which is a normal number.
