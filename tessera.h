@@ -35,6 +35,7 @@
 #include "optim/grad_scaler.h"
 #include "optim/schedule.h"
 #include "optim/sgd.h"
+#include "optim/weight_average.h"
 #include "tools/trainer/progress.h"
 #include "tools/trainer/run_directory.h"
 #include "tools/trainer/trainer.h"

@@ -9,6 +9,7 @@
 #include "autograd/leaf.h"
 #include "autograd/modes.h"
 #include "autograd/record.h"
+#include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/context.h"
 #include "core/fail.h"
@@ -54,7 +55,7 @@ class BackwardPass {
   explicit BackwardPass(BackwardOptions options) : options_(std::move(options)) {}
 
   void run(const std::vector<Edge>& roots, std::vector<Array> seeds) {
-    discover(roots);
+    for (const TensorImpl* spread : discover(roots)) owner_of(*spread)->expect_gradient(spread->leaf->shard->index);
     for (size_t root = 0; root < roots.size(); ++root)
       deliver(roots[root], std::move(seeds[root]), options_.seed_scale);
     for (const Edge& root : roots) arrive(*root.node);
@@ -68,6 +69,10 @@ class BackwardPass {
     }
     // By index, as a callback may queue another.
     for (size_t next = 0; next < callbacks_.size(); ++next) std::exchange(callbacks_[next], nullptr)();
+  }
+
+  Array scale_of(const Scope* scope, Device device) const {
+    return options_.scaling == nullptr ? Array() : options_.scaling->scale_of(scope, device);
   }
 
   void queue_callback(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
@@ -113,8 +118,10 @@ class BackwardPass {
 
   static bool has_hooks(const ModuleCall& call) { return call.before_backward || call.after_backward; }
 
-  /// Counts each node's users, and refuses a spent graph before any gradient has changed.
-  void discover(const std::vector<Edge>& roots) {
+  /// Counts each node's users, and refuses a spent graph before any gradient has changed. Returns the spread
+  /// parameters.
+  std::vector<const TensorImpl*> discover(const std::vector<Edge>& roots) {
+    std::vector<const TensorImpl*> spread;
     std::vector<Node*> unvisited;
     const auto reach = [&](const Edge& edge) {
       if (edge.node != nullptr && pending_[edge.node.get()].users++ == 0) unvisited.push_back(edge.node.get());
@@ -132,13 +139,13 @@ class BackwardPass {
       for (const ModuleCall* call = node.call.get(); call != nullptr; call = call->outer.get()) {
         if (has_hooks(*call)) ++calls_[call].nodes_left;
       }
+      if (node.leaf != nullptr && node.leaf->leaf->shard != nullptr) spread.push_back(node.leaf.get());
       std::for_each(node.inputs.begin(), node.inputs.end(), reach);
     }
+    return spread;
   }
 
-  Array scale_of(const Node& node) const {
-    return options_.scaling == nullptr ? Array() : options_.scaling->scale_of(node.scope(), node.outputs[0].device);
-  }
+  Array scale_of(const Node& node) const { return scale_of(node.scope(), node.outputs[0].device); }
 
   /// Brings a gradient to the shape, scale, dtype and device of the edge's tensor, and adds it to what has come so far.
   void deliver(const Edge& edge, Array grad, const Array& from_scale) {
@@ -178,13 +185,16 @@ class BackwardPass {
     if (--pending.users > 0) return;
     if (node.leaf == nullptr) {
       ready_.push(&node);
-    } else if (pending.reached && node.leaf->requires_grad) {
-      const LeafState& leaf = *node.leaf->leaf;
+      return;
+    }
+    const LeafState& leaf = *node.leaf->leaf;
+    if (pending.reached && node.leaf->requires_grad) {
       if (!pending.grads.empty()) {
         accumulate_gradient(*node.leaf, run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), scale_of(node));
       }
       for (const auto& hook : leaf.ready_hooks.current()) (*hook)(TensorAccess::handle(node.leaf));
     }
+    if (leaf.shard != nullptr) owner_of(*node.leaf)->gradient_complete(leaf.shard->index);
   }
 
   void run_node(Node& node) {
@@ -242,6 +252,10 @@ void Backward::set(size_t input, Array grad) {
 
 std::optional<Backward::Destination> Backward::destination(size_t input) {
   return pass_.destination(node_, *node_.inputs[input].node);
+}
+
+Array scale_in_this_pass(const TensorImpl& leaf) {
+  return context().backward_pass->scale_of(leaf.leaf->scope.get(), leaf.value.device());
 }
 
 void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads, const BackwardOptions& options) {

@@ -27,4 +27,7 @@ struct BackwardOptions {
 void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads,
                   const BackwardOptions& options = {});
 
+/// During a backward pass: the scale of the gradients that it gives to a leaf.
+Array scale_in_this_pass(const TensorImpl& leaf);
+
 }  // namespace tessera::detail

@@ -1,7 +1,11 @@
 #include "autograd/leaf.h"
 
+#include <numeric>
+
+#include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
+#include "core/geometry.h"
 #include "core/storage.h"
 
 namespace tessera::detail {
@@ -43,6 +47,17 @@ void run_initializer(const Array& out, const Initializer& initializer) {
   }
 }
 
+void initialize_owned(const Placement& placement, const Array& owned, Initializer initializer) {
+  const Shape strides = contiguous_strides(placement.global_shape);
+  for (const Piece& piece : pieces_of(placement, owned)) {
+    if (auto* random = std::get_if<op::Random>(&initializer)) {
+      random->index_strides = strides;
+      random->first_index = std::inner_product(piece.start.begin(), piece.start.end(), strides.begin(), int64_t{0});
+    }
+    run_initializer(piece.values, initializer);
+  }
+}
+
 void fill_now(TensorImpl& impl) {
   const std::lock_guard lock(impl.leaf->mutex);
   if (!impl.unfilled) return;
@@ -58,14 +73,19 @@ void initialize(TensorImpl& impl, const Initializer& initializer) {
 }
 
 void load_value(TensorImpl& impl, const Array& source) {
+  if (const Shard* shard = shard_of(impl)) {
+    take_owned(shard->placement, shard->weight, source);
+    return;
+  }
   overwrite(impl, [&](const Array& out) { copy_into(out, source); });
 }
 
 void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   with_master = with_master && is_16_bit(dtype);
-  if (impl.value.device() == device && impl.value.dtype() == dtype && with_master == has_master(impl)) return;
+  const bool fits = impl.value.device() == device && impl.value.dtype() == dtype;
+  if (fits && (with_master == has_master(impl) || shard_of(impl) != nullptr)) return;
   LeafState& leaf = leaf_state(impl);
-  if (leaf.placement) {
+  if (leaf.shard != nullptr) {
     fail("to: '{}' is already spread over ranks; choose its device and dtype before that", path_of(leaf.scope.get()));
   }
 
@@ -85,14 +105,18 @@ void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   mark_master_current(impl);
 }
 
+void absorb_edits(const Array& master, const Array& value) {
+  const Array edited = to_device(value, master.device());
+  const Array unchanged = map(Fn::eq, {cast(master, value.dtype()), edited}, DType::boolean);
+  map_into(master, Fn::where, {unchanged, master, edited});
+}
+
 const Array& full_precision_value(TensorImpl& impl) {
   if (impl.unfilled) fill_now(impl);
   if (!has_master(impl)) return impl.value;
   const Array& master = impl.leaf->master;
   if (impl.leaf->master_version != impl.value.storage()->version()) {
-    // Only the elements that were edited lose their extra bits.
-    const Array unedited = map(Fn::eq, {cast(master, impl.value.dtype()), impl.value}, DType::boolean);
-    map_into(master, Fn::where, {unedited, master, impl.value});
+    absorb_edits(master, impl.value);
     mark_master_current(impl);
   }
   return master;
@@ -120,6 +144,7 @@ Array rescale(const Array& grad, const Array& from, const Array& to, DType dtype
 
 const Array& begin_gradient(TensorImpl& impl, const Array& scale) {
   LeafState& leaf = leaf_state(impl);
+  if (leaf.shard != nullptr) owner_of(impl)->provide_gradient_buffer(leaf.shard->index);
   if (!leaf.grad_is_fixed) {
     leaf.grad = Array::empty(impl.value.shape(), compute_type(impl.value.dtype()), impl.value.device());
   }
@@ -146,6 +171,7 @@ void accumulate_gradient(TensorImpl& impl, Array grad, const Array& scale) {
 
 void clear_gradient(LeafState& leaf) {
   if (!leaf.grad_is_fixed) leaf.grad = {};
+  if (leaf.shard != nullptr) leaf.shard->has_grad = false;
   leaf.has_grad = false;
   leaf.grad_scale = {};
 }

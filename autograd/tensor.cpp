@@ -3,6 +3,7 @@
 #include "autograd/engine.h"
 #include "autograd/leaf.h"
 #include "autograd/record.h"
+#include "autograd/shard.h"
 #include "autograd/view_history.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
@@ -19,6 +20,7 @@ TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
 const Array& array_of(const Tensor& tensor, std::string_view op) {
   TensorImpl& impl = impl_of(tensor, op);
   if (impl.unfilled) fill_now(impl);
+  if (impl.awaits_owner) owner_of(impl)->provide_value(impl.leaf->shard->index);
   return impl.value;
 }
 
@@ -102,6 +104,13 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
 
 Tensor Tensor::grad() const {
   const auto& leaf = impl_of(*this, "grad").leaf;
+  if (const Shard* shard = shard_of(*impl_); shard != nullptr && leaf->is_parameter) {
+    if (!shard->has_grad && !leaf->has_grad) return {};
+    if (shard->weight.numel() != numel() || !leaf->has_grad) {
+      fail("grad: the gradient of '{}' is spread over ranks; read it with Parallel::full_grad",
+           path_of(leaf->scope.get()));
+    }
+  }
   return leaf != nullptr && leaf->has_grad ? wrap(leaf->grad) : Tensor();
 }
 
@@ -110,6 +119,10 @@ void Tensor::set_grad(const Tensor& grad) const {
   if (grad.defined() && (grad.shape() != shape() || !is_floating_point(dtype()))) {
     fail("set_grad: a {} gradient does not fit a {} {} tensor; it must be floating, of that shape", grad.shape(),
          shape(), dtype());
+  }
+  if (grad.defined() && shard_of(impl) != nullptr) {
+    fail("set_grad: '{}' is spread over ranks, so only backward can give it a gradient",
+         path_of(impl.leaf->scope.get()));
   }
   const Array values = array_or_none(grad);
   clear_gradient(leaf_state(impl));

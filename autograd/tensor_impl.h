@@ -9,12 +9,12 @@
 #include "autograd/tensor.h"
 #include "core/array.h"
 #include "core/ops.h"
-#include "core/placement.h"
 #include "core/scope.h"
 
 namespace tessera::detail {
 
 class Node;
+struct Shard;
 
 /// Where a tensor's gradient goes: one output of a node. A null node means nowhere.
 struct Edge {
@@ -43,7 +43,7 @@ struct LeafState {
 
   bool is_parameter = false;
   std::optional<Initializer> initializer;  ///< Set while the value is unfilled.
-  std::optional<Placement> placement;      ///< Unset for a tensor that is whole on this rank alone.
+  std::shared_ptr<Shard> shard;            ///< Set once the tensor is spread over ranks.
   std::shared_ptr<const Scope> scope;      ///< A parameter's or buffer's own name, under its module's scope.
 
   HookList<GradHook> grad_hooks;
@@ -55,6 +55,7 @@ struct LeafState {
 struct TensorImpl {
   Array value;
   std::atomic<bool> unfilled = false;
+  bool awaits_owner = false;   ///< The value of a spread parameter is not here yet.
   bool requires_grad = false;  ///< Of a leaf.
   std::unique_ptr<LeafState> leaf;
   Edge history;

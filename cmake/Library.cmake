@@ -17,7 +17,8 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 11)
 endif()
 
 tessera_glob(sources core/*.cpp autograd/*.cpp autograd/ops/*.cpp nn/*.cpp nn/models/*.cpp optim/*.cpp data/*.cpp
-             tools/trainer/*.cpp)
+             distributed/*.cpp distributed/sharding/*.cpp distributed/tensor/*.cpp distributed/pipeline/*.cpp
+             distributed/checkpoint/*.cpp distributed/planner/*.cpp distributed/comm/*.cpp tools/trainer/*.cpp)
 add_library(tessera SHARED ${sources})
 add_library(tessera::tessera ALIAS tessera)
 target_compile_features(tessera PUBLIC cxx_std_20)
@@ -26,7 +27,7 @@ target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_j
 
 # Users include <tessera/...>, so the build tree gets the layout of an installation.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/tessera)
-foreach(entry tessera.h core autograd nn optim data tools)
+foreach(entry tessera.h core autograd nn optim data distributed tools)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${PROJECT_BINARY_DIR}/include/tessera/${entry} SYMBOLIC)
 endforeach()
 target_include_directories(tessera INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)

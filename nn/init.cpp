@@ -5,6 +5,7 @@
 
 #include "autograd/leaf.h"
 #include "autograd/ops/creation.h"
+#include "autograd/shard.h"
 #include "core/require.h"
 
 namespace tessera::nn::init {
@@ -19,6 +20,10 @@ TensorImpl& fillable(std::string_view op, const Tensor& tensor) {
   TensorImpl& impl = impl_of(tensor, op);
   if (!is_floating_point(tensor.dtype()) || impl.value.is_broadcast()) {
     fail("{}: the {} tensor is {}; it must be floating, and not expanded", op, tensor.shape(), tensor.dtype());
+  }
+  if (shard_of(impl) != nullptr) {
+    fail("{}: '{}' is already spread over ranks; initialise it before parallelize", op,
+         path_of(impl.leaf->scope.get()));
   }
   return impl;
 }

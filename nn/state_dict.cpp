@@ -2,6 +2,7 @@
 #include <set>
 
 #include "autograd/leaf.h"
+#include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "nn/module_state.h"
@@ -29,9 +30,12 @@ std::string section(std::string_view title, const std::vector<std::string>& item
 StateDict ModuleBase::state_dict(const StateDictOptions& options) const {
   if (options.dtype && !is_floating_point(*options.dtype))
     fail("state_dict: the dtype is {}; it must be floating", *options.dtype);
+  for_each_owner(parameters(), &ShardOwner::absorb_edits);
   StateDict state;
   for (const NamedSlot& found : saved_slots(*this)) {
-    const Array& value = full_precision_value(impl_of(found.slot->tensor));
+    TensorImpl& impl = impl_of(found.slot->tensor);
+    const Shard* shard = shard_of(impl);
+    const Array value = shard != nullptr ? gather_to_host(shard->placement, shard->weight) : full_precision_value(impl);
     state[found.name] = wrap(options.dtype && is_floating_point(value.dtype()) ? cast(value, *options.dtype) : value);
   }
   return state;
@@ -48,8 +52,9 @@ LoadResult ModuleBase::load_state_dict(const StateDict& state, bool strict) {
     if (given == state.end()) continue;
     const Tensor& own = found.slot->tensor;
     const Array& source = array_of(given->second, "load_state_dict: '" + found.name + "'");
-    if (source.shape() != own.shape()) {
-      mismatched.push_back(text("{} is {} in the state and {} in the model", found.name, source.shape(), own.shape()));
+    if (source.shape() != global_shape(impl_of(own))) {
+      mismatched.push_back(
+          text("{} is {} in the state and {} in the model", found.name, source.shape(), global_shape(impl_of(own))));
     } else if (source.device().is_meta() && !own.device().is_meta()) {
       mismatched.push_back(found.name + " is a meta tensor, with no data");
     }
@@ -68,10 +73,9 @@ LoadResult ModuleBase::load_state_dict(const StateDict& state, bool strict) {
   if (!problems.empty())
     fail<InputError>("load_state_dict: the state does not fit this {}{}", class_name(*this), problems);
 
-  // In the order of the slots, which is the same on every rank.
-  for (const NamedSlot& found : slots) {
-    if (const auto source = sources.extract(&impl_of(found.slot->tensor))) load_value(*source.key(), source.mapped());
-  }
+  for_each_owner(parameters(), &ShardOwner::absorb_edits);
+  for (const auto& [impl, source] : sources) load_value(*impl, source);
+  for_each_owner(parameters(), &ShardOwner::reload_weights);
   return result;
 }
 

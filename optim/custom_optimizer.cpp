@@ -10,7 +10,8 @@ namespace tessera::optim {
 using namespace detail;
 
 Tensor ParameterUpdate::state(const std::string& name) {
-  return wrap(slot_->state_like(name, weight.shape(), weight.dtype(), weight.device()));
+  const Array& values = slot_->state_like(name, owned_state_shape(slot_->parameter), weight.dtype(), weight.device());
+  return wrap(reshape(values, weight.shape()));
 }
 
 Tensor ParameterUpdate::scalar_state(const std::string& name) {

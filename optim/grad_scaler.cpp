@@ -1,6 +1,7 @@
 #include "optim/grad_scaler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "autograd/leaf.h"
 #include "core/array_ops.h"
@@ -50,11 +51,12 @@ void GradScaler::backward(const Tensor& loss, bool retain_graph) {
 
 void GradScaler::unscale_(Optimizer& optimizer) {
   if (!table_->is_enabled()) return;
+  for_each_owner(optimizer.parameters(), &ShardOwner::finish_gradients);
   for (const Tensor& parameter : optimizer.parameters()) {
-    if (!has_gradient(parameter)) continue;
-    LeafState& leaf = *impl_of(parameter).leaf;
-    if (leaf.grad_scale.defined()) copy_into(leaf.grad, rescale(leaf.grad, leaf.grad_scale, {}, leaf.grad.dtype()));
-    leaf.grad_scale = {};
+    const Array grad = owned_gradient(parameter);
+    if (!grad.defined()) continue;
+    Array& scale = impl_of(parameter).leaf->grad_scale;
+    copy_into(grad, rescale(grad, std::exchange(scale, {}), {}, grad.dtype()));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/leaf.h"
+#include "autograd/ops/creation.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "core/launch.h"
@@ -13,7 +14,7 @@ namespace detail {
 namespace {
 
 Array scale_of(const Tensor& parameter) {
-  return has_gradient(parameter) ? impl_of(parameter).leaf->grad_scale : Array();
+  return owned_gradient(parameter).defined() ? impl_of(parameter).leaf->grad_scale : Array();
 }
 
 /// One launch for each run of parameters that share a scale.
@@ -30,40 +31,54 @@ Array inverse_scales(const std::vector<Tensor>& parameters, Device device) {
   return inverses;
 }
 
-/// Adds up each parameter's element over the groups that it is split across.
+/// Adds up each parameter's element over the group that it is spread across.
 void sum_over_ranks(const Array& squares, const std::vector<Tensor>& parameters) {
-  std::vector<std::pair<Group*, std::vector<uint8_t>>> members;
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    const auto& leaf = impl_of(parameters[index]).leaf;
-    if (leaf == nullptr || !leaf->placement) continue;
-    for (const auto& group : leaf->placement->split_over) {
-      auto entry =
-          std::find_if(members.begin(), members.end(), [&](const auto& known) { return known.first == group.get(); });
-      if (entry == members.end()) entry = members.emplace(entry, group.get(), std::vector<uint8_t>(parameters.size()));
-      entry->second[index] = 1;
+  for (Group* group : groups_of(parameters)) {
+    std::vector<bool> in_group;
+    for (const Tensor& parameter : parameters) {
+      const Shard* shard = shard_of(impl_of(parameter));
+      in_group.push_back(shard != nullptr && shard->placement.group.get() == group);
     }
-  }
-  for (const auto& [group, flags] : members) {
+    if (std::find(in_group.begin(), in_group.end(), false) == in_group.end()) {
+      group->all_reduce(squares, Group::Combine::sum);
+      continue;
+    }
     const Array sums = clone(squares);
     group->all_reduce(sums, Group::Combine::sum);
-    const Array is_split = Array::empty(squares.shape(), DType::boolean, squares.device());
-    copy_into(is_split, Array::borrow(flags.data(), squares.shape(), DType::boolean));
-    map_into(squares, Fn::where, {is_split, sums, squares});
+    map_into(squares, Fn::where, {array_of(from_vector(in_group).to(squares.device())), sums, squares});
   }
+}
+
+Device update_device(const TensorImpl& impl) {
+  const Shard* shard = shard_of(impl);
+  return (shard != nullptr ? shard->weight : impl.value).device();
 }
 
 }  // namespace
 
-bool has_gradient(const Tensor& parameter) {
+Array owned_gradient(const Tensor& parameter) {
   const TensorImpl& impl = impl_of(parameter);
-  return impl.requires_grad && impl.leaf->has_grad;
+  if (!impl.requires_grad) return {};
+  if (const Shard* shard = shard_of(impl)) return shard->has_grad ? shard->grad : Array();
+  return impl.leaf->has_grad ? impl.leaf->grad : Array();
+}
+
+std::vector<Group*> groups_of(const std::vector<Tensor>& parameters) {
+  std::vector<Group*> groups;
+  for (const Tensor& parameter : parameters) {
+    const Shard* shard = shard_of(impl_of(parameter));
+    Group* group = shard != nullptr ? shard->placement.group.get() : nullptr;
+    if (group != nullptr && std::find(groups.begin(), groups.end(), group) == groups.end()) groups.push_back(group);
+  }
+  return groups;
 }
 
 Device common_device(std::string_view op, const std::vector<Tensor>& parameters) {
-  const Device device = parameters.empty() ? Device::cpu() : impl_of(parameters[0], op).value.device();
+  const Device device = parameters.empty() ? Device::cpu() : update_device(impl_of(parameters[0], op));
   for (const Tensor& parameter : parameters) {
-    if (impl_of(parameter, op).value.device() != device) {
-      fail("{}: the parameters are on {} and {}; use one optimizer for each device", op, device, parameter.device());
+    if (update_device(impl_of(parameter, op)) != device) {
+      fail("{}: the parameters are on {} and {}; use one optimizer for each device", op, device,
+           update_device(impl_of(parameter)));
     }
   }
   return device;
@@ -74,8 +89,11 @@ GradientMeasures measure_gradients(const std::vector<Tensor>& parameters, Device
   const Array none = Array::empty({0}, DType::f32, device);
   std::vector<Array> grads;
   grads.reserve(parameters.size());
-  for (const Tensor& parameter : parameters)
-    grads.push_back(has_gradient(parameter) ? impl_of(parameter).leaf->grad : none);
+  for (const Tensor& parameter : parameters) {
+    const Array grad = owned_gradient(parameter);
+    const Shard* shard = shard_of(impl_of(parameter));
+    grads.push_back(grad.defined() && (shard == nullptr || shard->placement.is_primary) ? grad : none);
+  }
   if (!grads.empty()) launch(op::SquaredNorms{}, std::move(grads), {squares});
 
   const Array inverses = inverse_scales(parameters, device);
@@ -95,12 +113,13 @@ Array clip_factor(const Array& norm, double limit) {
 Tensor optim::clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm) {
   using namespace detail;
   if (!(max_norm > 0)) fail("clip_grad_norm_: max_norm is {}; it must be positive", max_norm);
-  const Array norm = norm_of(measure_gradients(parameters, common_device("clip_grad_norm_", parameters)).squared_norms);
+  const Device device = common_device("clip_grad_norm_", parameters);
+  for_each_owner(parameters, &ShardOwner::finish_gradients);
+  const Array norm = norm_of(measure_gradients(parameters, device).squared_norms);
   const Array factor = clip_factor(norm, max_norm);
   for (const Tensor& parameter : parameters) {
-    if (!has_gradient(parameter)) continue;
-    const Array& grad = impl_of(parameter).leaf->grad;
-    map_into(grad, Fn::mul, {grad, factor}, grad.dtype());
+    const Array grad = owned_gradient(parameter);
+    if (grad.defined()) map_into(grad, Fn::mul, {grad, factor}, grad.dtype());
   }
   return wrap(norm);
 }

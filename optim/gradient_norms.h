@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "autograd/tensor_impl.h"
+#include "autograd/shard.h"
 
 namespace tessera::detail {
 
@@ -15,9 +15,12 @@ struct GradientMeasures {
   Array inverse_scales;
 };
 
-bool has_gradient(const Tensor& parameter);
+/// The gradient of the elements that this rank updates, at the leaf's `grad_scale`; undefined if there is none.
+Array owned_gradient(const Tensor& parameter);
+/// The groups that any of the parameters are spread over, in order of appearance.
+std::vector<Group*> groups_of(const std::vector<Tensor>& parameters);
 
-/// The one device that the parameters are on; the CPU if there are none.
+/// The one device that the parameters are updated on; the CPU if there are none.
 Device common_device(std::string_view op, const std::vector<Tensor>& parameters);
 
 /// For parameters that are spread over ranks, all ranks call this together.

@@ -46,6 +46,7 @@ Correction measure_and_clip(const OptimizerState& state, const std::vector<Tenso
 
 PieceUpdate piece_of(ParameterSlot& slot) {
   TensorImpl& impl = impl_of(slot.parameter);
+  if (const Shard* shard = shard_of(impl)) return {&slot, shard->weight, shard->rounded_copy, shard->grad, {}};
   return {.slot = &slot,
           .weight = contiguous(updatable_value(impl)),
           .rounded_copy = impl.leaf->master.defined() && impl.value.is_contiguous() ? impl.value : Array(),
@@ -55,6 +56,7 @@ PieceUpdate piece_of(ParameterSlot& slot) {
 /// A leaf that is not row-major was updated in a copy.
 void finish(const PieceUpdate& piece) {
   TensorImpl& impl = impl_of(piece.slot->parameter);
+  if (shard_of(impl) != nullptr) return;
   if (!impl.value.is_contiguous()) copy_into(impl.value, piece.weight);
   mark_master_current(impl);
 }
@@ -91,8 +93,17 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
   OptimizerState& state = *optimizer.state_;
   const std::vector<Tensor> parameters = optimizer.parameters();
   const Device device = common_device("step", parameters);
+  for (const ParameterSlot& slot : state.slots) {
+    if (slot.was_spread || shard_of(impl_of(slot.parameter)) == nullptr) continue;
+    fail(
+        "step: this optimizer was made before '{}' was spread over ranks; call dist::parallelize first, then make the "
+        "optimizer",
+        path_of(impl_of(slot.parameter).leaf->scope.get()));
+  }
+  for_each_owner(parameters, &ShardOwner::finish_gradients);
+  for_each_owner(parameters, &ShardOwner::absorb_edits);
   const bool scaled = std::any_of(parameters.begin(), parameters.end(), [](const Tensor& parameter) {
-    return has_gradient(parameter) && impl_of(parameter).leaf->grad_scale.defined();
+    return parameter.requires_grad() && impl_of(parameter).leaf->grad_scale.defined();
   });
 
   Correction correction;
@@ -109,7 +120,7 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
     if (!lr.defined() || lr.device() != device) lr = full_array({}, group.lr.value(), DType::f64, device);
     GroupUpdate update{.lr = lr, .skip = correction.skip, .weight_decay = group.weight_decay.value()};
     for (const size_t end = index + group.params.size(); index < end; ++index) {
-      if (!has_gradient(parameters[index]) || parameters[index].numel() == 0) continue;
+      if (const Array grad = owned_gradient(parameters[index]); !grad.defined() || grad.numel() == 0) continue;
       PieceUpdate& piece = update.pieces.emplace_back(piece_of(state.slots[index]));
       if (correction.multipliers.defined())
         piece.multiplier = correction.multipliers.select(0, static_cast<int64_t>(index));
@@ -117,6 +128,7 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
     if (!update.pieces.empty()) optimizer.update_group(update);
     std::for_each(update.pieces.begin(), update.pieces.end(), finish);
   }
+  for_each_owner(parameters, &ShardOwner::publish_weights);
   return correction.step;
 }
 
@@ -159,7 +171,9 @@ void Optimizer::add_param_group(const ParamGroup& group) {
   }
   state_->groups.push_back({group.params, lr, weight_decay});
   state_->device_lrs.emplace_back();
-  for (const Tensor& parameter : group.params) state_->slots.push_back({.parameter = parameter});
+  for (const Tensor& parameter : group.params) {
+    state_->slots.push_back({.parameter = parameter, .was_spread = shard_of(impl_of(parameter)) != nullptr});
+  }
 }
 
 const std::vector<ParamGroup>& Optimizer::param_groups() const { return state_->groups; }

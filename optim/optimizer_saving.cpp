@@ -1,17 +1,70 @@
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "autograd/ops/creation.h"
-#include "autograd/tensor_impl.h"
 #include "core/array_ops.h"
+#include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
 #include "optim/state_reader.h"
 
 // Beside the state itself, a saved optimizer counts each parameter's entries. State that has gone missing can then be
 // told from that of a parameter which has not been updated yet.
-namespace tessera::optim {
+namespace tessera {
 
 using namespace detail;
+
+Shape detail::saved_state_shape(const Tensor& parameter) {
+  const Shape shape = global_shape(impl_of(parameter));
+  return shape.empty() ? Shape{1} : shape;
+}
+
+Shape detail::owned_state_shape(const Tensor& parameter) {
+  const Shard* shard = shard_of(impl_of(parameter));
+  return shard != nullptr ? shard->weight.shape() : saved_state_shape(parameter);
+}
+
+std::vector<std::vector<StateEntry>> detail::describe_state(const OptimizerState& state) {
+  using Json = nlohmann::json;
+  std::vector<Tensor> parameters;
+  Json known = Json::array();
+  for (const ParameterSlot& slot : state.slots) {
+    parameters.push_back(slot.parameter);
+    Json& entries = known.emplace_back(Json::array());
+    // Only a rank that updates some of the parameter has current scalars.
+    if (owned_state_shape(slot.parameter).numel() == 0) continue;
+    for (const auto& [name, value] : slot.state) {
+      Json& entry = entries.emplace_back(Json::array({name, value.dtype()}));
+      if (value.rank() > 0) continue;
+      const Tensor scalar = wrap(value);
+      entry.push_back(is_floating_point(value.dtype()) ? Json(scalar.item<double>()) : Json(scalar.item<int64_t>()));
+    }
+  }
+  for (Group* group : groups_of(parameters)) {
+    std::string mine;
+    Json::to_cbor(known, mine);
+    for (const std::string& bytes : group->all_gather_bytes(mine)) {
+      const Json theirs = Json::from_cbor(bytes);
+      for (size_t index = 0; index < known.size(); ++index) {
+        const Shard* shard = shard_of(impl_of(parameters[index]));
+        if (known[index].empty() && shard != nullptr && shard->placement.group.get() == group)
+          known[index] = theirs.at(index);
+      }
+    }
+  }
+
+  std::vector<std::vector<StateEntry>> described(known.size());
+  for (size_t index = 0; index < known.size(); ++index) {
+    for (const Json& entry : known[index]) {
+      StateEntry& added = described[index].emplace_back(StateEntry{entry[0], entry[1].get<DType>(), {}});
+      if (entry.size() > 2)
+        added.scalar = entry[2].is_number_float() ? Scalar(entry[2].get<double>()) : Scalar(entry[2].get<int64_t>());
+    }
+  }
+  return described;
+}
+
+namespace optim {
 
 namespace {
 
@@ -19,6 +72,27 @@ constexpr const char* counts_key = "state_counts";
 
 std::string setting_key(size_t group, std::string_view name) { return text("param_groups.{}.{}", group, name); }
 std::string state_prefix(size_t parameter) { return text("state.{}.", parameter); }
+
+Tensor whole_state(const ParameterSlot& slot, const StateEntry& entry) {
+  if (entry.scalar) return full({}, *entry.scalar, {.dtype = entry.dtype});
+  const Shard* shard = shard_of(impl_of(slot.parameter));
+  if (shard == nullptr) return wrap(clone(slot.state.at(entry.name)));
+  const Array owned =
+      shard->weight.numel() > 0 ? slot.state.at(entry.name) : Array::empty({0}, entry.dtype, shard->weight.device());
+  return wrap(reshape(gather_to_host(shard->placement, owned), saved_state_shape(slot.parameter)));
+}
+
+Array owned_state(const Tensor& parameter, const Array& whole) {
+  const Shape shape = whole.rank() == 0 ? Shape() : owned_state_shape(parameter);
+  Array owned = full_array(shape, 0, whole.dtype(), common_device("load_state_dict", {parameter}));
+  const Shard* shard = shard_of(impl_of(parameter));
+  if (shard == nullptr || whole.rank() == 0) {
+    copy_into(owned, whole);
+  } else {
+    take_owned(shard->placement, owned, reshape(whole, shard->placement.global_shape));
+  }
+  return owned;
+}
 
 double read_setting(StateReader& reader, const std::string& key) {
   const auto value = reader.take(key, {}).item<double>();
@@ -37,9 +111,10 @@ StateDict Optimizer::state_dict() const {
     saved[setting_key(number, "weight_decay")] = full({}, group.weight_decay.value(), {.dtype = DType::f64});
   }
   std::vector<int64_t> counts;
-  for (const ParameterSlot& slot : state_->slots) {
-    for (const auto& [name, value] : slot.state) saved[state_prefix(counts.size()) + name] = wrap(clone(value));
-    counts.push_back(static_cast<int64_t>(slot.state.size()));
+  for (const std::vector<StateEntry>& entries : describe_state(*state_)) {
+    const ParameterSlot& slot = state_->slots[counts.size()];
+    for (const StateEntry& entry : entries) saved[state_prefix(counts.size()) + entry.name] = whole_state(slot, entry);
+    counts.push_back(static_cast<int64_t>(entries.size()));
   }
   saved[counts_key] = from_vector(counts);
   return saved;
@@ -61,8 +136,8 @@ void Optimizer::load_state_dict(const StateDict& state) {
     for (auto entry = state.lower_bound(prefix); entry != state.end() && entry->first.starts_with(prefix); ++entry) {
       const std::string name = entry->first.substr(prefix.size());
       const bool is_scalar = reader.take(entry->first).dim() == 0;
-      const Array& value = array_of(reader.take(entry->first, is_scalar ? Shape() : parameter.shape()));
-      copy_into(loaded[index][name] = Array::empty(value.shape(), value.dtype(), parameter.device()), value);
+      const Tensor& whole = reader.take(entry->first, is_scalar ? Shape() : saved_state_shape(parameter));
+      loaded[index][name] = owned_state(parameter, array_of(whole));
     }
     if (std::cmp_not_equal(loaded[index].size(), counts[index])) {
       fail<InputError>("load_state_dict: '{}*' has {} entries, but was saved with {}", prefix, loaded[index].size(),
@@ -86,4 +161,5 @@ void Optimizer::load_state_dict(const StateDict& state) {
   for (size_t index = 0; index < loaded.size(); ++index) state_->slots[index].state = std::move(loaded[index]);
 }
 
-}  // namespace tessera::optim
+}  // namespace optim
+}  // namespace tessera

@@ -6,14 +6,21 @@
 #include <vector>
 
 #include "core/array.h"
+#include "core/scalar.h"
 #include "optim/optimizer.h"
 
 namespace tessera::detail {
 
+/// The shape of elementwise state: as it is saved, and as this rank keeps it.
+Shape saved_state_shape(const Tensor& parameter);
+Shape owned_state_shape(const Tensor& parameter);
+
 /// What an optimizer remembers about one parameter.
 struct ParameterSlot {
   Tensor parameter;
+  /// Scalars, and arrays like the owned weights, which have at least one dimension.
   std::map<std::string, Array> state;
+  bool was_spread = false;  ///< When the optimizer was made.
 
   /// Starts as zeros, and follows the parameter to another dtype or device.
   const Array& state_like(const std::string& name, const Shape& shape, DType dtype, Device device);
@@ -28,7 +35,7 @@ struct PieceUpdate {
   Array multiplier;
 
   const Array& state(const std::string& name) const {
-    return slot->state_like(name, weight.shape(), weight.dtype(), weight.device());
+    return slot->state_like(name, owned_state_shape(slot->parameter), weight.dtype(), weight.device());
   }
 };
 
@@ -51,6 +58,16 @@ struct OptimizerState {
   std::vector<Array> device_lrs;    ///< Made at a group's first step.
   std::deque<ParameterSlot> slots;  ///< In the order of the groups.
 };
+
+/// What a parameter's state holds, as all ranks see it.
+struct StateEntry {
+  std::string name;
+  DType dtype;
+  std::optional<Scalar> scalar;  ///< Unset for elementwise state.
+};
+
+/// Per parameter. A rank that owns none of a parameter keeps no state for it, so with spread ones this is a collective.
+std::vector<std::vector<StateEntry>> describe_state(const OptimizerState& state);
 
 struct MeasuredStep {
   optim::StepResult result;

@@ -7,6 +7,7 @@
 #include "autograd/ops.h"
 #include "core/array_ops.h"
 #include "core/launch.h"
+#include "optim/gradient_norms.h"
 
 namespace tessera::detail {
 namespace {
@@ -24,20 +25,6 @@ void raise_peak(const Array& peak, const Array& squares, bool counts) {
       squares.numel() == 1 ? squares : reduce({.kind = op::Reduce::Kind::max}, squares, ~0U, DType::f64);
   const Array scalar = reshape(largest, {});
   map_into(peak, Fn::maximum, {peak, counts ? scalar : map(Fn::add_product, {-1, scalar, 0})});
-}
-
-std::vector<Group*> groups_of(const std::vector<Tensor>& parameters) {
-  std::vector<Group*> groups;
-  for (const Tensor& parameter : parameters) {
-    const auto& leaf = impl_of(parameter).leaf;
-    if (leaf == nullptr || !leaf->placement) continue;
-    for (const auto* list : {&leaf->placement->split_over, &leaf->placement->replicated_over}) {
-      for (const auto& group : *list) {
-        if (std::find(groups.begin(), groups.end(), group.get()) == groups.end()) groups.push_back(group.get());
-      }
-    }
-  }
-  return groups;
 }
 
 }  // namespace

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "distributed/layout.h"
+#include "distributed/parallel.h"
+
+namespace tessera::detail {
+
+class ShardEngine;
+class Pipeline;
+
+struct ParallelState {
+  nn::ModuleBase* model;
+  dist::Mesh mesh;
+  dist::ParallelOptions options;
+  std::shared_ptr<ShardEngine> engine;
+  std::shared_ptr<Pipeline> pipeline;
+  std::vector<HookHandle> hooks;
+  bool defers_sync = false;  ///< Inside `no_sync`.
+};
+
+struct ParallelAccess {
+  static ParallelState& state(const dist::Parallel& parallel) { return *parallel.state_; }
+  static dist::Parallel make(std::unique_ptr<ParallelState> state) { return dist::Parallel(std::move(state)); }
+};
+
+// `parallelize` calls these in order, before any data moves. Each refuses an impossible layout before it communicates.
+
+/// Decides each segment's chunk and fills in `chunks`. Also called without a pipeline axis, to run plain passes.
+std::shared_ptr<Pipeline> cut_into_stages(const ParallelState& state, LayoutMap& layouts);
+/// Installs the plan's hooks and fills in `slice` and `gradient_is_partial`. Only called with a tensor axis.
+void apply_tensor_plan(ParallelState& state, LayoutMap& layouts);
+
+// What a pipeline tells the engine. Without a pipeline axis the model's own hooks bracket forward, and only
+// `prepare_backward` and `finish_gradients` are needed. All data ranks run the same passes, on empty batches if need
+// be.
+
+void begin_forward(ShardEngine& engine, int chunk);
+void end_forward(ShardEngine& engine);
+/// For the next backward pass. `is_last` lets reductions of the chunk's gradients start during it.
+void prepare_backward(ShardEngine& engine, int chunk, bool is_last);
+/// Completes all reductions: an average over data ranks, and sums over tensor ranks and stages. Does nothing twice.
+void finish_gradients(ShardEngine& engine);
+/// Gives every data rank the first one's buffers.
+void broadcast_buffers(const ParallelState& state);
+
+}  // namespace tessera::detail

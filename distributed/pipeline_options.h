@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace tessera::dist {
+
+enum class PipelineSchedule : uint8_t { gpipe, one_f_one_b, interleaved };
+
+struct PipelineOptions {
+  PipelineSchedule schedule = PipelineSchedule::one_f_one_b;
+  int chunks = 0;  ///< Model chunks on each stage. 0: two when interleaved, else one.
+  /// Layers in each chunk, in model order. Empty: an even split.
+  std::vector<int64_t> layers{};
+};
+
+}  // namespace tessera::dist

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "../autograd/tensor.h"
+
+namespace tessera {
+
+namespace detail {
+class Communicator;
+class PendingWork;
+struct GroupAccess;
+}  // namespace detail
+
+namespace dist {
+
+/// A collective failed: a rank died, threw, stalled or made another call. The message names the rank and the cause.
+class CommunicationError : public Error {
+ public:
+  using Error::Error;
+};
+
+enum class ReduceOp : uint8_t { sum, avg, max, min };
+
+/// A collective in flight, which keeps its tensors alive. Dropping the handle waits, so a call whose result is ignored
+/// is synchronous. On a GPU, waiting orders the current stream and does not hold up the host.
+class Work {
+ public:
+  Work() = default;
+  explicit Work(std::unique_ptr<detail::PendingWork> pending);
+  ~Work() noexcept(false);
+  Work(Work&& other) noexcept;
+  Work& operator=(Work&& other);
+
+  void wait();
+
+ private:
+  std::shared_ptr<detail::PendingWork> pending_;
+};
+
+/// A set of ranks; copies name the same set. Every member makes the same collective calls in the same order, and gets
+/// bit-equal results. Tensors are contiguous, on `device()` or the CPU, and calls record no gradient history. Work on
+/// different groups, and messages between different pairs of ranks, proceed independently.
+class ProcessGroup {
+ public:
+  /// This rank alone.
+  ProcessGroup();
+
+  int rank() const;
+  int size() const;
+  /// A member's rank in the world.
+  int global_rank(int rank) const;
+  Device device() const;
+
+  Work all_reduce(const Tensor& values, ReduceOp op = ReduceOp::sum) const;
+  /// Only `root` gets the result.
+  Work reduce(const Tensor& values, int root, ReduceOp op = ReduceOp::sum) const;
+  Work broadcast(const Tensor& values, int root) const;
+  /// `whole` has size() times the elements of `part`, in rank order. `part` may be this rank's own slice of `whole`.
+  Work all_gather(const Tensor& whole, const Tensor& part) const;
+  Work reduce_scatter(const Tensor& part, const Tensor& whole, ReduceOp op = ReduceOp::sum) const;
+  /// Slice i of `input` goes to rank i, and slice i of `output` comes from it.
+  Work all_to_all(const Tensor& output, const Tensor& input) const;
+
+  /// Messages from one rank to another arrive in order. Neither call waits for the peer until its handle does.
+  Work send(const Tensor& values, int to) const;
+  Work recv(const Tensor& values, int from) const;
+
+  // These make the host wait.
+
+  void barrier() const;
+  /// Every member's bytes, in rank order.
+  std::vector<std::string> all_gather_bytes(const std::string& bytes) const;
+  /// Every member calls this with the ranks of the subgroup that it joins, itself included, in their new order.
+  /// Subgroups cannot overlap. Listing all ranks gives an independent copy.
+  ProcessGroup subgroup(const std::vector<int>& ranks) const;
+
+ private:
+  friend struct detail::GroupAccess;
+  std::shared_ptr<detail::Communicator> communicator_;
+};
+
+}  // namespace dist
+}  // namespace tessera

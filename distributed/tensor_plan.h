@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+namespace tessera::dist {
+
+struct Rule {};
+
+/// Which layers tensor parallelism splits, and how.
+using Plan = std::vector<Rule>;
+
+}  // namespace tessera::dist
