@@ -19,6 +19,7 @@
 #include "data/loader.h"
 #include "data/shapes.h"
 #include "data/transforms.h"
+#include "distributed/checkpoint.h"
 #include "nn/activation.h"
 #include "nn/attention.h"
 #include "nn/containers.h"
