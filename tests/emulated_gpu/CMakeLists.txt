@@ -18,9 +18,11 @@ target_link_libraries(tessera_emulated_gpu PRIVATE tessera tessera_emulated_kern
 # Fortified builds refuse to jump between stacks.
 target_compile_options(tessera_emulated_gpu PRIVATE -U_FORTIFY_SOURCE)
 
+# The two largest models would take minutes each.
+set(cases "[device]~[.]" "~resnet9*" "~vit-small*")
 foreach(layer core autograd nn optim data)
   if(TARGET test_${layer})
-    add_test(NAME ${layer}.emulated COMMAND test_${layer} "[device]~[.]" --device cuda --report ${reports}/${layer}.emulated)
+    add_test(NAME ${layer}.emulated COMMAND test_${layer} ${cases} --device cuda --report ${reports}/${layer}.emulated)
     set_tests_properties(${layer}.emulated PROPERTIES LABELS emulated
                          ENVIRONMENT "TESSERA_OFFLINE=1;TESSERA_CUDA_BACKEND=$<TARGET_FILE:tessera_emulated_gpu>")
   endif()
