@@ -1,12 +1,13 @@
 #include "autograd/recompute.h"
 
-#include <list>
 #include <map>
+#include <set>
 
-#include "autograd/node.h"
+#include "autograd/record.h"
 #include "core/array_ops.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/launch.h"
 #include "core/storage.h"
 
 namespace tessera {
@@ -14,6 +15,31 @@ namespace tessera {
 using namespace detail;
 
 namespace {
+
+/// Keyed by identity, without keeping the key alive.
+template <class Key, class Value>
+using WeakMap = std::map<std::weak_ptr<Key>, Value, std::owner_less<>>;
+
+Array bytes_of(const std::shared_ptr<Storage>& storage) {
+  return {storage, DType::u8, {static_cast<int64_t>(storage->bytes())}, {1}};
+}
+
+/// A copy of the bytes and of the version.
+std::shared_ptr<Storage> snapshot(const std::shared_ptr<Storage>& storage) {
+  std::shared_ptr<Storage> copy = clone(bytes_of(storage)).storage();
+  copy->restore_version(storage->version());
+  return copy;
+}
+
+void put_back(const std::shared_ptr<Storage>& storage, const std::shared_ptr<Storage>& copy) {
+  copy_into(bytes_of(storage), bytes_of(copy));
+  storage->restore_version(copy->version());
+}
+
+/// The same view of a snapshot of its storage.
+Array view_of_snapshot(const Array& view) {
+  return {snapshot(view.storage()), view.dtype(), view.shape(), view.strides(), view.offset()};
+}
 
 /// What the first run of a function leaves for the second. The first run's graph is the one that backward walks; the
 /// second run only refills its slots.
@@ -28,52 +54,50 @@ struct Trace {
   std::vector<std::shared_ptr<SavedSlot>> inputs;
   std::vector<bool> input_requires_grad;
   std::optional<DType> autocast;
-  std::optional<SamplePosition> position;
+  RandomState random;
   std::shared_ptr<ModuleCall> module_call;
 
   std::vector<Dropped> dropped;
   std::vector<PhiloxKey> keys;
   std::map<std::shared_ptr<TensorImpl>, uint64_t> parameter_versions;
-  std::map<std::shared_ptr<TensorImpl>, Array> state_before_edits;
+  /// Of the memory from outside that the function only read.
+  WeakMap<Storage, uint64_t> read_versions;
+  /// Of the memory from outside that it edited.
+  WeakMap<Storage, std::shared_ptr<Storage>> before_edits;
+  WeakMap<void, Rewind> rewinds;
 
   std::string describe() const { return Node{.name = "recompute", .call = module_call}.describe(); }
 };
 
-class SecondRun final : public SaveInterceptor {
+class SecondRun final : public SaveInterceptor, public LaunchObserver {
  public:
-  explicit SecondRun(const Trace& trace) : trace_(trace) {}
+  explicit SecondRun(const Trace& trace) : trace_(trace), unread_(trace.read_versions) {}
 
-  void run() {
-    std::vector<Tensor> inputs;
-    for (size_t index = 0; index < trace_.inputs.size(); ++index) {
-      inputs.push_back(wrap(unpack(trace_.inputs[index], [this] { return trace_.describe(); })));
-      if (trace_.input_requires_grad[index]) inputs.back().requires_grad_();
+  /// The function's edits are made again on the values that it first saw, and then undone.
+  void run(const std::vector<Tensor>& inputs) {
+    try {
+      for (const auto& [edited, before] : trace_.before_edits) {
+        const std::shared_ptr<Storage> storage = edited.lock();
+        if (storage == nullptr) continue;
+        present_.emplace(storage, snapshot(storage));
+        put_back(storage, before);
+      }
+      call_as_before(inputs);
+    } catch (...) {
+      undo_edits();
+      throw;
     }
-    for (const auto& [parameter, version] : trace_.parameter_versions) {
-      if (parameter->value.storage()->version() == version || trace_.state_before_edits.contains(parameter)) continue;
-      fail("backward: {} needs '{}', which has been edited in place since; edit it after backward", trace_.describe(),
-           path_of(parameter->leaf->scope.get()));
-    }
-
-    // Edits of buffers go to copies of their earlier values.
-    std::list<ScopedValue<Array>> stand_ins;
-    for (const auto& [state, before] : trace_.state_before_edits) stand_ins.emplace_back(state->value, clone(before));
-    Context& rank = context();
-    const ScopedValue intercepting(rank.save_interceptor, this);
-    const ScopedValue recomputing(rank.recomputing, true);
-    const ScopedValue with_grad(rank.grad_enabled, true);
-    const ScopedValue autocast(rank.autocast, trace_.autocast);
-    const ScopedValue position(rank.random.position, trace_.position);
-    const ScopedValue in_module(rank.module_call, trace_.module_call);
-    trace_.function(inputs);
-    if (saves_ != trace_.dropped.size()) throw_diverged();
+    undo_edits();
   }
 
   void on_save(const std::shared_ptr<SavedSlot>& slot) override {
     if (saves_ == trace_.dropped.size()) throw_diverged();
     const Trace::Dropped& first = trace_.dropped[saves_++];
     if (first.shape != slot->value.shape() || first.dtype != slot->value.dtype()) throw_diverged();
-    if (const auto waiting = first.slot.lock()) *waiting = *slot;
+    if (const auto waiting = first.slot.lock()) {
+      *waiting = *slot;
+      if (present_.contains(slot->value.storage())) slots_of_edited_.push_back(waiting);
+    }
   }
 
   PhiloxKey draw(const std::function<PhiloxKey()>& /*fresh*/) override {
@@ -81,29 +105,102 @@ class SecondRun final : public SaveInterceptor {
     return trace_.keys[draws_++];
   }
 
+  void on_launch(const Launch& work) override {
+    for (const Array& input : work.inputs) {
+      const auto first = unread_.find(input.storage());
+      if (first == unread_.end()) continue;
+      if (first->second != input.storage()->version()) throw_edited(text("a {} tensor", input.dtype()));
+      unread_.erase(first);
+    }
+    proceed(work);
+  }
+
   void on_parameter_read(const std::shared_ptr<TensorImpl>& /*parameter*/) override {}
-  void before_state_edit(const std::shared_ptr<TensorImpl>& /*state*/) override {}
+  void before_edit(const TensorImpl& /*edited*/) override {}
+  void on_state_use(const std::shared_ptr<void>& /*owner*/, const std::function<Rewind()>& /*capture*/) override {}
 
  private:
+  void call_as_before(const std::vector<Tensor>& inputs) {
+    for (const auto& [parameter, version] : trace_.parameter_versions) {
+      const auto& storage = parameter->value.storage();
+      if (storage->version() != version && !present_.contains(storage)) {
+        throw_edited("'" + path_of(parameter->leaf->scope.get()) + "'");
+      }
+    }
+    std::vector<std::shared_ptr<void>> rewound;
+    for (const auto& [owner, rewind] : trace_.rewinds) {
+      if (!owner.expired()) rewound.push_back(rewind());
+    }
+    Context& rank = context();
+    const ScopedValue intercepting(rank.save_interceptor, this);
+    const ScopedValue recomputing(rank.recomputing, true);
+    const ScopedValue with_grad(rank.grad_enabled, true);
+    const ScopedValue autocast(rank.autocast, trace_.autocast);
+    const ScopedValue random(rank.random, trace_.random);
+    const ScopedValue in_module(rank.module_call, trace_.module_call);
+    trace_.function(inputs);
+    if (saves_ != trace_.dropped.size()) throw_diverged();
+  }
+
+  void undo_edits() {
+    for (const auto& slot : slots_of_edited_) slot->value = view_of_snapshot(slot->value);
+    for (const auto& [storage, present] : present_) put_back(storage, present);
+  }
+
+  [[noreturn]] void throw_edited(const std::string& what) const {
+    fail("backward: {} needs {}, which has been edited in place since; edit it after backward", trace_.describe(),
+         what);
+  }
+
   [[noreturn]] void throw_diverged() const {
     fail(
         "backward: {} took another path the second time, at saved tensor {} of {}; nothing that it depends on, such as "
-        "train() or eval(), may change before backward",
+        "a captured flag or requires_grad(), may change before backward",
         trace_.describe(), saves_, trace_.dropped.size());
   }
 
   const Trace& trace_;
+  WeakMap<Storage, uint64_t> unread_;
+  std::map<std::shared_ptr<Storage>, std::shared_ptr<Storage>> present_;
+  std::vector<std::shared_ptr<SavedSlot>> slots_of_edited_;
   size_t saves_ = 0;
   size_t draws_ = 0;
 };
 
-class FirstRun final : public SaveInterceptor {
+void run_again(const Trace& trace) {
+  std::vector<Tensor> inputs;
+  for (size_t index = 0; index < trace.inputs.size(); ++index) {
+    const Array value = unpack(trace.inputs[index], [&] { return trace.describe(); });
+    inputs.push_back(wrap(value));
+    if (!trace.input_requires_grad[index]) continue;
+    // With a history that is never followed, as a leaf could not be edited in place.
+    auto source = Node::create("recompute");
+    source->outputs.push_back({value.shape(), value.dtype(), value.device()});
+    impl_of(inputs.back()).history = {std::move(source)};
+  }
+  SecondRun(trace).run(inputs);
+}
+
+class FirstRun final : public SaveInterceptor, public LaunchObserver {
  public:
-  FirstRun(std::shared_ptr<Trace> trace, SaveInterceptor* outer) : trace_(std::move(trace)), outer_(outer) {}
+  FirstRun(std::shared_ptr<Trace> trace, const std::vector<Tensor>& inputs)
+      : trace_(std::move(trace)), inputs_(inputs), outer_(context().save_interceptor) {}
 
   void on_save(const std::shared_ptr<SavedSlot>& slot) override {
     trace_->dropped.push_back({slot, slot->value.shape(), slot->value.dtype()});
-    *slot = {.refill = [trace = trace_] { SecondRun(*trace).run(); }};
+    *slot = {.refill = [trace = trace_] { run_again(*trace); }};
+  }
+
+  void on_launch(const Launch& work) override {
+    for (const Array& input : work.inputs) {
+      if (input.defined() && is_untouched(input.storage())) {
+        trace_->read_versions.emplace(input.storage(), input.storage()->version());
+      }
+    }
+    for (const Array& output : work.outputs) {
+      if (output.defined() && is_untouched(output.storage())) made_here_.insert(output.storage());
+    }
+    proceed(work);
   }
 
   // An enclosing recomputation repeats this one too, so it hears of everything but the saves.
@@ -117,14 +214,44 @@ class FirstRun final : public SaveInterceptor {
     if (outer_ != nullptr) outer_->on_parameter_read(parameter);
   }
 
-  void before_state_edit(const std::shared_ptr<TensorImpl>& state) override {
-    if (!trace_->state_before_edits.contains(state)) trace_->state_before_edits[state] = clone(state->value);
-    if (outer_ != nullptr) outer_->before_state_edit(state);
+  void before_edit(const TensorImpl& edited) override {
+    if (outer_ != nullptr) outer_->before_edit(edited);
+    const std::shared_ptr<Storage>& storage = edited.value.storage();
+    // A parameter that was first filled here still outlives the run.
+    if (trace_->before_edits.contains(storage) || (made_here_.contains(storage) && !is_module_state(edited))) return;
+    const std::shared_ptr<Storage> before = snapshot(storage);
+    trace_->before_edits.emplace(storage, before);
+    trace_->read_versions.erase(storage);
+    keep_inputs_in(storage, before);
+  }
+
+  void on_state_use(const std::shared_ptr<void>& owner, const std::function<Rewind()>& capture) override {
+    if (!trace_->rewinds.contains(owner)) trace_->rewinds.emplace(owner, capture());
+    if (outer_ != nullptr) outer_->on_state_use(owner, capture);
   }
 
  private:
+  bool is_untouched(const std::shared_ptr<Storage>& storage) const {
+    return !made_here_.contains(storage) && !trace_->read_versions.contains(storage) &&
+           !trace_->before_edits.contains(storage);
+  }
+
+  /// Inputs that are about to be edited move to a copy, which the second run then edits in their place.
+  void keep_inputs_in(const std::shared_ptr<Storage>& storage, const std::shared_ptr<Storage>& before) {
+    std::shared_ptr<Storage> copy;
+    for (size_t index = 0; index < inputs_.size(); ++index) {
+      const Array input = array_or_none(inputs_[index]);
+      if (input.storage() != storage) continue;
+      if (copy == nullptr) trace_->before_edits.emplace(copy = snapshot(before), before);
+      trace_->inputs[index] = std::make_shared<SavedSlot>(SavedSlot{
+          .value = {copy, input.dtype(), input.shape(), input.strides(), input.offset()}, .version = copy->version()});
+    }
+  }
+
   std::shared_ptr<Trace> trace_;
+  const std::vector<Tensor>& inputs_;
   SaveInterceptor* outer_;
+  std::set<std::weak_ptr<Storage>, std::owner_less<>> made_here_;
 };
 
 }  // namespace
@@ -135,13 +262,13 @@ std::vector<Tensor> recompute(TensorFunction function, const std::vector<Tensor>
 
   const auto trace = std::make_shared<Trace>(Trace{.function = std::move(function),
                                                    .autocast = rank.autocast,
-                                                   .position = rank.random.position,
+                                                   .random = rank.random,
                                                    .module_call = rank.module_call});
   for (const Tensor& input : inputs) {
     trace->inputs.push_back(save(array_or_none(input)));
     trace->input_requires_grad.push_back(input.defined() && input.requires_grad());
   }
-  FirstRun first_run(trace, rank.save_interceptor);
+  FirstRun first_run(trace, inputs);
   const ScopedValue intercepting(rank.save_interceptor, &first_run);
   return trace->function(inputs);
 }

@@ -31,9 +31,9 @@ Array unpack(const std::shared_ptr<SavedSlot>& slot, const std::function<std::st
 
 void note_edit(const std::shared_ptr<TensorImpl>& edited) {
   SaveInterceptor* interceptor = context().save_interceptor;
-  if (interceptor == nullptr || edited == nullptr) return;
-  const auto& root = edited->base != nullptr ? edited->base : edited;
-  if (is_module_state(*root)) interceptor->before_state_edit(root);
+  if (interceptor != nullptr && edited != nullptr) {
+    interceptor->before_edit(edited->base != nullptr ? *edited->base : *edited);
+  }
 }
 
 PhiloxKey draw_key(const std::function<PhiloxKey()>& fresh) {

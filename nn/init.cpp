@@ -5,6 +5,7 @@
 
 #include "autograd/leaf.h"
 #include "autograd/ops/creation.h"
+#include "autograd/saved.h"
 #include "autograd/shard.h"
 #include "core/require.h"
 
@@ -25,12 +26,14 @@ TensorImpl& fillable(std::string_view op, const Tensor& tensor) {
     fail("{}: '{}' is already spread over ranks; initialise it before parallelize", op,
          path_of(impl.leaf->scope.get()));
   }
+  if (!impl.unfilled) note_edit(TensorAccess::pointer(tensor));
   return impl;
 }
 
 Tensor draw_into(std::string_view op, const Tensor& tensor, op::Random how) {
   TensorImpl& impl = fillable(op, tensor);
-  how.key = {.seed = default_generator().seed(), .stream = default_generator().advance()};
+  how.key =
+      draw_key([] { return PhiloxKey{.seed = default_generator().seed(), .stream = default_generator().advance()}; });
   initialize(impl, how);
   return tensor;
 }

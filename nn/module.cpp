@@ -1,6 +1,5 @@
 #include "nn/module.h"
 
-#include <list>
 #include <utility>
 
 #include "autograd/node.h"
@@ -24,24 +23,46 @@ std::function<void()> bind_hooks(const HookList<nn::BackwardHook>& hooks, nn::Mo
   };
 }
 
-/// `forward`, made to see the module as it is now even when run again: in this mode, and with these buffer handles.
-TensorFunction repeatable(nn::ModuleBase& module, TensorFunction forward) {
-  std::vector<std::pair<Tensor*, Tensor>> buffers;
-  for (const NamedSlot& found : slots_of(module)) {
-    if (found.slot->role != ModuleState::Role::parameter) buffers.emplace_back(&found.slot->tensor, found.slot->tensor);
+/// What a module may change in itself without editing a tensor: its mode, and which tensors its buffers are.
+class ModuleSettings {
+ public:
+  explicit ModuleSettings(ModuleState& state) : state_(&state), training_(state.training) {
+    for (ModuleState::Slot& slot : state.slots) {
+      if (slot.role != ModuleState::Role::parameter) buffers_.emplace_back(&slot.tensor, slot.tensor);
+    }
   }
-  std::vector<std::pair<bool*, bool>> modes;
-  for (const auto& [name, below] : module.named_modules()) {
-    modes.emplace_back(&ModuleAccess::state(*below).training, below->is_training());
+
+  void swap_with_module() {
+    std::swap(state_->training, training_);
+    for (auto& [slot, tensor] : buffers_) std::swap(*slot, tensor);
   }
-  return [buffers, modes, forward = std::move(forward), alive = std::weak_ptr(ModuleAccess::state(module).lifetime),
-          path = module.path(), first = true](const std::vector<Tensor>& inputs) mutable {
-    if (std::exchange(first, false)) return forward(inputs);
+
+ private:
+  ModuleState* state_;
+  bool training_;
+  std::vector<std::pair<Tensor*, Tensor>> buffers_;
+};
+
+/// Lets a recomputation that is following this call see the module as it is now.
+void note_use(const nn::ModuleBase& module) {
+  SaveInterceptor* interceptor = context().save_interceptor;
+  if (interceptor == nullptr) return;
+  ModuleState& state = ModuleAccess::state(module);
+  interceptor->on_state_use(state.lifetime, [&state]() -> Rewind {
+    return [earlier = ModuleSettings(state)] {
+      const auto displaced = std::make_shared<ModuleSettings>(earlier);
+      displaced->swap_with_module();
+      return std::shared_ptr<void>(nullptr, [displaced](void*) { displaced->swap_with_module(); });
+    };
+  });
+}
+
+/// `forward`, made safe to run again from a graph that may outlive the module.
+TensorFunction repeatable(const nn::ModuleBase& module, TensorFunction forward) {
+  return [&module, forward = std::move(forward), alive = std::weak_ptr(ModuleAccess::state(module).lifetime),
+          path = module.path()](const std::vector<Tensor>& inputs) {
     if (alive.expired()) fail("backward: module '{}' must be run again, but it has been destroyed", path);
-    std::list<ScopedValue<Tensor>> earlier_buffers;
-    std::list<ScopedValue<bool>> earlier_modes;
-    for (const auto& [slot, tensor] : buffers) earlier_buffers.emplace_front(*slot, tensor);
-    for (const auto& [flag, training] : modes) earlier_modes.emplace_front(*flag, training);
+    for (const auto& entry : module.named_modules()) note_use(*entry.second);
     return forward(inputs);
   };
 }
@@ -53,6 +74,7 @@ void throw_hook_tensor_count(size_t given, size_t places) {
 }
 
 ModuleCallGuard::ModuleCallGuard(nn::ModuleBase& module) : module_(module), outer_(context().module_call) {
+  note_use(module);
   const ModuleState& state = ModuleAccess::state(module);
   context().module_call = std::make_shared<ModuleCall>(ModuleCall{
       state.scope, outer_, bind_hooks(state.backward_pre_hooks, module), bind_hooks(state.backward_hooks, module)});
