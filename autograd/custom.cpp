@@ -79,7 +79,14 @@ std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>
   std::vector<Array> outputs;
   {
     const NoGradGuard no_grad;
-    for (const Tensor& output : forward(function_context)) outputs.push_back(array_of(output, name));
+    for (const Tensor& output : forward(function_context)) {
+      // The result gets a history of its own, so an edit of it must not reach an input.
+      const Array& value = array_of(output, name);
+      const bool is_alias = std::any_of(inputs.begin(), inputs.end(), [&](const Tensor& input) {
+        return array_or_none(input).storage() == value.storage();
+      });
+      outputs.push_back(is_alias ? clone(value) : value);
+    }
   }
   std::vector<Array> saved;
   for (const Tensor& tensor : function_context.saved_tensors()) saved.push_back(array_or_none(tensor));

@@ -25,7 +25,7 @@ class FunctionContext {
 
 /// Runs an operation with its own gradient. Both functions run without recording history. `backward` returns one
 /// gradient per input, of that input's shape, or an undefined tensor for none; it outlives this call, so it must
-/// capture by value.
+/// capture by value, and it must not edit `grad`. A result that shares an input's memory is copied.
 Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
                  const std::function<Tensor(FunctionContext&)>& forward,
                  std::function<std::vector<Tensor>(FunctionContext&, const Tensor& grad)> backward);
