@@ -38,6 +38,9 @@ void CustomOptimizer::update_group(const GroupUpdate& group) {
     parameter.weight_decay = group.weight_decay;
     parameter.slot_ = piece.slot;
     update(parameter);
+    if (const Array& result = array_of(parameter.weight, "update"); result.storage() != piece.weight.storage()) {
+      wrap(piece.weight).copy_(parameter.weight);
+    }
 
     if (may_skip) {
       map_into(piece.weight, Fn::where, {group.skip, weight_before, piece.weight});

@@ -15,7 +15,7 @@ namespace optim {
 /// The elements of one parameter that this rank updates: all of them, or a flat part when the parameter is sharded.
 class ParameterUpdate {
  public:
-  Tensor weight;  ///< To edit in place. For a 16-bit parameter it is the f32 master.
+  Tensor weight;  ///< To edit in place or assign to. For a 16-bit parameter it is the f32 master.
   Tensor grad;    ///< Unscaled and clipped. Not to be edited.
   Tensor lr;      ///< An f64 scalar on the device.
   double weight_decay = 0;
