@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "autograd/node.h"
 #include "core/array_ops.h"
+#include "core/context.h"
 #include "core/fail.h"
 
 namespace tessera::detail {
@@ -31,6 +33,11 @@ void check_for_anomaly(const std::function<std::string()>& producer, const Array
   if (nans == 0 && inherited) return;  // Masks hold infinities on purpose.
   fail("anomaly: {} produced {} NaN and {} infinite values in a {} {} tensor{}", producer(), nans, infinities,
        result.shape(), result.dtype(), inherited ? ", from an input that was not finite" : "");
+}
+
+void check_forward(std::string_view name, const Array& result, const std::vector<Array>& sources) {
+  check_for_anomaly([&] { return Node{.name = std::string(name), .call = context().module_call}.describe(); }, result,
+                    sources);
 }
 
 }  // namespace tessera::detail

@@ -206,6 +206,9 @@ class BackwardPass {
         if (!grads[index].defined()) continue;
         const Node::Output& output = node.outputs[index];
         if (!output.hooks.empty()) grads[index] = run_hooks(output.hooks, std::move(grads[index]));
+        if (context().detect_anomalies) {
+          check_for_anomaly([&] { return "gathering the gradient for " + node.describe(); }, grads[index], {});
+        }
         if (const auto tensor = output.retained_by.lock()) accumulate_gradient(*tensor, grads[index], scale_of(node));
       }
       Backward backward(*this, node, grads);

@@ -22,11 +22,10 @@ std::shared_ptr<Node> accumulator_of(const std::shared_ptr<TensorImpl>& impl) {
   return node;
 }
 
-void check_forward(std::string_view name, const std::vector<Tensor>& inputs, const std::vector<Array>& outputs) {
+void check_outputs(std::string_view name, const std::vector<Tensor>& inputs, const std::vector<Array>& outputs) {
   std::vector<Array> sources(inputs.size());
   std::transform(inputs.begin(), inputs.end(), sources.begin(), array_or_none);
-  const auto producer = [&] { return Node{.name = std::string(name), .call = context().module_call}.describe(); };
-  for (const Array& output : outputs) check_for_anomaly(producer, output, sources);
+  for (const Array& output : outputs) check_forward(name, output, sources);
 }
 
 }  // namespace
@@ -43,7 +42,7 @@ Edge gradient_edge(const Tensor& tensor) {
 std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>& inputs, std::vector<Array> outputs,
                                 const std::vector<Array>& saved, BackwardFunction backward) {
   const Context& rank = context();
-  if (rank.detect_anomalies) check_forward(name, inputs, outputs);
+  if (rank.detect_anomalies) check_outputs(name, inputs, outputs);
   if (rank.save_interceptor != nullptr) {
     for (const Tensor& input : inputs) {
       const auto& impl = TensorAccess::pointer(input);

@@ -1,8 +1,10 @@
 #include <cmath>
 
+#include "autograd/anomaly.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/support.h"
 #include "autograd/view_history.h"
+#include "core/context.h"
 
 namespace tessera {
 
@@ -63,11 +65,14 @@ Tensor update(std::string_view op, const Tensor& target, Fn fn, const TensorOrSc
 
   Operand& second = operands.values[1];
   if (second.array.defined() && partly_overlaps(out, second.array)) second.array = clone(second.array);
+  const std::vector<Array> sources =
+      context().detect_anomalies ? std::vector{clone(out), second.array} : std::vector<Array>();
   if (info(fn).operands == 2) {
     map_into(out, fn, {out, second}, operands.dtype);
   } else {
     map_into(out, fn, {out, second, extra}, operands.dtype);
   }
+  if (!sources.empty()) check_forward(op, out, sources);
   return target;
 }
 
@@ -90,6 +95,7 @@ Tensor Tensor::copy_(const Tensor& source) const {
   const Array& values = array_of(source, "copy_");
   if (begin_edit("copy_", *this, source)) return assign(*this, source);
   copy_into(array_of(*this), values);
+  if (context().detect_anomalies) check_forward("copy_", array_of(*this), {values});
   return *this;
 }
 
