@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "distributed/pipeline/message.h"
+#include "distributed/pipeline/schedule.h"
+#include "distributed/process_group.h"
+
+namespace tessera::detail {
+
+/// The formats that a stage has agreed on with its neighbours. A format travels ahead of the first message for each
+/// kind of input, which makes the receiving host wait; later messages need nothing but their data.
+struct FormatBook {
+  /// The receiving action's pass and chunk, and the micro-batch's signature.
+  using Key = std::tuple<Pass, int, std::string>;
+
+  std::map<Key, MessageFormat> agreed;
+  bool always_exchanges = false;
+  /// Stands in for the neighbours in a simulated world: what would an action receive?
+  std::function<MessageFormat(const Action&)> predict;
+};
+
+/// A stage's messages during one run of a schedule.
+class Mailbox {
+ public:
+  struct Message {
+    MessageFormat format;
+    std::vector<Array> arrays;
+  };
+
+  /// Micro-batches with equal `signatures` give messages of equal formats.
+  Mailbox(const dist::ProcessGroup& stages, const Schedule& schedule, FormatBook& formats,
+          std::vector<std::string> signatures);
+
+  /// Starts to send what `receiver` takes.
+  void send(const Action& receiver, const std::vector<Tensor>& tensors);
+  /// Starts to receive what `receiver` takes, if that needs no wait for a format.
+  void prefetch(const Action& receiver);
+  Message receive(const Action& receiver);
+  /// Waits for the remaining sends.
+  void finish() {
+    release_sends([](const Action&) { return true; });
+  }
+
+ private:
+  struct Transfer {
+    Action receiver;
+    Message message{};
+    std::vector<dist::Work> works{};
+
+    void wait();
+  };
+
+  FormatBook::Key key_of(const Action& receiver) const;
+  const MessageFormat* known_format(const Action& receiver);
+  const MessageFormat& send_format(Transfer& transfer, MessageFormat format);
+  const MessageFormat& receive_format(const Action& receiver, int peer);
+  void post_receives_up_to(const Action& sender, bool may_wait);
+  void release_sends(const std::function<bool(const Action& receiver)>& has_arrived);
+
+  const dist::ProcessGroup& stages_;
+  const Schedule& schedule_;
+  FormatBook& formats_;
+  std::vector<std::string> signatures_;
+  std::vector<int> posted_;  ///< For each peer, how many of its actions have had their messages' receives posted.
+  std::list<Transfer> incoming_;
+  std::list<Transfer> outgoing_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,178 @@
+// Parallel::forward_backward and Parallel::evaluate: how a batch is divided, and how its parts are weighted.
+
+#include <algorithm>
+#include <limits>
+
+#include "autograd/modes.h"
+#include "autograd/ops/creation.h"
+#include "autograd/ops/elementwise.h"
+#include "autograd/ops/join.h"
+#include "autograd/record.h"
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "distributed/pipeline/executor.h"
+#include "distributed/pipeline/pipeline.h"
+
+namespace tessera::dist {
+
+using namespace detail;
+using data::Batch;
+
+namespace {
+
+int64_t divide_up(int64_t count, int64_t parts) { return (count + parts - 1) / parts; }
+
+bool is_last_stage(const Mesh& mesh) { return mesh.pipeline().rank() + 1 == mesh.pipeline().size(); }
+
+/// As many on every data rank, so some may be empty.
+std::vector<Batch> micro_batches_of(std::string_view op, const ParallelState& state, const Batch& given,
+                                    const PassOptions& options) {
+  const ProcessGroup& data = state.mesh.data();
+  const bool reads_batch = state.mesh.pipeline().rank() == 0 || is_last_stage(state.mesh);
+  Batch batch = reads_batch ? given.to(state.pipeline->loss_options().device) : given;
+  const int64_t held = batch.size();
+  if (batch.global_size == 0) {
+    // Made by hand rather than by a loader: every data rank holds as many samples.
+    batch.global_size = held * data.size();
+    batch.first_sample = held * data.rank();
+  }
+  if (batch.global_size < 1) fail("{}: the global batch has {} samples; it needs one", op, batch.global_size);
+  const int64_t largest_share = divide_up(batch.global_size, data.size());
+  if (held > largest_share) {
+    fail(
+        "{}: this rank has {} samples, but a global batch of {} gives each of {} data ranks at most {}; shard the "
+        "loader",
+        op, held, batch.global_size, data.size(), largest_share);
+  }
+  const int64_t size = options.micro_batch_size.value_or(divide_up(largest_share, state.mesh.pipeline().size()));
+  if (size < 1) fail<InputError>("{}: the micro-batch size is {}; it must be at least 1", op, size);
+  if (size >= largest_share) return {batch};
+
+  std::vector<Batch> parts = batch.split(size);
+  if (const int64_t count = divide_up(largest_share, size); std::ssize(parts) < count) {
+    parts.resize(count, batch.narrow(held, 0));
+  }
+  return parts;
+}
+
+Tensor as_scalar(const Tensor& value, std::string_view name) {
+  if (!value.defined()) fail("Parallel: {} returned an undefined tensor; it must return a scalar", name);
+  if (value.numel() != 1) {
+    fail("Parallel: {} returned shape {}; it must return one number for the batch", name, value.shape());
+  }
+  return value.dim() == 0 ? value : value.reshape({});
+}
+
+/// Each micro-batch's part of the global batch's `loss_terms`, times `factor`. A batch with none gives zeros.
+std::vector<Tensor> term_weights(const ParallelState& state, const std::vector<Batch>& parts,
+                                 const PassOptions& options, double factor) {
+  if (!options.loss_terms || !is_last_stage(state.mesh)) return {};
+  const NoGradGuard no_grad;
+  const Device device = state.pipeline->loss_options().device;
+  std::vector<Tensor> terms;
+  terms.reserve(parts.size());
+  for (const Batch& part : parts) {
+    terms.push_back(part.size() == 0 ? zeros({}, {.dtype = DType::f64, .device = device})
+                                     : as_scalar(options.loss_terms(part), "loss_terms").to(device, DType::f64));
+  }
+  const Tensor counts = stack(terms);
+  const Tensor total = counts.sum();
+  if (state.mesh.data().size() > 1) state.mesh.data().all_reduce(total).wait();
+  return (counts * factor / maximum(total, std::numeric_limits<double>::min())).unbind();
+}
+
+double sample_weight(const Batch& part, double factor) {
+  return static_cast<double>(part.size()) * factor / static_cast<double>(part.global_size);
+}
+
+/// A mean of no terms is NaN, which its weight of 0 must hide.
+Tensor weighted(const Tensor& mean, const Tensor& weight) {
+  return where(weight > 0, mean * weight.to(mean.dtype()), 0);
+}
+
+/// The same in backward, where a loss that divides by its count would send the model 0 / 0.
+void silence_if_weightless(const Tensor& output, const Tensor& weight) {
+  if (!tracks(output) || output.is_leaf()) return;
+  output.register_hook([weight](const Tensor& grad) { return where(weight > 0, grad, 0); });
+}
+
+/// Zero, in place of the loss of an empty micro-batch. Backward walks the loss's graph, so that every rank runs the
+/// same hooks, but computes nothing there; the model gets an empty gradient.
+Tensor loss_of_nothing(const Tensor& loss, const Tensor& output) {
+  const Array zero = full_array({}, 0, loss.dtype(), loss.device());
+  if (!tracks(output)) return record("empty_batch", {loss}, zero, {}, [](Backward&) {});
+  return record("empty_batch", {loss, output}, zero, {},
+                [shape = output.shape(), dtype = output.dtype(), device = output.device()](Backward& pass) {
+                  pass.set(1, full_array(shape, 0, dtype, device));
+                });
+}
+
+/// Combines the last stage's values over the data ranks, and tells the other stages.
+void share_results(const Mesh& mesh, const Tensor& values, ReduceOp op) {
+  if (mesh.data().size() > 1 && is_last_stage(mesh)) mesh.data().all_reduce(values, op).wait();
+  if (mesh.pipeline().size() > 1) mesh.pipeline().broadcast(values, mesh.pipeline().size() - 1).wait();
+}
+
+}  // namespace
+
+Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, const PassOptions& options) {
+  const ParallelState& state = *state_;
+  if (!loss) fail("forward_backward: the loss function is empty");
+  if (!is_grad_enabled()) fail("forward_backward: a NoGradGuard is active; without gradients, call evaluate");
+  const std::vector<Batch> parts = micro_batches_of("forward_backward", state, batch, options);
+  // The engine averages over the data ranks, where these weights want a sum.
+  const double data_ranks = state.mesh.data().size();
+  const std::vector<Tensor> weights = term_weights(state, parts, options, data_ranks);
+  const TensorOptions& result = state.pipeline->loss_options();
+
+  Tensor total;
+  run_schedule(state, parts, options, true, [&](const Tensor& output, int index) {
+    const Batch& part = parts[index];
+    Tensor mean = as_scalar(loss(output, part), "the loss function");
+    mean = mean.to(compute_type(mean.dtype()));
+    if (part.size() == 0) return loss_of_nothing(mean, output);
+    if (!weights.empty()) {
+      silence_if_weightless(output, weights[index]);
+      mean = weighted(mean, weights[index]);
+    } else if (const double weight = sample_weight(part, data_ranks); weight != 1) {
+      mean = mean * weight;
+    }
+    total = total.defined() ? total + mean.detach() : mean.detach();
+    return mean;
+  });
+  if (!state.defers_sync) finish_gradients(*state.engine);
+
+  total = total.defined() ? total.to(result.device, result.dtype.value()) : zeros({}, result);
+  share_results(state.mesh, total, ReduceOp::avg);
+  return total;
+}
+
+std::vector<Tensor> Parallel::evaluate(const Batch& batch, const std::vector<LossFunction>& functions,
+                                       const PassOptions& options) {
+  const ParallelState& state = *state_;
+  if (functions.empty() || std::any_of(functions.begin(), functions.end(), std::logical_not())) {
+    fail("evaluate: it needs at least one function to average, and none may be empty");
+  }
+  const std::vector<Batch> parts = micro_batches_of("evaluate", state, batch, options);
+  const std::vector<Tensor> weights = term_weights(state, parts, options, 1);
+  if (state.pipeline->take_buffers_changed() && state.mesh.data().size() > 1) broadcast_buffers(state);
+
+  const Device device = state.pipeline->loss_options().device;
+  const Tensor means = zeros({std::ssize(functions)}, {.dtype = DType::f64, .device = device});
+  run_schedule(state, parts, options, false, [&](const Tensor& output, int index) {
+    const Batch& part = parts[index];
+    for (int64_t slot = 0; slot < std::ssize(functions); ++slot) {
+      const Tensor mean = as_scalar(functions[slot](output, part), "a function to evaluate").to(device, DType::f64);
+      if (slot == 0 && !weights.empty()) {
+        means[slot].add_(weighted(mean, weights[index]));
+      } else if (part.size() > 0) {
+        means[slot].add_(mean, sample_weight(part, 1));
+      }
+    }
+    return Tensor();
+  });
+  share_results(state.mesh, means, ReduceOp::sum);
+  return means.unbind();
+}
+
+}  // namespace tessera::dist

@@ -1,0 +1,87 @@
+#include "distributed/pipeline/pipeline.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "core/fail.h"
+#include "distributed/pipeline/stages.h"
+#include "nn/module_state.h"
+
+namespace tessera::detail {
+
+Pipeline::Pipeline(const ParallelState& state)
+    : model_(*state.model),
+      segmented_(dynamic_cast<const nn::Segmented*>(state.model)),
+      all_ranks_(state.mesh.all()),
+      stages_(state.mesh.pipeline().size()),
+      kind_(stages_ > 1 ? state.options.pipeline.schedule : dist::PipelineSchedule::one_f_one_b) {
+  if (is_cut()) {
+    if (segmented_ == nullptr) {
+      fail<InputError>("pipeline: a {} cannot be cut into {} stages; derive it from nn::Segmented or nn::Sequential",
+                       class_name(model_), stages_);
+    }
+    bounds_ = chunk_bounds(segmented_->segments(), stages_, state.options.pipeline);
+    formats_.always_exchanges = state.options.pipeline.dynamic_shapes;
+  } else if (state.mesh.data().size() > 1 && !model_.buffers().empty()) {
+    // Users may train by calling the model themselves.
+    training_watch_ = model_.register_forward_pre_hook(
+        [this](const nn::ModuleBase& model, std::vector<Tensor>&) { buffers_changed_ |= model.is_training(); });
+  }
+}
+
+Pipeline::~Pipeline() { training_watch_.remove(); }
+
+void Pipeline::assign_chunks(LayoutMap& layouts) const {
+  if (!is_cut()) return;
+  std::unordered_multimap<std::string, int> chunks_by_path;
+  for (int chunk = 0; chunk < chunks(); ++chunk) {
+    for (size_t segment = bounds_[chunk]; segment < bounds_[chunk + 1]; ++segment) {
+      for (const std::string& path : segmented_->segments()[segment].uses) chunks_by_path.emplace(path, chunk);
+    }
+  }
+  for (const NamedSlot& found : slots_of(model_)) {
+    std::vector<int>& chunks = layouts[&impl_of(found.slot->tensor)].chunks;
+    // A segment names the tensor, or a module above it.
+    for (size_t end = found.name.size(); end != std::string::npos; end = found.name.rfind('.', end - 1)) {
+      const auto [first, last] = chunks_by_path.equal_range(found.name.substr(0, end));
+      std::for_each(first, last, [&](const auto& use) { chunks.push_back(use.second); });
+    }
+    std::sort(chunks.begin(), chunks.end());
+    chunks.erase(std::unique(chunks.begin(), chunks.end()), chunks.end());
+  }
+}
+
+std::vector<Tensor> Pipeline::run_chunk(int chunk, std::vector<Tensor> tensors) {
+  buffers_changed_ |= model_.is_training();
+  const ModuleCallGuard call(model_);
+  for (size_t segment = bounds_[chunk]; segment < bounds_[chunk + 1]; ++segment) {
+    tensors = segmented_->segments()[segment].run(tensors);
+  }
+  return tensors;
+}
+
+const Schedule& Pipeline::schedule(int micro_batches, bool has_backward) {
+  const Workload work{stages_, chunks(), micro_batches, has_backward};
+  if (schedule_ && schedule_->workload() == work) return *schedule_;
+  return schedule_.emplace(work, list_actions(kind_, work));
+}
+
+const TensorOptions& Pipeline::loss_options() {
+  if (loss_options_) return *loss_options_;
+  const std::vector<Tensor> parameters = model_.parameters();
+  const bool is_wide =
+      std::any_of(parameters.begin(), parameters.end(), [](const Tensor& each) { return each.dtype() == DType::f64; });
+  const Device device = all_ranks_.size() > 1 || parameters.empty() ? all_ranks_.device() : parameters[0].device();
+  return loss_options_.emplace(TensorOptions{.dtype = is_wide ? DType::f64 : DType::f32, .device = device});
+}
+
+bool Pipeline::take_buffers_changed() { return std::exchange(buffers_changed_, false); }
+
+std::shared_ptr<Pipeline> cut_into_stages(const ParallelState& state, LayoutMap& layouts) {
+  auto pipeline = std::make_shared<Pipeline>(state);
+  pipeline->assign_chunks(layouts);
+  return pipeline;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,84 @@
+#include "distributed/pipeline/stages.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+
+namespace tessera::detail {
+namespace {
+
+int chunks_per_stage(const dist::PipelineOptions& options) {
+  const bool interleaves = options.schedule == dist::PipelineSchedule::interleaved;
+  if (options.chunks < 0) fail<InputError>("pipeline: chunks is {}; it cannot be negative", options.chunks);
+  if (options.chunks > 1 && !interleaves) {
+    fail<InputError>("pipeline: {} chunks on each stage need the interleaved schedule", options.chunks);
+  }
+  if (options.chunks > 0) return options.chunks;
+  return interleaves ? 2 : 1;
+}
+
+void check_given_split(const std::vector<int64_t>& counts, int64_t layers, int stages, int per_stage) {
+  if (const int64_t chunks = int64_t{stages} * per_stage; std::ssize(counts) != chunks) {
+    fail<InputError>("pipeline: the split lists {} layer counts; {} stages with {} chunk{} each need {}", counts.size(),
+                     stages, per_stage, per_stage == 1 ? "" : "s", chunks);
+  }
+  int64_t total = 0;
+  for (const int64_t count : counts) {
+    if (count < 0 || count > layers) {
+      fail<InputError>("pipeline: the split gives a chunk {} layers; the model has {}", count, layers);
+    }
+    total += count;
+  }
+  if (total != layers) fail<InputError>("pipeline: the split adds up to {} layers; the model has {}", total, layers);
+}
+
+}  // namespace
+
+std::vector<int64_t> deal_layers(int64_t layers, int stages, int chunks_per_stage) {
+  const int64_t chunks = int64_t{stages} * chunks_per_stage;
+  if (layers < chunks) {
+    fail<InputError>("pipeline: {} layers cannot fill {} stages with {} chunk{} each; use at most {} chunks in all",
+                     layers, stages, chunks_per_stage, chunks_per_stage == 1 ? "" : "s", layers);
+  }
+  // A deep pipeline that would divide evenly spares its last stage, which also runs the head and the loss.
+  constexpr int many_stages = 4;
+  constexpr int many_layers = 8;
+  const bool spares_last =
+      chunks_per_stage == 1 && stages >= many_stages && layers >= many_layers && layers % stages == 0;
+  const int64_t surplus = spares_last ? std::min(chunks - 1, layers / chunks) : 0;
+
+  std::vector<int64_t> counts(chunks, (layers + surplus) / chunks);
+  std::for_each(counts.end() - (layers + surplus) % chunks, counts.end(), [](int64_t& count) { ++count; });
+  counts.back() -= surplus;
+  return counts;
+}
+
+std::vector<size_t> chunk_bounds(const std::vector<nn::Segment>& segments, int stages,
+                                 const dist::PipelineOptions& options) {
+  std::vector<size_t> layers;
+  for (size_t index = 0; index < segments.size(); ++index) {
+    if (segments[index].is_layer) layers.push_back(index);
+  }
+  const int per_stage = chunks_per_stage(options);
+  if (!options.layers.empty()) check_given_split(options.layers, std::ssize(layers), stages, per_stage);
+  const std::vector<int64_t> counts =
+      options.layers.empty() ? deal_layers(std::ssize(layers), stages, per_stage) : options.layers;
+
+  // A chunk starts at a layer, so other segments stay with the layer before them. Those after the last layer can also
+  // make a chunk of their own, as can those before the first.
+  const size_t tail = layers.empty() ? 0 : layers.back() + 1;
+  std::vector<size_t> bounds{0};
+  size_t dealt = 0;
+  for (size_t chunk = 0; chunk < counts.size(); ++chunk) {
+    dealt += counts[chunk];
+    const size_t next = dealt < layers.size() ? layers[dealt] : tail;
+    bounds.push_back(chunk + 1 == counts.size() ? segments.size() : next);
+    if (bounds[chunk + 1] == bounds[chunk]) {
+      fail<InputError>("pipeline: the split leaves chunk {} of {} with nothing to run; give it a layer", chunk,
+                       counts.size());
+    }
+  }
+  return bounds;
+}
+
+}  // namespace tessera::detail
