@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "autograd/tensor_impl.h"
+#include "core/placement.h"
 
 namespace tessera::detail {
 
