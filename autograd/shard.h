@@ -40,6 +40,7 @@ struct Shard {
   Array rounded_copy;  ///< The 16-bit value, if an update should write it too.
   Array grad;          ///< Reduced, at the leaf's `grad_scale`. Its contents count only while `has_grad`.
   bool has_grad = false;
+  bool gradient_is_local = false;   ///< The leaf's own gradient is the reduced one.
   std::weak_ptr<ShardOwner> owner;  ///< Never set for a buffer.
   size_t index = 0;
 };

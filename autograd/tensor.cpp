@@ -6,6 +6,7 @@
 #include "autograd/shard.h"
 #include "autograd/view_history.h"
 #include "core/array_ops.h"
+#include "core/context.h"
 #include "core/fail.h"
 #include "core/geometry.h"
 
@@ -104,12 +105,11 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
 
 Tensor Tensor::grad() const {
   const auto& leaf = impl_of(*this, "grad").leaf;
-  if (const Shard* shard = shard_of(*impl_); shard != nullptr && leaf->is_parameter) {
-    if (!shard->has_grad && !leaf->has_grad) return {};
-    if (shard->weight.numel() != numel() || !leaf->has_grad) {
-      fail("grad: the gradient of '{}' is spread over ranks; read it with Parallel::full_grad",
-           path_of(leaf->scope.get()));
-    }
+  // Hooks see this rank's own gradient, before it is reduced.
+  const Shard* shard = shard_of(*impl_);
+  if (shard != nullptr && shard->has_grad && !shard->gradient_is_local && context().backward_pass == nullptr) {
+    fail("grad: the gradient of '{}' is spread over ranks; read it with Parallel::full_grad",
+         path_of(leaf->scope.get()));
   }
   return leaf != nullptr && leaf->has_grad ? wrap(leaf->grad) : Tensor();
 }

@@ -12,7 +12,10 @@ class ShardEngine;
 class Pipeline;
 
 struct ParallelState {
-  nn::ModuleBase* model;
+  /// Removes the hooks.
+  ~ParallelState();
+
+  nn::ModuleBase* model = nullptr;
   dist::Mesh mesh;
   dist::ParallelOptions options;
   std::shared_ptr<ShardEngine> engine;

@@ -1,0 +1,92 @@
+#include "distributed/parallel.h"
+
+#include "autograd/leaf.h"
+#include "autograd/ops/creation.h"
+#include "core/array_ops.h"
+#include "core/context.h"
+#include "core/fail.h"
+#include "distributed/sharding/engine.h"
+#include "distributed/sharding/sync_batch_norm.h"
+#include "distributed/sharding/units.h"
+
+namespace tessera {
+
+using namespace detail;
+
+ParallelState::~ParallelState() {
+  for (const HookHandle& hook : hooks) hook.remove();
+}
+
+void detail::broadcast_buffers(const ParallelState& state) {
+  if (state.mesh.data().size() == 1) return;
+  for (const Tensor& buffer : state.model->buffers()) {
+    const Array values = contiguous(array_of(buffer));
+    state.mesh.data().broadcast(wrap(values), 0);
+    if (!buffer.is_contiguous()) copy_into(array_of(buffer), values);
+  }
+}
+
+namespace dist {
+
+Parallel::Parallel(std::unique_ptr<ParallelState> state) : state_(std::move(state)) {}
+Parallel::~Parallel() = default;
+Parallel::Parallel(Parallel&&) noexcept = default;
+Parallel& Parallel::operator=(Parallel&&) noexcept = default;
+
+const Mesh& Parallel::mesh() const { return state_->mesh; }
+nn::ModuleBase& Parallel::model() const { return *state_->model; }
+
+void Parallel::no_sync(const std::function<void()>& passes) {
+  const ScopedValue deferring(state_->defers_sync, true);
+  passes();
+}
+
+Tensor Parallel::full_master(const Tensor& parameter) const {
+  TensorImpl& impl = impl_of(parameter, "full_master");
+  const Shard* shard = shard_of(impl);
+  if (shard == nullptr) return wrap(clone(full_precision_value(impl)));
+  for_each_owner({parameter}, &ShardOwner::absorb_edits);
+  return wrap(to_device(gather_whole(shard->placement, shard->weight), parameter.device()));
+}
+
+Tensor Parallel::full_parameter(const Tensor& parameter) const {
+  impl_of(parameter, "full_parameter");
+  return full_master(parameter).to(parameter.dtype());
+}
+
+Tensor Parallel::full_grad(const Tensor& parameter) const {
+  const TensorImpl& impl = impl_of(parameter, "full_grad");
+  const auto unscaled = [&](const Array& grad) { return rescale(grad, impl.leaf->grad_scale, {}, grad.dtype()); };
+  const Shard* shard = shard_of(impl);
+  if (shard == nullptr) return parameter.grad().defined() ? wrap(clone(unscaled(impl.leaf->grad))) : Tensor();
+
+  for_each_owner({parameter}, &ShardOwner::finish_gradients);
+  // Other pipeline stages do not know whether there is one.
+  const Tensor exists = full({}, shard->has_grad ? 1 : 0);
+  if (!shard->placement.is_whole) shard->placement.group->all_reduce(array_of(exists), Group::Combine::max);
+  if (!exists.item<bool>()) return {};
+  return wrap(to_device(gather_whole(shard->placement, unscaled(shard->grad)), parameter.device()));
+}
+
+Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOptions& options) {
+  checked_shard_count(mesh, options);
+  unit_modules(model, options.units);
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    if (shard_of(impl_of(parameter)) != nullptr)
+      fail("parallelize: '{}' is already spread over ranks; call it once for a model", name);
+  }
+
+  auto state = std::make_unique<ParallelState>();
+  state->model = &model;
+  state->mesh = mesh;
+  state->options = options;
+  LayoutMap layouts;
+  state->pipeline = cut_into_stages(*state, layouts);
+  if (mesh.tensor().size() > 1) apply_tensor_plan(*state, layouts);
+  if (options.sync_batch_norm && mesh.data().size() > 1) synchronize_batch_norms(*state);
+  state->engine = ShardEngine::create(*state, layouts);
+  return ParallelAccess::make(std::move(state));
+}
+
+}  // namespace dist
+}  // namespace tessera
