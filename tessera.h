@@ -15,6 +15,7 @@
 #include "core/random.h"
 #include "core/settings.h"
 #include "core/stream.h"
+#include "data/augment.h"
 #include "data/cifar10.h"
 #include "data/loader.h"
 #include "data/shapes.h"

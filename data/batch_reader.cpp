@@ -16,6 +16,9 @@ namespace {
 /// A set moves to a device that has room for this many of it, which leaves the rest to the model.
 constexpr size_t room_for_copies = 4;
 
+/// Apart from those that a Compose takes.
+constexpr int64_t mix_fork = -1;
+
 /// Gives users' code the same settings on any thread, and keeps its draws away from the model's generator.
 class UserCodeGuard {
  public:
@@ -74,7 +77,12 @@ bool BatchReader::gains_from_workers() const {
 }
 
 data::Batch BatchReader::read(int64_t step, const std::stop_token& stop) const {
-  const data::BatchIndices chosen = sampler_.at(step, options_.shard);
+  data::BatchIndices chosen = sampler_.at(step, options_.shard);
+  if (reads_partners()) {
+    const std::vector<int64_t> all = sampler_.at(step).indices;
+    const auto end = all.end() - chosen.first_sample;
+    chosen.indices.insert(chosen.indices.end(), end - std::ssize(chosen.indices), end);
+  }
   data::Batch batch{
       .epoch = chosen.epoch, .step = step, .first_sample = chosen.first_sample, .global_size = chosen.global_size};
   if (!in_memory_.empty()) {
@@ -111,8 +119,25 @@ std::vector<Tensor> BatchReader::collate(const data::Batch& batch, const std::ve
 }
 
 data::Batch BatchReader::finish(data::Batch batch) const {
-  const UserCodeGuard guard(*options_.seed, data_stream(DataStream::transform, batch.step), batch.position());
   if (options_.device) batch = batch.to(*options_.device);
+  if (!options_.mix) return transformed(std::move(batch));
+
+  const int64_t count = reads_partners() ? batch.size() / 2 : batch.size();
+  data::Batch own = transformed(batch.narrow(0, count));
+  data::Batch partners = own;
+  if (reads_partners()) {
+    partners = batch.narrow(count, count);
+    partners.first_sample = batch.global_size - batch.first_sample - count;
+    partners = transformed(std::move(partners));
+  }
+  const UserCodeGuard guard(*options_.seed, data_stream(DataStream::mix, batch.step), own.position());
+  for (Tensor& tensor : partners.tensors) tensor = tensor.flip(0);
+  options_.mix(own, partners, data::Draws(*options_.seed, batch.step).fork(mix_fork));
+  return own;
+}
+
+data::Batch BatchReader::transformed(data::Batch batch) const {
+  const UserCodeGuard guard(*options_.seed, data_stream(DataStream::transform, batch.step), batch.position());
   if (options_.transform) options_.transform(batch, data::Draws(*options_.seed, batch.step));
   return batch;
 }

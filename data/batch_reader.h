@@ -22,12 +22,14 @@ class BatchReader {
 
   /// False where reading is only a gather that the batch's own device does faster than a worker could.
   bool gains_from_workers() const;
-  /// This rank's samples, collated.
+  /// This rank's samples, collated. Any partners that it must read follow them.
   data::Batch read(int64_t step, const std::stop_token& stop = {}) const;
   /// Moves a batch to its device and transforms it.
   data::Batch finish(data::Batch batch) const;
 
  private:
+  bool reads_partners() const { return options_.mix && options_.shard.world > 1; }
+  data::Batch transformed(data::Batch batch) const;
   std::vector<Tensor> collate(const data::Batch& batch, const std::vector<int64_t>& indices,
                               const std::stop_token& stop) const;
 

@@ -36,6 +36,8 @@ struct DataLoaderOptions {
   int prefetch_factor = 2;  ///< Batches ahead, for each worker.
   /// Copies a set in memory to `device` once, if it takes at most a quarter of the free memory there.
   bool keep_on_device = true;
+  /// Runs after `transform`. A rank of several reads and transforms its samples' partners as well as its own.
+  PairTransform mix{};
 };
 
 /// Turns a dataset into batches. A batch depends on the dataset, the seed and its step, and never on the workers.

@@ -7,7 +7,7 @@
 namespace tessera::detail {
 
 /// The uses of one seed, which must not share random numbers.
-enum class DataStream : uint8_t { order = 1, sample, collate, transform, generated, shapes };
+enum class DataStream : uint8_t { order = 1, sample, collate, transform, generated, shapes, mix };
 
 inline uint64_t data_stream(DataStream use, int64_t position) {
   return fold_in(static_cast<uint64_t>(use), static_cast<uint64_t>(position));

@@ -9,36 +9,16 @@
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "core/launch.h"
+#include "data/images.h"
 
 namespace tessera::data {
 namespace {
 
 using detail::Array;
+using detail::check_sides;
 using detail::fail;
 using detail::Fn;
-
-/// Far above any image, and low enough that arithmetic on sides cannot overflow.
-constexpr int64_t max_side = 1 << 20;
-
-void check_sides(std::string_view op, std::string_view what, Size2 sides, int64_t least) {
-  if (std::min(sides.height, sides.width) < least || std::max(sides.height, sides.width) > max_side) {
-    fail("{}: the {} is {}; each side must be from {} to {}", op, what, sides, least, max_side);
-  }
-}
-
-Array images_of(std::string_view op, const Batch& batch) {
-  if (batch.tensors.empty()) fail("{}: the batch has no tensors; its first must hold the images", op);
-  const Array& images = detail::array_of(batch.tensors[0], op);
-  if (images.rank() != 4 || std::min({images.size(1), images.size(2), images.size(3)}) == 0) {
-    fail("{}: the batch's first tensor is {}; it must hold images, [N, C, H, W]", op, images.shape());
-  }
-  return images;
-}
-
-/// Channels-last, which costs these kernels nothing and is what convolutions want.
-Array empty_images(const Array& like, Size2 size, DType dtype) {
-  return Array::empty_channels_last({like.size(0), like.size(1), size.height, size.width}, dtype, like.device());
-}
+using detail::images_of;
 
 /// A copy of host values on a device. Uploading does not wait.
 template <class T>
@@ -115,12 +95,6 @@ class Windows {
   detail::op::Crop outside_;
 };
 
-detail::op::Resize::Filter filter_for(InterpolationMode mode) {
-  using enum detail::op::Resize::Filter;
-  if (mode == InterpolationMode::nearest_exact) return nearest;
-  return mode == InterpolationMode::bilinear ? bilinear : bicubic;
-}
-
 /// A constant where the channels agree, which saves an upload.
 detail::Operand per_channel(const std::vector<double>& values, Device device) {
   if (std::equal(values.begin() + 1, values.end(), values.begin())) return values[0];
@@ -171,7 +145,7 @@ void CenterCrop::operator()(Batch& batch, const Draws& /*draws*/) const {
 }
 
 RandomHorizontalFlip::RandomHorizontalFlip(double p) : p_(p) {
-  if (std::isnan(p) || p < 0 || p > 1) fail("RandomHorizontalFlip: p is {}; it must be from 0 to 1", p);
+  detail::check_probability("RandomHorizontalFlip", "p", p);
 }
 
 void RandomHorizontalFlip::operator()(Batch& batch, const Draws& draws) const {
@@ -188,23 +162,11 @@ Resize::Resize(Size2 size, const ResizeOptions& options) : size_(size), options_
 
 void Resize::operator()(Batch& batch, const Draws& /*draws*/) const {
   const Array images = images_of("Resize", batch);
-  const bool is_bytes = images.dtype() == DType::u8;
-  if (!is_bytes && !is_floating_point(images.dtype())) {
-    fail("Resize: the images are {}; they must be u8 or floating", images.dtype());
-  }
   const Size2 from(images.size(2), images.size(3));
   const int64_t shorter = std::min(from.height, from.width);
   const Size2 to =
       keeps_aspect_ ? Size2(from.height * size_.height / shorter, from.width * size_.width / shorter) : size_;
-  if (to == from) return;
-
-  Array out = empty_images(images, to, is_bytes ? DType::f32 : images.dtype());
-  if (out.numel() > 0) detail::launch(detail::op::Resize{filter_for(options_.interpolation)}, {images}, {out});
-  if (is_bytes) {
-    map_into(out, Fn::round, {out});
-    out = detail::map(Fn::clamp, {out, 0, 255}, DType::u8);
-  }
-  batch.tensors[0] = wrap(out);
+  if (to != from) batch.tensors[0] = wrap(detail::resized("Resize", images, to, options_.interpolation));
 }
 
 Normalize::Normalize(std::vector<double> mean, std::vector<double> std, const NormalizeOptions& options)

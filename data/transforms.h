@@ -35,6 +35,10 @@ class Draws {
 /// Replaces tensors of a batch, on the device that holds it. It must not edit them in place: they may be views.
 using Transform = std::function<void(Batch& batch, const Draws& draws)>;
 
+/// Combines each sample with its partner, the one at the mirrored place of the global batch. Row i of `partners` is
+/// the partner of row i of `batch`, whichever rank it belongs to.
+using PairTransform = std::function<void(Batch& batch, const Batch& partners, const Draws& draws)>;
+
 /// Applies transforms in order. A crop directly followed by a flip takes one pass over the images.
 class Compose {
  public:

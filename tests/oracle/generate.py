@@ -6,6 +6,7 @@ import importlib
 import torch
 
 NAMES = ["ops_elementwise", "ops_shapes", "ops_reductions", "ops_layers", "ops_products", "layers", "models", "optim"]
+NAMES += ["augment"]  # Needs Pillow.
 
 
 def main() -> None:

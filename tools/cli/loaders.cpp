@@ -1,5 +1,7 @@
 #include "tools/cli/loaders.h"
 
+#include <cmath>
+
 #include "core/fail.h"
 #include "data/cifar10.h"
 #include "data/shapes.h"
@@ -12,18 +14,56 @@ namespace {
 
 constexpr int64_t stored_size = 32;
 
-data::Transform image_transform(const Settings& settings, bool augment) {
-  const DType dtype = settings.precision == "fp64" ? DType::f64 : DType::f32;
-  // Normalising comes first, so that crops are padded with the mean colour.
-  std::vector<data::Transform> steps = {data::Normalize({0.5}, {0.5}, {.dtype = dtype})};
-  if (augment && settings.crop_padding > 0) {
-    steps.emplace_back(data::RandomCrop(stored_size, {.padding = settings.crop_padding}));
+constexpr data::ResizeOptions bicubic{.interpolation = data::InterpolationMode::bicubic};
+
+struct ChannelStatistics {
+  std::vector<double> mean;
+  std::vector<double> deviation;
+};
+
+ChannelStatistics statistics(const Settings& settings) {
+  if (settings.normalize == "imagenet") return {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
+  return {{0.5, 0.5, 0.5}, {0.5, 0.5, 0.5}};
+}
+
+data::Normalize normalize(const Settings& settings) {
+  const auto [mean, deviation] = statistics(settings);
+  return {mean, deviation, {.dtype = settings.precision == "fp64" ? DType::f64 : DType::f32}};
+}
+
+data::RandAugment rand_augment(const Settings& settings) {
+  data::RandAugmentOptions options = settings.rand_augment;
+  for (size_t i = 0; i < options.fill.size(); ++i) options.fill[i] = std::lround(255 * statistics(settings).mean[i]);
+  return data::RandAugment(options);
+}
+
+data::Transform train_transform(const Settings& settings) {
+  const int64_t size = model_spec(settings.model).image_size;
+  const bool edits = settings.rand_augment.num_ops > 0;
+  std::vector<data::Transform> steps;
+  if (settings.resized_crop) steps.emplace_back(data::RandomResizedCrop(size, settings.resized_crops));
+  if (settings.flip && edits) steps.emplace_back(data::RandomHorizontalFlip());
+  if (edits) steps.emplace_back(rand_augment(settings));
+  // Normalising comes first, so that crops are padded with the mean colour. A flip after the crop shares its pass.
+  steps.emplace_back(normalize(settings));
+  if (settings.crop_padding > 0) {
+    steps.emplace_back(
+        data::RandomCrop(settings.resized_crop ? size : stored_size, {.padding = settings.crop_padding}));
   }
-  if (augment && settings.flip) steps.emplace_back(data::RandomHorizontalFlip());
-  if (const int64_t size = model_spec(settings.model).image_size; size != stored_size) {
-    steps.emplace_back(data::Resize(size, {.interpolation = data::InterpolationMode::bicubic}));
+  if (settings.flip && !edits) steps.emplace_back(data::RandomHorizontalFlip());
+  steps.emplace_back(data::Resize(size, bicubic));
+  if (settings.erase > 0) {
+    steps.emplace_back(data::RandomErasing(
+        {.p = settings.erase, .scale = {0.02, 1.0 / 3}, .ratio = {0.3, 1 / 0.3}, .value = std::nullopt}));
   }
   return data::Compose(std::move(steps));
+}
+
+data::Transform test_transform(const Settings& settings) {
+  const int64_t size = model_spec(settings.model).image_size;
+  const auto enlarged = static_cast<int64_t>(static_cast<double>(size) / settings.eval_crop);
+  if (enlarged == size) return data::Compose({normalize(settings), data::Resize(size, bicubic)});
+  return data::Compose({data::Resize(enlarged, bicubic), data::CenterCrop(size), normalize(settings)});
 }
 
 }  // namespace
@@ -48,18 +88,20 @@ data::DataLoader train_loader(const data::TensorDataset& images, const Settings&
     detail::fail<InputError>("--batch-size: {} is more than the {} training images in {}", settings.batch_size,
                              images.size(), settings.data);
   }
+  data::PairTransform mix;
+  if (settings.mixes()) mix = data::Mixup(std::ssize(images.classes()), settings.mixup);
   return data::DataLoader(images, {.batch_size = settings.batch_size,
                                    .shuffle = settings.shuffle,
                                    .drop_last = true,
                                    .seed = static_cast<uint64_t>(settings.seed),
                                    .device = device,
-                                   .transform = image_transform(settings, true)});
+                                   .transform = train_transform(settings),
+                                   .mix = mix});
 }
 
 data::DataLoader test_loader(const data::TensorDataset& images, const Settings& settings, Device device) {
   return data::DataLoader(
-      images,
-      {.batch_size = settings.eval_batch_size, .device = device, .transform = image_transform(settings, false)});
+      images, {.batch_size = settings.eval_batch_size, .device = device, .transform = test_transform(settings)});
 }
 
 }  // namespace tessera::cli

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/fail.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/vit.h"
 #include "tools/cli/words.h"
@@ -17,21 +18,28 @@ std::unique_ptr<nn::Module> make_classifier(const Settings& /*settings*/) {
   return std::make_unique<Model>();
 }
 
-ViTOptions vit_options(const Settings& settings) {
+/// `sizes` gives those that the settings leave open.
+std::unique_ptr<nn::Module> make_transformer(const Settings& settings, const ViTOptions& sizes) {
   ViTOptions options = settings.vit;
   options.gelu = settings.gelu == "erf" ? GeluForm::erf : GeluForm::tanh;
-  return options;
+  options.image_size = sizes.image_size;
+  options.patch_size = settings.patch_size.value_or(sizes.patch_size);
+  options.width = settings.width.value_or(sizes.width);
+  options.num_heads = settings.heads.value_or(sizes.num_heads);
+  if (options.width % options.num_heads != 0) {
+    detail::fail<InputError>("--heads: {} does not divide --width {}", options.num_heads, options.width);
+  }
+  if (options.image_size % options.patch_size != 0) {
+    detail::fail<InputError>("--patch-size: {} does not divide the {} pixels of {}'s images", options.patch_size,
+                             options.image_size, settings.model);
+  }
+  return std::make_unique<ViT>(options);
 }
 
-std::unique_ptr<nn::Module> make_vit(const Settings& settings) { return std::make_unique<ViT>(vit_options(settings)); }
+std::unique_ptr<nn::Module> make_vit(const Settings& settings) { return make_transformer(settings, {}); }
 
 std::unique_ptr<nn::Module> make_vit_small(const Settings& settings) {
-  ViTOptions options = vit_options(settings);
-  options.image_size = 224;
-  options.patch_size = 16;
-  options.width = 384;
-  options.num_heads = 6;
-  return std::make_unique<ViT>(options);
+  return make_transformer(settings, {.image_size = 224, .patch_size = 16, .width = 384, .num_heads = 6});
 }
 
 constexpr std::array specs = {

@@ -18,6 +18,7 @@ constexpr Range count_or_zero{.high = 1e12};
 constexpr Range batch{.low = 1, .high = 1e9};
 constexpr Range above_one{.low = 1, .excludes_low = true};
 constexpr Range unit{.high = 1};
+constexpr Range share{.high = 1, .excludes_low = true};
 constexpr Range below_one{.high = 1, .excludes_high = true};
 constexpr Range inside_unit{.high = 1, .excludes_low = true, .excludes_high = true};
 
@@ -25,8 +26,12 @@ constexpr Condition always{};
 constexpr Condition vit{[](const Settings& s) { return s.model.starts_with("vit"); }, "--model vit or vit-small"};
 constexpr Condition sgd{[](const Settings& s) { return s.optimizer == "sgd"; }, "--optimizer sgd"};
 constexpr Condition adam{[](const Settings& s) { return s.optimizer != "sgd"; }, "--optimizer adamw or adam"};
-constexpr Condition decays{[](const Settings& s) { return s.schedule == "cosine" || s.schedule == "linear"; },
-                           "--schedule cosine or linear"};
+constexpr Condition decays{[](const Settings& s) { return s.schedule != "constant" && s.schedule != "step"; },
+                           "--schedule cosine, linear or deit"};
+constexpr Condition deit{[](const Settings& s) { return s.schedule == "deit"; }, "--schedule deit"};
+constexpr Condition resizes{[](const Settings& s) { return s.resized_crop; }, "--resized-crop"};
+constexpr Condition edits{[](const Settings& s) { return s.rand_augment.num_ops > 0; }, "--rand-augment"};
+constexpr Condition mixes{[](const Settings& s) { return s.mixes(); }, "--mixup or --cutmix"};
 constexpr Condition stairs{[](const Settings& s) { return s.schedule == "step"; }, "--schedule step"};
 constexpr Condition half{[](const Settings& s) { return s.precision.ends_with("16"); }, "--precision bf16 or fp16"};
 constexpr Condition fp16{[](const Settings& s) { return s.precision == "fp16"; }, "--precision fp16"};
@@ -63,8 +68,10 @@ void add_run(Table& t, Settings& s) {
         in_train_eval);
   t.add("out", &s.out, "DIR", "Where the run's files go (default: a new folder under runs/)");
   t.add("config", &s.config, "FILE", "A TOML file with flags as keys; flags win");
-  t.add("recipe", &s.recipe, "baseline|plain", "A set of defaults; it supplies those marked *");
+  t.add("recipe", &s.recipe, "baseline|plain|deit", "A set of defaults; it supplies those marked *");
   t.add("init", &s.init, "FILE", "Start from the weights in a .safetensors file");
+  t.add("weight-init", &s.weight_init, "default|deit",
+        "deit draws linear weights from a normal distribution with deviation 0.02, and zeroes their biases");
   t.add("epochs", &s.trainer.epochs, "N", "Passes over the data", {.low = 1, .high = 1e6}, in_train, always, "steps");
   t.add("steps", &s.trainer.steps, "N", "Optimizer steps, in place of --epochs", count, in_train, always, "epochs");
   t.add("seed", &s.seed, "N", "Decides the initial weights, data order, augmentation and dropout");
@@ -73,20 +80,41 @@ void add_run(Table& t, Settings& s) {
 
 void add_batches(Table& t, Settings& s) {
   t.section("Batches");
-  t.add("batch-size", &s.batch_size, "N", "Samples in each optimizer step", batch);
+  t.add("batch-size", &s.batch_size, "N", "Samples in each optimizer step, on all ranks together", batch);
   t.add("micro-batch-size", &s.trainer.micro_batch_size, "N",
-        "Samples run at once, to save memory; it must divide the batch size", batch);
-  t.add("accumulation-steps", &s.accumulation_steps, "N", "Micro-batches in each step", batch);
+        "Samples that a rank runs at once; it must divide the rank's share of the batch", batch);
+  t.add("accumulation-steps", &s.accumulation_steps, "N", "Micro-batches that a rank runs in each step", batch);
   t.add("shuffle", &s.shuffle, "", "Take the samples in a new order each epoch");
+}
+
+void add_images(Table& t, Settings& s) {
+  t.section("Images");
+  t.add("normalize", &s.normalize, "half|imagenet", "Subtract and divide by 0.5, or by ImageNet's statistics", {},
+        in_train_eval);
   t.add("crop-padding", &s.crop_padding, "N", "Pad each image by N pixels and crop it at random", {.high = 32});
   t.add("flip", &s.flip, "", "Mirror half of the images");
+  t.add("resized-crop", &s.resized_crop, "", "Cut a random box from each image, and resize it for the model");
+  t.add("resized-crop-area", s.resized_crops.scale.data(), "X", "The least share of the image in that box", share,
+        in_train, resizes);
+  t.add("rand-augment", &s.rand_augment.num_ops, "N", "RandAugment operations drawn for each image", {.high = 100});
+  t.add("rand-augment-magnitude", &s.rand_augment.magnitude, "X", "Their mean strength, from 0 to 10", {.high = 10},
+        in_train, edits);
+  t.add("rand-augment-std", &s.rand_augment.magnitude_std, "X", "Its standard deviation", {}, in_train, edits);
+  t.add("rand-augment-prob", &s.rand_augment.p, "X", "The chance that a drawn one is applied", unit, in_train, edits);
+  t.add("erase", &s.erase, "X", "The share of images in which a random box becomes noise", unit);
+  t.add("mixup", &s.mixup.mixup_alpha, "X", "Blend pairs of images by a Beta(X, X) share; 0 does not", {.high = 1e6});
+  t.add("cutmix", &s.mixup.cutmix_alpha, "X", "Swap a box of such a share between pairs; 0 does not", {.high = 1e6});
+  t.add("mix-prob", &s.mixup.p, "X", "The share of batches that are mixed", unit, in_train, mixes);
+  t.add("cutmix-prob", &s.mixup.cutmix_p, "X", "The share of those that use CutMix, if both are on", unit, in_train,
+        mixes);
 }
 
 void add_optimizer(Table& t, Settings& s) {
   t.section("Optimizer");
   t.add("optimizer", &s.optimizer, "sgd|adamw|adam", "The update rule");
   t.add("lr", &s.lr, "X", "The peak learning rate");
-  t.add("weight-decay", &s.weight_decay, "X", "Weight decay, on every parameter");
+  t.add("weight-decay", &s.weight_decay, "X", "Weight decay");
+  t.add("decay-all", &s.decay_all, "", "Also decay biases, norms, the class token and the positions");
   t.add("momentum", &s.momentum, "X", "SGD's momentum", below_one, in_train, sgd);
   t.add("nesterov", &s.nesterov, "", "Use Nesterov's form of momentum", {}, in_train, sgd);
   t.add("beta1", s.adam.betas.data(), "X", "Adam's decay of the mean gradient", below_one, in_train, adam);
@@ -97,12 +125,12 @@ void add_optimizer(Table& t, Settings& s) {
   t.add("label-smoothing", &s.label_smoothing, "X", "The share of each target spread over all classes", unit);
 
   t.section("Learning-rate schedule");
-  t.add("schedule", &s.schedule, "constant|cosine|linear|step", "How the rate falls after warm-up");
+  t.add("schedule", &s.schedule, "constant|cosine|linear|step|deit", "How the rate falls after warm-up");
   t.add("warmup", &s.warmup, "X", "The share of the steps over which the rate rises", unit, in_train, always,
         "warmup-steps");
   t.add("warmup-steps", &s.warmup_steps, "N", "The same in steps", count_or_zero, in_train, always, "warmup");
-  t.add("final-lr-factor", &s.final_lr_factor, "X", "Where cosine and linear end, as a share of --lr", unit, in_train,
-        decays);
+  t.add("warmup-start", &s.warmup_start, "X", "Where deit starts, as a share of --lr", unit, in_train, deit);
+  t.add("final-lr-factor", &s.final_lr_factor, "X", "Where the decay ends, as a share of --lr", unit, in_train, decays);
   t.add("decay-every", &s.decay_every, "N", "Steps between the step schedule's drops", count, in_train, stairs);
   t.add("decay-factor", &s.decay_factor, "X", "The factor of each drop", unit, in_train, stairs);
 }
@@ -113,6 +141,8 @@ void add_evaluation(Table& t, Settings& s) {
   t.add("eval-batches", &s.trainer.eval_batches, "N", "Score at most N batches; 0 turns evaluation off (default: all)",
         count_or_zero, in_train_eval);
   t.add("eval-batch-size", &s.eval_batch_size, "N", "Samples scored at once", batch, in_train_eval);
+  t.add("eval-crop", &s.eval_crop, "X", "The central share of each side of a test image that is scored",
+        {.low = 0.1, .high = 1}, in_train_eval);
 }
 
 void add_execution(Table& t, Settings& s) {
@@ -158,6 +188,11 @@ void add_scalers(Table& t, Settings& s) {
 void add_vit(Table& t, Settings& s) {
   t.section("Vision transformers");
   t.add("depth", &s.vit.depth, "N", "Transformer blocks", {.low = 1, .high = 1000}, in_runs, vit);
+  t.add("width", &s.width, "N", "Features of a token (default: 256, or 384 in vit-small)", {.low = 1, .high = 1e6},
+        in_runs, vit);
+  t.add("heads", &s.heads, "N", "Attention heads (default: 4, or 6)", {.low = 1, .high = 1e6}, in_runs, vit);
+  t.add("patch-size", &s.patch_size, "N", "Pixels along a patch (default: 4, or 16)", {.low = 1, .high = 1e6}, in_runs,
+        vit);
   t.add("gelu", &s.gelu, "tanh|erf", "The form of GELU", {}, in_runs, vit);
   t.add("norm-eps", &s.vit.eps, "X", "LayerNorm's epsilon", positive, in_runs, vit);
   t.add("dropout", &s.vit.dropout, "X", "Dropout of activations", below_one, in_steps, vit);
@@ -169,7 +204,8 @@ void add_vit(Table& t, Settings& s) {
 
 Options options_of(unsigned command, Settings& settings) {
   Table table(command);
-  for (const auto add : {add_run, add_batches, add_optimizer, add_evaluation, add_execution, add_scalers, add_vit}) {
+  for (const auto add :
+       {add_run, add_batches, add_images, add_optimizer, add_evaluation, add_execution, add_scalers, add_vit}) {
     add(table, settings);
   }
   return table.take();

@@ -4,32 +4,66 @@
 #include "tools/cli/models.h"
 
 namespace tessera::cli {
+namespace {
+
+class Defaults {
+ public:
+  explicit Defaults(std::string recipe) : recipe_(std::move(recipe)) {}
+
+  template <class T>
+  Defaults& set(const char* name, T value) {
+    values_[name] = {{detail::text("{}", value)}, "the " + recipe_ + " recipe's " + name};
+    return *this;
+  }
+
+  /// `chosen` is the user's optimizer, or empty. `lr` suits the recipe's own.
+  void set_optimizer(const std::string& own, const std::string& chosen, double lr, bool decays) {
+    const bool sgd = (chosen.empty() ? own : chosen) == "sgd";
+    const double usual_lr = sgd ? 0.01 : 1e-3;
+    const double usual_decay = sgd ? 5e-4 : 0.05;
+    set("optimizer", own)
+        .set("lr", sgd == (own == "sgd") ? lr : usual_lr)
+        .set("weight-decay", decays ? usual_decay : 0);
+  }
+
+  Values take() { return std::move(values_); }
+
+ private:
+  std::string recipe_;
+  Values values_;
+};
+
+void add_baseline(Defaults& d, const ModelSpec& spec, const std::string& optimizer) {
+  d.set_optimizer(spec.optimizer, optimizer, spec.lr, true);
+  d.set("epochs", spec.epochs).set("batch-size", spec.batch_size).set("nesterov", true);
+  d.set("shuffle", true).set("flip", true).set("crop-padding", 4).set("label-smoothing", 0.1);
+  d.set("schedule", "cosine").set("warmup", 0.15);
+}
+
+void add_plain(Defaults& d, const ModelSpec& spec, const std::string& optimizer) {
+  d.set_optimizer("sgd", optimizer, 0.01, false);
+  d.set("epochs", spec.epochs).set("batch-size", 128).set("shuffle", false).set("warmup", 0);
+}
+
+/// It has a size for micro-batches and none for the batch, which therefore grows with the ranks.
+void add_deit(Defaults& d, const std::string& optimizer) {
+  d.set_optimizer("adamw", optimizer, 1e-3, true);
+  d.set("depth", 12).set("gelu", "erf").set("norm-eps", 1e-5).set("weight-init", "deit").set("decay-all", false);
+  d.set("epochs", 300).set("schedule", "deit").set("warmup", 5.0 / 300).set("final-lr-factor", 0.01);
+  d.set("normalize", "imagenet").set("resized-crop", true).set("flip", true).set("rand-augment", 2).set("erase", 0.25);
+  d.set("mixup", 0.8).set("cutmix", 1).set("label-smoothing", 0.1);
+  d.set("eval-crop", 0.875).set("eval-every", 1000).set("eval-batches", 100000);
+  d.set("loss-scale", 0x1p30).set("loss-scale-interval", 2000).set("loss-scale-hysteresis", 1);
+}
+
+}  // namespace
 
 Values recipe_values(const std::string& recipe, const std::string& model, const std::string& optimizer) {
-  Values values;
-  const auto set = [&](const char* name, const auto& value) {
-    values[name] = {{detail::text("{}", value)}, "the " + recipe + " recipe's " + name};
-  };
-  const ModelSpec& spec = model_spec(model);
-  const bool baseline = recipe == "baseline";
-  const std::string own_optimizer = baseline ? spec.optimizer : "sgd";
-  const bool sgd = (optimizer.empty() ? own_optimizer : optimizer) == "sgd";
-
-  set("optimizer", own_optimizer);
-  set("epochs", spec.epochs);
-  set("lr", sgd ? 0.01 : 1e-3);
-  if (baseline && sgd == (own_optimizer == "sgd")) set("lr", spec.lr);
-  const double decay = sgd ? 5e-4 : 0.05;
-  set("weight-decay", baseline ? decay : 0.0);
-  set("batch-size", baseline ? spec.batch_size : 128);
-  set("nesterov", baseline);
-  set("shuffle", baseline);
-  set("flip", baseline);
-  set("crop-padding", baseline ? 4 : 0);
-  set("label-smoothing", baseline ? 0.1 : 0.0);
-  set("schedule", baseline ? "cosine" : "constant");
-  set("warmup", baseline ? 0.15 : 0.0);
-  return values;
+  Defaults defaults(recipe);
+  if (recipe == "baseline") add_baseline(defaults, model_spec(model), optimizer);
+  if (recipe == "plain") add_plain(defaults, model_spec(model), optimizer);
+  if (recipe == "deit") add_deit(defaults, optimizer);
+  return defaults.take();
 }
 
 }  // namespace tessera::cli

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/augment.h"
 #include "nn/models/vit.h"
 #include "optim/adam.h"
 #include "tools/trainer/options.h"
@@ -23,18 +24,30 @@ struct Settings {
   std::string weights;
   nn::models::ViTOptions vit;
   std::string gelu = "tanh";
+  std::optional<int64_t> width;
+  std::optional<int64_t> heads;
+  std::optional<int64_t> patch_size;
+  std::string weight_init = "default";
 
   std::string data = "cifar10";
   bool shuffle = true;
   int64_t crop_padding = 0;
   bool flip = false;
-  int64_t batch_size = 128;
+  std::string normalize = "half";
+  bool resized_crop = false;
+  data::RandomResizedCropOptions resized_crops{.interpolation = data::InterpolationMode::bicubic};
+  data::RandAugmentOptions rand_augment{.num_ops = 0};
+  double erase = 0;
+  data::MixupOptions mixup{.mixup_alpha = 0, .cutmix_alpha = 0};
+  double eval_crop = 1;
+  int64_t batch_size = 0;  ///< 0 until it is given or derived.
   std::optional<int64_t> accumulation_steps;
   int64_t eval_batch_size = 128;
 
   std::string optimizer = "sgd";
   double lr = 0;
   double weight_decay = 0;
+  bool decay_all = true;
   double momentum = 0.9;
   bool nesterov = false;
   optim::AdamOptions adam;
@@ -44,6 +57,7 @@ struct Settings {
   std::string schedule = "constant";
   std::optional<double> warmup;
   std::optional<int64_t> warmup_steps;
+  double warmup_start = 0.001;
   double final_lr_factor = 0;
   int64_t decay_every = 1000;
   double decay_factor = 0.1;
@@ -59,6 +73,8 @@ struct Settings {
 
   /// The fields that an option sets as they are. `trainer_options` fills in the rest.
   train::TrainerOptions trainer;
+
+  bool mixes() const { return mixup.mixup_alpha > 0 || mixup.cutmix_alpha > 0; }
 };
 
 }  // namespace tessera::cli

@@ -4,11 +4,10 @@
 
 #include "core/atomic_file.h"
 #include "core/fail.h"
-#include "optim/adam.h"
-#include "optim/sgd.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/config_file.h"
 #include "tools/cli/loaders.h"
+#include "tools/cli/optimization.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/train_settings.h"
 #include "tools/cli/weights.h"
@@ -23,32 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::text;
-
-std::unique_ptr<optim::Optimizer> make_optimizer(const nn::Module& model, const Settings& settings) {
-  if (settings.optimizer == "sgd") {
-    return std::make_unique<optim::SGD>(model.parameters(),
-                                        optim::SGDOptions{.lr = settings.lr,
-                                                          .momentum = settings.momentum,
-                                                          .weight_decay = settings.weight_decay,
-                                                          .nesterov = settings.nesterov && settings.momentum > 0});
-  }
-  optim::AdamOptions options = settings.adam;
-  options.lr = settings.lr;
-  options.weight_decay = settings.weight_decay;
-  if (settings.optimizer == "adam") return std::make_unique<optim::Adam>(model.parameters(), options);
-  return std::make_unique<optim::AdamW>(model.parameters(), options);
-}
-
-optim::Schedule make_schedule(const Settings& settings, int64_t steps) {
-  const auto share = static_cast<int64_t>(settings.warmup.value_or(0) * static_cast<double>(steps));
-  const int64_t warmup = settings.warmup_steps.value_or(share);
-  const int64_t rest = std::max<int64_t>(1, steps - warmup);
-  optim::Schedule after = optim::constant_schedule();
-  if (settings.schedule == "cosine") after = optim::cosine_schedule(rest, settings.final_lr_factor);
-  if (settings.schedule == "linear") after = optim::linear_schedule(rest, 1, settings.final_lr_factor);
-  if (settings.schedule == "step") after = optim::step_schedule(settings.decay_every, settings.decay_factor);
-  return warmup > 0 ? optim::warmup_schedule(warmup, after) : after;
-}
 
 /// The scaler would refuse them too, but only after the data has been fetched.
 void check_layer_names(const nn::Module& model, const optim::LayerScalerOptions& layers) {
@@ -107,7 +80,9 @@ void run_train(const Arguments& arguments) {
   const data::Splits images = load_data(settings, /*test_only=*/false);
   data::DataLoader train_batches = train_loader(images.train, settings, device);
   data::DataLoader test_batches = test_loader(images.test, settings, device);
-  const int64_t steps = how.steps.value_or(how.epochs.value_or(1) * train_batches.size());
+  const int64_t steps = total_steps(settings, images.train.size());
+  how.steps = steps;
+  how.epochs.reset();
   how.schedule = make_schedule(settings, steps);
   train::Trainer trainer(*model, *optimizer, train::classification(settings.label_smoothing), how);
 

@@ -13,23 +13,43 @@ namespace tessera::cli {
 namespace {
 
 using detail::fail;
+using detail::text;
 
-/// The batch size is the micro-batch size times the accumulation steps, so any two give the third.
-void resolve_batch_sizes(Settings& settings, bool batch_size_given) {
+/// For a recipe that names no batch size.
+constexpr int64_t default_micro_batch_size = 128;
+constexpr double largest_batch = 1e9;
+
+/// batch size = micro-batch size x data ranks x accumulation steps. A recipe's batch size yields to the other two.
+void resolve_batch_sizes(Settings& settings, int64_t ranks, bool batch_size_given) {
+  int64_t& batch = settings.batch_size;
   std::optional<int64_t>& micro = settings.trainer.micro_batch_size;
-  if (const std::optional<int64_t> parts = std::exchange(settings.accumulation_steps, {})) {
-    if (micro && !batch_size_given) settings.batch_size = *micro * *parts;
-    if (micro && *micro * *parts != settings.batch_size) {
-      fail<InputError>("--batch-size: {} is not --micro-batch-size {} times --accumulation-steps {}; give only two",
-                       settings.batch_size, *micro, *parts);
+  const std::optional<int64_t> parts = std::exchange(settings.accumulation_steps, {});
+  const std::string times_ranks = ranks == 1 ? "" : text(" times {} data ranks", ranks);
+
+  if (batch == 0 || (micro && parts)) {
+    const int64_t each = micro.value_or(default_micro_batch_size);
+    const std::string product =
+        text("--micro-batch-size {}{} times --accumulation-steps {}", each, times_ranks, parts.value_or(1));
+    const double size = static_cast<double>(each * ranks) * static_cast<double>(parts.value_or(1));
+    if (size > largest_batch) fail<InputError>("{} is over the largest batch, {}", product, largest_batch);
+    if (batch_size_given && static_cast<double>(batch) != size) {
+      fail<InputError>("--batch-size: {} is not {}; give only two", batch, product);
     }
-    if (settings.batch_size % *parts != 0) {
-      fail<InputError>("--accumulation-steps: {} does not divide --batch-size {}", *parts, settings.batch_size);
-    }
-    micro = settings.batch_size / *parts;
+    batch = static_cast<int64_t>(size);
   }
-  if (micro && settings.batch_size % *micro != 0) {
-    fail<InputError>("--micro-batch-size: {} does not divide --batch-size {}", *micro, settings.batch_size);
+  if (batch % ranks != 0) {
+    fail<InputError>("--batch-size: {} cannot be divided among {} data ranks; use a multiple, such as {}", batch, ranks,
+                     (batch / ranks + 1) * ranks);
+  }
+  if (parts && batch % (ranks * *parts) != 0) {
+    fail<InputError>("--accumulation-steps: {}{} does not divide --batch-size {}", *parts, times_ranks, batch);
+  }
+  if (parts) micro = batch / ranks / *parts;
+  if (micro && batch % (ranks * *micro) != 0) {
+    fail<InputError>("--micro-batch-size: {}{} does not divide --batch-size {}", *micro, times_ranks, batch);
+  }
+  if (settings.mixes() && batch % 2 != 0) {
+    fail<InputError>("--batch-size: {} is odd, and --mixup and --cutmix pair the images; use an even one", batch);
   }
 }
 
@@ -49,7 +69,7 @@ Values resolve_train_settings(const Options& options, const Values& flags, Setti
   assign(options,
          recipe_values(settings.recipe, settings.model, given.contains("optimizer") ? settings.optimizer : ""));
   assign(options, given);
-  resolve_batch_sizes(settings, given.contains("batch-size"));
+  resolve_batch_sizes(settings, 1, given.contains("batch-size"));
   if (is_named_dataset(settings.data)) settings.data = canonical(settings.data);
   return given;
 }

@@ -3,6 +3,8 @@
 #include <array>
 
 #include "core/fail.h"
+#include "nn/init.h"
+#include "nn/linear.h"
 #include "tools/cli/models.h"
 #include "tools/cli/setup.h"
 #include "tools/trainer/forward.h"
@@ -10,8 +12,19 @@
 namespace tessera::cli {
 namespace {
 
-constexpr std::array recorded_options = {"model", "precision", "half-weights",   "depth",
-                                         "gelu",  "norm-eps",  "eval-batch-size"};
+constexpr std::array recorded_options = {"model",    "precision", "half-weights", "depth",
+                                         "width",    "heads",     "patch-size",   "gelu",
+                                         "norm-eps", "normalize", "eval-crop",    "eval-batch-size"};
+
+/// The class token and the positions start that way in any case.
+void initialise_as_deit(const nn::Module& model) {
+  for (const auto& [path, module] : model.named_modules()) {
+    const auto* linear = dynamic_cast<const nn::Linear*>(module);
+    if (linear == nullptr) continue;
+    nn::init::trunc_normal_(linear->weight, 0, 0.02);
+    if (linear->bias.defined()) nn::init::zeros_(linear->bias);
+  }
+}
 
 std::string metadata_key(const std::string& option) { return "tessera." + option; }
 
@@ -19,6 +32,7 @@ std::string metadata_key(const std::string& option) { return "tessera." + option
 
 std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device, const std::string& file) {
   std::unique_ptr<nn::Module> model = model_spec(settings.model).make(settings);
+  if (settings.weight_init == "deit") initialise_as_deit(*model);
   model->to(device);
   // Before loading, so that f64 weights keep their digits.
   const train::TrainerOptions options = trainer_options(settings);
@@ -41,7 +55,7 @@ Metadata weights_metadata(Settings settings) {
     const Option& option = *find_option(options, name);
     std::string value = toml_value(option).value_or("");
     std::erase(value, '"');
-    if (option.applies(settings)) metadata[metadata_key(name)] = value;
+    if (option.applies(settings) && !value.empty()) metadata[metadata_key(name)] = value;
   }
   return metadata;
 }
