@@ -76,7 +76,7 @@ void Mixup::operator()(Batch& batch, const Batch& partners, const Draws& draws) 
   } else if (mixes) {
     batch.tensors[0] = lerp(batch[0], partners[0], taken);
   }
-  const DType dtype = compute_type(own.dtype());
+  const DType dtype = detail::compute_type(own.dtype());
   batch.tensors[1] = lerp(one_hot(batch, num_classes_, dtype), one_hot(partners, num_classes_, dtype), taken);
 }
 
