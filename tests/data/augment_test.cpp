@@ -56,7 +56,7 @@ TEST_CASE("RandAugment's operations equal Pillow's", "[device]") {
 }
 
 TEST_CASE("RandAugment applies each drawn operation with its probability", "[device]") {
-  const Tensor image = randint(60, 200, {1, 3, 20, 20}).to(test::device(), DType::u8);
+  const Tensor image = randint(10, 200, {1, 3, 20, 20}).to(test::device(), DType::u8);
   const Tensor copies = image.expand({800, -1, -1, -1});
   const auto unchanged = [&](const RandAugmentOptions& options) {
     return mean_of((applied(RandAugment(options), copies) == image).all({1, 2, 3}));
