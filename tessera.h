@@ -21,6 +21,7 @@
 #include "data/shapes.h"
 #include "data/transforms.h"
 #include "distributed/checkpoint.h"
+#include "distributed/distributed.h"
 #include "nn/activation.h"
 #include "nn/attention.h"
 #include "nn/containers.h"

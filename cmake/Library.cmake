@@ -31,3 +31,5 @@ foreach(entry tessera.h core autograd nn optim data distributed tools)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${entry} ${PROJECT_BINARY_DIR}/include/tessera/${entry} SYMBOLIC)
 endforeach()
 target_include_directories(tessera INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
+
+set_source_files_properties(distributed/comm/combine.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)

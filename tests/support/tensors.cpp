@@ -7,9 +7,10 @@
 #include "core/fail.h"
 
 namespace tessera::test {
-namespace {
 
 using detail::text;
+
+namespace {
 
 Tolerance default_tolerance(DType dtype) {
   switch (dtype) {
@@ -42,6 +43,8 @@ double excess(double actual, double expected, double rtol, double atol) {
   return std::abs(actual - expected) - (atol + rtol * std::abs(expected));
 }
 
+}  // namespace
+
 std::string mismatch(const Tensor& tensor, const std::vector<double>& expected, const Tolerance& given) {
   const std::vector<double> actual = tensor.to_vector<double>();
   if (actual.size() != expected.size())
@@ -68,14 +71,14 @@ std::string mismatch(const Tensor& tensor, const std::vector<double>& expected, 
       actual[worst], expected[worst], actual[worst] - expected[worst]);
 }
 
-}  // namespace
+std::string mismatch(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance) {
+  if (actual.shape() != expected.shape()) return text("shape is {}; expected {}", actual.shape(), expected.shape());
+  return mismatch(actual, expected.to_vector<double>(), tolerance);
+}
 
 void require_close(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance,
                    std::source_location where) {
-  require_no_problem(actual.shape() == expected.shape()
-                         ? mismatch(actual, expected.to_vector<double>(), tolerance)
-                         : text("shape is {}; expected {}", actual.shape(), expected.shape()),
-                     {where.file_name(), where.line()});
+  require_no_problem(mismatch(actual, expected, tolerance), {where.file_name(), where.line()});
 }
 
 void require_close(const Tensor& actual, const std::vector<double>& expected, const Tolerance& tolerance,
@@ -84,7 +87,7 @@ void require_close(const Tensor& actual, const std::vector<double>& expected, co
 }
 
 double relative_error(const Tensor& actual, const Tensor& expected) {
-  REQUIRE(actual.shape() == expected.shape());
+  if (actual.shape() != expected.shape()) detail::fail("relative_error: {}", mismatch(actual, expected, {}));
   const std::vector<double> values = actual.to_vector<double>();
   const std::vector<double> reference = expected.to_vector<double>();
   double difference = 0;

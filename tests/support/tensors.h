@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <source_location>
+#include <string>
 #include <vector>
 
 #include "autograd/tensor.h"
@@ -22,6 +23,10 @@ void require_close(const Tensor& actual, const Tensor& expected, const Tolerance
 /// `expected` holds the elements in row-major order.
 void require_close(const Tensor& actual, const std::vector<double>& expected, const Tolerance& tolerance = {},
                    std::source_location where = std::source_location::current());
+
+/// What `require_close` would complain of; empty for a match.
+std::string mismatch(const Tensor& actual, const Tensor& expected, const Tolerance& tolerance);
+std::string mismatch(const Tensor& tensor, const std::vector<double>& expected, const Tolerance& given);
 
 /// |actual - expected| / |expected| in the Euclidean norm: 0 where the two are equal, and NaN if either holds one.
 double relative_error(const Tensor& actual, const Tensor& expected);

@@ -1,0 +1,230 @@
+#include "distributed/process_group.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "autograd/tensor_impl.h"
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "distributed/comm/pending_work.h"
+#include "distributed/group_access.h"
+
+namespace tessera::dist {
+namespace {
+
+using detail::Array;
+using detail::Call;
+using detail::fail;
+using detail::GroupAccess;
+using detail::Operation;
+
+Array checked_array(const ProcessGroup& group, const char* name, const Tensor& tensor) {
+  const Array& array = detail::array_of(tensor, name);
+  if (!array.is_contiguous()) {
+    fail("{}: the {} tensor has strides {}; it must be contiguous", name, array.shape(), array.strides());
+  }
+  if (group.size() > 1 && !array.device().is_cpu() && array.device() != group.device()) {
+    fail("{}: the tensor is on {}; it must be on the group's device, {}, or the CPU", name, array.device(),
+         group.device());
+  }
+  return array;
+}
+
+int checked_member(const ProcessGroup& group, const char* name, const char* role, int rank) {
+  if (rank < 0 || rank >= group.size()) {
+    fail("{}: {} is {}; the group has ranks 0 to {}", name, role, rank, group.size() - 1);
+  }
+  return rank;
+}
+
+int checked_peer(const ProcessGroup& group, const char* name, int rank) {
+  if (rank == group.rank()) fail("{}: the peer is {}, which is this rank; use copy_ instead", name, rank);
+  return checked_member(group, name, "the peer", rank);
+}
+
+ReduceOp checked_reduction(const char* name, ReduceOp op, DType dtype) {
+  if (op == ReduceOp::avg && !is_floating_point(dtype)) {
+    fail("{}: avg needs a floating tensor, not {}; use sum, or convert it", name, dtype);
+  }
+  return dtype == DType::boolean && op == ReduceOp::sum ? ReduceOp::max : op;
+}
+
+void require_alike(const char* name, const Array& a, const Array& b) {
+  if (a.dtype() != b.dtype() || a.device() != b.device()) {
+    fail("{}: the tensors are {} on {} and {} on {}; they must agree", name, a.dtype(), a.device(), b.dtype(),
+         b.device());
+  }
+}
+
+bool overlap(const Array& a, const Array& b) {
+  return a.storage() == b.storage() &&
+         std::max(a.offset(), b.offset()) < std::min(a.offset() + a.numel(), b.offset() + b.numel());
+}
+
+void require_part_of(const ProcessGroup& group, const char* name, const Array& part, const Array& whole) {
+  require_alike(name, part, whole);
+  if (whole.numel() != part.numel() * group.size()) {
+    fail("{}: the whole has {} elements; {} ranks with parts of {} need {}", name, whole.numel(), group.size(),
+         part.numel(), part.numel() * group.size());
+  }
+  if (overlap(part, whole) && part.offset() != whole.offset() + group.rank() * part.numel()) {
+    fail("{}: the part overlaps the whole; it must be separate, or exactly slice {}", name, group.rank());
+  }
+}
+
+/// `call` lacks only its dtype.
+Work start(const ProcessGroup& group, Call call, const Array& input, const Array& output) {
+  call.dtype = (input.defined() ? input : output).dtype();
+  call.reduction = checked_reduction(call.name, call.reduction, call.dtype);
+  if (group.size() == 1) {
+    if (output.defined() && !overlap(input, output)) detail::copy_into(output, detail::reshape(input, output.shape()));
+    return {};
+  }
+  const auto& communicator = GroupAccess::communicator(group);
+  communicator->watch().sent_bytes += detail::sent_bytes(call, group.rank(), group.size());
+  return Work(detail::start_call(communicator, call, input, output));
+}
+
+std::string list_of(const std::vector<int>& ranks) {
+  std::string list;
+  for (const int rank : ranks) list += (list.empty() ? "" : ", ") + std::to_string(rank);
+  return list;
+}
+
+}  // namespace
+
+Work::Work(std::unique_ptr<detail::PendingWork> pending) : pending_(std::move(pending)) {}
+
+Work::~Work() noexcept(false) {
+  if (pending_ != nullptr) pending_->drop();
+}
+
+Work::Work(Work&& other) noexcept : pending_(std::move(other.pending_)) {
+  if (pending_ != nullptr) pending_->note_stored();
+}
+
+Work& Work::operator=(Work&& other) {  // NOLINT(performance-noexcept-move-constructor): it waits, which can fail.
+  Work previous(std::move(other));
+  std::swap(pending_, previous.pending_);
+  previous.wait();
+  return *this;
+}
+
+void Work::wait() {
+  if (const auto pending = std::move(pending_)) pending->wait();
+}
+
+ProcessGroup::ProcessGroup() = default;
+
+int ProcessGroup::rank() const { return communicator_ == nullptr ? 0 : communicator_->rank(); }
+int ProcessGroup::size() const { return communicator_ == nullptr ? 1 : communicator_->size(); }
+
+int ProcessGroup::global_rank(int rank) const {
+  checked_member(*this, "global_rank", "the rank", rank);
+  return communicator_ == nullptr ? 0 : communicator_->members().ranks[rank];
+}
+
+Device ProcessGroup::device() const {
+  return communicator_ == nullptr ? default_device() : communicator_->members().device;
+}
+
+Work ProcessGroup::all_reduce(const Tensor& values, ReduceOp op) const {
+  const char* name = "all_reduce";
+  const Array array = checked_array(*this, name, values);
+  return start(*this, {.operation = Operation::all_reduce, .name = name, .count = array.numel(), .reduction = op},
+               array, array);
+}
+
+Work ProcessGroup::reduce(const Tensor& values, int root, ReduceOp op) const {
+  const char* name = "reduce";
+  const Array array = checked_array(*this, name, values);
+  checked_member(*this, name, "the root", root);
+  return start(*this,
+               {.operation = Operation::reduce, .name = name, .count = array.numel(), .reduction = op, .peer = root},
+               array, root == rank() ? array : Array());
+}
+
+Work ProcessGroup::broadcast(const Tensor& values, int root) const {
+  const char* name = "broadcast";
+  const Array array = checked_array(*this, name, values);
+  const bool is_root = checked_member(*this, name, "the root", root) == rank();
+  return start(*this, {.operation = Operation::broadcast, .name = name, .count = array.numel(), .peer = root},
+               is_root ? array : Array(), is_root ? Array() : array);
+}
+
+Work ProcessGroup::all_gather(const Tensor& whole, const Tensor& part) const {
+  const char* name = "all_gather";
+  const Array input = checked_array(*this, name, part);
+  const Array output = checked_array(*this, name, whole);
+  require_part_of(*this, name, input, output);
+  return start(*this, {.operation = Operation::all_gather, .name = name, .count = input.numel()}, input, output);
+}
+
+Work ProcessGroup::reduce_scatter(const Tensor& part, const Tensor& whole, ReduceOp op) const {
+  const char* name = "reduce_scatter";
+  const Array input = checked_array(*this, name, whole);
+  const Array output = checked_array(*this, name, part);
+  require_part_of(*this, name, output, input);
+  return start(*this, {.operation = Operation::reduce_scatter, .name = name, .count = output.numel(), .reduction = op},
+               input, output);
+}
+
+Work ProcessGroup::all_to_all(const Tensor& output, const Tensor& input) const {
+  const char* name = "all_to_all";
+  const Array from = checked_array(*this, name, input);
+  const Array to = checked_array(*this, name, output);
+  require_alike(name, to, from);
+  if (to.numel() != from.numel() || from.numel() % size() != 0) {
+    fail("{}: the output has {} elements and the input {}; they must be one multiple of the {} ranks", name, to.numel(),
+         from.numel(), size());
+  }
+  if (overlap(from, to)) fail("{}: the output overlaps the input; they must be separate", name);
+  return start(*this, {.operation = Operation::all_to_all, .name = name, .count = from.numel() / size()}, from, to);
+}
+
+Work ProcessGroup::send(const Tensor& values, int to) const {
+  const char* name = "send";
+  const Array array = checked_array(*this, name, values);
+  const int peer = checked_peer(*this, name, to);
+  return start(*this, {.operation = Operation::send, .name = name, .count = array.numel(), .peer = peer}, array, {});
+}
+
+Work ProcessGroup::recv(const Tensor& values, int from) const {
+  const char* name = "recv";
+  const Array array = checked_array(*this, name, values);
+  const int peer = checked_peer(*this, name, from);
+  return start(*this, {.operation = Operation::recv, .name = name, .count = array.numel(), .peer = peer}, {}, array);
+}
+
+void ProcessGroup::barrier() const {
+  if (communicator_ != nullptr) detail::gather_bytes(communicator_, "barrier", {});
+}
+
+std::vector<std::string> ProcessGroup::all_gather_bytes(const std::string& bytes) const {
+  if (communicator_ == nullptr) return {bytes};
+  return detail::gather_bytes(communicator_, "all_gather_bytes", bytes);
+}
+
+ProcessGroup ProcessGroup::subgroup(const std::vector<int>& ranks) const {
+  for (const int member : ranks) checked_member(*this, "subgroup", "a rank", member);
+  const std::set<int> distinct(ranks.begin(), ranks.end());
+  const std::string list = list_of(ranks);
+  if (distinct.size() != ranks.size() || !distinct.contains(rank())) {
+    fail("subgroup: rank {} lists [{}]; a list names this rank, and no rank twice", rank(), list);
+  }
+  if (communicator_ == nullptr) return *this;
+
+  const std::vector<std::string> lists = detail::gather_bytes(communicator_, "subgroup", list);
+  for (const int member : ranks) {
+    if (lists[member] == list) continue;
+    communicator_->watch().alarm().fail(
+        detail::text("subgroup: rank {} lists [{}] but rank {} lists [{}]; the members of a subgroup must agree",
+                     rank(), list, member, lists[member]));
+  }
+  detail::Membership members = communicator_->next_subgroup(ranks);
+  if (ranks.size() == 1) return GroupAccess::group(std::make_shared<detail::Communicator>(std::move(members)));
+  return GroupAccess::group(communicator_->open_subgroup(std::move(members)));
+}
+
+}  // namespace tessera::dist
