@@ -106,6 +106,8 @@ class SecondRun final : public SaveInterceptor, public LaunchObserver {
   }
 
   void on_launch(const Launch& work) override {
+    // What is written again, such as a weight that is gathered, is no longer what the first run read.
+    for (const Array& output : work.outputs) unread_.erase(output.storage());
     for (const Array& input : work.inputs) {
       const auto first = unread_.find(input.storage());
       if (first == unread_.end()) continue;
@@ -192,13 +194,13 @@ class FirstRun final : public SaveInterceptor, public LaunchObserver {
   }
 
   void on_launch(const Launch& work) override {
+    for (const Array& output : work.outputs) {
+      if (output.defined() && is_untouched(output.storage())) made_here_.insert(output.storage());
+    }
     for (const Array& input : work.inputs) {
       if (input.defined() && is_untouched(input.storage())) {
         trace_->read_versions.emplace(input.storage(), input.storage()->version());
       }
-    }
-    for (const Array& output : work.outputs) {
-      if (output.defined() && is_untouched(output.storage())) made_here_.insert(output.storage());
     }
     proceed(work);
   }

@@ -6,8 +6,11 @@
 #include "autograd/custom.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
+#include "autograd/tensor_impl.h"
+#include "core/array_ops.h"
 #include "core/memory.h"
 #include "core/settings.h"
+#include "core/storage.h"
 #include "nn/init.h"
 #include "nn/linear.h"
 #include "nn/models/vit.h"
@@ -269,6 +272,27 @@ TEST_CASE("recompute: what changed before backward is an error, never a wrong gr
   const Tensor orphan = (*layer)(leaf).sum();
   layer.reset();
   REQUIRE_ERROR(orphan.backward(), "destroyed");
+}
+
+TEST_CASE("recompute: a weight may be released, and refilled in place by the second run") {
+  nn::Linear layer(2, 1, {.bias = false});
+  nn::init::constant_(layer.weight, 3);
+  const detail::Array weight = detail::array_of(layer.weight);
+  const uint64_t version = weight.storage()->version();
+  const Tensor x = ones({2}, {.requires_grad = true});
+  const auto gathering = [&](const Tensor& y) {
+    if (is_recomputing()) {
+      weight.storage()->acquire();
+      detail::fill(weight.select(1, 0), 3);
+      detail::copy_into(weight.select(1, 1), weight.select(1, 0));
+      weight.storage()->restore_version(version);
+    }
+    return layer(y);
+  };
+  const Tensor loss = recompute(gathering, x);
+  weight.storage()->release();
+  loss.backward();
+  test::require_close(x.grad(), {3, 3});
 }
 
 TEST_CASE("recompute: a second run that throws leaves buffers and modes as they were") {
