@@ -5,6 +5,7 @@
 #include "autograd/anomaly.h"
 #include "autograd/view_history.h"
 #include "core/context.h"
+#include "core/storage.h"
 
 namespace tessera::detail {
 namespace {
@@ -26,6 +27,14 @@ void check_outputs(std::string_view name, const std::vector<Tensor>& inputs, con
   std::vector<Array> sources(inputs.size());
   std::transform(inputs.begin(), inputs.end(), sources.begin(), array_or_none);
   for (const Array& output : outputs) check_forward(name, output, sources);
+}
+
+void inherit_divisions(const std::vector<Tensor>& inputs, const std::vector<Array>& outputs) {
+  for (const Tensor& input : inputs) {
+    const Storage* source = input.defined() ? impl_of(input).value.storage().get() : nullptr;
+    if (source == nullptr || !source->division().rank) continue;
+    for (const Array& output : outputs) output.storage()->inherit_division(*source);
+  }
 }
 
 }  // namespace
@@ -51,6 +60,8 @@ std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>
       }
     }
   }
+
+  inherit_divisions(inputs, outputs);
 
   std::shared_ptr<Node> node;
   if (std::any_of(inputs.begin(), inputs.end(), tracks)) {

@@ -67,7 +67,7 @@ void detail::fill_per_sample(const Array& out, op::Random how) {
   RandomState& random = context().random;
   how.key = draw_key([&] { return random.next_sample_key(current_scope()); });
   if (random.position && out.rank() > 0)
-    how.first_index = random.position->first_sample * with_erased(out.shape(), 0).numel();
+    how.first_index += random.position->first_sample * with_erased(out.shape(), 0).numel();
   fill_random(out, how);
 }
 

@@ -1,12 +1,19 @@
 #include "autograd/ops/dropout.h"
 
 #include "autograd/ops/support.h"
+#include "core/storage.h"
 
 namespace tessera {
 
 using namespace detail;
 
 namespace {
+
+/// Tensor ranks that hold different parts of an activation draw from far-apart stretches of the same stream.
+int64_t first_index_for(const Array& input) {
+  constexpr int64_t stretch = int64_t{1} << 48;
+  return input.storage()->division().rank.value_or(0) * stretch;
+}
 
 Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool whole_samples) {
   const Array& input = floating_array(op, x);
@@ -16,7 +23,10 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
   Shape shape = input.shape();
   for (int dim = 1; whole_samples && dim < shape.size(); ++dim) shape[dim] = 1;
   const Array kept = Array::empty(shape, DType::boolean, input.device());
-  fill_per_sample(kept, {.distribution = op::Random::Distribution::bernoulli, .high = 1, .probability = 1 - p});
+  fill_per_sample(kept, {.distribution = op::Random::Distribution::bernoulli,
+                         .high = 1,
+                         .probability = 1 - p,
+                         .first_index = whole_samples ? 0 : first_index_for(input)});
   const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
     return map(Fn::mul_ratio, {values, mask, rate});
   };

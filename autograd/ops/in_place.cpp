@@ -5,6 +5,7 @@
 #include "autograd/ops/support.h"
 #include "autograd/view_history.h"
 #include "core/context.h"
+#include "core/storage.h"
 
 namespace tessera {
 
@@ -33,6 +34,7 @@ bool begin_edit(std::string_view op, const Tensor& target, const Tensor& source 
          op, root.value.shape());
   }
   note_edit(impl);
+  if (source.defined() && !is_module_state(root)) array.storage()->inherit_division(*array_of(source).storage());
   return recorded;
 }
 

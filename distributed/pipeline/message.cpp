@@ -18,7 +18,8 @@ TensorFormat format_of_one(const Tensor& tensor) {
           .on_host = value.device().is_cpu(),
           .dtype = value.dtype(),
           .shape = value.shape(),
-          .strides = value.is_dense() ? value.strides() : contiguous_strides(value.shape())};
+          .strides = value.is_dense() ? value.strides() : contiguous_strides(value.shape()),
+          .division = value.storage()->division()};
 }
 
 template <class Sequence>
@@ -56,7 +57,8 @@ bool fits(const MessageFormat& format, const std::vector<Tensor>& tensors) {
   const auto same = [](const TensorFormat& agreed, const Tensor& tensor) {
     const TensorFormat found = format_of_one(tensor);
     return found.defined == agreed.defined && found.requires_grad == agreed.requires_grad &&
-           found.on_host == agreed.on_host && found.dtype == agreed.dtype && found.shape == agreed.shape;
+           found.on_host == agreed.on_host && found.dtype == agreed.dtype && found.shape == agreed.shape &&
+           found.division.tokens == agreed.division.tokens;
   };
   return std::equal(format.tensors.begin(), format.tensors.end(), tensors.begin(), tensors.end(), same);
 }
@@ -78,6 +80,8 @@ std::vector<int64_t> encode(const MessageFormat& format) {
     words.push_back(static_cast<int64_t>(tensor.dtype));
     append_sequence(words, tensor.shape);
     append_sequence(words, tensor.strides);
+    words.push_back(tensor.division.rank.value_or(-1));
+    words.push_back(tensor.division.tokens.value_or(-1));
   }
   words.push_back(std::ssize(format.draws));
   for (const auto& [path, count] : format.draws) {
@@ -96,6 +100,8 @@ MessageFormat decode_format(const std::vector<int64_t>& words) {
     tensor.dtype = static_cast<DType>(reader.word());
     tensor.shape = reader.sequence<Shape>();
     tensor.strides = reader.sequence<Shape>();
+    if (const int64_t rank = reader.word(); rank >= 0) tensor.division.rank = static_cast<int>(rank);
+    if (const int64_t tokens = reader.word(); tokens >= 0) tensor.division.tokens = tokens;
   }
   for (int64_t left = reader.word(); left > 0; --left) {
     const auto path = reader.sequence<std::string>();
@@ -106,7 +112,10 @@ MessageFormat decode_format(const std::vector<int64_t>& words) {
 
 Array allocate(const TensorFormat& format, Device device) {
   if (!format.defined) return {};
-  return Array::empty_strided(format.shape, format.strides, format.dtype, format.on_host ? Device::cpu() : device);
+  Array array =
+      Array::empty_strided(format.shape, format.strides, format.dtype, format.on_host ? Device::cpu() : device);
+  array.storage()->set_division(format.division);
+  return array;
 }
 
 Array pack(const TensorFormat& format, const Tensor& tensor) {

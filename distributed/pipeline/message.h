@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "autograd/tensor_impl.h"
+#include "core/storage.h"
 
 namespace tessera::detail {
 
@@ -16,6 +17,7 @@ struct TensorFormat {
   DType dtype = DType::f32;
   Shape shape{};
   Shape strides{};  ///< Dense, so that channels-last activations cross a cut as they lie.
+  Division division{};
 };
 
 /// The same for all that crosses a cut in one direction.
