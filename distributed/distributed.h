@@ -5,4 +5,6 @@
 #include "mesh.h"
 #include "parallel.h"
 #include "process_group.h"
+#include "vocabulary_loss.h"
+#include "weight_slicer.h"
 #include "world.h"
