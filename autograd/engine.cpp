@@ -56,6 +56,7 @@ class BackwardPass {
 
   void run(const std::vector<Edge>& roots, std::vector<Array> seeds) {
     for (const TensorImpl* spread : discover(roots)) owner_of(*spread)->expect_gradient(spread->leaf->shard->index);
+    if (options_.scaling != nullptr) choose_followed_scopes(*options_.scaling);
     for (size_t root = 0; root < roots.size(); ++root)
       deliver(roots[root], std::move(seeds[root]), options_.seed_scale);
     for (const Edge& root : roots) arrive(*root.node);
@@ -83,7 +84,7 @@ class BackwardPass {
     }
     const Array scale = scale_of(from);
     if (options_.scaling != nullptr)
-      options_.scaling->observe(from.scope(), grad, !is_same_scale(scale, scale_of(*edge.node)));
+      options_.scaling->observe(scaling_scope(from), grad, !is_same_scale(scale, scale_of(*edge.node)));
     deliver(edge, std::move(grad), scale);
   }
 
@@ -145,7 +146,31 @@ class BackwardPass {
     return spread;
   }
 
-  Array scale_of(const Node& node) const { return scale_of(node.scope(), node.outputs[0].device); }
+  /// An activation's gradient is about as large as that of the layer before it, whichever module called it.
+  void choose_followed_scopes(const GradientScaling& scaling) {
+    using Kind = GradientScaling::Kind;
+    std::vector<const Node*> followers;
+    for (const auto& [node, pending] : pending_) {
+      if (node->leaf == nullptr && scaling.kind_of(node->scope()) == Kind::following) followers.push_back(node);
+    }
+    std::sort(followers.begin(), followers.end(), LaterFirst());  // The queue's order, so the earliest comes first.
+    for (const Node* node : followers) {
+      const Node* latest = nullptr;
+      for (const Edge& input : node->inputs) {
+        if (input.node == nullptr || input.node->leaf != nullptr) continue;
+        if (latest == nullptr || input.node->sequence > latest->sequence) latest = input.node.get();
+      }
+      if (latest == nullptr) continue;
+      if (const Scope* scope = scaling_scope(*latest); scaling.kind_of(scope) != Kind::given) followed_[node] = scope;
+    }
+  }
+
+  const Scope* scaling_scope(const Node& node) const {
+    const auto followed = followed_.find(&node);
+    return followed != followed_.end() ? followed->second : node.scope();
+  }
+
+  Array scale_of(const Node& node) const { return scale_of(scaling_scope(node), node.outputs[0].device); }
 
   /// Brings a gradient to the shape, scale, dtype and device of the edge's tensor, and adds it to what has come so far.
   void deliver(const Edge& edge, Array grad, const Array& from_scale) {
@@ -157,7 +182,7 @@ class BackwardPass {
       grad = sum_to(grad, target.shape, converts ? compute_type(grad.dtype()) : target.dtype);
     }
     grad = to_device(rescale(grad, from_scale, scale, target.dtype), target.device);
-    if (converts && options_.scaling != nullptr) options_.scaling->observe(node.scope(), grad, true);
+    if (converts && options_.scaling != nullptr) options_.scaling->observe(scaling_scope(node), grad, true);
 
     Pending& pending = pending_.at(&node);
     pending.reached = true;
@@ -240,6 +265,7 @@ class BackwardPass {
 
   BackwardOptions options_;
   std::unordered_map<const Node*, Pending> pending_;
+  std::unordered_map<const Node*, const Scope*> followed_;
   std::unordered_map<const ModuleCall*, HookedCall> calls_;
   std::priority_queue<Node*, std::vector<Node*>, LaterFirst> ready_;
   std::vector<std::function<void()>> callbacks_;

@@ -9,8 +9,15 @@ namespace tessera::detail {
 /// Gives each module's gradients a scale. The engine converts between scales along the graph's edges.
 class GradientScaling {
  public:
+  enum class Kind : uint8_t {
+    given,
+    measured,   ///< Fitted to all that is observed at it, so other operations may share it.
+    following,  ///< The same, but its operations take the scale of their latest input, unless that is a given one.
+  };
+
   virtual ~GradientScaling() = default;
 
+  virtual Kind kind_of(const Scope* scope) const = 0;
   /// An f64 scalar that will not change, the same one for equal scopes; undefined for 1. Null is outside any module.
   virtual Array scale_of(const Scope* scope, Device device) = 0;
   /// Sees each gradient at the scope's scale. One that `changes_scale` is seen on both sides of its edge.

@@ -19,7 +19,7 @@ namespace {
 std::vector<ScaleTable::Layer> layers_to_scale(const nn::ModuleBase& model, const LayerScalerOptions& options) {
   std::vector<ScaleTable::Layer> layers;
   for (const auto& [name, scale] : options.scales) {
-    layers.push_back({name, ModuleAccess::state(model.get_submodule(name)).scope, scale, false});
+    layers.push_back({name, ModuleAccess::state(model.get_submodule(name)).scope, scale, ScaleTable::Kind::given});
   }
   if (!options.automatic) return layers;
 
@@ -32,7 +32,9 @@ std::vector<ScaleTable::Layer> layers_to_scale(const nn::ModuleBase& model, cons
       is_covered |= std::any_of(layers.begin(), layers.begin() + listed_count,
                                 [&](const ScaleTable::Layer& layer) { return layer.scope.get() == around; });
     }
-    if (!is_covered) layers.push_back({name, scope, start, true});
+    if (is_covered) continue;
+    const bool is_layer = module->named_children().empty() && !module->parameters().empty();
+    layers.push_back({name, scope, start, is_layer ? ScaleTable::Kind::measured : ScaleTable::Kind::following});
   }
   return layers;
 }

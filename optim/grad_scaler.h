@@ -75,7 +75,8 @@ class GradScaler {
 struct LayerScalerOptions {
   /// Starting scales by module path. An operation or parameter has the scale of the nearest listed module around it.
   std::map<std::string, double> scales{};
-  /// Also gives every other module a scale, chosen at each step from the gradients that reach it.
+  /// Also gives every other module a scale, chosen at each step from the gradients that reach it. Operations
+  /// between such layers, as activations are, share the scale of the layer before them.
   bool automatic = false;
   ScalePolicy policy{.growth_interval = 10000, .hysteresis = 1};
   /// The scale of everything outside the listed modules. Unset, it is fixed at 1.

@@ -37,7 +37,7 @@ ScaleTable::ScaleTable(const optim::GradScalerOptions& loss, std::vector<Layer> 
       layer_scales_(initial_scales(layers_), layer_policy) {
   std::vector<bool> automatic;
   for (const Layer& layer : layers_) {
-    automatic.push_back(layer.automatic);
+    automatic.push_back(layer.kind != Kind::given);
     if (!entries_.emplace(layer.scope.get(), automatic.size()).second) {
       fail<InputError>("LayerScaler: '{}' names a shared module that is already listed under another name", layer.name);
     }
@@ -62,6 +62,11 @@ const Array& ScaleTable::peaks(Device device) {
   return peaks_;
 }
 
+ScaleTable::Kind ScaleTable::kind_of(const Scope* scope) const {
+  const int64_t entry = entry_of(scope);
+  return entry > 0 ? layers_[static_cast<size_t>(entry - 1)].kind : Kind::given;
+}
+
 Array ScaleTable::scale_of(const Scope* scope, Device device) {
   peaks(device);
   const int64_t entry = entry_of(scope);
@@ -74,7 +79,7 @@ void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_sca
   // what crosses between scales is checked; inside a layer, only automatic scales need to look.
   if (layers_.empty() || grad.numel() == 0) return;
   const int64_t entry = entry_of(scope);
-  const bool measures = entry > 0 && layers_[static_cast<size_t>(entry - 1)].automatic && is_16_bit(grad.dtype());
+  const bool measures = kind_of(scope) != Kind::given && is_16_bit(grad.dtype());
   if (!measures && !changes_scale) return;
   const Array square = Array::empty({1}, DType::f64, grad.device());
   launch(op::SquaredNorms{}, {grad.is_dense() ? grad : clone(grad)}, {square});

@@ -18,13 +18,14 @@ class ScaleTable final : public GradientScaling {
     std::string name;
     std::shared_ptr<const Scope> scope;
     double scale;
-    bool automatic;
+    Kind kind;
   };
 
   ScaleTable(const optim::GradScalerOptions& loss, std::vector<Layer> layers, const optim::ScalePolicy& layer_policy);
 
   bool is_enabled() const { return loss_is_dynamic_ || !layers_.empty(); }
 
+  Kind kind_of(const Scope* scope) const override;
   Array scale_of(const Scope* scope, Device device) override;
   void observe(const Scope* scope, const Array& grad, bool changes_scale) override;
 

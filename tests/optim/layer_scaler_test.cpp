@@ -129,40 +129,48 @@ struct Graph : nn::Module {
   nn::Linear& c = add<nn::Linear>("c", 6, 6);
 };
 
+/// Calls its activation as a function, so that no module stands for it.
+struct TanhBetween : nn::Sequential {
+  Tensor forward(const Tensor& x) override {
+    Tensor y = x;
+    for (const nn::Segment& segment : segments()) y = tanh(segment.run({y})[0]);
+    return y;
+  }
+};
+
 /// Twelve layers that each shrink the gradient sixteenfold, so that it spans 2^44: more than f16 does.
 class DeepNetwork {
  public:
-  DeepNetwork() {
+  explicit DeepNetwork(nn::Sequential& empty) : model_(empty) {
     manual_seed(0);
     for (int layer = 0; layer < 12; ++layer) {
-      const nn::Linear& linear = model.append<nn::Linear>(32, 32);
+      const nn::Linear& linear = model_.append<nn::Linear>(32, 32);
       nn::init::orthogonal_(linear.weight, 1.0 / 16);
       nn::init::normal_(linear.bias);
     }
-    model.to(test::device());
-    mse_loss(model(inputs_), targets_).backward();
-    exact_ = gradients_of(model);
+    model_.to(test::device());
+    mse_loss(model_(inputs_), targets_).backward();
+    exact_ = gradients_of(model_);
   }
 
   /// Takes a step that moves no weight, and gives the error of the worst weight gradient; infinity after an overflow.
   double worst_error(optim::GradScaler& scaler) {
-    optim::SGD optimizer(model.parameters(), {.lr = 0});
+    optim::SGD optimizer(model_.parameters(), {.lr = 0});
     optimizer.zero_grad();
     const AutocastGuard autocast(DType::f16);
-    scaler.backward(mse_loss(model(inputs_), targets_));
+    scaler.backward(mse_loss(model_(inputs_), targets_));
     scaler.unscale_(optimizer);
     const bool skipped = scaler.step(optimizer).skipped.item<bool>();
     scaler.update();
     double worst = 0;
-    for (const auto& [name, gradient] : gradients_of(model)) {
+    for (const auto& [name, gradient] : gradients_of(model_)) {
       if (name.ends_with("weight")) worst = std::max(worst, test::relative_error(gradient, exact_.at(name)));
     }
     return skipped ? HUGE_VAL : worst;
   }
 
-  nn::Sequential model;
-
  private:
+  nn::Sequential& model_;
   Tensor inputs_ = noise({16, 32}, 1);
   Tensor targets_ = noise({16, 32}, 2);
   StateDict exact_;
@@ -263,7 +271,8 @@ TEST_CASE("layer scales: the nearest listed module decides, and the loss scale c
 }
 
 TEST_CASE("deep f16 network: every single loss scale leaves a gradient over 50% wrong", "[device]") {
-  DeepNetwork network;
+  nn::Sequential model;
+  DeepNetwork network(model);
   for (int exponent = -8; exponent <= 64; ++exponent) {
     CAPTURE(exponent);
     optim::GradScaler scaler({.init_scale = std::ldexp(1.0, exponent)});
@@ -272,22 +281,32 @@ TEST_CASE("deep f16 network: every single loss scale leaves a gradient over 50% 
 }
 
 TEST_CASE("deep f16 network: given layer scales leave every gradient within 1%", "[device]") {
-  DeepNetwork network;
+  nn::Sequential model;
+  DeepNetwork network(model);
   Scales scales;
   for (int layer = 0; layer < 12; ++layer) scales[std::to_string(layer)] = std::ldexp(1.0, 8 + 4 * (11 - layer));
-  optim::LayerScaler scaler(network.model, {.scales = scales});
+  optim::LayerScaler scaler(model, {.scales = scales});
   REQUIRE(network.worst_error(scaler) < 0.01);
 }
 
 TEST_CASE("deep f16 network: automatic layer scales leave every gradient within 1%", "[device]") {
-  DeepNetwork network;
-  optim::LayerScaler scaler(network.model, {.automatic = true});
+  nn::Sequential model;
+  DeepNetwork network(model);
+  optim::LayerScaler scaler(model, {.automatic = true});
   for (int step = 0; step < 3; ++step) REQUIRE(std::isfinite(network.worst_error(scaler)));
   for (int step = 0; step < 5; ++step) REQUIRE(network.worst_error(scaler) < 0.01);
 
-  optim::LayerScaler resumed(network.model, {.automatic = true});
+  optim::LayerScaler resumed(model, {.automatic = true});
   resumed.load_state_dict(scaler.state_dict());
   REQUIRE(network.worst_error(resumed) < 0.01);
+}
+
+TEST_CASE("deep f16 network: automatic scales also carry gradients through plain function calls", "[device]") {
+  TanhBetween model;
+  DeepNetwork network(model);
+  optim::LayerScaler scaler(model, {.automatic = true});
+  for (int step = 0; step < 3; ++step) REQUIRE(std::isfinite(network.worst_error(scaler)));
+  REQUIRE(network.worst_error(scaler) < 0.01);
 }
 
 TEST_CASE("layer scales: automatic ones recover from an overflow, and leave listed ones alone", "[device]") {
