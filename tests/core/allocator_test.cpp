@@ -136,25 +136,31 @@ TEST_CASE("allocator: blocks split from a segment, and merge in any order") {
   REQUIRE(allocator.stats().device_allocations == 1);
 }
 
-TEST_CASE("allocator: a block is reused on its own stream only, and a small one pins no large segment") {
+TEST_CASE("allocator: a block is reused on its own stream only") {
+  const size_t bytes = GENERATE(size_t{4}, size_t{30 * mib});
+  const int first = GENERATE(0, 1);
   FakeDevice device;
   Allocator allocator(device, Device::meta());
-  char side = 0;
-  Block* large = allocator.allocate(30 * mib, nullptr);
-  std::byte* address = large->data;
-  allocator.free(large);
+  char streams[2] = {};
+  const auto address_on = [&](int stream) {
+    Block* block = allocator.allocate(bytes, &streams[stream]);
+    const void* address = block->data;
+    allocator.free(block);
+    return address;
+  };
+  const void* address = address_on(first);
+  REQUIRE(address_on(1 - first) != address);
+  REQUIRE(address_on(first) == address);
+}
 
-  Block* elsewhere = allocator.allocate(30 * mib, &side);
-  REQUIRE(elsewhere->data != address);
-  allocator.free(elsewhere);
-  large = allocator.allocate(30 * mib, nullptr);
-  REQUIRE(large->data == address);
-  allocator.free(large);
-
+TEST_CASE("allocator: a small block pins no large segment, and peaks can be reset") {
+  FakeDevice device;
+  Allocator allocator(device, Device::meta());
+  allocator.free(allocator.allocate(30 * mib, nullptr));
   Block* scalar = allocator.allocate(4, nullptr);
   allocator.empty_cache();
   REQUIRE(device.held() == 2 * mib);
-  REQUIRE(allocator.stats().peak_reserved_bytes == 62 * mib);
+  REQUIRE(allocator.stats().peak_reserved_bytes == 32 * mib);
   allocator.reset_peaks();
   REQUIRE(allocator.stats().peak_reserved_bytes == 2 * mib);
   REQUIRE(allocator.stats().peak_allocated_bytes == 512);
