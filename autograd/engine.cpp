@@ -68,8 +68,10 @@ class BackwardPass {
     for (const Edge& root : roots) {
       if (!options_.retain_graph && root.node->leaf == nullptr) root.node->spent = true;
     }
-    // By index, as a callback may queue another.
-    for (size_t next = 0; next < callbacks_.size(); ++next) std::exchange(callbacks_[next], nullptr)();
+    // A callback may queue another.
+    while (!callbacks_.empty()) {
+      for (const auto& callback : std::exchange(callbacks_, {})) callback();
+    }
   }
 
   Array scale_of(const Scope* scope, Device device) const {

@@ -48,7 +48,7 @@ class Allocator {
 
   Block* take_cached(const Block& wanted);
   Block* new_segment(Block wanted, size_t size);
-  void absorb_next(Block* block);
+  static void absorb_next(Block* block);
   void release_free_segments();
 
   MemorySource& source_;

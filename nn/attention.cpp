@@ -18,7 +18,7 @@ int64_t checked_head_dim(std::string_view op, int64_t embed_dim, int64_t num_hea
   return embed_dim / num_heads;
 }
 
-const Tensor& sequence(std::string_view op, const Tensor& x) {
+Tensor sequence(std::string_view op, const Tensor& x) {
   if (x.dim() < 2)
     fail("{}: the input has shape {}; it must be [batch, tokens, width] or [tokens, width]", op, x.shape());
   return x;

@@ -1,6 +1,7 @@
 #include "nn/init.h"
 
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "autograd/leaf.h"
@@ -59,7 +60,7 @@ double kaiming_stddev(std::string_view op, const Tensor& tensor, double slope, F
 }
 
 Tensor uniform_with_stddev(const Tensor& tensor, double stddev) {
-  const double bound = std::sqrt(3.0) * stddev;
+  const double bound = std::numbers::sqrt3 * stddev;
   return uniform_(tensor, -bound, bound);
 }
 

@@ -18,6 +18,7 @@ namespace {
 
 std::vector<ScaleTable::Layer> layers_to_scale(const nn::ModuleBase& model, const LayerScalerOptions& options) {
   std::vector<ScaleTable::Layer> layers;
+  layers.reserve(options.scales.size());
   for (const auto& [name, scale] : options.scales) {
     layers.push_back({name, ModuleAccess::state(model.get_submodule(name)).scope, scale, ScaleTable::Kind::given});
   }
