@@ -39,7 +39,8 @@ const MessageFormat& Mailbox::send_format(Transfer& transfer, MessageFormat form
 const MessageFormat& Mailbox::receive_format(const Action& receiver, int peer) {
   MessageFormat& format = formats_.agreed[key_of(receiver)];
   if (formats_.predict) return format = formats_.predict(receiver);
-  if (stages_.device().is_meta()) fail("pipeline: a simulated stage has no neighbour to send it shapes; use plan()");
+  if (stages_.device().is_meta())
+    fail("pipeline: a simulated stage has no neighbour to send it shapes; use dist::estimate_layout");
   const Tensor count = empty({1}, {.dtype = DType::i64});
   stages_.recv(count, peer).wait();
   const Tensor words = empty({count.item<int64_t>()}, {.dtype = DType::i64});
@@ -87,7 +88,7 @@ void Mailbox::prefetch(const Action& receiver) {
   if (const std::optional<Action> sender = schedule_.producer(receiver)) post_receives_up_to(*sender, false);
 }
 
-Mailbox::Message Mailbox::receive(const Action& receiver) {
+Message Mailbox::receive(const Action& receiver) {
   const Action sender = schedule_.producer(receiver).value();
   post_receives_up_to(sender, true);
   const auto transfer = std::find_if(incoming_.begin(), incoming_.end(),

@@ -28,11 +28,6 @@ struct FormatBook {
 /// A stage's messages during one run of a schedule.
 class Mailbox {
  public:
-  struct Message {
-    MessageFormat format;
-    std::vector<Array> arrays;
-  };
-
   /// Micro-batches with equal `signatures` give messages of equal formats.
   Mailbox(const dist::ProcessGroup& stages, const Schedule& schedule, FormatBook& formats,
           std::vector<std::string> signatures);

@@ -27,6 +27,11 @@ struct MessageFormat {
   std::map<std::string, uint64_t> draws;
 };
 
+struct Message {
+  MessageFormat format;
+  std::vector<Array> arrays;
+};
+
 MessageFormat format_of(const std::vector<Tensor>& tensors);
 /// Whether `format` can carry the tensors, in whatever memory order they lie.
 bool fits(const MessageFormat& format, const std::vector<Tensor>& tensors);

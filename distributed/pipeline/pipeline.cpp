@@ -1,7 +1,6 @@
 #include "distributed/pipeline/pipeline.h"
 
 #include <algorithm>
-#include <unordered_map>
 #include <utility>
 
 #include "core/fail.h"
@@ -34,21 +33,14 @@ Pipeline::~Pipeline() { training_watch_.remove(); }
 
 void Pipeline::assign_chunks(LayoutMap& layouts) const {
   if (!is_cut()) return;
-  std::unordered_multimap<std::string, int> chunks_by_path;
+  const std::vector<std::vector<Tensor>> used = tensors_by_segment(*segmented_);
   for (int chunk = 0; chunk < chunks(); ++chunk) {
     for (size_t segment = bounds_[chunk]; segment < bounds_[chunk + 1]; ++segment) {
-      for (const std::string& path : segmented_->segments()[segment].uses) chunks_by_path.emplace(path, chunk);
+      for (const Tensor& tensor : used[segment]) {
+        std::vector<int>& chunks = layouts[&impl_of(tensor)].chunks;
+        if (chunks.empty() || chunks.back() != chunk) chunks.push_back(chunk);
+      }
     }
-  }
-  for (const NamedSlot& found : slots_of(model_)) {
-    std::vector<int>& chunks = layouts[&impl_of(found.slot->tensor)].chunks;
-    // A segment names the tensor, or a module above it.
-    for (size_t end = found.name.size(); end != std::string::npos; end = found.name.rfind('.', end - 1)) {
-      const auto [first, last] = chunks_by_path.equal_range(found.name.substr(0, end));
-      std::for_each(first, last, [&](const auto& use) { chunks.push_back(use.second); });
-    }
-    std::sort(chunks.begin(), chunks.end());
-    chunks.erase(std::unique(chunks.begin(), chunks.end()), chunks.end());
   }
 }
 

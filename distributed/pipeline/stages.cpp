@@ -1,8 +1,11 @@
 #include "distributed/pipeline/stages.h"
 
 #include <algorithm>
+#include <set>
+#include <unordered_map>
 
 #include "core/fail.h"
+#include "nn/module_state.h"
 
 namespace tessera::detail {
 namespace {
@@ -79,6 +82,36 @@ std::vector<size_t> chunk_bounds(const std::vector<nn::Segment>& segments, int s
     }
   }
   return bounds;
+}
+
+std::vector<std::vector<Tensor>> tensors_by_segment(const nn::Segmented& model) {
+  std::unordered_multimap<std::string, size_t> users;
+  for (size_t segment = 0; segment < model.segments().size(); ++segment) {
+    for (const std::string& path : model.segments()[segment].uses) users.emplace(path, segment);
+  }
+  std::vector<std::vector<Tensor>> tensors(model.segments().size());
+  for (const NamedSlot& found : slots_of(model)) {
+    // A segment names the tensor, or a module above it.
+    for (size_t end = found.name.size(); end != std::string::npos; end = found.name.rfind('.', end - 1)) {
+      const auto [first, last] = users.equal_range(found.name.substr(0, end));
+      std::for_each(first, last, [&](const auto& user) { tensors[user.second].push_back(found.slot->tensor); });
+    }
+  }
+  return tensors;
+}
+
+void recompute_layers(nn::ModuleBase& model) {
+  const auto* segmented = dynamic_cast<const nn::Segmented*>(&model);
+  if (segmented == nullptr) {
+    fail("recompute needs an nn::Segmented model, which lists its layers; call set_recompute() on its blocks");
+  }
+  std::set<std::string> paths;
+  for (const nn::Segment& segment : segmented->segments()) {
+    if (segment.is_layer) paths.insert(segment.uses.begin(), segment.uses.end());
+  }
+  for (const auto& [path, module] : model.named_modules()) {
+    if (paths.contains(path)) module->set_recompute();
+  }
 }
 
 }  // namespace tessera::detail

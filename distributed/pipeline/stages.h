@@ -14,4 +14,10 @@ std::vector<int64_t> deal_layers(int64_t layers, int stages, int chunks_per_stag
 std::vector<size_t> chunk_bounds(const std::vector<nn::Segment>& segments, int stages,
                                  const dist::PipelineOptions& options);
 
+/// The parameters and buffers that each segment uses.
+std::vector<std::vector<Tensor>> tensors_by_segment(const nn::Segmented& model);
+
+/// Calls `set_recompute` on the modules that the layers use. Throws unless the model is an `nn::Segmented`.
+void recompute_layers(nn::ModuleBase& model);
+
 }  // namespace tessera::detail

@@ -1,0 +1,142 @@
+#include "distributed/pipeline/schedule.h"
+
+#include "distributed/pipeline/stages.h"
+#include "nn/activation.h"
+#include "nn/containers.h"
+#include "nn/linear.h"
+#include "tests/support/test.h"
+
+using namespace tessera;
+using namespace tessera::detail;
+using dist::PipelineSchedule;
+
+namespace {
+
+/// Forward passes as capitals and backward passes as small letters, a letter for each chunk, then the micro-batch.
+std::string spell(const std::vector<Action>& actions) {
+  std::string text;
+  for (const Action& action : actions) {
+    text += text.empty() ? "" : " ";
+    text += static_cast<char>((action.pass == Pass::forward ? 'A' : 'a') + action.chunk);
+    text += std::to_string(action.micro_batch);
+  }
+  return text;
+}
+
+int most_in_flight(const std::vector<Action>& actions) {
+  int held = 0;
+  int most = 0;
+  for (const Action& action : actions) most = std::max(most, held += action.pass == Pass::forward ? 1 : -1);
+  return most;
+}
+
+Schedule make(PipelineSchedule kind, const Workload& work) { return {work, list_actions(kind, work)}; }
+
+}  // namespace
+
+TEST_CASE("Schedules list their passes in the published orders") {
+  CHECK(spell(make(PipelineSchedule::gpipe, {2, 2, 3}).actions(1)) == "B0 B1 B2 b0 b1 b2");
+  const Schedule alternating = make(PipelineSchedule::one_f_one_b, {3, 3, 4});
+  CHECK(spell(alternating.actions(0)) == "A0 A1 A2 a0 A3 a1 a2 a3");
+  CHECK(spell(alternating.actions(2)) == "C0 c0 C1 c1 C2 c2 C3 c3");
+  const Schedule interleaved = make(PipelineSchedule::interleaved, {2, 4, 4});
+  CHECK(spell(interleaved.actions(0)) == "A0 A1 C0 C1 A2 c0 A3 c1 C2 a0 C3 a1 c2 c3 a2 a3");
+  CHECK(spell(interleaved.actions(1)) == "B0 B1 D0 d0 D1 d1 B2 b0 B3 b1 D2 d2 D3 d3 b2 b3");
+  CHECK(spell(make(PipelineSchedule::interleaved, {2, 4, 2}).actions(1)) == "B0 B1 D0 D1 d0 d1 b0 b1");
+  CHECK(spell(make(PipelineSchedule::interleaved, {2, 4, 3, false}).actions(0)) == "A0 A1 C0 C1 A2 C2");
+}
+
+TEST_CASE("Every schedule of up to 16 stages and 64 micro-batches is complete and free of deadlock") {
+  const auto [kind, per_stage] = GENERATE(table<PipelineSchedule, int>({{PipelineSchedule::gpipe, 1},
+                                                                        {PipelineSchedule::one_f_one_b, 1},
+                                                                        {PipelineSchedule::interleaved, 1},
+                                                                        {PipelineSchedule::interleaved, 2},
+                                                                        {PipelineSchedule::interleaved, 3},
+                                                                        {PipelineSchedule::interleaved, 4}}));
+  for (int stages = 1; stages <= 16; ++stages) {
+    const int chunks = stages * per_stage;
+    for (int micro_batches = 1; micro_batches <= 64; ++micro_batches) {
+      CAPTURE(kind, per_stage, stages, micro_batches);
+      REQUIRE_NOTHROW(make(kind, {stages, chunks, micro_batches, false}));
+      const Schedule schedule = make(kind, {stages, chunks, micro_batches});
+      if (kind == PipelineSchedule::one_f_one_b) {
+        REQUIRE(most_in_flight(schedule.actions(0)) == std::min(stages, micro_batches));
+      }
+      if (per_stage > 1 && micro_batches % stages != 0) continue;
+      // The bubble is one pass each way for every stage but one.
+      const double duration = schedule.duration(std::vector(chunks, 1.0), std::vector(chunks, 2.0));
+      REQUIRE(duration == 3 * (micro_batches * per_stage + stages - 1));
+    }
+  }
+}
+
+TEST_CASE("The validator names what is wrong with a schedule") {
+  const Workload work{2, 2, 2};
+  ActionLists lists = list_actions(PipelineSchedule::one_f_one_b, work);
+  REQUIRE(spell(lists[0]) == "A0 A1 a0 a1");
+
+  SECTION("a deadlock") {
+    lists = {{lists[0][0], lists[0][2], lists[0][1], lists[0][3]}, list_actions(PipelineSchedule::gpipe, work)[1]};
+    REQUIRE_ERROR(Schedule(work, lists), "deadlock", "stage 0", "backward pass of micro-batch 0 through chunk 0");
+  }
+  SECTION("a missing action") {
+    lists[1].pop_back();
+    REQUIRE_ERROR(Schedule(work, lists), "backward pass of micro-batch 1 through chunk 1 is missing");
+  }
+  SECTION("a repeated action") {
+    lists[0].push_back(lists[0][1]);
+    REQUIRE_ERROR(Schedule(work, lists), "forward pass of micro-batch 1 through chunk 0 is listed twice");
+  }
+  SECTION("backward before forward") {
+    std::swap(lists[1][0], lists[1][1]);
+    REQUIRE_ERROR(Schedule(work, lists), "does not follow its forward pass");
+  }
+  SECTION("another stage's chunk") {
+    std::swap(lists[0], lists[1]);
+    REQUIRE_ERROR(Schedule(work, lists), "chunk 1 does not belong on stage 0");
+  }
+  SECTION("a micro-batch that does not exist") {
+    lists[0][0].micro_batch = 2;
+    REQUIRE_ERROR(Schedule(work, lists), "micro-batch 2", "does not belong");
+  }
+  SECTION("too few lists") {
+    lists.pop_back();
+    REQUIRE_ERROR(Schedule(work, lists), "1 lists for 2 stages");
+  }
+}
+
+TEST_CASE("Layers are dealt out evenly, sparing the last stage of a deep pipeline") {
+  using Counts = std::vector<int64_t>;
+  CHECK(deal_layers(6, 2, 1) == Counts{3, 3});
+  CHECK(deal_layers(6, 4, 1) == Counts{1, 1, 2, 2});
+  CHECK(deal_layers(4, 4, 1) == Counts{1, 1, 1, 1});
+  CHECK(deal_layers(8, 4, 1) == Counts{2, 2, 3, 1});
+  CHECK(deal_layers(12, 4, 1) == Counts{3, 4, 4, 1});
+  CHECK(deal_layers(12, 3, 1) == Counts{4, 4, 4});
+  CHECK(deal_layers(16, 4, 2) == Counts(8, 2));
+}
+
+TEST_CASE("Segments that are not layers go with their neighbours") {
+  nn::Sequential net;
+  net.append<nn::Flatten>();
+  for (int layer = 0; layer < 3; ++layer) {
+    net.append<nn::Linear>(2, 2);
+    net.append<nn::ReLU>();
+  }
+  using Bounds = std::vector<size_t>;
+  const auto bounds = [&](int stages, const dist::PipelineOptions& options) {
+    return chunk_bounds(net.segments(), stages, options);
+  };
+  CHECK(bounds(2, {}) == Bounds{0, 3, 7});
+  CHECK(bounds(2, {.layers = {2, 1}}) == Bounds{0, 5, 7});
+  CHECK(bounds(3, {.layers = {0, 3, 0}}) == Bounds{0, 1, 6, 7});
+
+  REQUIRE_INPUT_ERROR(bounds(4, {}), "3 layers cannot fill 4 stages");
+  REQUIRE_INPUT_ERROR(bounds(2, {.schedule = PipelineSchedule::interleaved}), "3 layers", "2 stages with 2 chunks");
+  REQUIRE_INPUT_ERROR(bounds(2, {.chunks = 2}), "2 chunks", "interleaved");
+  REQUIRE_INPUT_ERROR(bounds(2, {.chunks = -1}), "chunks is -1");
+  REQUIRE_INPUT_ERROR(bounds(2, {.layers = {1, 1, 1}}), "3 layer counts", "need 2");
+  REQUIRE_INPUT_ERROR(bounds(2, {.layers = {1, 1}}), "adds up to 2", "has 3");
+  REQUIRE_INPUT_ERROR(bounds(2, {.layers = {-1, 4}}), "-1 layers");
+  REQUIRE_INPUT_ERROR(bounds(3, {.layers = {1, 0, 2}}), "chunk 1 of 3", "nothing to run");
+}
