@@ -4,6 +4,7 @@
 
 #include "mesh.h"
 #include "parallel.h"
+#include "planner.h"
 #include "process_group.h"
 #include "vocabulary_loss.h"
 #include "weight_slicer.h"

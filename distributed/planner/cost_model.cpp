@@ -1,0 +1,164 @@
+#include "distributed/planner/cost_model.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "distributed/pipeline/schedule.h"
+#include "distributed/pipeline/stages.h"
+
+namespace tessera::detail {
+namespace {
+
+/// Sums over a stage's chunks, for one micro-batch.
+struct StageLoad {
+  SegmentState state;
+  double seconds = 0;
+  double tensor_bytes = 0;
+  double cut_bytes = 0;
+  double kept_bytes = 0;
+  double working_bytes = 0;
+};
+
+struct Loads {
+  std::vector<StageLoad> stages;
+  // By chunk.
+  std::vector<double> forward_seconds;
+  std::vector<double> backward_seconds;
+  std::vector<double> kept_bytes;
+};
+
+double bytes_of(const MessageFormat& format) {
+  double bytes = 0;
+  for (const TensorFormat& tensor : format.tensors) {
+    if (tensor.defined) bytes += static_cast<double>(tensor.shape.numel() * element_size(tensor.dtype));
+  }
+  return bytes;
+}
+
+Loads add_up(const std::vector<SegmentCost>& costs, const std::vector<SegmentState>& state,
+             const std::vector<size_t>& bounds, size_t stages) {
+  const std::vector<double> zeros(bounds.size() - 1);
+  Loads loads{std::vector<StageLoad>(stages), zeros, zeros, zeros};
+  for (size_t chunk = 0; chunk < zeros.size(); ++chunk) {
+    StageLoad& stage = loads.stages[chunk % stages];
+    for (size_t segment = bounds[chunk]; segment < bounds[chunk + 1]; ++segment) {
+      const SegmentCost& cost = costs[segment];
+      loads.forward_seconds[chunk] += cost.forward_seconds;
+      loads.backward_seconds[chunk] += cost.backward_seconds;
+      loads.kept_bytes[chunk] += cost.kept_bytes;
+      stage.tensor_bytes += cost.sent_bytes;
+      stage.working_bytes = std::max(stage.working_bytes, cost.working_bytes);
+      stage.state.weight_bytes += state[segment].weight_bytes;
+      stage.state.gradient_bytes += state[segment].gradient_bytes;
+      stage.state.optimizer_bytes += state[segment].optimizer_bytes;
+    }
+    stage.seconds += loads.forward_seconds[chunk] + loads.backward_seconds[chunk];
+    stage.kept_bytes += loads.kept_bytes[chunk];
+    if (chunk > 0) stage.cut_bytes += bytes_of(costs[bounds[chunk]].input_gradient);
+    if (chunk + 1 < zeros.size()) stage.cut_bytes += bytes_of(costs[bounds[chunk + 1]].input);
+  }
+  return loads;
+}
+
+double most_kept(const std::vector<Action>& actions, const std::vector<double>& kept_by_chunk) {
+  double kept = 0;
+  double most = 0;
+  for (const Action& action : actions) {
+    kept += action.pass == Pass::forward ? kept_by_chunk[action.chunk] : -kept_by_chunk[action.chunk];
+    most = std::max(most, kept);
+  }
+  return most;
+}
+
+/// The ZeRO formulas, for a data group of `ranks` in which `shards` ranks share one copy.
+struct Sharding {
+  int stage;
+  double ranks;
+  double shards;
+  bool offloads;
+
+  double optimizer_bytes(const SegmentState& state) const { return state.optimizer_bytes / shards; }
+
+  double held_bytes(const SegmentState& state) const {
+    return state.weight_bytes / (stage >= 3 ? shards : 1) + state.gradient_bytes / (stage >= 2 ? shards : 1) +
+           (offloads ? 0 : optimizer_bytes(state));
+  }
+
+  double sent_bytes(const SegmentState& state, double micro_batches) const {
+    const double scatters = stage >= 2 ? micro_batches : 1;
+    const double gathers = stage >= 3 ? 2 * micro_batches : 1;
+    const double among_shards = (1 - 1 / shards) * (scatters * state.gradient_bytes + gathers * state.weight_bytes);
+    return among_shards + 2 * (1 - shards / ranks) * state.gradient_bytes / shards;
+  }
+};
+
+Sharding sharding_of(const dist::ParallelOptions& options, int data_ranks) {
+  const int group = options.zero_group > 0 ? options.zero_group : data_ranks;
+  if (data_ranks % group != 0)
+    fail<InputError>("planner: a ZeRO group of {} does not divide {} ranks", group, data_ranks);
+  return {options.zero_stage, static_cast<double>(data_ranks), options.zero_stage == 0 ? 1.0 : group, options.offload};
+}
+
+std::vector<size_t> bounds_of(const Profile& profile, int stages, const dist::PipelineOptions& options) {
+  if (stages == 1) return {0, profile.state().size()};
+  if (profile.segmented() == nullptr) fail<InputError>("planner: only an nn::Segmented model has {} stages", stages);
+  return chunk_bounds(profile.segmented()->segments(), stages, options);
+}
+
+}  // namespace
+
+BatchDivision::BatchDivision(const dist::TrainingJob& job, const dist::Layout& layout)
+    : share((job.batch_size + layout.mesh.data - 1) / layout.mesh.data),
+      micro_batch_size(std::min(layout.micro_batch_size, share)),
+      micro_batches((share + micro_batch_size - 1) / micro_batch_size),
+      played_micro_batches(static_cast<int>(std::min(micro_batches, int64_t{2} * layout.mesh.pipeline))) {}
+
+double RoughCost::peak_bytes() const {
+  double peak = 0;
+  for (const Stage& stage : stages) peak = std::max(peak, stage.peak_bytes);
+  return peak;
+}
+
+RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, const dist::Hardware& hardware,
+                     Profile& profile) {
+  const dist::MeshOptions& mesh = layout.mesh;
+  const dist::ParallelOptions options = parallel_options(job, layout);
+  const Sharding sharding = sharding_of(options, mesh.data);
+  const std::vector<size_t> bounds = bounds_of(profile, mesh.pipeline, options.pipeline);
+  const BatchDivision batch(job, layout);
+  const auto micro_batches = static_cast<double>(batch.micro_batches);
+  const Loads loads = add_up(profile.costs(batch.micro_batch_size), profile.state(), bounds, mesh.pipeline);
+  const Workload work{mesh.pipeline, static_cast<int>(bounds.size()) - 1, batch.played_micro_batches};
+  const Schedule schedule(work, list_actions(layout.schedule, work));
+
+  const double data_bandwidth = bandwidth_across(hardware, mesh.data * mesh.tensor);
+  const double cut_bandwidth = bandwidth_across(hardware, mesh.pipeline * mesh.data * mesh.tensor);
+  RoughCost cost;
+  double slowest = 0;
+  double busy = 0;
+  double longest_tail = 0;
+  double cut_latency = 0;
+  for (int stage = 0; stage < mesh.pipeline; ++stage) {
+    const StageLoad& load = loads.stages[stage];
+    const double data_bytes = sharding.sent_bytes(load.state, micro_batches);
+    cost.stages.push_back({.peak_bytes = sharding.held_bytes(load.state) +
+                                         most_kept(schedule.actions(stage), loads.kept_bytes) + load.working_bytes,
+                           .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
+                           .kept_bytes = load.kept_bytes});
+
+    // Traffic among data ranks hides behind the passes that it overlaps. An update reads and writes its state.
+    const double overlap = load.seconds * (layout.zero_stage >= 2 ? micro_batches : 1);
+    const double update = 2 * sharding.optimizer_bytes(load.state) / hardware.memory_bandwidth;
+    longest_tail = std::max(longest_tail, std::max(data_bytes / data_bandwidth - overlap, 0.0) + update);
+    slowest = std::max({slowest, load.seconds, load.cut_bytes / cut_bandwidth});
+    cut_latency += load.cut_bytes / cut_bandwidth;
+    busy += load.seconds * micro_batches / mesh.pipeline;
+  }
+  const double passes = schedule.duration(loads.forward_seconds, loads.backward_seconds) +
+                        (micro_batches - batch.played_micro_batches) * slowest;
+  cost.bubble = mesh.pipeline == 1 ? 0 : 1 - busy / passes;
+  cost.step_seconds = passes + cut_latency + longest_tail;
+  return cost;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "distributed/planner/profile.h"
+
+namespace tessera::detail {
+
+/// How a layout divides the job's batch, for the data rank with the largest share.
+struct BatchDivision {
+  BatchDivision(const dist::TrainingJob& job, const dist::Layout& layout);
+
+  int64_t share;
+  int64_t micro_batch_size;
+  int64_t micro_batches;
+  /// Enough for every stage to reach its steady state; the rest are extrapolated.
+  int played_micro_batches;
+};
+
+/// A layout's costs by arithmetic on a profile: quick enough to rank thousands of layouts, and to pick what to trace.
+struct RoughCost {
+  struct Stage {
+    double peak_bytes = 0;
+    double sent_bytes = 0;
+    double kept_bytes = 0;  ///< For each micro-batch in flight.
+  };
+
+  std::vector<Stage> stages;
+  double bubble = 0;
+  double step_seconds = 0;
+
+  double peak_bytes() const;
+};
+
+/// Throws InputError if the model cannot be cut as the layout asks.
+RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, const dist::Hardware& hardware,
+                     Profile& profile);
+
+}  // namespace tessera::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "distributed/pipeline/message.h"
+#include "distributed/planner/simulated_rank.h"
+#include "nn/segmented.h"
+
+namespace tessera::detail {
+
+/// What one micro-batch costs a tensor rank in one segment. The last segment includes the loss.
+struct SegmentCost {
+  double forward_seconds = 0;
+  double backward_seconds = 0;
+  double sent_bytes = 0;     ///< Among the tensor ranks.
+  double kept_bytes = 0;     ///< From forward until backward.
+  double working_bytes = 0;  ///< Beyond those, while a pass runs.
+  MessageFormat input;
+  MessageFormat input_gradient;
+};
+
+/// A tensor rank's state for one segment, before any sharding.
+struct SegmentState {
+  double weight_bytes = 0;
+  double gradient_bytes = 0;
+  double optimizer_bytes = 0;  ///< With the master weights.
+};
+
+/// Measures the segments of the uncut model, at one tensor size and with or without recomputation. A model that lists
+/// no segments is one.
+class Profile {
+ public:
+  Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, int tensor_ranks, bool recompute);
+
+  /// Null for a model that cannot be cut.
+  const nn::Segmented* segmented() const { return segmented_; }
+  const std::vector<SegmentState>& state() const { return state_; }
+  const std::vector<SegmentCost>& costs(int64_t micro_batch_size);
+
+ private:
+  std::vector<Tensor> run_segment(size_t index, const std::vector<Tensor>& inputs, const data::Batch& batch) const;
+
+  const dist::TrainingJob& job_;
+  dist::Hardware hardware_;
+  int tensor_ranks_;
+  std::unique_ptr<SimulatedRank> rank_;
+  const nn::Segmented* segmented_ = nullptr;
+  std::vector<SegmentState> state_;
+  std::map<int64_t, std::vector<SegmentCost>> costs_;
+};
+
+/// Between the ranks of a group that stretches over `span` consecutive ranks.
+double bandwidth_across(const dist::Hardware& hardware, int span);
+
+}  // namespace tessera::detail

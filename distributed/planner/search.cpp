@@ -1,0 +1,193 @@
+// Ranks every layout by its rough cost, and traces them in that order until enough are found that fit.
+
+#include <algorithm>
+#include <limits>
+#include <list>
+#include <map>
+#include <tuple>
+
+#include "core/context.h"
+#include "core/require.h"
+#include "distributed/planner.h"
+#include "distributed/planner/trace.h"
+
+namespace tessera::dist {
+
+using namespace detail;
+
+namespace {
+
+constexpr int most_ranks = 1 << 16;
+constexpr int64_t most_samples = int64_t{1} << 30;
+constexpr int last_zero_stage = 3;
+
+void require_count(std::string_view name, int64_t value, int64_t most) {
+  if (value < 1 || value > most) fail<InputError>("planner: {} is {}; it must be from 1 to {}", name, value, most);
+}
+
+void check_job(const TrainingJob& job, const Hardware& hardware) {
+  if (!job.make_model || !job.loss) fail("planner: the job needs both make_model and loss");
+  if (job.sample.size() < 1) fail("planner: the job's sample batch is empty; give it at least one sample");
+  require_count("the batch size", job.batch_size, most_samples);
+  require_count("ranks_per_host", hardware.ranks_per_host, most_ranks);
+  require_positive("planner", "flops", hardware.flops);
+  require_positive("planner", "memory_bandwidth", hardware.memory_bandwidth);
+  require_positive("planner", "launch_seconds", hardware.launch_seconds);
+  require_positive("planner", "host_bandwidth", hardware.host_bandwidth);
+  require_positive("planner", "network_bandwidth", hardware.network_bandwidth);
+}
+
+/// Those that divide a data rank's share: the share and its halves, and the powers of two.
+std::vector<int64_t> micro_batch_sizes(const TrainingJob& job, int data_ranks) {
+  if (job.batch_size % data_ranks != 0) return {};
+  const int64_t share = job.batch_size / data_ranks;
+  if (const auto given = job.pass.micro_batch_size)
+    return share % *given == 0 ? std::vector{*given} : std::vector<int64_t>();
+  std::vector<int64_t> sizes;
+  for (int64_t power = 1; share % power == 0; power *= 2) sizes.insert(sizes.end(), {power, share / power});
+  std::sort(sizes.begin(), sizes.end(), std::greater());
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  return sizes;
+}
+
+struct Candidate {
+  Layout layout;
+  RoughCost cost;
+  Profile* profile;
+};
+
+class Search {
+ public:
+  Search(const TrainingJob& job, const PlannerOptions& options) : job_(job), options_(options) {}
+
+  LayoutReport run() {
+    for (int tensor = 1; tensor <= std::min(options_.ranks, options_.hardware.ranks_per_host); ++tensor) {
+      if (options_.ranks % tensor == 0) add_tensor_size(tensor);
+    }
+    if (candidates_.empty()) {
+      fail<InputError>("planner: no layout of {} ranks divides both the model and a batch of {}{}", options_.ranks,
+                       job_.batch_size,
+                       job_.pass.micro_batch_size ? text(" in micro-batches of {}", *job_.pass.micro_batch_size) : "");
+    }
+    std::stable_sort(candidates_.begin(), candidates_.end(),
+                     [](const Candidate& a, const Candidate& b) { return a.cost.step_seconds < b.cost.step_seconds; });
+    trace_fastest();
+    if (report_.layouts.empty()) trace_smallest();
+    return std::move(report_);
+  }
+
+ private:
+  void add_tensor_size(int tensor) {
+    try {
+      Profile& plain = profiles_.emplace_back(job_, options_.hardware, tensor, false);
+      add_meshes({.mesh = {.tensor = tensor}}, plain);
+      if (plain.segmented() == nullptr) return;
+      add_meshes({.mesh = {.tensor = tensor}, .recompute = true},
+                 profiles_.emplace_back(job_, options_.hardware, tensor, true));
+    } catch (const InputError& refusal) {
+      if (tensor == 1) throw;
+      report_.notes.push_back(text("tensor size {}: {}", tensor, refusal.what()));
+    }
+  }
+
+  void add_meshes(Layout layout, Profile& profile) {
+    MeshOptions& mesh = layout.mesh;
+    const int rest = options_.ranks / mesh.tensor;
+    for (mesh.pipeline = 1; mesh.pipeline <= std::min<int64_t>(rest, std::ssize(profile.state())); ++mesh.pipeline) {
+      if (rest % mesh.pipeline != 0) continue;
+      mesh.data = rest / mesh.pipeline;
+      for (const int64_t size : micro_batch_sizes(job_, mesh.data)) {
+        // GPipe is never faster than 1F1B, and holds more.
+        layout.micro_batch_size = size;
+        layout.schedule = PipelineSchedule::one_f_one_b;
+        add_zero_stages(layout, profile);
+        layout.schedule = PipelineSchedule::interleaved;
+        if (mesh.pipeline > 1 && job_.batch_size / mesh.data / size % mesh.pipeline == 0)
+          add_zero_stages(layout, profile);
+      }
+    }
+  }
+
+  void add_zero_stages(Layout layout, Profile& profile) {
+    try {
+      for (layout.zero_stage = 0; layout.zero_stage <= (layout.mesh.data > 1 ? last_zero_stage : 0);
+           ++layout.zero_stage) {
+        candidates_.push_back({layout, rough_cost(job_, layout, options_.hardware, profile), &profile});
+      }
+    } catch (const InputError&) {
+      return;  // The model has too few layers for these stages, or the ZeRO group does not divide these data ranks.
+    }
+  }
+
+  void trace_fastest() {
+    // For each mesh and ZeRO stage: what tracing has found beyond the rough peak. Infinite once it is listed.
+    std::map<std::tuple<int, int, int>, double> surcharges;
+    for (const Candidate& candidate : candidates_) {
+      const Layout& layout = candidate.layout;
+      double& surcharge = surcharges[{layout.mesh.tensor, layout.mesh.pipeline, layout.zero_stage}];
+      if (candidate.cost.peak_bytes() + surcharge > static_cast<double>(options_.memory_bytes)) continue;
+      const LayoutEstimate estimate = trace_layout(job_, layout, candidate.cost, *candidate.profile);
+      surcharge = static_cast<double>(estimate.peak_bytes) - candidate.cost.peak_bytes();
+      if (estimate.peak_bytes < smallest_.peak_bytes) smallest_ = estimate;
+      if (estimate.peak_bytes > options_.memory_bytes) continue;
+      surcharge = std::numeric_limits<double>::infinity();
+      report_.layouts.push_back(estimate);
+      if (std::ssize(report_.layouts) == options_.max_layouts) return;
+    }
+  }
+
+  /// The rough costs say that nothing fits. The layouts that they find smallest get the last word.
+  void trace_smallest() {
+    constexpr int64_t chances = 8;
+    const auto last = candidates_.begin() + std::min(chances, std::ssize(candidates_));
+    std::partial_sort(candidates_.begin(), last, candidates_.end(),
+                      [](const Candidate& a, const Candidate& b) { return a.cost.peak_bytes() < b.cost.peak_bytes(); });
+    std::for_each(candidates_.begin(), last, [&](const Candidate& candidate) {
+      const LayoutEstimate estimate = trace_layout(job_, candidate.layout, candidate.cost, *candidate.profile);
+      if (estimate.peak_bytes < smallest_.peak_bytes) smallest_ = estimate;
+    });
+    if (smallest_.peak_bytes > options_.memory_bytes) {
+      constexpr double gigabyte = 1e9;
+      fail<InputError>("planner: no layout of {} ranks fits in {:.4g} GB a rank; the smallest found needs {:.4g} GB",
+                       options_.ranks, static_cast<double>(options_.memory_bytes) / gigabyte,
+                       static_cast<double>(smallest_.peak_bytes) / gigabyte);
+    }
+    report_.layouts.push_back(smallest_);
+  }
+
+  const TrainingJob& job_;
+  const PlannerOptions& options_;
+  std::list<Profile> profiles_;
+  std::vector<Candidate> candidates_;
+  LayoutEstimate smallest_{.peak_bytes = std::numeric_limits<int64_t>::max()};
+  LayoutReport report_;
+};
+
+}  // namespace
+
+// Both work in a context of their own, which leaves the caller's generator, modes and memory counts alone.
+
+LayoutReport plan_layouts(const TrainingJob& job, const PlannerOptions& options) {
+  check_job(job, options.hardware);
+  require_count("the number of ranks", options.ranks, most_ranks);
+  require_count("the micro-batch size", job.pass.micro_batch_size.value_or(1), most_samples);
+  require_count("memory_bytes", options.memory_bytes, std::numeric_limits<int64_t>::max());
+  require_count("max_layouts", options.max_layouts, std::numeric_limits<int>::max());
+  Context own;
+  const ContextGuard bound(own);
+  return Search(job, options).run();
+}
+
+LayoutEstimate estimate_layout(const TrainingJob& job, const Layout& layout, const Hardware& hardware) {
+  check_job(job, hardware);
+  const MeshOptions& mesh = layout.mesh;
+  for (const int axis : {mesh.data, mesh.tensor, mesh.pipeline}) require_count("an axis of the mesh", axis, most_ranks);
+  require_count("the number of ranks", int64_t{mesh.data} * mesh.tensor * mesh.pipeline, most_ranks);
+  require_count("the micro-batch size", layout.micro_batch_size, most_samples);
+  Context own;
+  const ContextGuard bound(own);
+  Profile profile(job, hardware, mesh.tensor, layout.recompute);
+  return trace_layout(job, layout, rough_cost(job, layout, hardware, profile), profile);
+}
+
+}  // namespace tessera::dist
