@@ -7,11 +7,11 @@
 #include <bit>
 #include <cerrno>
 #include <cstring>
+#include <numeric>
 #include <span>
 #include <system_error>
 
 #include "core/array_ops.h"
-#include "core/atomic_file.h"
 #include "core/fail.h"
 #include "core/file_kind.h"
 
@@ -37,30 +37,39 @@ void widen_in_place(std::byte* data, size_t count, const StoredType& type) {
 
 }  // namespace
 
-void write_safetensors(const std::filesystem::path& path, const SafetensorsFile& file) {
-  const std::string where = text("save_safetensors: '{}'", path);
-  SafetensorsHeader header{.metadata = file.metadata};
-  // Wider elements come first in the data, which aligns every tensor for readers that map the file.
-  std::multimap<size_t, size_t, std::greater<>> data_order;
-  for (const auto& [name, array] : file.arrays) {
-    if (!array.defined()) fail("{}: tensor '{}' is undefined", where, name);
-    if (array.device().is_meta()) fail("{}: tensor '{}' is on the meta device, which holds no values", where, name);
-    data_order.emplace(element_size(array.dtype()), header.entries.size());
-    header.entries.push_back({name, array.shape(), stored_type(array.dtype())});
-  }
+std::vector<size_t> data_order(const std::vector<SafetensorsEntry>& entries) {
+  std::vector<size_t> order(entries.size());
+  std::iota(order.begin(), order.end(), size_t{0});
+  std::stable_sort(order.begin(), order.end(),
+                   [&](size_t a, size_t b) { return entries[a].type.bytes > entries[b].type.bytes; });
+  return order;
+}
+
+void begin_safetensors(AtomicFile& out, std::string_view where, SafetensorsHeader header) {
   uint64_t end = 0;
-  for (const auto& [width, index] : data_order) {
+  for (const size_t index : data_order(header.entries)) {
     header.entries[index].offset = end;
     end += header.entries[index].stored_bytes();
   }
   const std::string json = format_safetensors_header(where, header);
-
-  AtomicFile out(path);
   const uint64_t json_bytes = json.size();
   out.write({reinterpret_cast<const char*>(&json_bytes), prefix_bytes});
   out.write(json);
+}
+
+void write_safetensors(const std::filesystem::path& path, const SafetensorsFile& file) {
+  const std::string where = text("save_safetensors: '{}'", path);
+  SafetensorsHeader header{.metadata = file.metadata};
+  for (const auto& [name, array] : file.arrays) {
+    if (!array.defined()) fail("{}: tensor '{}' is undefined", where, name);
+    if (array.device().is_meta()) fail("{}: tensor '{}' is on the meta device, which holds no values", where, name);
+    header.entries.push_back({name, array.shape(), stored_type(array.dtype())});
+  }
+
+  AtomicFile out(path);
+  begin_safetensors(out, where, header);
   std::vector<char> staging;
-  for (const auto& [width, index] : data_order) {
+  for (const size_t index : data_order(header.entries)) {
     const Array& array = file.arrays[index].second;
     if (array.numel() == 0) continue;
     staging.resize(array.nbytes());

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/array.h"
+#include "core/atomic_file.h"
 #include "core/safetensors_header.h"
 
 namespace tessera::detail {
@@ -22,6 +23,12 @@ struct SafetensorsFile {
 
 /// Takes arrays on any device and with any strides. Atomic: on failure an earlier file at `path` is unchanged.
 void write_safetensors(const std::filesystem::path& path, const SafetensorsFile& file);
+
+/// The order in which entries' data lies in a file. Wider elements come first, which aligns every tensor for readers
+/// that map it.
+std::vector<size_t> data_order(const std::vector<SafetensorsEntry>& entries);
+/// Writes the header, with its offsets filled in. The caller then writes the entries' bytes in `data_order`.
+void begin_safetensors(AtomicFile& out, std::string_view where, SafetensorsHeader header);
 
 /// Row-major CPU arrays, in the header's order. I8, I16 and U16 are widened to i32, and U32 to i64.
 SafetensorsFile read_safetensors(const std::filesystem::path& path);

@@ -32,13 +32,6 @@ constexpr auto stored_types = std::to_array<StoredType>({
     {"U32", DType::i64, 4, false},
 });
 
-/// Text from a file, made fit for a message: short, and with no control characters.
-std::string shown(const std::string& name) {
-  constexpr size_t limit = 200;
-  const Json string = name.size() > limit ? name.substr(0, limit) + "..." : name;
-  return string.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-}
-
 /// Follows the parser's events and builds no tree, so it sees repeated keys and stops at the first value out of place,
 /// however deep or long the rest is. The levels are the header, a tensor or the metadata, and a list of sizes.
 class HeaderParser final : public Json::json_sax_t {
@@ -196,6 +189,12 @@ std::string json_string(std::string_view where, const std::string& value) {
 void append_item(std::string& list, const std::string& item) { list += (list.empty() ? "" : ",") + item; }
 
 }  // namespace
+
+std::string shown(const std::string& name) {
+  constexpr size_t limit = 200;
+  const Json string = name.size() > limit ? name.substr(0, limit) + "..." : name;
+  return string.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
 
 StoredType stored_type(DType dtype) { return *std::ranges::find(stored_types, dtype, &StoredType::dtype); }
 

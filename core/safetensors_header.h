@@ -14,6 +14,9 @@ namespace tessera::detail {
 
 constexpr uint64_t max_safetensors_header_bytes = 100'000'000;
 
+/// Text from a file, made fit for a message: quoted, short, and with no control characters.
+std::string shown(const std::string& name);
+
 /// An element type of the format. Those that Tessera lacks are narrower than the `dtype` they are read as.
 struct StoredType {
   std::string_view name;
