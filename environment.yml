@@ -18,4 +18,5 @@ dependencies:
   - fmt
   - libcurl
   - libarchive
+  - zlib
   - openssl

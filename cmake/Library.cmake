@@ -6,6 +6,7 @@ find_package(Threads REQUIRED)
 find_package(CURL REQUIRED)
 find_package(LibArchive REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(ZLIB REQUIRED)
 
 # What code needs to include the project's internal headers.
 add_library(tessera_internal INTERFACE)
@@ -23,7 +24,7 @@ add_library(tessera SHARED ${sources})
 add_library(tessera::tessera ALIAS tessera)
 target_compile_features(tessera PUBLIC cxx_std_20)
 target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_json CURL::libcurl
-                                      LibArchive::LibArchive OpenSSL::Crypto ${CMAKE_DL_LIBS})
+                                      LibArchive::LibArchive OpenSSL::Crypto ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
 # Users include <tessera/...>, so the build tree gets the layout of an installation.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/tessera)

@@ -71,7 +71,7 @@ class Checkpointer {
   Checkpointer& operator=(Checkpointer&&) noexcept;
 
   // What is saved and loaded, by reference. Every rank adds the same names. Of what is not spread, the first rank's
-  // copy is saved. The default generator and the state of dropout are always included.
+  // copy is saved. The default generator, which also decides dropout, is always included.
 
   Checkpointer& add(const std::string& name, nn::ModuleBase& module);
   /// Its state is saved under the names that its parameters have in the added modules.
@@ -87,11 +87,13 @@ class Checkpointer {
   Checkpointer& add(const std::string& name, StateDict& tensors);
   /// Loading replaces the whole map. The strings may hold any bytes.
   Checkpointer& add(const std::string& name, Metadata& strings);
-  /// Every rank's is saved. If they differ, a rank that the saving run did not have keeps its own.
+  /// Every rank's is saved. A rank that the saving run did not have follows the first rank if the two have the same
+  /// seed, and otherwise keeps its own.
   Checkpointer& add(const std::string& name, Generator& generator);
 
   /// Waits for the previous save, copies the state to host memory and returns. The copy is written in the background,
-  /// and published as soon as every rank's part is on disk. It replaces checkpoints of this step and later ones.
+  /// and published as soon as every rank's part is on disk. It replaces a checkpoint of the same step. A
+  /// later one is an InputError, unless `load_latest` found it damaged.
   void save(int64_t step, const SaveOptions& options = {});
   /// Returns once the last save is published. Throws Error if it could not be.
   void wait();
@@ -99,12 +101,12 @@ class Checkpointer {
   /// Loads the newest checkpoint that is not damaged; unset if the folder has none at all. Throws InputError if all
   /// are damaged, or if the checkpoint does not fit what was added. It may hold names that were not added.
   std::optional<CheckpointInfo> load_latest();
-  /// Loads one checkpoint, from any folder. After an InputError nothing has changed, unless the message says so.
+  /// Loads one checkpoint, from any folder. After an InputError nothing has changed.
   CheckpointInfo load(const std::filesystem::path& checkpoint);
 
  private:
-  Checkpointer& add_stateful(const std::string& name, std::function<StateDict()> get,
-                             std::function<void(const StateDict&)> set);
+  Checkpointer& add_stateful(const std::string& name, const std::function<StateDict()>& get,
+                             const std::function<void(const StateDict&)>& set);
 
   std::unique_ptr<detail::CheckpointerState> state_;
 };

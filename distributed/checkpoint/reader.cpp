@@ -1,0 +1,134 @@
+#include "distributed/checkpoint/reader.h"
+
+#include <algorithm>
+
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "distributed/checkpoint/parts.h"
+
+namespace tessera::detail {
+namespace {
+
+/// Well below the usual limit on a process's descriptors, which several ranks may share.
+constexpr size_t max_open_files = 64;
+
+template <class Map>
+void add_keys(const Map& map, const std::string& prefix, std::set<std::string>& keys) {
+  for (auto entry = map.lower_bound(prefix); entry != map.end() && entry->first.starts_with(prefix); ++entry) {
+    keys.insert(entry->first.substr(prefix.size()));
+  }
+}
+
+}  // namespace
+
+CheckpointReader::CheckpointReader(std::filesystem::path checkpoint)
+    : path_(std::move(checkpoint)), manifest_(read_manifest(path_ / manifest_name)) {
+  require_complete(manifest_, path_);
+}
+
+dist::CheckpointInfo CheckpointReader::info() const {
+  return {.path = path_,
+          .step = manifest_.step,
+          .score = manifest_.score,
+          .metadata = manifest_.metadata,
+          .bytes_read = bytes_read_};
+}
+
+std::string CheckpointReader::where(const std::string& name) const {
+  return text("checkpoint: '{}' in '{}'", name, path_);
+}
+
+void CheckpointReader::require(const std::string& name, std::string_view kind) const {
+  const auto found = manifest_.kinds.find(name);
+  if (found == manifest_.kinds.end()) {
+    std::string names;
+    for (const auto& entry : manifest_.kinds) names += (names.empty() ? "" : ", ") + shown(entry.first);
+    fail<InputError>("{} is missing; the checkpoint holds {:.1000}", where(name), names);
+  }
+  if (found->second != kind) {
+    fail<InputError>("{} is of the kind {}, not \"{}\"", where(name), shown(found->second), kind);
+  }
+}
+
+std::set<std::string> CheckpointReader::keys_under(const std::string& prefix) const {
+  std::set<std::string> keys;
+  add_keys(manifest_.tensors, prefix, keys);
+  add_keys(manifest_.aliases, prefix, keys);
+  return keys;
+}
+
+const std::string& CheckpointReader::resolve(const std::string& key) const {
+  const auto alias = manifest_.aliases.find(key);
+  const auto found = manifest_.tensors.find(alias == manifest_.aliases.end() ? key : alias->second);
+  if (found == manifest_.tensors.end()) fail<InputError>("{} is missing", where(key));
+  return found->first;
+}
+
+const StoredTensor& CheckpointReader::tensor(const std::string& key) const {
+  return manifest_.tensors.at(resolve(key));
+}
+
+Array CheckpointReader::read(const std::string& key, const Placement& placement) {
+  const StoredTensor& stored = tensor(key);
+  if (stored.shape != placement.global_shape) {
+    fail<InputError>("{} has shape {}; it must be {}", where(key), stored.shape, placement.global_shape);
+  }
+  const Array owned = host_part(placement, stored.dtype);
+  const std::vector<Piece> wanted = pieces_of(placement, owned);
+  for (const StoredPiece& piece : stored.pieces) {
+    const int64_t block_size = piece.block_bytes / static_cast<int64_t>(element_size(stored.dtype));
+    Array block;
+    int64_t block_start = 0;
+    for (Run run : runs_from(piece.start, piece.shape, wanted)) {
+      while (run.count > 0) {
+        if (!block.defined() || run.source >= block_start + block.numel()) {
+          block_start = run.source / block_size * block_size;
+          block = read_block(resolve(key), piece, block_start, block_size);
+        }
+        const int64_t count = std::min(run.count, block_start + block.numel() - run.source);
+        copy_run(owned, block, {.source = run.source - block_start, .target = run.target, .count = count});
+        run = {.source = run.source + count, .target = run.target + count, .count = run.count - count};
+      }
+    }
+  }
+  return owned;
+}
+
+Array CheckpointReader::read_whole(const std::string& key) {
+  const StoredTensor& stored = tensor(key);
+  // Here the manifest alone gives the size, so no memory is taken until the files bear it out.
+  for (const StoredPiece& piece : stored.pieces) file_of(resolve(key), piece);
+  return reshape(read(key, whole_placement(stored.shape)), stored.shape);
+}
+
+const SafetensorsReader& CheckpointReader::file_of(const std::string& key, const StoredPiece& piece) {
+  if (files_.size() == max_open_files && !files_.contains(piece.rank)) files_.clear();
+  try {
+    const std::string file_name = piece_file_name(piece.rank);
+    const SafetensorsReader& file = files_.try_emplace(piece.rank, path_ / file_name).first->second;
+    const SafetensorsEntry& entry = file.entry(piece_name(key, piece));
+    if (entry.shape != piece.shape || entry.type.name != stored_type(tensor(key).dtype).name) {
+      fail<InputError>("{} and the manifest disagree about {}", file_name, shown(entry.name));
+    }
+    return file;
+  } catch (const InputError& error) {
+    fail<DamagedCheckpoint>("checkpoint: '{}' is damaged: {}", path_, error.what());
+  }
+}
+
+Array CheckpointReader::read_block(const std::string& key, const StoredPiece& piece, int64_t first, int64_t count) {
+  const SafetensorsReader& file = file_of(key, piece);
+  try {
+    Array block = file.read_range(piece_name(key, piece), first, std::min(count, piece.shape.numel() - first));
+    bytes_read_ += static_cast<int64_t>(block.nbytes());
+    if (checksum_of({block.data<char>(), block.nbytes()}) != piece.checksums.at(static_cast<size_t>(first / count))) {
+      fail<InputError>("block {} of {} in {} fails its checksum", first / count, shown(key),
+                       piece_file_name(piece.rank));
+    }
+    return block;
+  } catch (const InputError& error) {
+    fail<DamagedCheckpoint>("checkpoint: '{}' is damaged: {}", path_, error.what());
+  }
+}
+
+}  // namespace tessera::detail
