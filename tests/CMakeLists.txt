@@ -93,6 +93,10 @@ find_program(PYTHON_PROGRAM python3)
 if(PYTHON_PROGRAM)
   add_test(NAME tools.dev COMMAND ${PYTHON_PROGRAM} -B -m unittest discover ${CMAKE_CURRENT_SOURCE_DIR}/tools/dev)
   set_tests_properties(tools.dev PROPERTIES ENVIRONMENT "TESSERA_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/dev")
+  add_test(NAME examples.resumable_training
+           COMMAND ${PYTHON_PROGRAM} -B ${CMAKE_CURRENT_SOURCE_DIR}/distributed/kill_and_resume.py --kills 12 --in-save 3
+                   -- $<TARGET_FILE:resumable_training> {out} 2 60)
+  set_tests_properties(examples.resumable_training PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
 else()
-  message(STATUS "Tessera: the tests of tools/dev are left out, because there is no python3")
+  message(STATUS "Tessera: the tests written in Python are left out, because there is no python3")
 endif()
