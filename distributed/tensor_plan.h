@@ -67,7 +67,7 @@ inline Split vocabulary(const VocabularyOptions& options = {}) { return {options
 /// With `sequence_parallel`, activations are divided by token from the first argument of the first module that the rule
 /// matches to the first result of the last. Outside their column-to-row stretches, these must treat each token alone.
 inline Split sequence(const SequenceOptions& options = {}) { return {options}; }
-/// For a module that stays whole between a column and a row layer, such as a norm that all heads share.
+/// For a module whose own parameters stay whole but act between a column and a row layer, as a norm that heads share.
 inline Split sum_gradients() { return {detail::SummedGradients{}}; }
 
 /// Divides a module's own count, such as its number of heads, by the number of tensor ranks.

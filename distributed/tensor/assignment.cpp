@@ -89,7 +89,6 @@ class Assigner {
 
   static void inherit(Assignment& inner, const Assignment& outer) {
     const bool is_shared = std::exchange(inner.parent, outer.module) != nullptr;
-    inner.sums_gradients = inner.sums_gradients || outer.sums_gradients;
     if (inner.is_sequence_module) {
       if (!outer.token_dim) return;
       fail<InputError>("parallelize: sequence rules match '{}' and a module around it; match only one", inner.path);

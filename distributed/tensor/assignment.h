@@ -16,7 +16,7 @@ struct Assignment {
 
   const dist::Split* layer_split = nullptr;  ///< By column, row or vocabulary.
   std::vector<int64_t*> counts{};            ///< To divide.
-  bool sums_gradients = false;               ///< Said of this module or one around it.
+  bool sums_gradients = false;
 
   // All unset without sequence parallelism.
   std::optional<int64_t> token_dim{};  ///< Set in and below the modules of a sequence rule.

@@ -28,6 +28,10 @@ Tensor take_part(const Tensor& whole, int dim, const Partition& partition, const
 Tensor gather_parts(const Tensor& part, int dim, const Partition& partition, const dist::ProcessGroup& group,
                     Gradient gradient);
 
+/// Makes the operation that gave `result` keep only `part` for backward, and gather `whole` from it again there.
+void save_part_only(const Tensor& result, const Tensor& whole, const Tensor& part, int dim, const Partition& partition,
+                    const dist::ProcessGroup& group);
+
 /// Where class numbers fall in this rank's range of a vocabulary.
 struct LocalIndices {
   Tensor is_here;

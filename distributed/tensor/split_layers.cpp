@@ -39,15 +39,14 @@ int64_t token_count(const Tensor& part, const std::string& path) {
   return *tokens;
 }
 
-Tensor gather_tokens(const Tensor& part, int64_t token_dim, const std::string& path, const dist::ProcessGroup& group,
-                     Gradient gradient) {
-  const int dim = token_dim_of(part, token_dim, path);
-  const Partition tokens = Partition::balanced(token_count(part, path), group.size());
+/// How the sequence that `part` belongs to is divided along `dim`.
+Partition tokens_of(const Tensor& part, int dim, const std::string& path, const dist::ProcessGroup& group) {
+  Partition tokens = Partition::balanced(token_count(part, path), group.size());
   if (part.size(dim) != tokens.length(group.rank())) {
     fail("sequence parallelism: '{}' has a tensor of shape {}; dimension {} must hold this rank's {} of the {} tokens",
          path, part.shape(), dim, tokens.length(group.rank()), tokens.size());
   }
-  return gather_parts(part, dim, tokens, group, gradient);
+  return tokens;
 }
 
 /// The input in the dtype of the product, so that under autocast 16 bits travel.
@@ -61,9 +60,17 @@ Tensor input_of(const SplitLayer& layer, const Tensors& inputs) {
 
 Tensor matrix_of(const SplitLayer& layer) { return layer.transposed ? layer.weight.t() : layer.weight; }
 
-Tensor column_input(const SplitLayer& layer, const Tensor& x) {
-  if (!layer.token_dim) return sum_gradient(x, layer.group);
-  return is_divided_by_token(x) ? gather_tokens(x, *layer.token_dim, layer.path, layer.group, Gradient::partial) : x;
+Tensor column_product(const SplitLayer& layer, const Tensor& x) {
+  const auto product = [&](const Tensor& whole) { return linear(whole, matrix_of(layer), layer.bias); };
+  if (!layer.token_dim) return product(sum_gradient(x, layer.group));
+  if (!is_divided_by_token(x)) return product(x);
+
+  const int dim = token_dim_of(x, *layer.token_dim, layer.path);
+  const Partition tokens = tokens_of(x, dim, layer.path, layer.group);
+  const Tensor whole = gather_parts(x, dim, tokens, layer.group, Gradient::partial);
+  Tensor result = product(whole);
+  save_part_only(result, whole, x, dim, tokens, layer.group);
+  return result;
 }
 
 Tensor row_input(const SplitLayer& layer, const Tensor& x) {
@@ -79,7 +86,7 @@ Tensor row_input(const SplitLayer& layer, const Tensor& x) {
 
 nn::AroundHook column_forward(SplitLayer layer, bool gather_output) {
   return [layer = std::move(layer), gather_output](const Tensors& inputs, const TensorFunction& /*forward*/) {
-    Tensor part = linear(column_input(layer, input_of(layer, inputs)), matrix_of(layer), layer.bias);
+    Tensor part = column_product(layer, input_of(layer, inputs));
     const int last = static_cast<int>(part.dim()) - 1;
     if (const int64_t own = layer.partition.length(layer.group.rank()); own < part.size(last)) {
       part = part.narrow(last, 0, own);
@@ -134,7 +141,9 @@ nn::ForwardPreHook enter_sequence(SequenceModule module, bool is_first) {
 nn::ForwardHook leave_sequence(SequenceModule module) {
   return [module = std::move(module)](nn::ModuleBase& /*module*/, const Tensors& /*inputs*/, Tensors& outputs) {
     const Tensor part = first_of(outputs, module.path);
-    outputs[0] = gather_tokens(part, module.token_dim, module.path, module.group, Gradient::whole);
+    const int dim = token_dim_of(part, module.token_dim, module.path);
+    outputs[0] =
+        gather_parts(part, dim, tokens_of(part, dim, module.path, module.group), module.group, Gradient::whole);
   };
 }
 

@@ -1,6 +1,7 @@
 // Random combinations of every distributed feature, against one rank in plain eager code.
 
 #include <array>
+#include <cmath>
 #include <random>
 
 #include "autograd/modes.h"
@@ -17,6 +18,7 @@ using detail::text;
 namespace {
 
 constexpr int64_t steps = 3;
+constexpr int64_t overflowing_step = 1;
 constexpr int64_t classes = 5;
 constexpr int most_ranks = 8;
 
@@ -70,6 +72,9 @@ struct Combination {
   bool freezes = false;
   bool adam = false;
   optim::StepOptions step;
+  bool overflows = false;    ///< In the second step, for one sample.
+  bool accumulates = false;  ///< A step adds up two batches, the first under `no_sync`.
+  bool reloads = false;      ///< Weights and optimizer state are saved and loaded between steps.
 
   int ranks() const { return mesh.data * mesh.tensor * mesh.pipeline; }
 };
@@ -134,6 +139,10 @@ Combination draw(uint64_t seed) {
   drawn.freezes = dice.between(0, 3) == 0;
   drawn.adam = dice.flip();
   if (dice.flip()) drawn.step = {.clip_norm = 0.05, .clip_per_group = dice.flip()};
+  drawn.overflows = drawn.precision.scaling != Scaling::none && dice.flip();
+  drawn.accumulates = dice.between(0, 3) == 0;
+  drawn.reloads = dice.between(0, 3) == 0;
+  if (dice.between(0, 3) == 0) drawn.parallel.units = {"blocks.*.attn", "blocks.*.mlp.fc2"};
   return drawn;
 }
 
@@ -149,6 +158,8 @@ std::string describe(const Combination& drawn) {
          text("batch {} in parts of {}, image {}, depth {}, dropout {}, drop path {}, recompute {}, frozen layer {}\n",
               drawn.batch_size, drawn.micro_batch_size.value_or(0), drawn.model.image_size, drawn.model.depth,
               drawn.model.dropout, drawn.model.drop_path, drawn.recomputes, drawn.freezes) +
+         text("overflow {}, accumulation {}, reloading {}, small units {}\n", drawn.overflows, drawn.accumulates,
+              drawn.reloads, !options.units.empty()) +
          text("{}, automatic scales {}, {}, clip {}, per group {}", drawn.precision.name, drawn.automatic_scales,
               drawn.adam ? "AdamW" : "SGD", drawn.step.clip_norm.value_or(0), drawn.step.clip_per_group);
 }
@@ -185,13 +196,14 @@ std::unique_ptr<optim::GradScaler> make_scaler(const Combination& drawn, const n
                                        .loss = loss});
 }
 
-data::Batch global_batch(const Combination& drawn, int64_t step) {
-  Generator generator(drawn.seed, step * 2 + 1000);
+data::Batch global_batch(const Combination& drawn, int64_t number) {
+  Generator generator(drawn.seed, number * 2 + 1000);
   const int64_t side = drawn.model.image_size;
   const DType dtype = drawn.precision.weights == DType::f64 ? DType::f64 : DType::f32;
-  return {.tensors = {randn({drawn.batch_size, 3, side, side}, {.dtype = dtype}, generator),
-                      randint(0, classes, {drawn.batch_size}, {}, generator)},
-          .step = step,
+  const Tensor images = randn({drawn.batch_size, 3, side, side}, {.dtype = dtype}, generator);
+  if (drawn.overflows && number == overflowing_step) images[-1].fill_(HUGE_VAL);
+  return {.tensors = {images, randint(0, classes, {drawn.batch_size}, {}, generator)},
+          .step = number,
           .global_size = drawn.batch_size};
 }
 
@@ -205,46 +217,73 @@ Tensor all_weights(const nn::ModuleBase& model) {
 
 struct Outcome {
   Tensor initial_weights;
-  std::vector<Tensor> losses{};
+  std::vector<Tensor> losses{};  ///< Of training and evaluation in turn.
   std::vector<Tensor> norms{};
   StateDict first_gradients{};
   Tensor update{};
-
-  void finish_step(const Combination& drawn, optim::GradScaler& scaler, optim::Optimizer& optimizer) {
-    const optim::StepResult result = scaler.step(optimizer, drawn.step);
-    scaler.update();
-    optimizer.zero_grad();
-    RANK_REQUIRE(!result.skipped.item<bool>());
-    if (!drawn.step.clip_norm) return;
-    RANK_REQUIRE(result.grad_norm.item<double>() > *drawn.step.clip_norm);
-    norms.push_back(result.grad_norm.cpu());
-  }
 };
 
-Outcome train_alone(const Combination& drawn) {
-  const auto model = make_model(drawn, test::device());
-  const auto optimizer = make_optimizer(drawn, *model);
-  const auto scaler = make_scaler(drawn, *model);
-  Outcome outcome{all_weights(*model)};
+/// What differs between one rank and many.
+struct Passes {
+  std::function<Tensor(const data::Batch&, optim::GradScaler&, bool is_last)> train;
+  std::function<Tensor(const data::Batch&)> evaluate;
+  std::function<Tensor(const Tensor& parameter, optim::GradScaler&, optim::Optimizer&)> unscaled_gradient;
+};
+
+Outcome train(const Combination& drawn, nn::ModuleBase& model, const Passes& passes) {
+  const auto optimizer = make_optimizer(drawn, model);
+  const auto scaler = make_scaler(drawn, model);
+  Outcome outcome{all_weights(model)};
   for (int64_t step = 0; step < steps; ++step) {
-    const data::Batch batch = global_batch(drawn, step).to(test::device());
-    const SamplePositionGuard position(batch.position());
-    const Tensor loss = [&] {
-      const AutocastGuard autocast(drawn.precision.autocast);
-      return loss_of((*model)(batch[0]), batch);
-    }();
-    scaler->backward(loss);
-    outcome.losses.push_back(loss.detach().cpu());
-    if (step == 0) {
-      scaler->unscale_(*optimizer);
-      for (const auto& [name, parameter] : model->named_parameters()) {
-        if (parameter.grad().defined()) outcome.first_gradients[name] = parameter.grad().cpu().clone();
-      }
+    optimizer->zero_grad();
+    if (drawn.accumulates) passes.train(global_batch(drawn, steps + step), *scaler, false);
+    const Tensor loss = passes.train(global_batch(drawn, step), *scaler, true);
+    for (const auto& [name, parameter] : step == 0 ? model.named_parameters() : nn::NamedTensors()) {
+      const Tensor grad = passes.unscaled_gradient(parameter, *scaler, *optimizer);
+      if (grad.defined()) outcome.first_gradients[name] = grad.cpu().clone();
     }
-    outcome.finish_step(drawn, *scaler, *optimizer);
+    const optim::StepResult result = scaler->step(*optimizer, drawn.step);
+    scaler->update();
+    const bool overflowed = drawn.overflows && step == overflowing_step;
+    RANK_REQUIRE(result.skipped.item<bool>() == overflowed);
+    if (overflowed) continue;
+
+    outcome.losses.push_back(loss.to(Device::cpu(), DType::f64));
+    if (drawn.step.clip_norm) {
+      RANK_REQUIRE(result.grad_norm.item<double>() > *drawn.step.clip_norm);
+      outcome.norms.push_back(result.grad_norm.cpu());
+    }
+    if (drawn.reloads) {
+      optimizer->load_state_dict(optimizer->state_dict());
+      model.load_state_dict(model.state_dict());
+    }
+    model.eval();
+    outcome.losses.push_back(passes.evaluate(global_batch(drawn, 2 * steps)).to(Device::cpu(), DType::f64));
+    model.train();
   }
-  outcome.update = all_weights(*model) - outcome.initial_weights;
+  outcome.update = all_weights(model) - outcome.initial_weights;
   return outcome;
+}
+
+Outcome train_alone(Combination drawn) {
+  drawn.reloads = false;
+  const auto model = make_model(drawn, test::device());
+  const auto loss_for = [&](const data::Batch& given) {
+    const data::Batch batch = given.to(test::device());
+    const SamplePositionGuard position(batch.position());
+    const AutocastGuard autocast(drawn.precision.autocast);
+    return loss_of((*model)(batch[0]), batch);
+  };
+  const auto learn = [&](const data::Batch& batch, optim::GradScaler& scaler, bool /*is_last*/) {
+    const Tensor loss = loss_for(batch);
+    scaler.backward(loss);
+    return loss.detach();
+  };
+  const auto gradient = [](const Tensor& parameter, optim::GradScaler& scaler, optim::Optimizer& optimizer) {
+    scaler.unscale_(optimizer);
+    return parameter.grad();
+  };
+  return train(drawn, *model, {learn, loss_for, gradient});
 }
 
 /// The last ranks' shares may be short or empty.
@@ -259,25 +298,23 @@ Outcome train_spread(const Combination& drawn, const dist::ProcessGroup& group) 
   for (const auto& [name, block] : model->get_submodule("blocks").named_children()) {
     block->set_recompute(drawn.recomputes);
   }
-  dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(group, drawn.mesh), drawn.parallel);
-  const auto optimizer = make_optimizer(drawn, *model);
-  const auto scaler = make_scaler(drawn, *model);
-  Outcome outcome{all_weights(*model)};
-  for (int64_t step = 0; step < steps; ++step) {
-    const Tensor loss = parallel.forward_backward(
-        share_of(global_batch(drawn, step), parallel.mesh().data()), loss_of,
-        {.micro_batch_size = drawn.micro_batch_size, .autocast = drawn.precision.autocast, .scaler = scaler.get()});
-    outcome.losses.push_back(loss.cpu());
-    if (step == 0) {
-      for (const auto& [name, parameter] : model->named_parameters()) {
-        if (const Tensor grad = parallel.full_grad(parameter); grad.defined())
-          outcome.first_gradients[name] = grad.cpu();
-      }
-    }
-    outcome.finish_step(drawn, *scaler, *optimizer);
-  }
-  outcome.update = all_weights(*model) - outcome.initial_weights;
-  return outcome;
+  const dist::Mesh mesh(group, drawn.mesh);
+  dist::Parallel parallel = dist::parallelize(*model, mesh, drawn.parallel);
+  dist::PassOptions options{.micro_batch_size = drawn.micro_batch_size, .autocast = drawn.precision.autocast};
+  const auto learn = [&](const data::Batch& batch, optim::GradScaler& scaler, bool is_last) {
+    options.scaler = &scaler;
+    Tensor loss;
+    const auto pass = [&] { loss = parallel.forward_backward(share_of(batch, mesh.data()), loss_of, options); };
+    is_last ? pass() : parallel.no_sync(pass);
+    return loss;
+  };
+  const auto evaluate = [&](const data::Batch& batch) {
+    return parallel.evaluate(share_of(batch, mesh.data()), {loss_of}, options)[0];
+  };
+  const auto gradient = [&](const Tensor& parameter, optim::GradScaler&, optim::Optimizer&) {
+    return parallel.full_grad(parameter);
+  };
+  return train(drawn, *model, {learn, evaluate, gradient});
 }
 
 void check_combination(uint64_t seed) {

@@ -1,10 +1,8 @@
 #include "autograd/modes.h"
-#include "autograd/recompute.h"
-#include "nn/containers.h"
-#include "nn/init.h"
+#include "core/memory.h"
+#include "distributed/group_access.h"
 #include "nn/models/vit.h"
 #include "nn/transformer.h"
-#include "optim/grad_scaler.h"
 #include "optim/sgd.h"
 #include "tests/distributed/tensor_support.h"
 
@@ -126,6 +124,21 @@ TEST_CASE("Blocks see only their own tokens, and replicas stay bit-equal through
       test::expect(equal(copies[0], copies[1]) && copies.norm().item<double>() > 0, name);
     }
   });
+}
+
+TEST_CASE("Dividing the tokens over four ranks leaves each a quarter of the saved activations") {
+  const auto saved_bytes = [](int ranks) {
+    const dist::World world = detail::simulated_world(0, ranks);
+    nn::models::ViT vit({.depth = 24});
+    vit.to(world.device());
+    const auto parallel = dist::parallelize(vit, dist::Mesh(world, {.tensor = ranks}), {.sequence_parallel = true});
+    const Tensor images = empty({64, 3, 32, 32}, {.device = world.device()});
+    const auto before = memory_stats(world.device()).allocated_bytes;
+    const Tensor logits = vit(images);
+    return static_cast<double>(memory_stats(world.device()).allocated_bytes - before);
+  };
+  // The first rank has 17 of the 65 tokens, and the layers around the blocks stay whole.
+  CHECK(saved_bytes(4) / saved_bytes(1) < 0.27);
 }
 
 TEST_CASE("Dropout draws one rank's mask on whole activations, and independent ones on divided", "[ranks]") {

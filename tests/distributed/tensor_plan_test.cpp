@@ -1,10 +1,8 @@
 #include <cmath>
 
-#include "autograd/modes.h"
 #include "distributed/group_access.h"
 #include "distributed/vocabulary_loss.h"
 #include "nn/containers.h"
-#include "nn/init.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/vit.h"
 #include "nn/transformer.h"
@@ -93,17 +91,27 @@ std::shared_ptr<nn::Module> make_gpt() {
   return model;
 }
 
-dist::Plan gpt_plan(bool gather_logits) {
-  return {{"embed", dist::vocabulary()},
+dist::Plan gpt_plan(bool gather_logits, const char* embed = "embed", const char* head = "head") {
+  return {{embed, dist::vocabulary()},
           {dist::of_type<GroupedAttention>(), dist::divide(&GroupedAttention::key_heads)},
           {dist::of_type<GroupedAttention>("qkv"), column({.parts = {24, 12, 12}, .head_dim = 3})},
           {dist::of_type<GroupedAttention>("q_norm"), dist::sum_gradients()},
           {dist::of_type<GroupedAttention>("out"), row()},
-          {"blocks.*.mlp.fc1", column()},
-          {"blocks.*.mlp.fc2", row()},
-          {"blocks.*", dist::sequence()},
+          {dist::of_type<GptBlock>("*.fc1"), column()},
+          {dist::of_type<GptBlock>("*.fc2"), row()},
+          {dist::of_type<GptBlock>(), dist::sequence()},
           {.modules = "blocks.*.cross_attention", .split = column(), .optional = true},
-          {"head", dist::vocabulary({.gather_output = gather_logits})}};
+          {head, dist::vocabulary({.gather_output = gather_logits})}};
+}
+
+/// The same layers in a row, which a pipeline can cut.
+std::shared_ptr<nn::Module> make_flat_gpt() {
+  auto model = std::make_shared<nn::Sequential>();
+  auto& embed = model->append<nn::Embedding>(words, GroupedAttention::width);
+  model->append<GptBlock>();
+  model->append<GptBlock>();
+  model->append<nn::Linear>(GroupedAttention::width, words).weight = embed.weight;
+  return model;
 }
 
 /// Every word occurs.
@@ -228,6 +236,32 @@ TEST_CASE("A GPT trains on divided logits as the dense one does, with each eleme
     const StateDict exported = split->state_dict();
     for (const auto& [name, value] : dense->state_dict()) test::expect_match(exported.at(name), value, 1e-9, name);
     RANK_REQUIRE(split->get_parameter("embed.weight").size(0) == 3);
+  });
+}
+
+TEST_CASE("A padded vocabulary can be tied across stages and sharded, with tokens divided over the cut", "[ranks]") {
+  const int stage = GENERATE(1, 3);
+  test::on_ranks(8, [stage](dist::ProcessGroup& group) {
+    const auto dense = test::seeded_f64(make_flat_gpt, group.device());
+    const auto split = test::seeded_f64(make_flat_gpt, group.device());
+    const dist::Mesh mesh(group, {.data = 2, .tensor = 2, .pipeline = 2});
+    auto parallel = dist::parallelize(
+        *split, mesh,
+        {.zero_stage = stage, .plan = gpt_plan(false, "0", "3"), .sequence_parallel = true, .whole_tensor_size = 0});
+    // The first tensor rank holds two tokens of either length.
+    for (const int64_t length : {3, 4}) {
+      const Tensor tokens = sentences(0).narrow(1, 0, length).to(group.device());
+      const Tensor next = sentences(4).narrow(1, 0, length).to(group.device());
+      const Tensor expected = cross_entropy((*dense)(tokens).flatten(0, 1), next.flatten());
+      expected.backward();
+      const Tensor loss = parallel.forward_backward(
+          data::Batch{.tensors = {tokens, next}, .global_size = 3}.split(2)[mesh.data().rank()],
+          [&](const Tensor& logits, const data::Batch& batch) {
+            return dist::vocabulary_cross_entropy(logits, batch[1], words, mesh.tensor());
+          });
+      test::expect_match(loss, expected, 1e-10, "the loss");
+    }
+    test::expect_same_state(parallel, *dense);
   });
 }
 
