@@ -135,7 +135,8 @@ void Optimizer::load_state_dict(const StateDict& state) {
     const std::string prefix = state_prefix(index);
     for (auto entry = state.lower_bound(prefix); entry != state.end() && entry->first.starts_with(prefix); ++entry) {
       const std::string name = entry->first.substr(prefix.size());
-      const bool is_scalar = reader.take(entry->first).dim() == 0;
+      // Only a user's optimizer may keep a scalar under any name.
+      const bool is_scalar = state_->state_names ? name == "step" : reader.take(entry->first).dim() == 0;
       const Tensor& whole = reader.take(entry->first, is_scalar ? Shape() : saved_state_shape(parameter));
       loaded[index][name] = owned_state(parameter, array_of(whole));
     }

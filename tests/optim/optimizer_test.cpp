@@ -112,6 +112,10 @@ TEST_CASE("optimizer state that is incomplete or foreign is refused, and nothing
     StateDict broken = saved;
     broken[key] = zeros({7});
     REQUIRE_INPUT_ERROR(target.optimizer->load_state_dict(broken), key, "[7]");
+    if (kind != "custom" && value.dim() > 0) {
+      broken[key] = zeros({});
+      REQUIRE_INPUT_ERROR(target.optimizer->load_state_dict(broken), key, "[]");
+    }
     broken.erase(key);
     REQUIRE_INPUT_ERROR(target.optimizer->load_state_dict(broken), key.substr(0, 7));
   }
