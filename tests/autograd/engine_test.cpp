@@ -245,7 +245,7 @@ TEST_CASE("a custom operation may have several outputs, and its gradients are ch
 TEST_CASE("editing the result of a custom identity leaves its input alone", "[device]") {
   const Tensor x = leaf({1, 2});
   const Tensor reversed = custom_op(
-      "reverse_gradient", {x}, [&](FunctionContext&) { return x; },
+      "reverse_gradient", {x}, [&](FunctionContext&) { return x.detach(); },
       [](FunctionContext&, const Tensor& grad) { return std::vector{-grad}; });
   reversed.mul_(3).sum().backward();
   require_close(x, {1, 2});

@@ -28,8 +28,8 @@ void log_hooks(nn::ModuleBase& module, const std::string& name, Events& events) 
 
 using Mixed = std::tuple<Tensor, std::string, std::vector<Tensor>>;
 
-struct Mixer : nn::ModuleOf<Mixed(const std::vector<Tensor>&, double, std::optional<Tensor>)> {
-  Mixed forward(const std::vector<Tensor>& terms, double factor, std::optional<Tensor> shift) override {
+struct Mixer : nn::ModuleOf<Mixed(const std::vector<Tensor>&, double, const std::optional<Tensor>&)> {
+  Mixed forward(const std::vector<Tensor>& terms, double factor, const std::optional<Tensor>& shift) override {
     return {terms[0] * terms[1] * factor, "label", {terms[0] + shift.value()}};
   }
 };
@@ -59,7 +59,7 @@ TEST_CASE("module hooks nest, once for each call", "[device]") {
   nn::Sequential model;
   const auto twice = std::make_shared<nn::Linear>(2, 2);
   model.push_back(twice);
-  nn::Tanh& activation = model.append<nn::Tanh>();
+  auto& activation = model.append<nn::Tanh>();
   model.push_back(twice);
   model.to(test::device());
   Events events;

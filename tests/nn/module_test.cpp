@@ -41,7 +41,7 @@ struct Net : nn::Module {
 
 struct Forked : nn::Segmented {
   explicit Forked(const std::string& used) {
-    nn::Linear& fc = add<nn::Linear>("fc", 2, 2);
+    auto& fc = add<nn::Linear>("fc", 2, 2);
     add_segment(
         {.uses = {used}, .run = [&fc](const std::vector<Tensor>& in) { return std::vector{fc(in[0]), in[0]}; }});
     add_segment({.run = [](const std::vector<Tensor>& in) { return std::vector{in[0] - in[1]}; }, .is_layer = false});
@@ -203,7 +203,7 @@ TEST_CASE("containers index and iterate, and segments compose to forward") {
   nn::Sequential model;
   const Tensor x = randn({3, 2});
   REQUIRE(model(x).is_same(x));
-  Forked& forked = model.append<Forked>("fc.weight");
+  auto& forked = model.append<Forked>("fc.weight");
   model.append<nn::ReLU>();
   REQUIRE((model.segments()[0].is_layer && !model.segments()[1].is_layer));
   REQUIRE(model.segments()[1].uses == Names{"1"});
