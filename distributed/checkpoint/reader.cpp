@@ -19,12 +19,21 @@ void add_keys(const Map& map, const std::string& prefix, std::set<std::string>& 
   }
 }
 
+Manifest manifest_of(const std::filesystem::path& checkpoint) {
+  std::error_code error;
+  if (!std::filesystem::exists(checkpoint / manifest_name, error) && !error) {
+    fail<DamagedCheckpoint>("checkpoint: '{}' has no {}, so it is damaged or is not one step's folder", checkpoint,
+                            manifest_name);
+  }
+  Manifest manifest = read_manifest(checkpoint / manifest_name);
+  require_complete(manifest, checkpoint);
+  return manifest;
+}
+
 }  // namespace
 
 CheckpointReader::CheckpointReader(std::filesystem::path checkpoint)
-    : path_(std::move(checkpoint)), manifest_(read_manifest(path_ / manifest_name)) {
-  require_complete(manifest_, path_);
-}
+    : path_(std::move(checkpoint)), manifest_(manifest_of(path_)) {}
 
 dist::CheckpointInfo CheckpointReader::info() const {
   return {.path = path_,

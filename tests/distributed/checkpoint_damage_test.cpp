@@ -135,7 +135,7 @@ TEST_CASE("Damage is reported on every rank, and the previous checkpoint loads",
       {"manifest.json", [](std::string& bytes) { bytes.replace(bytes.find("\"step\":3"), 8, "\"step\":7"); },
        "checksum"},
       {"manifest.json", [](std::string& bytes) { bytes.resize(bytes.size() / 2); }, "not a JSON object"},
-      {"manifest.json", {}, "No such file"},
+      {"manifest.json", {}, "has no"},
   };
   for (const Damage& damage : damages) {
     INFO(damage.message);
