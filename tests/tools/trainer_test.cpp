@@ -154,7 +154,7 @@ TEST_CASE("Each precision computes in its type and tracks fp32", "[device]") {
       require_same_run(run, reference, 1e-2);
       CHECK(run.steps[0].loss_scale.value_or(1) == (precision == Precision::fp16 ? 1024 : 1));
       // A 16-bit copy of each of the 1252 weights comes on top of the f32 one, the gradient and the momentum.
-      CHECK(run.result.state_bytes == 1252 * (half_weights ? 14 : 12));
+      CHECK(run.result.ranks.at(0).state_bytes == 1252 * (half_weights ? 14 : 12));
     }
   }
 }
@@ -197,8 +197,9 @@ TEST_CASE("A step reads nothing on the host, so it also runs on tensors that hol
   optim::SGD optimizer(model.parameters(), {.momentum = 0.9});
   train::Task task = train::classification();
   task.loss_terms = [](const Batch& batch) { return (batch[1] >= 0).sum(); };
+  dist::Parallel alone = dist::parallelize(model, {});
   detail::TrainStep step(
-      model, optimizer, task,
+      alone, optimizer, task,
       {.micro_batch_size = 2, .clip_norm = 1, .precision = Precision::fp16, .layer_scaler = {.automatic = true}});
   const Batch batch{.tensors = {zeros({4, 6}), tensor({0, 1, 2, 3})}, .global_size = 4};
   detail::ReportQueue reports(2, Device::meta());

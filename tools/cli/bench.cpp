@@ -78,7 +78,8 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   const std::unique_ptr<nn::Module> model = workload.model->make(settings);
   model->to(device);
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*workload.model, *model);
-  detail::TrainStep step(*model, *optimizer, train::classification(), trainer_options(settings));
+  dist::Parallel alone = dist::parallelize(*model, {});
+  detail::TrainStep step(alone, *optimizer, train::classification(), trainer_options(settings));
   data::Batch batch = random_batch(workload, device);
 
   const auto seconds_per_step = [&](int64_t count) {

@@ -20,6 +20,7 @@ struct Command {
 
 void run_train(const Arguments& arguments);
 void run_eval(const Arguments& arguments);
+void run_export(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
 void run_info(const Arguments& arguments);
 

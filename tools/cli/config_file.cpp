@@ -114,7 +114,8 @@ std::string config_text(const Options& options, const Settings& settings) {
   std::string section;
   for (const Option& option : options) {
     const std::optional<std::string> value = toml_value(option);
-    if (!value || !option.applies(settings) || option.name == "config" || option.name == "out") continue;
+    const bool is_about_folder = option.name == "config" || option.name == "out" || option.name == "resume";
+    if (!value || !option.applies(settings) || is_about_folder) continue;
     if (option.section != section) contents += "\n# " + option.section + "\n";
     section = option.section;
     contents += option.name + " = " + *value + "\n";

@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"
@@ -9,6 +10,21 @@
 #include "tools/trainer/json_object.h"
 
 namespace tessera::cli {
+namespace {
+
+std::string json_line(const train::Evaluation& scores) {
+  detail::JsonObject line;
+  for (const auto& [name, value] : scores.metrics) line.number(name, value);
+  return line.number("loss", scores.loss).integer("samples", scores.samples).line();
+}
+
+std::string plain_line(const train::Evaluation& scores) {
+  std::string line;
+  for (const auto& [name, value] : scores.metrics) line += detail::text("{} {:.4f}  ", name, value);
+  return line + detail::text("loss {:#.4g}  on {} images\n", scores.loss, scores.samples);
+}
+
+}  // namespace
 
 void run_eval(const Arguments& arguments) {
   Settings settings;
@@ -21,22 +37,22 @@ void run_eval(const Arguments& arguments) {
   require_model("eval", settings);
 
   const Device device = start_device(settings);
-  const std::unique_ptr<nn::Module> model = build_model(settings, device, settings.weights);
-  data::DataLoader loader = test_loader(load_data(settings, /*test_only=*/true).test, settings, device);
-  warn_about_unused(options, arguments.flags, settings);
-
   const train::TrainerOptions how = trainer_options(settings);
-  const train::Evaluation scores =
-      train::evaluate(*model, loader, train::classification(),
-                      {.precision = how.precision, .half_weights = how.half_weights, .max_batches = how.eval_batches});
-  if (settings.json) {
-    detail::JsonObject line;
-    for (const auto& [name, value] : scores.metrics) line.number(name, value);
-    std::cout << line.number("loss", scores.loss).integer("samples", scores.samples).line();
-  } else {
-    for (const auto& [name, value] : scores.metrics) std::cout << detail::text("{} {:.4f}  ", name, value);
-    std::cout << detail::text("loss {:#.4g}  on {} images\n", scores.loss, scores.samples);
-  }
+  rehearse_layout(settings, /*trains=*/false);
+  const data::Splits images = load_data(settings, /*test_only=*/true);
+
+  on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
+    const std::unique_ptr<nn::Module> model = build_model(settings, own_device);
+    dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
+    load_weights(parallel, settings, settings.weights);
+    data::DataLoader loader = test_loader(images.test, settings, mesh, own_device);
+    const train::Evaluation scores = train::evaluate(
+        parallel, loader, train::classification(),
+        {.precision = how.precision, .half_weights = how.half_weights, .max_batches = how.eval_batches});
+    if (mesh.all().rank() != 0) return;
+    warn_about_unused(options, arguments.flags, settings);
+    std::cout << (settings.json ? json_line(scores) : plain_line(scores)) << std::flush;
+  });
 }
 
 }  // namespace tessera::cli

@@ -31,7 +31,7 @@ std::string entry(const std::string& term, const std::string& explanation) {
 }
 
 std::string option_entry(const Option& option, bool from_recipe) {
-  const bool negatable = option.is_switch() && from_recipe;
+  const bool negatable = option.is_switch() && (from_recipe || toml_value(option) == "true");
   std::string term = (negatable ? "--[no-]" : "--") + option.name;
   if (!option.is_switch()) term += " " + option.value_name;
 

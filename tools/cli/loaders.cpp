@@ -3,8 +3,10 @@
 #include <cmath>
 
 #include "core/fail.h"
+#include "core/settings.h"
 #include "data/cifar10.h"
 #include "data/shapes.h"
+#include "distributed/comm/rank_context.h"
 #include "tools/cli/models.h"
 #include "tools/cli/words.h"
 #include "tools/trainer/progress.h"
@@ -66,11 +68,15 @@ data::Transform test_transform(const Settings& settings) {
   return data::Compose({data::Resize(enlarged, bicubic), data::CenterCrop(size), normalize(settings)});
 }
 
+data::Shard shard_of(const dist::Mesh& mesh) { return {mesh.data().rank(), mesh.data().size()}; }
+
 }  // namespace
 
 bool is_named_dataset(const std::string& data) { return canonical(data) == "shapes" || canonical(data) == "cifar10"; }
 
 data::Splits load_data(const Settings& settings, bool test_only) {
+  detail::Context apart(detail::state_for_rank(Device::cpu(), get_num_threads()));
+  const detail::ContextGuard guard(apart);
   if (canonical(settings.data) == "shapes") return data::shapes();
   if (canonical(settings.data) == "cifar10") {
     return data::cifar10({.test_only = test_only, .progress = train::download_progress("CIFAR-10")});
@@ -83,25 +89,26 @@ data::Splits load_data(const Settings& settings, bool test_only) {
   return data::load_cifar10(settings.data, {.test_only = test_only});
 }
 
-data::DataLoader train_loader(const data::TensorDataset& images, const Settings& settings, Device device) {
-  if (settings.batch_size > images.size()) {
-    detail::fail<InputError>("--batch-size: {} is more than the {} training images in {}", settings.batch_size,
-                             images.size(), settings.data);
-  }
+data::DataLoader train_loader(const data::TensorDataset& images, const Settings& settings, const dist::Mesh& mesh,
+                              Device device) {
   data::PairTransform mix;
   if (settings.mixes()) mix = data::Mixup(std::ssize(images.classes()), settings.mixup);
   return data::DataLoader(images, {.batch_size = settings.batch_size,
                                    .shuffle = settings.shuffle,
                                    .drop_last = true,
                                    .seed = static_cast<uint64_t>(settings.seed),
+                                   .shard = shard_of(mesh),
                                    .device = device,
                                    .transform = train_transform(settings),
                                    .mix = mix});
 }
 
-data::DataLoader test_loader(const data::TensorDataset& images, const Settings& settings, Device device) {
-  return data::DataLoader(
-      images, {.batch_size = settings.eval_batch_size, .device = device, .transform = test_transform(settings)});
+data::DataLoader test_loader(const data::TensorDataset& images, const Settings& settings, const dist::Mesh& mesh,
+                             Device device) {
+  return data::DataLoader(images, {.batch_size = settings.eval_batch_size,
+                                   .shard = shard_of(mesh),
+                                   .device = device,
+                                   .transform = test_transform(settings)});
 }
 
 }  // namespace tessera::cli

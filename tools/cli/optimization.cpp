@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/fail.h"
 #include "optim/adam.h"
 #include "optim/sgd.h"
 
@@ -50,6 +51,10 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, co
 }
 
 int64_t total_steps(const Settings& settings, int64_t samples) {
+  if (settings.batch_size > samples) {
+    detail::fail<InputError>("--batch-size: {} is more than the {} training images in {}", settings.batch_size, samples,
+                             settings.data);
+  }
   if (settings.trainer.steps) return *settings.trainer.steps;
   const int64_t epochs = settings.trainer.epochs.value_or(1);
   if (settings.recipe == "deit") return (epochs * samples + settings.batch_size - 1) / settings.batch_size;

@@ -15,6 +15,7 @@ constexpr Range non_negative{};
 constexpr Range positive{.excludes_low = true};
 constexpr Range count{.low = 1, .high = 1e12};
 constexpr Range count_or_zero{.high = 1e12};
+constexpr Range axis{.low = 1, .high = 1 << 20};
 constexpr Range batch{.low = 1, .high = 1e9};
 constexpr Range above_one{.low = 1, .excludes_low = true};
 constexpr Range unit{.high = 1};
@@ -36,6 +37,14 @@ constexpr Condition stairs{[](const Settings& s) { return s.schedule == "step"; 
 constexpr Condition half{[](const Settings& s) { return s.precision.ends_with("16"); }, "--precision bf16 or fp16"};
 constexpr Condition fp16{[](const Settings& s) { return s.precision == "fp16"; }, "--precision fp16"};
 constexpr Condition layers{[](const Settings& s) { return !s.layer_scales.empty(); }, "--layer-scale"};
+
+constexpr Condition tensor_axis{[](const Settings& s) { return s.layout.tp > 1; }, "--tp above 1"};
+constexpr Condition stages{[](const Settings& s) { return s.layout.pp > 1; }, "--pp above 1"};
+constexpr Condition interleaves{
+    [](const Settings& s) { return s.layout.pp > 1 && s.layout.pp_schedule == "interleaved"; },
+    "--pp-schedule interleaved and --pp above 1"};
+constexpr Condition shards{[](const Settings& s) { return s.layout.zero > 0; }, "--zero 1, 2 or 3"};
+constexpr Condition gathers{[](const Settings& s) { return s.layout.zero == 3; }, "--zero 3"};
 
 /// Collects one command's options under headings.
 class Table {
@@ -67,6 +76,8 @@ void add_run(Table& t, Settings& s) {
         "A CIFAR-10 folder or .tar.gz; cifar10, which is found or downloaded; or shapes, which is generated", {},
         in_train_eval);
   t.add("out", &s.out, "DIR", "Where the run's files go (default: a new folder under runs/)");
+  t.add("out", &s.out, "FILE", "The file to write", {}, in_export);
+  t.add("best", &s.best, "", "Take the checkpoint with the best score, not the newest", {}, in_export);
   t.add("config", &s.config, "FILE", "A TOML file with flags as keys; flags win");
   t.add("recipe", &s.recipe, "baseline|plain|deit", "A set of defaults; it supplies those marked *");
   t.add("init", &s.init, "FILE", "Start from the weights in a .safetensors file");
@@ -122,6 +133,8 @@ void add_optimizer(Table& t, Settings& s) {
   t.add("beta2-growth", &s.adam.beta2_growth, "X", "Above 0, step t uses max(beta2, 1 - t^-X)", {}, in_train, adam);
   t.add("adam-eps", &s.adam.eps, "X", "Added to Adam's denominator", non_negative, in_train, adam);
   t.add("clip-norm", &s.clip_norm, "X", "The largest norm of the whole gradient; 0 does not clip");
+  t.add("average-decay", &s.trainer.average_decay, "X", "Also keep, score and save a moving average of the weights",
+        unit);
   t.add("label-smoothing", &s.label_smoothing, "X", "The share of each target spread over all classes", unit);
 
   t.section("Learning-rate schedule");
@@ -152,15 +165,62 @@ void add_execution(Table& t, Settings& s) {
         "bf16 and fp16 are mixed with fp32, and fp16 scales the loss (default: bf16 on a GPU, fp32 on a CPU)", {},
         in_runs);
   t.add("half-weights", &s.trainer.half_weights, "", "Store 16-bit weights beside fp32 masters", {}, in_runs, half);
-  t.add("save-precision", &s.save_precision, "fp64|fp32|bf16|fp16", "The type of the saved weights");
+  t.add("save-precision", &s.save_precision, "fp64|fp32|bf16|fp16", "The type of the saved weights", {},
+        in_train | in_export);
   t.add("mode", &s.mode, "eager", "How a step runs", {}, in_steps);
   t.add("recompute", &s.trainer.recompute, "", "Save memory by running each block again in backward", {}, in_steps);
-  t.add("threads", &s.threads, "N", "CPU threads (default: OMP_NUM_THREADS, or every core)", {.low = 1, .high = 1024},
-        in_runs);
+  t.add("threads", &s.threads, "N", "CPU threads of each rank (default: OMP_NUM_THREADS, or its share of the cores)",
+        {.low = 1, .high = 1024}, in_runs);
   t.add("deterministic", &s.deterministic, "", "Give bit-equal results from run to run", {}, in_runs);
   t.add("detect-anomaly", &s.trainer.detect_anomaly, "",
         "Stop at the first operation to make a NaN or infinity (slow)");
   t.add("nan-patience", &s.trainer.nan_patience, "N", "Stop after N non-finite losses in a row; 0 never stops");
+}
+
+void add_checkpoints(Table& t, Settings& s) {
+  t.section("Checkpoints");
+  t.add("checkpoint-every", &s.trainer.checkpoints.every, "N",
+        "Save every N steps, as well as the last and the best; with 0, only SIGINT and SIGTERM save", count_or_zero);
+  t.add("keep-checkpoints", &s.keep_checkpoints, "N", "Keep the newest N and the best; 0 keeps all", {.high = 1e6});
+  t.add("resume", &s.resume, "", "Carry on from the newest checkpoint in --out, if there is one");
+}
+
+void add_ranks(Table& t, Settings& s) {
+  LayoutSettings& l = s.layout;
+  t.section("Ranks");
+  t.add("ranks", &l.ranks, "N", "Ranks in all (default: the launcher's, or --dp times --tp times --pp)", axis,
+        in_train_eval);
+  t.add("dp", &l.dp, "N", "Ranks that divide each batch (default: those that are left)", axis, in_train_eval);
+  t.add("tp", &l.tp, "N", "Ranks that divide each layer", axis, in_train_eval);
+  t.add("pp", &l.pp, "N", "Pipeline stages", axis, in_train_eval);
+  t.add("zero", &l.zero, "N", "The data ranks divide: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too",
+        {.high = 3}, in_train_eval);
+  t.add("zero-group", &l.zero_group, "N", "Data ranks that share one copy of that; 0 is all",
+        {.low = -1, .high = axis.high}, in_train_eval, shards);
+  t.add("offload", &l.parallel.offload, "", "Keep and update master weights and optimizer state on the host");
+  t.add("bucket-size", &l.parallel.bucket_size, "N", "Elements in one gradient reduction", count);
+  t.add("overlap-grad-reduce", &l.parallel.overlap_grad_reduce, "", "Reduce gradients during backward");
+  t.add("overlap-param-gather", &l.parallel.overlap_param_gather, "", "Gather weights ahead of their use", {},
+        in_train_eval, shards);
+  t.add("whole-tensor-size", &l.parallel.whole_tensor_size, "N", "Weights of at most N elements are not divided",
+        count_or_zero, in_train_eval, gathers);
+  t.add("zero-units", &l.parallel.units, "NAME ...",
+        "Modules whose weights are gathered together (default: each block)", {}, in_train_eval, gathers);
+  t.add("sync-batch-norm", &l.parallel.sync_batch_norm, "", "BatchNorm uses the samples of all data ranks");
+  t.add("sequence-parallel", &l.parallel.sequence_parallel, "", "Divide a ViT's tokens among the --tp ranks too", {},
+        in_train_eval, tensor_axis);
+  t.add("pp-schedule", &l.pp_schedule, "gpipe|1f1b|interleaved", "The order of a stage's passes", {}, in_train_eval,
+        stages);
+  t.add("pp-chunks", &l.pp_chunks, "N", "Parts of the model on each stage", axis, in_train_eval, interleaves);
+  t.add("pp-layers", &l.pp_layers, "N ...", "Layers in each stage or chunk (default: nearly even)", {}, in_train_eval,
+        stages);
+  t.add("backend", &l.backend, "threads|mpi|nccl",
+        "How ranks talk (default: nccl on GPUs, mpi under a launcher, else threads)", {}, in_train_eval);
+  t.add("timeout", &l.run.timeout_seconds, "X", "Seconds that a rank waits for the others",
+        {.high = 1e9, .excludes_low = true}, in_train_eval);
+  t.add("check-collectives", &l.run.check_collectives, "", "Compare the ranks' calls, and name a mismatch (slow)", {},
+        in_train_eval);
+  t.add("share-gpus", &l.run.share_gpus, "", "Let several ranks use one GPU, for testing (slow)", {}, in_train_eval);
 }
 
 void add_scale_policy(Table& t, const std::string& name, optim::ScalePolicy& policy, Condition when) {
@@ -204,8 +264,8 @@ void add_vit(Table& t, Settings& s) {
 
 Options options_of(unsigned command, Settings& settings) {
   Table table(command);
-  for (const auto add :
-       {add_run, add_batches, add_images, add_optimizer, add_evaluation, add_execution, add_scalers, add_vit}) {
+  for (const auto add : {add_run, add_batches, add_images, add_optimizer, add_evaluation, add_execution,
+                         add_checkpoints, add_ranks, add_scalers, add_vit}) {
     add(table, settings);
   }
   return table.take();

@@ -52,7 +52,7 @@ void add_deit(Defaults& d, const std::string& optimizer) {
   d.set("epochs", 300).set("schedule", "deit").set("warmup", 5.0 / 300).set("final-lr-factor", 0.01);
   d.set("normalize", "imagenet").set("resized-crop", true).set("flip", true).set("rand-augment", 2).set("erase", 0.25);
   d.set("mixup", 0.8).set("cutmix", 1).set("label-smoothing", 0.1);
-  d.set("eval-crop", 0.875).set("eval-every", 1000).set("eval-batches", 100000);
+  d.set("eval-crop", 0.875).set("eval-every", 1000).set("eval-batches", 100000).set("checkpoint-every", 5000);
   d.set("loss-scale", 0x1p30).set("loss-scale-interval", 2000).set("loss-scale-hysteresis", 1);
 }
 

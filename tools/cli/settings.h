@@ -6,11 +6,29 @@
 #include <vector>
 
 #include "data/augment.h"
+#include "distributed/parallel_options.h"
+#include "distributed/world.h"
 #include "nn/models/vit.h"
 #include "optim/adam.h"
 #include "tools/trainer/options.h"
 
 namespace tessera::cli {
+
+struct LayoutSettings {
+  std::optional<int64_t> ranks;
+  std::optional<int64_t> dp;
+  int64_t tp = 1;
+  int64_t pp = 1;
+  int64_t zero = 0;
+  int64_t zero_group = 0;
+  std::string pp_schedule = "1f1b";
+  int64_t pp_chunks = 2;
+  std::vector<std::string> pp_layers;
+  std::string backend;
+  /// The fields that an option sets as they are.
+  dist::ParallelOptions parallel;
+  dist::RunOptions run;
+};
 
 /// Everything that a flag or a key can set; option_table.cpp describes each. An empty string is unset.
 struct Settings {
@@ -70,6 +88,11 @@ struct Settings {
   std::optional<int64_t> threads;
   int64_t seed = 0;
   bool deterministic = false;
+  LayoutSettings layout;
+
+  bool resume = false;
+  int64_t keep_checkpoints = 3;
+  bool best = false;
 
   /// The fields that an option sets as they are. `trainer_options` fills in the rest.
   train::TrainerOptions trainer;

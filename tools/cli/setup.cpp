@@ -56,10 +56,14 @@ Device start_device(Settings& settings) {
   const Device device = settings.device.empty() ? default_device() : device_named(settings.device);
   settings.device = device == Device::cuda() ? "cuda" : to_string(device);
   if (settings.precision.empty()) settings.precision = device.is_cuda() ? "bf16" : "fp32";
+  start_rank(settings);
+  return device;
+}
+
+void start_rank(const Settings& settings) {
   if (settings.threads) set_num_threads(static_cast<int>(*settings.threads));
   set_deterministic(settings.deterministic);
   manual_seed(static_cast<uint64_t>(settings.seed));
-  return device;
 }
 
 void require_model(const char* command, const Settings& settings) {
@@ -79,6 +83,7 @@ train::TrainerOptions trainer_options(const Settings& settings) {
   options.half_weights = options.half_weights && settings.precision.ends_with("16");
   if (settings.clip_norm > 0) options.clip_norm = settings.clip_norm;
   if (options.eval_every == 0) options.eval_every.reset();
+  options.checkpoints.keep_last = static_cast<int>(settings.keep_checkpoints);
 
   if (options.precision == train::Precision::fp16) {
     check_bounds("--loss-scale", options.loss_scaler.init_scale, options.loss_scaler.policy);
@@ -93,12 +98,13 @@ train::TrainerOptions trainer_options(const Settings& settings) {
   return options;
 }
 
+void warn(const std::string& message) { std::cerr << "tessera: warning: " << message << '\n'; }
+
 void warn_about_unused(const Options& options, const Values& given, const Settings& settings) {
   for (const Option& option : options) {
     const auto found = given.find(option.name);
     if (found == given.end() || option.applies(settings)) continue;
-    std::cerr << "tessera: warning: " << found->second.origin << " has no effect without " << option.condition.needs
-              << '\n';
+    warn(found->second.origin + " has no effect without " + option.condition.needs);
   }
 }
 

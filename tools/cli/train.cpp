@@ -1,11 +1,13 @@
 #include <algorithm>
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 
 #include "core/atomic_file.h"
 #include "core/fail.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/config_file.h"
+#include "tools/cli/earlier_run.h"
+#include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
 #include "tools/cli/optimization.h"
 #include "tools/cli/setup.h"
@@ -42,18 +44,55 @@ std::string unused_folder(const std::string& model) {
   }
 }
 
-/// With absolute paths, so that it works from any folder.
-std::string repeatable_config(Settings settings) {
-  if (!is_named_dataset(settings.data)) settings.data = fs::absolute(settings.data).string();
-  if (!settings.init.empty()) settings.init = fs::absolute(settings.init).string();
-  return config_text(options_of(in_train, settings), settings);
+/// What all ranks start from. Making it writes nothing, so a refused run leaves no folder behind.
+struct Job {
+  Settings settings;
+  Options options;
+  Values given;
+  EarlierRun earlier;
+  int64_t parameters = 0;
+  int64_t steps = 0;
+};
+
+void check_model(Job& job) {
+  const std::unique_ptr<nn::Module> model = build_model(job.settings, Device::meta());
+  check_layer_names(*model, trainer_options(job.settings).layer_scaler);
+  for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
+  rehearse_layout(job.settings, /*trains=*/true);
 }
 
-std::string opening_line(const nn::Module& model, const Settings& settings, int64_t steps) {
-  int64_t parameters = 0;
-  for (const Tensor& parameter : model.parameters()) parameters += parameter.numel();
-  return text("{} ({} parameters) on {}: {} steps of {} images, {} on {}\n", settings.model, parameters, settings.data,
-              steps, settings.batch_size, settings.precision, settings.device);
+train::TrainerOptions options_for(const Job& job) {
+  train::TrainerOptions options = trainer_options(job.settings);
+  options.epochs.reset();
+  options.steps = job.steps;
+  options.schedule = make_schedule(job.settings, job.steps);
+  options.checkpoints.folder = checkpoints_path(job.settings.out);
+  options.checkpoints.metadata = weights_metadata(job.settings);
+  options.stop_on_signal = true;
+  return options;
+}
+
+std::string layout_text(const dist::Mesh& mesh, const LayoutSettings& layout) {
+  if (mesh.all().size() == 1) return "";
+  return text(", {} ranks (data {}, tensor {}, pipeline {}, ZeRO {})", mesh.all().size(), mesh.data().size(),
+              mesh.tensor().size(), mesh.pipeline().size(), layout.zero);
+}
+
+void announce(const Job& job, const dist::Mesh& mesh, const std::optional<dist::CheckpointInfo>& resumed) {
+  const Settings& settings = job.settings;
+  warn_about_unused(job.options, job.given, settings);
+  std::cout << text("{} ({} parameters) on {}: {} steps of {} images, {} on {}{}\n", settings.model, job.parameters,
+                    settings.data, job.steps, settings.batch_size, settings.precision, settings.device,
+                    layout_text(mesh, settings.layout));
+  if (resumed) {
+    for (const std::string& reason : resumed->skipped) warn(reason);
+    const std::vector<std::string>& changes = job.earlier.changes;
+    std::cout << text("resuming from step {}{}\n", resumed->step,
+                      changes.empty() ? "" : " with " + join(changes, ", "));
+  } else if (settings.resume) {
+    std::cout << text("{} has no checkpoint yet; starting afresh\n", settings.out);
+  }
+  std::cout << std::flush;
 }
 
 std::string closing_line(const train::FitResult& result, const std::string& folder) {
@@ -63,42 +102,83 @@ std::string closing_line(const train::FitResult& result, const std::string& fold
               detail::clock_time(result.seconds), folder);
 }
 
+void save_weights(const train::RunDirectory& run, const dist::Parallel& parallel, optim::WeightAverage* average,
+                  const Settings& settings) {
+  const DType dtype = detail::dtype_of(precision_named(settings.save_precision));
+  const Metadata metadata = weights_metadata(settings);
+  run.save_model(parallel.model(), dtype, metadata);
+  if (average == nullptr) return;
+  average->swap();
+  dist::save_model(parallel.model(), run.path() / "average.safetensors", parallel.mesh().all(), {dtype, metadata});
+}
+
+train::FitResult train_rank(const Job& job, const data::Splits& images, const dist::Mesh& mesh, Device device) {
+  const Settings& settings = job.settings;
+  const std::unique_ptr<nn::Module> model = build_model(settings, device);
+  dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
+  if (!settings.init.empty() && !job.earlier.checkpoint_step) load_weights(parallel, settings, settings.init);
+  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings);
+  data::DataLoader train_batches = train_loader(images.train, settings, mesh, device);
+  data::DataLoader test_batches = test_loader(images.test, settings, mesh, device);
+  train::Trainer trainer(parallel, *optimizer, train::classification(settings.label_smoothing), options_for(job));
+  trainer.checkpointer()->add("loader", train_batches);
+  const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
+
+  // From the moment that there is a folder until its files are complete, a signal does not cut the run short.
+  const dist::InterruptGuard interrupts;
+  train::RunDirectory run(
+      settings.out,
+      {.group = mesh.all(), .resume_from = settings.resume ? std::optional(trainer.step()) : std::nullopt});
+  train::ProgressBar progress({.unit = "images"});
+  trainer.add_callback(run);
+  const bool is_first = mesh.all().rank() == 0;
+  if (is_first) {
+    detail::write_file_atomically(config_path(run.path()), repeatable_config(settings));
+    announce(job, mesh, resumed);
+    trainer.add_callback(progress);
+  }
+
+  train::FitResult result = trainer.fit(train_batches, test_batches);
+  if (result.signal != 0) return result;
+  save_weights(run, parallel, trainer.average(), settings);
+  run.save_summary(result);
+  if (is_first) std::cout << closing_line(result, settings.out) << std::flush;
+  return result;
+}
+
 }  // namespace
 
 void run_train(const Arguments& arguments) {
-  Settings settings;
-  const Options options = options_of(in_train, settings);
-  const Values given = resolve_train_settings(options, arguments.flags, settings);
+  Job job;
+  Settings& settings = job.settings;
+  job.options = options_of(in_train, settings);
+  job.given = resolve_train_settings(job.options, arguments.flags, settings);
   if (settings.out.empty()) settings.out = unused_folder(settings.model);
-  train::RunDirectory::check_unused(settings.out);
-
   const Device device = start_device(settings);
-  train::TrainerOptions how = trainer_options(settings);
-  const std::unique_ptr<nn::Module> model = build_model(settings, device, settings.init);
-  check_layer_names(*model, how.layer_scaler);
-  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings);
+  job.earlier = find_earlier_run(settings);
+  check_model(job);
   const data::Splits images = load_data(settings, /*test_only=*/false);
-  data::DataLoader train_batches = train_loader(images.train, settings, device);
-  data::DataLoader test_batches = test_loader(images.test, settings, device);
-  const int64_t steps = total_steps(settings, images.train.size());
-  how.steps = steps;
-  how.epochs.reset();
-  how.schedule = make_schedule(settings, steps);
-  train::Trainer trainer(*model, *optimizer, train::classification(settings.label_smoothing), how);
+  job.steps = total_steps(settings, images.train.size());
 
-  // All input has been checked by now, so a refused run leaves no folder behind.
-  train::RunDirectory run(settings.out);
-  detail::write_file_atomically(run.path() / "config.toml", repeatable_config(settings));
-  warn_about_unused(options, given, settings);
-  std::cout << opening_line(*model, settings, steps) << std::flush;
-  train::ProgressBar progress({.unit = "images"});
-  trainer.add_callback(run);
-  trainer.add_callback(progress);
-
-  const train::FitResult result = trainer.fit(train_batches, test_batches);
-  run.save_model(*model, detail::dtype_of(precision_named(settings.save_precision)), weights_metadata(settings));
-  run.save_summary(result);
-  std::cout << closing_line(result, settings.out);
+  if (job.earlier.finished_steps >= job.steps) {
+    if (is_first_process())
+      std::cout << text("{} has already finished, at step {}\n", settings.out, job.earlier.finished_steps.value_or(0));
+    return;
+  }
+  if (job.earlier.checkpoint_step > job.steps) {
+    detail::fail<InputError>(
+        "--resume: the run in {} is at step {}, past its total of {}; --steps counts from the start", settings.out,
+        job.earlier.checkpoint_step.value_or(0), job.steps);
+  }
+  train::FitResult result;
+  on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
+    const train::FitResult own = train_rank(job, images, mesh, own_device);
+    if (mesh.all().rank() == 0) result = own;
+  });
+  if (result.signal != 0) {
+    detail::fail("{} stopped the run at step {} of {}, which is saved; carry on with --resume",
+                 result.signal == SIGINT ? "SIGINT" : "SIGTERM", result.steps, job.steps);
+  }
 }
 
 }  // namespace tessera::cli

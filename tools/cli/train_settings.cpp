@@ -4,6 +4,8 @@
 
 #include "core/fail.h"
 #include "tools/cli/config_file.h"
+#include "tools/cli/earlier_run.h"
+#include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
 #include "tools/cli/recipes.h"
 #include "tools/cli/setup.h"
@@ -58,6 +60,11 @@ void resolve_batch_sizes(Settings& settings, int64_t ranks, bool batch_size_give
 Values resolve_train_settings(const Options& options, const Values& flags, Settings& settings) {
   assign(options, flags);
   Values given = flags;
+  const bool names_only_folder =
+      settings.resume && settings.model.empty() && settings.config.empty() && !settings.out.empty();
+  if (std::error_code ignored; names_only_folder && std::filesystem::exists(config_path(settings.out), ignored)) {
+    settings.config = config_path(settings.out).string();
+  }
   if (!settings.config.empty()) {
     for (const auto& [name, value] : read_config(settings.config, options)) {
       if (!flags.contains(find_option(options, name)->rival)) given.emplace(name, value);
@@ -66,10 +73,11 @@ Values resolve_train_settings(const Options& options, const Values& flags, Setti
   // Once to learn which recipe, and again to override it.
   assign(options, given);
   require_model("train", settings);
+  if (settings.resume && settings.out.empty()) fail<InputError>("--resume: give the run's folder with --out");
   assign(options,
          recipe_values(settings.recipe, settings.model, given.contains("optimizer") ? settings.optimizer : ""));
   assign(options, given);
-  resolve_batch_sizes(settings, 1, given.contains("batch-size"));
+  resolve_batch_sizes(settings, mesh_shape(settings).data, given.contains("batch-size"));
   if (is_named_dataset(settings.data)) settings.data = canonical(settings.data);
   return given;
 }

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/fail.h"
+#include "distributed/checkpoint.h"
 #include "nn/init.h"
 #include "nn/linear.h"
 #include "tools/cli/models.h"
@@ -30,22 +31,22 @@ std::string metadata_key(const std::string& option) { return "tessera." + option
 
 }  // namespace
 
-std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device, const std::string& file) {
+std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device) {
   std::unique_ptr<nn::Module> model = model_spec(settings.model).make(settings);
   if (settings.weight_init == "deit") initialise_as_deit(*model);
   model->to(device);
-  // Before loading, so that f64 weights keep their digits.
   const train::TrainerOptions options = trainer_options(settings);
   detail::set_precision(*model, options.precision, options.half_weights);
-  if (file.empty()) return model;
+  return model;
+}
 
-  const StateDict weights = load_safetensors(file);
+void load_weights(const dist::Parallel& parallel, const Settings& settings, const std::string& file) {
+  load_safetensors_metadata(file);  // A file that cannot be read says so itself, without blaming the model.
   try {
-    model->load_state_dict(weights);
+    dist::load_model(parallel.model(), file, parallel.mesh().all());
   } catch (const InputError& error) {
     detail::fail<InputError>("{} does not fit --model {}: {}", file, settings.model, error.what());
   }
-  return model;
 }
 
 Metadata weights_metadata(Settings settings) {

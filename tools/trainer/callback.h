@@ -47,6 +47,8 @@ class Callback {
   virtual void on_step(const StepReport& /*report*/) {}
   /// After the reports of all steps before it.
   virtual void on_evaluation(const Evaluation& /*evaluation*/) {}
+  /// Before the state is copied for a checkpoint, and after all reports up to its step.
+  virtual void on_checkpoint(int64_t /*step*/) {}
   /// Not called when the run fails.
   virtual void on_end() {}
 };

@@ -1,15 +1,13 @@
 #include "tools/trainer/evaluate.h"
 
-#include "autograd/modes.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/elementwise.h"
+#include "autograd/ops/join.h"
 #include "core/fail.h"
 #include "tools/trainer/forward.h"
 
 namespace tessera::train {
 namespace {
-
-using detail::as_scalar;
 
 /// Remembers each module's mode, since a user may keep some in eval mode while training.
 class EvalModeGuard {
@@ -31,43 +29,42 @@ class EvalModeGuard {
 }  // namespace
 
 Evaluation evaluate(nn::ModuleBase& model, data::DataLoader& loader, const Task& task, const EvaluateOptions& options) {
+  dist::Parallel alone = dist::parallelize(model, {});
+  return evaluate(alone, loader, task, options);
+}
+
+Evaluation evaluate(dist::Parallel& parallel, data::DataLoader& loader, const Task& task,
+                    const EvaluateOptions& options) {
   const int64_t batches = detail::batches_to_score(loader, options.max_batches);
-  const BatchFunction& loss_function = task.test_loss ? task.test_loss : task.loss;
-  if (!loss_function) detail::fail("evaluate: the task has no loss function; set Task::loss");
-  const auto forward = detail::forward_function(model, task);
+  detail::check_shard(loader, parallel.mesh());
+  std::vector<BatchFunction> functions = {task.test_loss ? task.test_loss : task.loss};
+  if (!functions[0]) detail::fail("evaluate: the task has no loss function; set Task::loss");
+  for (const auto& [name, metric] : task.metrics) functions.push_back(metric);
+  nn::ModuleBase& model = parallel.model();
+  const dist::PassOptions pass = detail::pass_options(model, task, options.precision);
   const Device device = detail::device_of(model);
   detail::set_precision(model, options.precision, options.half_weights);
 
   const EvalModeGuard eval_mode(model);
-  const NoGradGuard no_grad;
-  const AutocastGuard autocast(detail::dtype_of(options.precision));
-  // The loss, its number of terms, and then the metrics.
-  constexpr int64_t first_metric = 2;
+  // Over this rank's samples: each function's total, and the count that it is a total of.
   const TensorOptions wide{.dtype = DType::f64, .device = device};
-  const Tensor sums = zeros({first_metric + static_cast<int64_t>(task.metrics.size())}, wide);
-
+  const Tensor sums = zeros({2, std::ssize(functions)}, wide);
   Evaluation result;
   loader.seek(0);
   for (int64_t i = 0; i < batches; ++i) {
     const data::Batch batch = detail::place_batch(loader.next(), device, options.precision);
-    const SamplePositionGuard position(batch.position());
-    const Tensor output = forward(batch);
-    const Tensor terms = task.loss_terms ? detail::loss_terms(task, batch) : full({}, batch.size(), wide);
-    sums[0].add_(detail::weighted(as_scalar(loss_function(output, batch), "the loss function").to(DType::f64), terms));
-    sums[1].add_(terms);
-    int64_t slot = first_metric;
-    for (const auto& [name, metric] : task.metrics) {
-      sums[slot++].add_(as_scalar(metric(output, batch), "the metric " + name).to(DType::f64), batch.size());
-    }
-    result.samples += batch.size();
+    const Tensor means = stack(parallel.evaluate(batch, functions, pass));
+    const Tensor counts = full(means.shape(), batch.size(), wide);
+    if (task.loss_terms && batch.size() > 0) counts.narrow(0, 0, 1).copy_(task.loss_terms(batch).detach().flatten());
+    sums[0].add_(means * counts);
+    sums[1].add_(counts);
+    result.samples += batch.global_size;
   }
+  if (parallel.mesh().data().size() > 1) parallel.mesh().data().all_reduce(sums);
 
-  const std::vector<double> totals = sums.to_vector<double>();
-  result.loss = totals[0] / totals[1];
-  size_t slot = first_metric;
-  for (const auto& [name, metric] : task.metrics) {
-    result.metrics[name] = totals[slot++] / static_cast<double>(result.samples);
-  }
+  const std::vector<double> means = (sums[0] / sums[1]).to_vector<double>();
+  result.loss = means[0];
+  for (size_t i = 0; i < task.metrics.size(); ++i) result.metrics[task.metrics[i].first] = means[i + 1];
   return result;
 }
 

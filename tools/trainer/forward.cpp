@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "autograd/ops/elementwise.h"
 #include "core/fail.h"
 #include "nn/module.h"
 
@@ -40,23 +39,18 @@ Batch place_batch(const Batch& batch, Device device, Precision precision) {
   return placed;
 }
 
-std::function<Tensor(const Batch&)> forward_function(nn::ModuleBase& model, const train::Task& task) {
-  if (task.forward) return task.forward;
-  auto* module = dynamic_cast<nn::Module*>(&model);
-  if (module == nullptr) fail("Trainer: the model does not map one tensor to one tensor; set Task::forward to call it");
-  return [module](const Batch& batch) { return (*module)(batch[0]); };
-}
-
-Tensor as_scalar(const Tensor& value, std::string_view name) {
-  if (!value.defined()) fail("Trainer: {} returned an undefined tensor; it must return a scalar", name);
-  if (value.numel() != 1) {
-    fail("Trainer: {} returned shape {}; it must return one number for the batch", name, value.shape());
+dist::PassOptions pass_options(const nn::ModuleBase& model, const train::Task& task, Precision precision) {
+  if (!task.forward && dynamic_cast<const nn::Module*>(&model) == nullptr) {
+    fail("Trainer: the model does not map one tensor to one tensor; set Task::forward to call it");
   }
-  return value.dim() == 0 ? value : value.reshape({});
+  return {.autocast = dtype_of(precision), .loss_terms = task.loss_terms, .forward = task.forward};
 }
 
-Tensor loss_terms(const train::Task& task, const Batch& batch) {
-  return as_scalar(task.loss_terms(batch), "loss_terms").to(DType::f64);
+void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh) {
+  const data::Shard shard = loader.options().shard;
+  if (shard.rank == mesh.data().rank() && shard.world == mesh.data().size()) return;
+  fail("Trainer: the loader gives shard {} of {}, and this is data rank {} of {}; set its shard to those", shard.rank,
+       shard.world, mesh.data().rank(), mesh.data().size());
 }
 
 int64_t batches_to_score(const data::DataLoader& loader, std::optional<int64_t> limit) {
@@ -67,7 +61,5 @@ int64_t batches_to_score(const data::DataLoader& loader, std::optional<int64_t> 
   if (batches < 1) fail("evaluate: there are {} batches to score; there must be at least 1", batches);
   return batches;
 }
-
-Tensor weighted(const Tensor& mean, const Tensor& weight) { return where(weight > 0, mean * weight, 0); }
 
 }  // namespace tessera::detail

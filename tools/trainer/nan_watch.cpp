@@ -16,7 +16,7 @@ void NanWatch::observe(const train::StepReport& report) {
 }
 
 void NanWatch::check_ending() const {
-  if (streak_ > 1 || (streak_ == 1 && !first_.skipped)) fail_run();
+  if (has_diverged()) fail_run();
 }
 
 void NanWatch::fail_run() const {

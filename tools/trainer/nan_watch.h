@@ -14,6 +14,8 @@ class NanWatch {
   void observe(const train::StepReport& report);
   /// Throws if the run ends on such losses, unless that is one skipped step, which did no harm.
   void check_ending() const;
+  /// Whether such losses have reached the weights, which are then not worth a checkpoint.
+  bool has_diverged() const { return streak_ > 1 || (streak_ == 1 && !first_.skipped); }
 
  private:
   [[noreturn]] void fail_run() const;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
+#include <string>
 
 #include "../../optim/grad_scaler.h"
 #include "../../optim/schedule.h"
@@ -11,13 +13,23 @@ namespace tessera::train {
 /// fp64 and fp32 use that type throughout. bf16 and fp16 are autocast over f32 weights, and fp16 also scales the loss.
 enum class Precision : uint8_t { fp64, fp32, bf16, fp16 };
 
+struct CheckpointOptions {
+  std::filesystem::path folder{};  ///< Empty: no checkpoints.
+  /// Saves after every so many steps, as well as the last step and the best. With 0 only a signal saves.
+  std::optional<int64_t> every{};
+  int keep_last = 3;  ///< Beside the best. 0 keeps all.
+  /// The best evaluation has the highest value of this metric or, for "loss", the lowest.
+  std::string best_metric = "top1";
+  Metadata metadata{};
+};
+
 struct TrainerOptions {
   /// The length of the run. Set at most one; with neither it is one epoch.
   std::optional<int64_t> epochs{};
   std::optional<int64_t> steps{};
   optim::Schedule schedule{};  ///< Unset, the optimizer's rates are left alone.
 
-  /// Runs each batch in parts of at most this size, and adds up their gradients.
+  /// Runs this rank's share of each batch in parts of at most this size, and adds up their gradients.
   std::optional<int64_t> micro_batch_size{};
   std::optional<double> clip_norm{};
   bool clip_per_group = false;
@@ -41,6 +53,12 @@ struct TrainerOptions {
   std::optional<int64_t> report_every{};
   /// The run fails once this many losses in a row are not finite. 0 never stops it.
   int64_t nan_patience = 10;
+
+  /// Keeps a moving average of the weights. Evaluations score it too, as "average_loss" and "average_" + each metric.
+  std::optional<double> average_decay{};
+  CheckpointOptions checkpoints{};
+  /// During `fit`, SIGINT and SIGTERM end the run at the next report, with a checkpoint and without an evaluation.
+  bool stop_on_signal = false;
 };
 
 }  // namespace tessera::train

@@ -1,12 +1,9 @@
 #include "tools/trainer/step.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "autograd/modes.h"
-#include "autograd/ops/elementwise.h"
 #include "core/fail.h"
-#include "core/random.h"
 #include "nn/segmented.h"
 #include "tools/trainer/forward.h"
 
@@ -39,14 +36,21 @@ std::unique_ptr<optim::GradScaler> make_scaler(const nn::ModuleBase& model, cons
 
 }  // namespace
 
-TrainStep::TrainStep(nn::ModuleBase& model, optim::Optimizer& optimizer, train::Task task,
+TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, const train::Task& task,
                      const train::TrainerOptions& options)
-    : optimizer_(&optimizer), task_(std::move(task)), options_(options), device_(device_of(model)) {
-  if (!task_.loss) fail("Trainer: the task has no loss function; set Task::loss");
-  task_.forward = forward_function(model, task_);
+    : parallel_(&parallel),
+      optimizer_(&optimizer),
+      loss_(task.loss),
+      options_(options),
+      device_(device_of(parallel.model())),
+      pass_(pass_options(parallel.model(), task, options.precision)) {
+  if (!loss_) fail("Trainer: the task has no loss function; set Task::loss");
+  nn::ModuleBase& model = parallel.model();
   set_precision(model, options.precision, options.half_weights);
   if (options.recompute) recompute_layers(model);
   scaler_ = make_scaler(model, options);
+  pass_.micro_batch_size = options.micro_batch_size;
+  pass_.scaler = scaler_.get();
 }
 
 StepOutput TrainStep::operator()(const Batch& batch) {
@@ -67,38 +71,7 @@ StepOutput TrainStep::operator()(const Batch& batch) {
 Tensor TrainStep::forward_backward(const Batch& batch) {
   std::optional<DetectAnomalyGuard> anomalies;
   if (options_.detect_anomaly) anomalies.emplace();
-  const std::vector<Batch> parts = batch.split(options_.micro_batch_size.value_or(batch.global_size));
-  // A batch with no terms has the loss 0.
-  const Tensor all_terms =
-      task_.loss_terms ? maximum(loss_terms(task_, batch), std::numeric_limits<double>::min()) : Tensor();
-
-  Tensor total;
-  for (const Batch& part : parts) {
-    const SamplePositionGuard position(part.position());
-    Tensor loss = loss_of(part);
-    if (all_terms.defined()) {
-      loss = weighted(loss, (loss_terms(task_, part) / all_terms).to(loss.dtype()));
-    } else if (part.size() != batch.global_size) {
-      loss = loss * (static_cast<double>(part.size()) / static_cast<double>(batch.global_size));
-    }
-    backward(loss);
-    total = total.defined() ? total + loss.detach() : loss.detach();
-  }
-  return total;
-}
-
-Tensor TrainStep::loss_of(const Batch& batch) const {
-  const AutocastGuard autocast(dtype_of(options_.precision));
-  const Tensor loss = as_scalar(task_.loss(task_.forward(batch), batch), "the loss function");
-  return loss.to(compute_type(loss.dtype()));
-}
-
-void TrainStep::backward(const Tensor& loss) {
-  if (scaler_) {
-    scaler_->backward(loss);
-  } else {
-    loss.backward();
-  }
+  return parallel_->forward_backward(batch, loss_, pass_);
 }
 
 }  // namespace tessera::detail

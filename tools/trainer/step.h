@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "distributed/parallel.h"
 #include "tools/trainer/options.h"
 #include "tools/trainer/task.h"
 
@@ -15,11 +16,12 @@ struct StepOutput {
   Tensor loss_scale;  ///< The one that this step used.
 };
 
-/// One optimizer step on one global batch. Nothing here waits for the device.
+/// One optimizer step on this rank's share of one global batch. Nothing here waits for the device.
 class TrainStep {
  public:
   /// Gives the model the precision and the recomputation that the options ask for.
-  TrainStep(nn::ModuleBase& model, optim::Optimizer& optimizer, train::Task task, const train::TrainerOptions& options);
+  TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, const train::Task& task,
+            const train::TrainerOptions& options);
 
   StepOutput operator()(const data::Batch& batch);
 
@@ -28,16 +30,15 @@ class TrainStep {
   optim::GradScaler* scaler() const { return scaler_.get(); }
 
  private:
-  /// Leaves the gradient of the batch's mean loss in the parameters, and returns that loss.
   Tensor forward_backward(const data::Batch& batch);
-  Tensor loss_of(const data::Batch& batch) const;
-  void backward(const Tensor& loss);
 
+  dist::Parallel* parallel_;
   optim::Optimizer* optimizer_;
-  train::Task task_;
+  train::BatchFunction loss_;
   train::TrainerOptions options_;
   Device device_;
   std::unique_ptr<optim::GradScaler> scaler_;
+  dist::PassOptions pass_;
 };
 
 }  // namespace tessera::detail

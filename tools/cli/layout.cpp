@@ -1,0 +1,136 @@
+#include "tools/cli/layout.h"
+
+#include <cmath>
+
+#include "autograd/ops/creation.h"
+#include "core/fail.h"
+#include "distributed/comm/launcher.h"
+#include "distributed/group_access.h"
+#include "tools/cli/models.h"
+#include "tools/cli/setup.h"
+#include "tools/cli/weights.h"
+#include "tools/cli/words.h"
+
+namespace tessera::cli {
+namespace {
+
+using detail::fail;
+using detail::text;
+
+constexpr int64_t most_ranks = 1 << 20;
+
+std::optional<detail::Launcher> launcher() { return detail::detect_launcher(detail::current_environment); }
+
+int rank_count(const dist::MeshOptions& shape) { return shape.data * shape.tensor * shape.pipeline; }
+
+std::vector<int64_t> stage_layers(const std::vector<std::string>& words) {
+  std::vector<int64_t> counts;
+  for (const std::string& word : words) {
+    for (const std::string& part : split(word, ',')) {
+      if (canonical(part).empty()) continue;
+      const double count = parse_number(part).value_or(-1);
+      if (count < 0 || count > 1e6 || count != std::floor(count)) {
+        fail<InputError>("--pp-layers: '{}' is not a number of layers; list one for each stage, as in 1,1,2,2", part);
+      }
+      counts.push_back(static_cast<int64_t>(count));
+    }
+  }
+  return counts;
+}
+
+dist::PipelineOptions pipeline_options(const LayoutSettings& layout) {
+  dist::PipelineOptions options;
+  if (layout.pp == 1) return options;
+  options.layers = stage_layers(layout.pp_layers);
+  if (layout.pp_schedule == "gpipe") options.schedule = dist::PipelineSchedule::gpipe;
+  if (layout.pp_schedule == "interleaved") {
+    options.schedule = dist::PipelineSchedule::interleaved;
+    options.chunks = static_cast<int>(layout.pp_chunks);
+  }
+  return options;
+}
+
+dist::RunOptions run_options(const LayoutSettings& layout, Device device) {
+  dist::RunOptions options = layout.run;
+  options.device = device.type();
+  if (layout.backend == "threads") options.backend = dist::Backend::threads;
+  if (layout.backend == "mpi") options.backend = dist::Backend::mpi;
+  if (layout.backend == "nccl") options.backend = dist::Backend::nccl;
+  return options;
+}
+
+}  // namespace
+
+dist::MeshOptions mesh_shape(const Settings& settings) {
+  const LayoutSettings& layout = settings.layout;
+  const int64_t model_ranks = layout.tp * layout.pp;
+  int64_t ranks = layout.ranks.value_or(layout.dp.value_or(1) * model_ranks);
+  std::string source = text("--ranks {}", ranks);
+  if (const auto started = launcher()) {
+    source = text("the {} ranks that {} started", started->size, detail::name_of(started->kind));
+    if (layout.ranks.value_or(started->size) != started->size) {
+      fail<InputError>("--ranks: {} is not {}; leave it out, or make them agree", ranks, source);
+    }
+    ranks = started->size;
+  }
+  if (layout.dp && *layout.dp * model_ranks != ranks) {
+    fail<InputError>("--dp {} times --tp {} times --pp {} is {}, not {}; leave one out, or make them agree", *layout.dp,
+                     layout.tp, layout.pp, *layout.dp * model_ranks, source);
+  }
+  if (ranks % model_ranks != 0) {
+    fail<InputError>("--tp {} times --pp {} does not divide {}; use a multiple of {}", layout.tp, layout.pp, source,
+                     model_ranks);
+  }
+  if (ranks > most_ranks) fail<InputError>("the layout has {} ranks; the most is {}", ranks, most_ranks);
+  return {.data = static_cast<int>(ranks / model_ranks),
+          .tensor = static_cast<int>(layout.tp),
+          .pipeline = static_cast<int>(layout.pp)};
+}
+
+bool is_first_process() { return launcher().value_or(detail::Launcher{}).rank == 0; }
+
+dist::ParallelOptions parallel_options(const Settings& settings) {
+  const LayoutSettings& layout = settings.layout;
+  dist::ParallelOptions options = layout.parallel;
+  options.zero_stage = static_cast<int>(layout.zero);
+  options.zero_group = static_cast<int>(layout.zero_group);
+  options.sequence_parallel = options.sequence_parallel && layout.tp > 1;
+  options.pipeline = pipeline_options(layout);
+  return options;
+}
+
+void rehearse_layout(const Settings& settings, bool trains) {
+  const dist::MeshOptions shape = mesh_shape(settings);
+  const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
+  const dist::World world = detail::simulated_world(0, rank_count(shape));
+  dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(world, shape), parallel_options(settings));
+  if (!trains || shape.tensor * shape.pipeline == 1) return;
+
+  const train::TrainerOptions how = trainer_options(settings);
+  const int64_t side = model_spec(settings.model).image_size;
+  const Tensor images = empty({settings.batch_size / shape.data, 3, side, side}, model->parameters()[0].options());
+  parallel.forward_backward({.tensors = {images}, .global_size = settings.batch_size},
+                            [](const Tensor& output, const data::Batch&) { return output.mean(); },
+                            {.micro_batch_size = how.micro_batch_size});
+}
+
+void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work) {
+  const dist::MeshOptions shape = mesh_shape(settings);
+  if (rank_count(shape) == 1 && settings.layout.zero == 0 && !settings.layout.parallel.offload) {
+    start_rank(settings);
+    work({}, device);
+    return;
+  }
+  if (device.is_cuda() && device.index() != 0) {
+    fail<InputError>("--device: ranks take the GPUs in order, so {} cannot be named; set CUDA_VISIBLE_DEVICES", device);
+  }
+  dist::run(
+      rank_count(shape),
+      [&](dist::World& world) {
+        start_rank(settings);
+        work(dist::Mesh(world, shape), world.device());
+      },
+      run_options(settings.layout, device));
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+
+#include "distributed/parallel.h"
+#include "tools/cli/settings.h"
+
+// How a command's work is laid out over ranks.
+namespace tessera::cli {
+
+/// The ranks along each axis, from the flags and any launcher. Throws InputError if they do not multiply out.
+dist::MeshOptions mesh_shape(const Settings& settings);
+
+/// False where a launcher has started this process as a later rank.
+bool is_first_process();
+
+dist::ParallelOptions parallel_options(const Settings& settings);
+
+/// Spreads the model on the meta device, and with `trains` takes a pass, so that a layout that cannot work is refused
+/// before anything is downloaded, started or written.
+void rehearse_layout(const Settings& settings, bool trains);
+
+/// Runs `work` on each rank, with its seed and threads set. `device` is what `start_device` chose.
+void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work);
+
+}  // namespace tessera::cli

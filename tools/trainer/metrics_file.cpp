@@ -1,0 +1,65 @@
+#include "tools/trainer/metrics_file.h"
+
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <fstream>
+#include <system_error>
+
+#include "core/fail.h"
+
+namespace tessera::detail {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+std::optional<int64_t> step_of(std::string_view line) {
+  constexpr std::string_view start = "{\"step\":";
+  if (!line.starts_with(start)) return std::nullopt;
+  line.remove_prefix(std::min(line.size(), line.find_first_not_of(' ', start.size())));
+  int64_t step = 0;
+  if (std::from_chars(line.data(), line.data() + line.size(), step).ec != std::errc()) return std::nullopt;
+  return step;
+}
+
+}  // namespace
+
+MetricsFile::MetricsFile(std::filesystem::path path, std::optional<int64_t> last_step)
+    // Exclusive, so that of two runs started at once only one gets the folder.
+    : path_(std::move(path)), file_(std::fopen(path_.c_str(), last_step ? "ae" : "wxe")) {
+  if (!file_) fail<InputError>("train: cannot create {}: {}", path_, last_error());
+  // Some network file systems have no locks, which is no reason to refuse them.
+  if (flock(fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    fail<InputError>("train: another process is writing {}; stop it, or choose another folder", path_);
+  }
+  if (last_step) cut_after(*last_step);
+}
+
+void MetricsFile::cut_after(int64_t last_step) {
+  std::ifstream lines(path_, std::ios::binary);
+  if (!lines) fail<InputError>("train: cannot read {}: {}", path_, last_error());
+  off_t kept_bytes = 0;
+  // A line that reaches the end of the file has no newline, and so is torn.
+  for (std::string line; std::getline(lines, line) && !lines.eof();) {
+    const std::optional<int64_t> step = step_of(line);
+    if (step > last_step) break;
+    if (!step) continue;
+    kept_bytes = lines.tellg();
+    last_kept_line_ = line;
+  }
+  if (ftruncate(fileno(file_.get()), kept_bytes) != 0) fail_to_write();
+}
+
+void MetricsFile::append(const std::string& line) {
+  if (std::fputs(line.c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0) fail_to_write();
+}
+
+void MetricsFile::sync() {
+  if (fdatasync(fileno(file_.get())) != 0 && errno != EINVAL) fail_to_write();
+}
+
+void MetricsFile::fail_to_write() const { fail("train: cannot write to {}: {}", path_, last_error()); }
+
+}  // namespace tessera::detail
