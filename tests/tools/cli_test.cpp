@@ -1,111 +1,15 @@
 // Runs the real program.
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numbers>
 #include <sstream>
 
 #include "autograd/ops/elementwise.h"
-#include "autograd/serialize.h"
-#include "tests/support/tensors.h"
+#include "tests/tools/sandbox.h"
 
 using namespace tessera;
-using nlohmann::json;
+using namespace tessera::test;
 namespace fs = std::filesystem;
-
-namespace {
-
-bool contains(const std::string& text, const std::string& part) { return text.find(part) != std::string::npos; }
-
-std::vector<json> json_lines(const std::string& text) {
-  std::vector<json> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(json::parse(line));
-  return lines;
-}
-
-struct Result {
-  int status = 0;
-  std::string out;
-  std::string err;
-};
-
-/// A folder to run the program in.
-class Sandbox {
- public:
-  fs::path operator/(const std::string& name) const { return dir_.path() / name; }
-
-  /// `arguments` are split at spaces. No shell is involved.
-  Result run(const std::string& arguments) const {
-    std::vector<std::string> words = {(test::binary_dir() / "tessera").string()};
-    std::istringstream stream(arguments);
-    for (std::string word; stream >> word;) words.push_back(word);
-    std::vector<char*> argv;
-    argv.reserve(words.size() + 1);
-    for (std::string& word : words) argv.push_back(word.data());
-    argv.push_back(nullptr);
-
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_addchdir_np(&actions, dir_.path().c_str());
-    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "stdout", O_WRONLY | O_CREAT | O_TRUNC, 0600);
-    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "stderr", O_WRONLY | O_CREAT | O_TRUNC, 0600);
-    pid_t child = 0;
-    const int error = posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    REQUIRE(error == 0);
-    int status = 0;
-    REQUIRE(waitpid(child, &status, 0) == child);
-    REQUIRE(WIFEXITED(status));
-    return {WEXITSTATUS(status), read("stdout"), read("stderr")};
-  }
-
-  /// Requires success and a silent stderr, and returns stdout.
-  std::string ok(const std::string& arguments) const {
-    const Result result = run(arguments);
-    INFO(arguments);
-    REQUIRE(result.err == "");  // NOLINT(readability-container-size-empty): a failure then shows the message
-    REQUIRE(result.status == 0);
-    return result.out;
-  }
-
-  /// A short run on the device under test. Returns its metrics.
-  std::vector<json> train(const std::string& out, const std::string& flags) const {
-    ok("train --model convnet --data shapes --steps 3 --batch-size 8 --eval-batches 1 --eval-batch-size 16 "
-       "--deterministic --precision fp32 --out " +
-       out + on_device() + flags);
-    return json_lines(read(out + "/metrics.jsonl"));
-  }
-
-  std::string read(const std::string& name) const { return test::read_file(*this / name); }
-  StateDict weights(const std::string& out) const { return load_safetensors(*this / out / "model.safetensors"); }
-  static std::string on_device() { return " --device " + to_string(test::device()) + " "; }
-
- private:
-  test::TempDir dir_;
-};
-
-void require_lines(const std::string& text, const std::vector<std::string>& lines) {
-  for (const std::string& line : lines) {
-    INFO(line << " in\n" << text);
-    CHECK(contains(text, "\n" + line + "\n"));
-  }
-}
-
-std::vector<double> column(const std::vector<json>& lines, const std::string& key) {
-  std::vector<double> values;
-  for (const json& line : lines) {
-    if (line.contains(key)) values.push_back(line[key].get<double>());
-  }
-  return values;
-}
-
-}  // namespace
 
 TEST_CASE("train writes its four files, and config.toml repeats the run", "[device]") {
   const Sandbox box;
@@ -171,6 +75,42 @@ TEST_CASE("The plain recipe depends on nothing but the weights, however the batc
   const Tensor trained = box.weights("whole").at("conv1.weight");
   CHECK(test::relative_error(box.weights("parts").at("conv1.weight"), trained) < 1e-12);
   CHECK(test::relative_error(box.weights("start").at("conv1.weight"), trained) > 1e-6);
+}
+
+TEST_CASE("The deit recipe has its schedule, initial weights and decay groups", "[device]") {
+  const Sandbox box;
+  const std::string deit = "--recipe deit --model vit --width 16 --patch-size 16 --depth 1 ";
+  // W is exactly 2, though 120 times the nearest double to 5/300 need not be.
+  const std::vector<json> metrics = box.train("run", deit + "--steps 120 --batch-size 2");
+  const auto cosine = [](int t) { return 0.01 + 0.495 * (1 + std::cos(std::numbers::pi * t / 120)); };
+  for (int t = 0; t < 120; ++t) {
+    const double factor = t < 2 ? 0.001 + (cosine(2) - 0.001) * t / 2 : cosine(t);
+    CHECK(std::abs(metrics.at(t)["lr"].get<double>() - 1e-3 * factor) < 1e-17);
+  }
+  require_lines(box.read("run/config.toml"), {"gelu = \"erf\"", "norm-eps = 1e-05", "weight-decay = 0.05",
+                                              "mixup = 0.8", "cutmix = 1", "erase = 0.25", "rand-augment = 2",
+                                              "label-smoothing = 0.1", "eval-every = 1000", "checkpoint-every = 5000"});
+  const std::string eval = "eval --data shapes --eval-batches 1 --deterministic --json --weights run/model.safetensors";
+  CHECK(json::parse(box.ok(eval + Sandbox::on_device()))["loss"] == metrics.back()["test_loss"]);
+
+  // Beside this epsilon the gradients do nothing, which leaves the decay: a factor of 1 - 0.1 * 5.
+  box.train("start", deit + "--steps 1 --lr 0");
+  box.train("decayed", deit + "--steps 1 --warmup 0 --lr 0.1 --weight-decay 5 --adam-eps 1e30");
+  const StateDict start = box.weights("start");
+  for (const auto& [name, weights] : box.weights("decayed")) {
+    INFO(name);
+    const bool decays = name.ends_with(".weight") && !contains(name, "norm");
+    require_close(weights, start.at(name) * (decays ? 0.5 : 1));
+  }
+  CHECK(std::abs(start.at("blocks.0.mlp.fc1.weight").std().item<double>() - 0.02) < 0.002);
+  CHECK_FALSE(start.at("blocks.0.attn.qkv.bias").any().item<bool>());
+
+  // A run of 10000 / 9000 batches takes two steps.
+  box.ok(
+      "train --data shapes --epochs 1 --batch-size 9000 --no-resized-crop --rand-augment 0 --eval-batches 0 --out "
+      "long " +
+      deit);
+  CHECK(box.metrics("long").size() == 2);
 }
 
 TEST_CASE("The scaler's flags act, and skipped steps are reported", "[device]") {
@@ -301,6 +241,9 @@ TEST_CASE("A run that diverges gets status 1, the step, and valid metrics", "[de
   CHECK(metrics.back()["loss"].is_null());
   CHECK_FALSE(fs::exists(box / "run/model.safetensors"));
 
+  CHECK(box.run(train + Sandbox::on_device() + "--out saved --checkpoint-every 1").status == 1);
+  CHECK(contains(box.ok("export saved --out good.safetensors"), "step 1 "));
+
   const Result traced = box.run(train + Sandbox::on_device() + "--out traced --detect-anomaly");
   CHECK(traced.status == 1);
   CHECK(contains(traced.err, "conv2"));
@@ -331,7 +274,7 @@ TEST_CASE("info, --version and --help describe the program, and the manual has e
 
   const std::string overview = box.ok("--help");
   const std::string manual = test::read_file(test::source_dir() / "docs/cli.md");
-  for (const std::string command : {"train", "eval", "bench", "info"}) {
+  for (const std::string command : {"train", "eval", "export", "bench", "info"}) {
     CHECK(contains(overview, "\n  " + command));
     std::istringstream help(box.ok(command + " --help"));
     for (std::string line; std::getline(help, line);) {

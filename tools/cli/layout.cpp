@@ -101,6 +101,9 @@ dist::ParallelOptions parallel_options(const Settings& settings) {
 
 void rehearse_layout(const Settings& settings, bool trains) {
   const dist::MeshOptions shape = mesh_shape(settings);
+  const Device device(settings.device);
+  const int gpus = device.is_cuda() ? device_count(DeviceType::cuda) : 0;
+  detail::plan_job(rank_count(shape), run_options(settings.layout, device), launcher(), gpus);
   const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
   const dist::World world = detail::simulated_world(0, rank_count(shape));
   dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(world, shape), parallel_options(settings));
