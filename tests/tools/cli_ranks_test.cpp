@@ -151,7 +151,7 @@ TEST_CASE("No layout flag changes the run") {
 TEST_CASE("Synchronised BatchNorm matches one rank") {
   const Sandbox box;
   Reference(box,
-            "train --model resnet9 --data shapes --recipe plain --steps 1 --batch-size 2 --precision fp64 "
+            "train --model resnet9 --data shapes --recipe plain --steps 2 --batch-size 2 --precision fp64 "
             "--save-precision fp64 --eval-batches 1 --eval-batch-size 1" +
                 Sandbox::on_device())
       .require_match("--ranks 2 --sync-batch-norm", in_fp64);
@@ -233,7 +233,7 @@ TEST_CASE("An impossible layout is refused before the data is looked for") {
       {"--pp 7", "6 layers cannot fill 7 stages"},
       {"--pp 2 --pp-layers 3 4", "adds up to 7 layers"},
       {"--pp 2 --pp-layers 3,x", "'x' is not a number of layers"},
-      {"--pp 2 --pp-schedule interleaved --batch-size 6 --accumulation-steps 3", "3"},
+      {"--pp 4 --pp-schedule interleaved", "6 layers cannot fill 4 stages with 2 chunks"},
       {"--ranks 2 --zero 3 --zero-units nothing", "nothing"},
       {"--ranks 2 --backend mpi", "mpirun"},
       {"--ranks 2 --backend nccl", "NCCL needs GPUs"},

@@ -38,7 +38,7 @@ void run_eval(const Arguments& arguments) {
 
   const Device device = start_device(settings);
   const train::TrainerOptions how = trainer_options(settings);
-  rehearse_layout(settings, /*trains=*/false);
+  rehearse_layout(settings);
   const data::Splits images = load_data(settings, /*test_only=*/true);
 
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {

@@ -2,11 +2,9 @@
 
 #include <cmath>
 
-#include "autograd/ops/creation.h"
 #include "core/fail.h"
 #include "distributed/comm/launcher.h"
 #include "distributed/group_access.h"
-#include "tools/cli/models.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"
 #include "tools/cli/words.h"
@@ -99,22 +97,14 @@ dist::ParallelOptions parallel_options(const Settings& settings) {
   return options;
 }
 
-void rehearse_layout(const Settings& settings, bool trains) {
+void rehearse_layout(const Settings& settings) {
   const dist::MeshOptions shape = mesh_shape(settings);
   const Device device(settings.device);
   const int gpus = device.is_cuda() ? device_count(DeviceType::cuda) : 0;
   detail::plan_job(rank_count(shape), run_options(settings.layout, device), launcher(), gpus);
   const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
   const dist::World world = detail::simulated_world(0, rank_count(shape));
-  dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(world, shape), parallel_options(settings));
-  if (!trains || shape.tensor * shape.pipeline == 1) return;
-
-  const train::TrainerOptions how = trainer_options(settings);
-  const int64_t side = model_spec(settings.model).image_size;
-  const Tensor images = empty({settings.batch_size / shape.data, 3, side, side}, model->parameters()[0].options());
-  parallel.forward_backward({.tensors = {images}, .global_size = settings.batch_size},
-                            [](const Tensor& output, const data::Batch&) { return output.mean(); },
-                            {.micro_batch_size = how.micro_batch_size});
+  static_cast<void>(dist::parallelize(*model, dist::Mesh(world, shape), parallel_options(settings)));
 }
 
 void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work) {

@@ -16,9 +16,9 @@ bool is_first_process();
 
 dist::ParallelOptions parallel_options(const Settings& settings);
 
-/// Spreads the model on the meta device, and with `trains` takes a pass, so that a layout that cannot work is refused
-/// before anything is downloaded, started or written.
-void rehearse_layout(const Settings& settings, bool trains);
+/// Spreads the model on the meta device, so that a layout that cannot work is refused before anything is downloaded,
+/// started or written.
+void rehearse_layout(const Settings& settings);
 
 /// Runs `work` on each rank, with its seed and threads set. `device` is what `start_device` chose.
 void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work);

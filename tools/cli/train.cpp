@@ -58,7 +58,7 @@ void check_model(Job& job) {
   const std::unique_ptr<nn::Module> model = build_model(job.settings, Device::meta());
   check_layer_names(*model, trainer_options(job.settings).layer_scaler);
   for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
-  rehearse_layout(job.settings, /*trains=*/true);
+  rehearse_layout(job.settings);
 }
 
 train::TrainerOptions options_for(const Job& job) {
