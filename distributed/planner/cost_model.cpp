@@ -111,7 +111,7 @@ BatchDivision::BatchDivision(const dist::TrainingJob& job, const dist::Layout& l
     : share((job.batch_size + layout.mesh.data - 1) / layout.mesh.data),
       micro_batch_size(std::min(layout.micro_batch_size, share)),
       micro_batches((share + micro_batch_size - 1) / micro_batch_size),
-      played_micro_batches(static_cast<int>(std::min(micro_batches, int64_t{2} * layout.mesh.pipeline))) {}
+      played_micro_batches(static_cast<int>(std::min<int64_t>(micro_batches, std::max(2 * layout.mesh.pipeline, 3)))) {}
 
 double RoughCost::peak_bytes() const {
   double peak = 0;

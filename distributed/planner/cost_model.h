@@ -13,7 +13,7 @@ struct BatchDivision {
   int64_t share;
   int64_t micro_batch_size;
   int64_t micro_batches;
-  /// Enough for every stage to reach its steady state; the rest are extrapolated.
+  /// Enough for every stage, and for reductions that outlast their pass, to reach a steady state.
   int played_micro_batches;
 };
 

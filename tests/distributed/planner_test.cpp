@@ -1,5 +1,6 @@
 #include "distributed/planner.h"
 
+#include "core/launch.h"
 #include "core/memory.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/models/classifiers.h"
@@ -38,6 +39,17 @@ dist::TrainingJob small_job(int64_t depth, int64_t heads) {
   return job;
 }
 
+/// The most that is live between kernels, and so without their scratch memory.
+class TensorPeak final : public detail::LaunchObserver {
+ public:
+  void on_launch(const detail::Launch& work) override {
+    bytes = std::max(bytes, memory_stats(work.stream.device()).allocated_bytes);
+    proceed(work);
+  }
+
+  int64_t bytes = 0;
+};
+
 /// Trains for real, and compares the second step with the estimate.
 void check_estimate(dist::TrainingJob job, const dist::Layout& layout, int64_t micro_batches) {
   const dist::MeshOptions& axes = layout.mesh;
@@ -59,16 +71,19 @@ void check_estimate(dist::TrainingJob job, const dist::Layout& layout, int64_t m
     const Batch batch = images(share, job.sample[0].size(2), device);
 
     int64_t sent_before = 0;
+    int64_t peak = 0;
     for (int step = 0; step < 2; ++step) {
       sent_before = world.sent_bytes();
       reset_peak_memory_stats(device);
+      TensorPeak between_kernels;
       optimizer.zero_grad();
       parallel.forward_backward(batch, job.loss,
                                 {.micro_batch_size = layout.micro_batch_size, .autocast = job.pass.autocast});
       optimizer.step();
+      // The CPU widens 16-bit operands inside its kernels, which the planner does not claim to count.
+      peak = job.pass.autocast == DType::bf16 ? between_kernels.bytes : memory_stats(device).peak_allocated_bytes;
     }
-    const Tensor most =
-        tensor({memory_stats(device).peak_allocated_bytes - held_before, world.sent_bytes() - sent_before});
+    const Tensor most = tensor({peak - held_before, world.sent_bytes() - sent_before});
     world.all_reduce(most, dist::ReduceOp::max);
     test::expect_close(tensor({estimate.peak_bytes, estimate.sent_bytes}), most, {.rtol = 0.1},
                        "peak and sent bytes at " + test::describe(axes, layout.zero_stage, layout.schedule));
@@ -93,7 +108,7 @@ void check_schedule(dist::Layout layout, PipelineSchedule schedule) {
   layout.schedule = schedule;
   const int64_t chunks = layout.mesh.pipeline * (schedule == PipelineSchedule::interleaved ? 2 : 1);
   // More micro-batches than the planner traces.
-  check_estimate(small_job(chunks + 1, layout.mesh.tensor), layout, int64_t{3} * layout.mesh.pipeline);
+  check_estimate(small_job(chunks + 1, layout.mesh.tensor), layout, int64_t{3} * std::max(layout.mesh.pipeline, 2));
 }
 
 constexpr std::array schedules = {PipelineSchedule::one_f_one_b, PipelineSchedule::interleaved,
