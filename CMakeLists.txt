@@ -3,6 +3,7 @@ project(tessera VERSION 0.1.0 DESCRIPTION "A C++20 deep-learning framework" LANG
 
 option(TESSERA_CUDA "Build the CUDA backend where the toolkit and cuDNN are found" ON)
 option(TESSERA_REQUIRE_CUDA "Fail if the CUDA backend cannot be built" OFF)
+option(TESSERA_MPI "Build the MPI backend where MPI is found" ON)
 option(TESSERA_ONEDNN "Use oneDNN on the CPU where it is found" ON)
 option(TESSERA_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(TESSERA_EMULATED_GPU "Also run the device tests on the CUDA kernels, emulated on the CPU" OFF)
@@ -15,6 +16,7 @@ include(Compiler)
 include(Library)
 include(CpuBackend)
 include(CudaBackend)
+include(Communication)
 include(Program)
 
 if(TESSERA_REQUIRE_CUDA AND NOT TARGET tessera_cuda)

@@ -1,6 +1,7 @@
 # Each target installs what it lacks, then calls CMake. docs/testing.md has the details.
-#   PRESET       release (in build/), cpu-only or sanitizers (in build-PRESET/)
+#   PRESET       release (in build/), cpu-only, sanitizers or thread-sanitizer (in build-PRESET/)
 #   CMAKE_FLAGS  extra options for configuring, such as -DTESSERA_WERROR=ON
+#   RANKS        how many processes test-multi-gpu starts; cases that need more are skipped
 
 SHELL := bash
 PRESET ?= release
@@ -15,7 +16,7 @@ export TESSERA_DATA ?= $(abspath ../shared)
 endif
 
 .NOTPARALLEL:
-.PHONY: build demo test test-slow test-gpu lint format clean configure everything
+.PHONY: build demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
 
 build: configure
 	cmake --build --preset $(PRESET) --target tessera_cli
@@ -33,6 +34,9 @@ test-gpu: everything
 	ctest --preset $(PRESET) --label-regex gpu
 	@! grep -qr 'no usable GPU' $(BUILD)/tests/reports || { echo 'No usable GPU; see $(BUILD)/bin/tessera info'; exit 1; }
 
+test-multi-gpu: everything
+	TESSERA_TEST_RANKS=$(RANKS) ctest --preset $(PRESET) --build-config Nccl --label-regex nccl --timeout 14400
+
 lint: configure
 	@tools/dev/lint --build $(BUILD)
 
@@ -40,7 +44,7 @@ format:
 	@tools/dev/lint --format
 
 clean:
-	rm -rf build build-cpu-only build-sanitizers
+	rm -rf build build-cpu-only build-sanitizers build-thread-sanitizer
 
 configure:
 	@tools/dev/setup build $(if $(filter release,$(PRESET)),cuda)

@@ -20,3 +20,4 @@ dependencies:
   - libarchive
   - zlib
   - openssl
+  - openmpi

@@ -10,6 +10,8 @@ target_link_libraries(tessera_cli PRIVATE tessera tessera_internal CLI11::CLI11 
 # It only parses and prints, and compiles faster so.
 target_compile_options(tessera_cli PRIVATE -O1)
 
+add_dependencies(tessera_cli tessera_communication)
+
 set(cuda_build "not built (it needs the CUDA toolkit and cuDNN)")
 if(TARGET tessera_cuda)
   add_dependencies(tessera_cli tessera_cuda)

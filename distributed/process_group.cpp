@@ -43,7 +43,7 @@ int checked_peer(const ProcessGroup& group, const char* name, int rank) {
   return checked_member(group, name, "the peer", rank);
 }
 
-ReduceOp checked_reduction(const char* name, ReduceOp op, DType dtype) {
+ReduceOp checked_reduction(const std::string& name, ReduceOp op, DType dtype) {
   if (op == ReduceOp::avg && !is_floating_point(dtype)) {
     fail("{}: avg needs a floating tensor, not {}; use sum, or convert it", name, dtype);
   }

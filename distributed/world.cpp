@@ -1,11 +1,61 @@
 #include "distributed/world.h"
 
-#include "distributed/comm/communicator.h"
-#include "distributed/comm/launcher.h"
+#include <cstdlib>
+
+#include "core/fail.h"
+#include "distributed/comm/libraries.h"
+#include "distributed/comm/process_job.h"
+#include "distributed/comm/relaunch.h"
+#include "distributed/comm/socket_link.h"
 #include "distributed/comm/thread_job.h"
 #include "distributed/group_access.h"
 
 namespace tessera::dist {
+namespace {
+
+using detail::HostPlace;
+using detail::Launcher;
+using detail::Membership;
+using detail::Monitor;
+
+/// NCCL takes these settings from the environment only. The user's own are kept.
+void configure_nccl(const Membership& members, const HostPlace& place, int gpus) {
+  if (place.local_size == std::ssize(members.ranks)) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  if (place.gpu_users <= gpus) return;
+  // NCCL refuses two ranks on one GPU of one host, so each process poses as a host.
+  setenv("NCCL_HOSTID", detail::text("tessera-rank-{}", members.rank).c_str(), 0);
+  setenv("NCCL_IB_DISABLE", "1", 0);
+}
+
+void run_in_processes(const detail::JobPlan& plan, const std::optional<Launcher>& launcher, int gpus,
+                      const std::function<void(World&)>& function, const RunOptions& options) {
+  detail::ProcessJob job{.plan = plan, .gpus = gpus};
+  job.open_world = [&](Monitor& monitor, Membership members, const HostPlace& place) {
+    if (plan.backend == Backend::mpi) return detail::mpi_library().open_world(job.link, std::move(members));
+    configure_nccl(members, place, gpus);
+    return detail::nccl_library().open_world(monitor, std::move(members));
+  };
+  if (launcher) {
+    const bool has_address = launcher->kind != Launcher::Kind::mpirun && !launcher->address.empty();
+    job.link = plan.backend == Backend::nccl && has_address
+                   ? detail::link_by_rendezvous(*launcher, options.timeout_seconds)
+                   : detail::mpi_library().join(*launcher, options.timeout_seconds);
+    job.local_rank = launcher->local_rank;
+    job.run(function, options);
+    return;
+  }
+  // What is bound to fail does so before any process starts.
+  detail::device_for_rank(plan.device, 0, plan.size, gpus, options.share_gpus);
+  detail::nccl_library();
+  detail::run_in_copies(plan.size, [&](const auto& link, const Monitor::DescribeEnd& describe_end) {
+    detail::ProcessJob local = job;
+    local.link = link;
+    local.describe_end = describe_end;
+    local.run(function, options);
+  });
+}
+
+}  // namespace
 
 World::World(ProcessGroup group, Backend backend, int local_rank, int local_size)
     : ProcessGroup(std::move(group)), backend_(backend), local_rank_(local_rank), local_size_(local_size) {}
@@ -16,8 +66,14 @@ int64_t World::sent_bytes() const {
 }
 
 void run(int ranks, const std::function<void(World&)>& function, const RunOptions& options) {
+  const auto launcher =
+      options.backend == Backend::threads ? std::nullopt : detail::detect_launcher(detail::current_environment);
   const int gpus = options.device == DeviceType::cpu ? 0 : device_count(DeviceType::cuda);
-  const detail::JobPlan plan = detail::plan_job(ranks, options, std::nullopt, gpus);
+  const detail::JobPlan plan = detail::plan_job(ranks, options, launcher, gpus);
+  if (plan.size > 1 && plan.backend != Backend::threads) {
+    run_in_processes(plan, launcher, gpus, function, options);
+    return;
+  }
   std::vector<Device> devices(plan.size);
   for (int rank = 0; rank < plan.size; ++rank) {
     devices[rank] = detail::device_for_rank(plan.device, rank, plan.size, gpus, options.share_gpus);

@@ -41,7 +41,7 @@ endfunction()
 
 foreach(layer core autograd nn optim data distributed tools)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  list(FILTER sources EXCLUDE REGEX /tests/core/cudnn/)
+  list(FILTER sources EXCLUDE REGEX "/tests/(core/cudnn|distributed/job)/")
   if(NOT sources)
     continue()
   endif()
@@ -73,6 +73,8 @@ if(TARGET tessera_cuda AND CUDNN_FOUND)
   tessera_add_run(cudnn cpu TAGS "~[cuda]")
   tessera_add_run(cudnn cuda TAGS "[cuda]" FLAGS --device cuda LABELS gpu)
 endif()
+
+include(distributed/Ranks.cmake)
 
 if(TARGET test_data)
   target_link_libraries(test_data PRIVATE LibArchive::LibArchive)

@@ -14,7 +14,7 @@ enum class Operation : uint8_t { all_reduce, reduce, broadcast, all_gather, redu
 /// One rank's part in a collective or a message. Its arguments have been checked.
 struct Call {
   Operation operation = Operation::all_reduce;
-  const char* name = "";  ///< What the user called.
+  std::string name;  ///< What the user called.
   DType dtype = DType::u8;
   int64_t count = 0;  ///< Elements; of one rank's slice where the operation has slices.
   dist::ReduceOp reduction = dist::ReduceOp::sum;

@@ -20,6 +20,11 @@ std::shared_ptr<Communicator> Communicator::open_subgroup(Membership members) {
   return std::make_shared<Communicator>(std::move(members));
 }
 
+int Communicator::place_in_channel(const Call& call) const {
+  if (!call.is_message()) return rank();
+  return call.operation == Operation::send ? 0 : 1;
+}
+
 Ticket Communicator::next_ticket(const Call& call) const {
   if (!call.is_message()) return watch().next_ticket(members_.name, members_.ranks);
   const bool sends = call.operation == Operation::send;

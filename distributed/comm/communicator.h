@@ -53,7 +53,11 @@ class Communicator {
   virtual std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work);
   /// All of `members`, two or more, call this, and are known to have arrived.
   virtual std::shared_ptr<Communicator> open_subgroup(Membership members);
+  /// On the world, once the job has ended on all ranks.
+  virtual void close() {}
 
+  /// Where this rank stands among those of the call's channel.
+  int place_in_channel(const Call& call) const;
   Ticket next_ticket(const Call& call) const;
   /// For the subgroup of these members, which this rank is about to join.
   Membership next_subgroup(const std::vector<int>& ranks);

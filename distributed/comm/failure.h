@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "core/error.h"
+
 namespace tessera::detail {
 
 /// Why a job ended early, in a form that can pass between processes.
@@ -20,6 +22,12 @@ struct Failure {
   static Failure of_current_exception(int rank);
   /// Throws the exception of its kind.
   [[noreturn]] void raise() const;
+};
+
+/// An InputError that rank 0's process throws too, so a program can leave the report to that one.
+class EchoedInputError : public InputError {
+ public:
+  using InputError::InputError;
 };
 
 /// Holds the first failure that a process hears of. Thread-safe.

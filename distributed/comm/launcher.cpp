@@ -108,7 +108,9 @@ std::optional<Launcher> detect_launcher(const Environment& environment) {
     }
     // torchrun starts its ranks inside a task of another launcher, but a script may also just copy that task's numbers.
     const bool is_copy = found && found->rank == launcher.rank && found->size == launcher.size;
-    if (!found || (names.kind == Kind::torchrun && !is_copy)) found = launcher;
+    // srun sets PMI_RANK too.
+    const bool is_slurms = is_copy && names.kind == Kind::srun && !environment(launchers.front().rank);
+    if (!found || is_slurms || (names.kind == Kind::torchrun && !is_copy)) found = launcher;
   }
   if (found) read_address(environment, *found);
   return found;
@@ -131,14 +133,25 @@ JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional
   return plan;
 }
 
-Device device_for_rank(DeviceType type, int local_rank, int local_size, int gpus, bool share_gpus, bool gpu_per_rank) {
+HostPlace place_among(const std::vector<Seat>& seats, int rank) {
+  HostPlace place;
+  for (int other = 0; other < std::ssize(seats); ++other) {
+    if (seats[other].host != seats[rank].host) continue;
+    if (other < rank) ++place.local_rank;
+    if (seats[other].visible_gpus == seats[rank].visible_gpus) ++place.gpu_users;
+    ++place.local_size;
+  }
+  return place;
+}
+
+Device device_for_rank(DeviceType type, int local_rank, int gpu_users, int gpus, bool share_gpus) {
   if (type == DeviceType::cpu) return Device::cpu();
   if (gpus == 0) fail<InputError>("run: there is no usable GPU; `tessera info` says why");
-  if (local_size > gpus && !share_gpus && !gpu_per_rank) {
+  if (gpu_users > gpus && !share_gpus) {
     fail<InputError>(
         "run: {} ranks on this machine need as many GPUs, and it has {}; use fewer ranks, the CPU or, "
         "for testing, share_gpus",
-        local_size, gpus);
+        gpu_users, gpus);
   }
   return Device::cuda(local_rank % gpus);
 }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "distributed/world.h"
 
@@ -41,9 +42,21 @@ struct JobPlan {
 /// Fills in the defaults of `dist::run`. Throws InputError for a job that cannot run.
 JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional<Launcher>& launcher, int gpus);
 
-/// The device of a host's rank number `local_rank` of `local_size`. `gpu_per_rank` says that the launcher has shown
-/// each rank only its own GPU. Throws InputError if there are too few.
-Device device_for_rank(DeviceType type, int local_rank, int local_size, int gpus, bool share_gpus,
-                       bool gpu_per_rank = false);
+/// Where a rank's process runs.
+struct Seat {
+  std::string host;
+  std::string visible_gpus;
+};
+
+struct HostPlace {
+  int local_rank = 0;
+  int local_size = 0;
+  int gpu_users = 0;  ///< The ranks on this host that see the same GPUs.
+};
+
+HostPlace place_among(const std::vector<Seat>& seats, int rank);
+
+/// The device of a rank that sees `gpus` GPUs, as do `gpu_users` ranks in all. Throws InputError if they are too few.
+Device device_for_rank(DeviceType type, int local_rank, int gpu_users, int gpus, bool share_gpus);
 
 }  // namespace tessera::detail

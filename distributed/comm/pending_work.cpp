@@ -25,7 +25,7 @@ std::string description_at(const Array& texts, int64_t index) {
   return {start, strnlen(start, description_bytes)};
 }
 
-Call gather_call(const char* name, int64_t bytes) {
+Call gather_call(const std::string& name, int64_t bytes) {
   return {.operation = Operation::all_gather, .name = name, .count = bytes};
 }
 
@@ -33,7 +33,7 @@ void compare_across_ranks(const std::shared_ptr<Communicator>& group, const Call
   const Array texts = host_array({}, description_bytes * group->size());
   const Array own = host_array(describe(call), description_bytes);
   const std::string name = text("the check of {}, an all_gather", describe(call));
-  PendingWork(group, gather_call(name.c_str(), description_bytes), own, texts).wait();
+  PendingWork(group, gather_call(name, description_bytes), own, texts).wait();
   std::vector<std::string> calls(group->size());
   for (int member = 0; member < group->size(); ++member) calls[member] = description_at(texts, member);
   if (std::count(calls.begin(), calls.end(), calls.front()) == group->size()) return;

@@ -172,8 +172,7 @@ class ThreadCommunicator final : public Communicator {
   bool compares_calls() const override { return true; }
 
   std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work) override {
-    const int place = call.is_message() ? static_cast<int>(call.operation == Operation::recv) : rank();
-    return std::make_unique<ThreadRequest>(hub_, hub_->arrive(call, ticket, place), work);
+    return std::make_unique<ThreadRequest>(hub_, hub_->arrive(call, ticket, place_in_channel(call)), work);
   }
 
   std::shared_ptr<Communicator> open_subgroup(Membership members) override {

@@ -22,11 +22,6 @@ Ticket Watch::next_ticket(const std::string& channel, const std::vector<int>& ra
   return {&entry->second, entry->second.posted++};
 }
 
-void Watch::note_return() {
-  const std::lock_guard lock(mutex_);
-  has_returned_ = true;
-}
-
 RankStatus Watch::status() const {
   const std::lock_guard lock(mutex_);
   RankStatus status{.has_returned = has_returned_};

@@ -80,7 +80,8 @@ class Watch {
   Alarm& alarm() const { return *alarm_; }
   Ticket next_ticket(const std::string& channel, const std::vector<int>& ranks);
   /// Later calls are refused.
-  void note_return();
+  void note_return() { has_returned_ = true; }
+  bool has_returned() const { return has_returned_; }
   RankStatus status() const;
 
   std::atomic<int64_t> sent_bytes = 0;
@@ -93,7 +94,7 @@ class Watch {
   mutable std::mutex mutex_;
   std::map<std::string, Channel> channels_;
   std::list<OpenWait> waits_;
-  bool has_returned_ = false;
+  std::atomic<bool> has_returned_ = false;
 };
 
 }  // namespace tessera::detail

@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 #include "core/fail.h"
+#include "distributed/comm/libraries.h"
 #include "tools/cli/commands.h"
 #include "tools/trainer/json_object.h"
 
@@ -21,6 +22,7 @@ Facts gather_facts() {
   } else {
     facts.emplace_back("CUDA", std::string(TESSERA_CUDA_BUILD) + "; " + why_not + ", so everything runs on the CPU");
   }
+  for (auto& fact : detail::describe_communication()) facts.push_back(std::move(fact));
   facts.emplace_back("Default device", to_string(default_device()));
   return facts;
 }

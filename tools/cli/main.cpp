@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "core/fail.h"
+#include "distributed/comm/failure.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/words.h"
 
@@ -73,6 +74,8 @@ int main(int argc, char** argv) {
   try {
     tessera::cli::run({argv + 1, argv + argc});
     return 0;
+  } catch (const tessera::detail::EchoedInputError&) {
+    return 2;
   } catch (const tessera::InputError& error) {
     return tessera::cli::report(error, 2);
   } catch (const std::exception& error) {

@@ -1,0 +1,34 @@
+# The runs of test_distributed that take several processes.
+
+add_executable(test_job distributed/job/main.cpp)
+target_link_libraries(test_job PRIVATE tessera tessera_internal)
+target_compile_options(test_job PRIVATE -O0)
+add_dependencies(test_job tessera_communication)
+add_dependencies(test_distributed test_job)
+
+# Open MPI's options keep the runs on loopback, so another MPI's launcher will not do.
+if(TARGET tessera_mpi AND MPIEXEC_EXECUTABLE)
+  execute_process(COMMAND ${MPIEXEC_EXECUTABLE} --version OUTPUT_VARIABLE launcher_version ERROR_QUIET)
+endif()
+if(NOT launcher_version MATCHES "Open ?(MPI|RTE)")
+  message(STATUS "Tessera: the tests on MPI and NCCL processes are left out, because there is no Open MPI")
+  return()
+endif()
+set_property(TEST distributed.cpu APPEND PROPERTY ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})
+
+function(tessera_add_launch run)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "COMMAND;LABELS;CONFIGURATIONS")
+  add_test(NAME distributed.${run} CONFIGURATIONS ${arg_CONFIGURATIONS} COMMAND ${arg_COMMAND})
+  set_tests_properties(distributed.${run} PROPERTIES SKIP_RETURN_CODE 77 LABELS "${arg_LABELS}"
+                       ENVIRONMENT "TESSERA_OFFLINE=1;MPIEXEC=${MPIEXEC_EXECUTABLE}")
+endfunction()
+
+set(cases ${CMAKE_CURRENT_LIST_DIR}/cases_on_processes.sh $<TARGET_FILE:test_distributed>)
+tessera_add_launch(mpi COMMAND ${cases} ${reports}/distributed.mpi "[ranks]~[cuda]~[.]")
+tessera_add_launch(slow_mpi LABELS slow CONFIGURATIONS Slow
+                   COMMAND ${cases} ${reports}/distributed.slow_mpi "[ranks][slow]~[cuda]")
+tessera_add_launch(nccl LABELS nccl CONFIGURATIONS Nccl
+                   COMMAND ${cases} ${reports}/distributed.nccl "[ranks]~[.]" --device cuda)
+tessera_add_launch(two_hosts LABELS slow CONFIGURATIONS Slow
+                   COMMAND ${CMAKE_CURRENT_LIST_DIR}/two_hosts.sh $<TARGET_FILE:test_job>)
+set_property(TEST distributed.slow APPEND PROPERTY ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})

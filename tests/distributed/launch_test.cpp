@@ -1,0 +1,244 @@
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <cstdlib>
+#include <future>
+
+#include "autograd/ops.h"
+#include "core/fail.h"
+#include "core/memory.h"
+#include "core/settings.h"
+#include "distributed/comm/socket_link.h"
+#include "tests/distributed/ranks.h"
+
+using namespace tessera;
+using detail::Launcher;
+using detail::text;
+using dist::Backend;
+
+namespace {
+
+using Variables = std::map<std::string, std::string>;
+
+std::optional<Launcher> detect(const Variables& variables) {
+  return detail::detect_launcher(
+      [&](const char* name) { return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt; });
+}
+
+std::string summary(const Variables& variables) {
+  const auto found = detect(variables);
+  if (!found) return "none";
+  return text("{} {}/{} local {} at {}:{}", name_of(found->kind), found->rank, found->size,
+              found->local_rank.value_or(-1), found->address, found->port);
+}
+
+struct Outcome {
+  int status = 0;
+  std::string output;
+
+  int count(const std::string& part) const {
+    int found = 0;
+    for (size_t at = output.find(part); at != std::string::npos; at = output.find(part, at + 1)) ++found;
+    return found;
+  }
+
+  /// Whether the processes that the ranks named are gone, or go within a few seconds.
+  bool left_no_process() const {
+    const std::string mark = "in process ";
+    int attempts = 500;
+    for (size_t at = output.find(mark); at != std::string::npos; at = output.find(mark, at + 1)) {
+      const std::string program = text("/proc/{}/exe", std::stoi(output.substr(at + mark.size())));
+      while (std::filesystem::exists(program) && --attempts > 0) usleep(10'000);
+    }
+    return attempts > 0;
+  }
+};
+
+/// `prefix` sets variables or names a launcher.
+Outcome run_job(const std::string& prefix, const std::string& arguments) {
+  const test::TempDir scratch;
+  const auto log = scratch.path() / "log";
+  const std::string command = text("{} '{}' {} >'{}' 2>&1", prefix, test::binary_dir() / "test_job", arguments, log);
+  const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor): the test's own words.
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, test::read_file(log)};
+}
+
+void require_outcome(const Outcome& outcome, int status, const std::string& message, int times = 1) {
+  INFO(outcome.output);
+  CHECK(outcome.status == status);
+  CHECK(outcome.count(message) == times);
+  CHECK(outcome.left_no_process());
+}
+
+std::string mpirun(int ranks) {
+  if (std::getenv("MPIEXEC") == nullptr) SKIP("MPIEXEC does not name Open MPI's launcher; CTest sets it");
+  return text("'{}' -n {}", test::source_dir() / "tests/distributed/mpirun.sh", ranks);
+}
+
+/// A loopback port, held until `socket` is closed.
+struct Port {
+  Port() {
+    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof(address);
+    REQUIRE(bind(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), size) == 0);
+    REQUIRE(getsockname(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), &size) == 0);
+    number = ntohs(address.sin_port);
+  }
+
+  std::future<Outcome> start_rank(int rank, int size, const std::string& arguments) const {
+    return std::async(std::launch::async, run_job,
+                      text("RANK={} WORLD_SIZE={} MASTER_ADDR=127.0.0.1 MASTER_PORT={}", rank, size, number),
+                      "rendezvous 0 " + arguments);
+  }
+
+  detail::Socket socket{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+  int number = 0;
+};
+
+}  // namespace
+
+TEST_CASE("the innermost launcher is recognised from its variables") {
+  const Variables task = {{"SLURM_PROCID", "5"}, {"SLURM_STEP_NUM_TASKS", "8"}, {"SLURM_LOCALID", "1"}};
+  const auto in_task = [&](Variables more) {
+    more.insert(task.begin(), task.end());
+    return summary(more);
+  };
+  CHECK(summary({}) == "none");
+  CHECK(summary({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}) == "none");  // A batch script.
+  CHECK(summary({{"RANK", "captain"}}) == "none");
+  CHECK(summary({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}}) == "mpirun 1/2 local -1 at :0");
+  CHECK(in_task({{"MASTER_ADDR", "n1"}, {"MASTER_PORT", "29500"}}) == "srun 5/8 local 1 at n1:29500");
+  CHECK(in_task({{"PMI_RANK", "5"}, {"PMI_SIZE", "8"}}) == "srun 5/8 local 1 at :0");
+  CHECK(in_task({{"RANK", "5"}, {"WORLD_SIZE", "8"}}) == "srun 5/8 local 1 at :0");
+  CHECK(in_task({{"OMPI_COMM_WORLD_RANK", "2"}, {"OMPI_COMM_WORLD_SIZE", "4"}, {"OMPI_COMM_WORLD_LOCAL_RANK", "0"}}) ==
+        "mpirun 2/4 local 0 at :0");
+  CHECK(in_task({{"RANK", "11"},
+                 {"WORLD_SIZE", "16"},
+                 {"LOCAL_RANK", "3"},
+                 {"MASTER_ADDR", "n1"},
+                 {"MASTER_PORT", "29500"},
+                 {"TORCHELASTIC_USE_AGENT_STORE", "True"}}) == "torchrun 11/16 local 3 at n1:29501");
+
+  REQUIRE_INPUT_ERROR(detect({{"RANK", "1x"}, {"WORLD_SIZE", "2"}}), "RANK is '1x'");
+  REQUIRE_INPUT_ERROR(detect({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), "below the size");
+  REQUIRE_INPUT_ERROR(detect({{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "n"}, {"MASTER_PORT", "70000"}}),
+                      "MASTER_PORT is 70000");
+}
+
+TEST_CASE("a job's backend follows from its device and launcher") {
+  using detail::plan_job;
+  const Launcher mpirun{.kind = Launcher::Kind::mpirun, .size = 4};
+  const Launcher torchrun{.kind = Launcher::Kind::torchrun, .size = 4};
+  CHECK(plan_job(0, {}, {}, 0).size == 1);
+  CHECK(plan_job(0, {}, mpirun, 0).size == 4);
+  CHECK(plan_job(4, {}, {}, 0).backend == Backend::threads);
+  CHECK(plan_job(4, {}, {}, 4).backend == Backend::nccl);
+  CHECK(plan_job(4, {}, mpirun, 4).backend == Backend::nccl);
+  CHECK(plan_job(4, {.device = DeviceType::cpu}, mpirun, 4).backend == Backend::mpi);
+
+  REQUIRE_INPUT_ERROR(plan_job(-1, {}, {}, 0), "-1");
+  REQUIRE_INPUT_ERROR(plan_job(100'000, {}, {}, 0), "at most 1024");
+  REQUIRE_INPUT_ERROR(plan_job(2, {.timeout_seconds = 0}, {}, 0), "time-out");
+  REQUIRE_INPUT_ERROR(plan_job(2, {}, mpirun, 0), "2 ranks", "mpirun started 4");
+  REQUIRE_INPUT_ERROR(plan_job(2, {.backend = Backend::mpi}, {}, 0), "mpirun -n 2");
+  REQUIRE_INPUT_ERROR(plan_job(2, {.backend = Backend::nccl}, {}, 0), "NCCL needs GPUs");
+  REQUIRE_INPUT_ERROR(plan_job(0, {}, torchrun, 0), "not with RANK");
+  REQUIRE_INPUT_ERROR(plan_job(0, {}, torchrun, 4), "MASTER_ADDR");
+}
+
+TEST_CASE("each rank gets a GPU of its own host, and shares one only if asked") {
+  const auto devices = [](const std::vector<detail::Seat>& seats, int gpus, bool share = false) {
+    std::vector<int> indices;
+    for (int rank = 0; rank < std::ssize(seats); ++rank) {
+      const detail::HostPlace place = detail::place_among(seats, rank);
+      indices.push_back(
+          detail::device_for_rank(DeviceType::cuda, place.local_rank, place.gpu_users, gpus, share).index());
+    }
+    return indices;
+  };
+  CHECK(devices({{"a"}, {"b"}, {"a"}, {"b"}, {"a"}}, 4) == std::vector{0, 0, 1, 1, 2});
+  CHECK(devices({{"a", "0"}, {"a", "1"}}, 1) == std::vector{0, 0});
+  CHECK(devices({{"a"}, {"a"}, {"a"}}, 2, true) == std::vector{0, 1, 0});
+  REQUIRE_INPUT_ERROR(devices({{"a"}, {"a"}, {"a"}}, 2), "3 ranks", "it has 2", "share_gpus");
+  REQUIRE_INPUT_ERROR(devices({{"a"}}, 0, true), "no usable GPU");
+}
+
+TEST_CASE("ranks inherit the seed and settings, divide the threads and keep their own state") {
+  manual_seed(7);
+  set_deterministic(true);
+  set_num_threads(7);
+  const Tensor held = zeros({1000});
+  std::vector<Tensor> draws(3);
+  dist::ProcessGroup escaped;
+  const auto body = [&](dist::World& world) {
+    RANK_REQUIRE(is_deterministic() && get_num_threads() == 2 && default_device() == Device::cpu());
+    RANK_REQUIRE(world.local_rank() == world.rank() && world.local_size() == 3);
+    RANK_REQUIRE(memory_stats(Device::cpu()).allocated_bytes == 0);
+    draws[world.rank()] = randn({4});
+    set_deterministic(false);
+    if (world.rank() == 0) escaped = world;
+  };
+  dist::run(3, body, {.device = DeviceType::cpu});
+  const Tensor expected = randn({4});
+  for (const Tensor& draw : draws) test::require_close(draw, expected, {.rtol = 0});
+  REQUIRE(is_deterministic());
+  REQUIRE_ERROR(escaped.barrier(), "its job has ended");
+}
+
+TEST_CASE("copies of a program form one job after another, and leave no process behind") {
+  const Outcome twice = run_job("", "copies 3 twice 60");
+  require_outcome(twice, 0, "gathered 012\n");
+  require_outcome(twice, 0, "gathered 01\n");
+  require_outcome(twice, 0, "rank 2 is number 2 of 3");
+
+  require_outcome(run_job("", "copies 3 throw 60"), 1, "error: rank 1 failed: a bug");
+  require_outcome(run_job("", "copies 3 input 60"), 2, "a bad flag");
+  require_outcome(run_job("", "copies 3 kill 60"), 1, "error: rank 1 died: it was killed by signal 9");
+  require_outcome(run_job("", "copies 3 exit 60"), 1, "error: rank 1 died: it exited with status 3");
+  const Outcome orphans = run_job("", "copies 3 kill0 60");
+  REQUIRE(orphans.count("in process") == 3);
+  REQUIRE(orphans.left_no_process());
+}
+
+TEST_CASE("a rank that is frozen or never comes back still ends its job", "[.slow]") {
+  require_outcome(run_job("", "copies 2 freeze 2"), 1, "error: rank 1 has not answered");
+  require_outcome(run_job("", "copies 2 hang 2"), 1, "error: rank 1 stalled");
+  require_outcome(run_job("", "run 2 hang 2"), 1, "rank 1 stalled");
+  require_outcome(run_job(mpirun(2), "run 0 freeze 2"), 1, "error: rank 1 has not answered");
+}
+
+TEST_CASE("processes meet at MASTER_ADDR, also when the port is busy at first") {
+  Port port;
+  require_outcome(port.start_rank(0, 2, "gather 0.2").get(), 1, "choose another MASTER_PORT");
+  require_outcome(port.start_rank(1, 2, "gather 0.2").get(), 1, "rank 1 could not reach rank 0");
+
+  std::array ranks = {port.start_rank(0, 3, "twice 60"), port.start_rank(1, 3, "twice 60"),
+                      port.start_rank(2, 3, "twice 60")};
+  usleep(300'000);
+  port.socket = detail::Socket();
+  require_outcome(ranks[0].get(), 0, "gathered 012", 2);
+  require_outcome(ranks[2].get(), 0, "rank 2 is number 2 of 3", 2);
+
+  ranks = {port.start_rank(0, 3, "kill 60"), port.start_rank(1, 3, "kill 60"), port.start_rank(2, 3, "kill 60")};
+  for (const int survivor : {0, 2}) require_outcome(ranks.at(survivor).get(), 1, "error: rank 1 died");
+  require_outcome(port.start_rank(0, 3, "gather 0.2").get(), 1, "ranks 1 and 2 did not join");
+}
+
+TEST_CASE("under mpirun a job trains as on threads, and a killed rank or bad input ends it") {
+  const std::string launcher = mpirun(3);
+  const std::string on_threads = run_job("", "run 3 train 60").output;
+  require_outcome(run_job(launcher, "run 0 train 60"), 0, on_threads.substr(on_threads.find("loss ")));
+  require_outcome(run_job(launcher, "run 0 input 60"), 2, "a bad flag");
+
+  const Outcome killed = run_job(launcher, "run 0 kill 60");
+  INFO(killed.output);
+  REQUIRE(killed.status != 0);
+  REQUIRE(killed.count("rank 1 with PID") == 1);
+  REQUIRE(killed.left_no_process());
+}
+
+TEST_CASE("MPI passes more elements than its counts can hold", "[.slow]") {
+  const std::string launcher = mpirun(2);
+  require_outcome(run_job(launcher, "run 0 large 120"), 0, "from 7 to 9", 2);
+}
