@@ -1,7 +1,7 @@
 #include "optim/custom_optimizer.h"
 
 #include "autograd/modes.h"
-#include "autograd/tensor_impl.h"
+#include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "optim/optimizer_state.h"
 
@@ -30,16 +30,20 @@ void CustomOptimizer::update_group(const GroupUpdate& group) {
     }
 
     ParameterUpdate parameter;
-    parameter.weight = wrap(piece.weight);
-    const DType dtype = piece.grad.dtype();
+    const Shard* shard = shard_of(impl_of(piece.slot->parameter));
+    const Shape shape =
+        shard != nullptr && shard->placement.is_whole ? shard->placement.global_shape : piece.weight.shape();
+    const Array weight = reshape(piece.weight, shape);
+    const Array grad = reshape(piece.grad, shape);
+    parameter.weight = wrap(weight);
     parameter.grad =
-        wrap(piece.multiplier.defined() ? map(Fn::mul, {piece.grad, piece.multiplier}, dtype, dtype) : piece.grad);
+        wrap(piece.multiplier.defined() ? map(Fn::mul, {grad, piece.multiplier}, grad.dtype(), grad.dtype()) : grad);
     parameter.lr = wrap(group.lr);
     parameter.weight_decay = group.weight_decay;
     parameter.slot_ = piece.slot;
     update(parameter);
     if (const Array& result = array_of(parameter.weight, "update"); result.storage() != piece.weight.storage()) {
-      wrap(piece.weight).copy_(parameter.weight);
+      wrap(weight).copy_(parameter.weight);
     }
 
     if (may_skip) {

@@ -56,8 +56,8 @@ struct Bucket {
   Array values{};
   Array value_shard{};          ///< A part of `values`, unless the weights are sharded.
   Array master{};               ///< What optimizers update: `value_shard`, or a wider or offloaded copy.
-  uint64_t values_version = 0;  ///< When `master` last agreed with them.
-  dist::Work gathering{};
+  uint64_t values_version = 0;  ///< When the owned weights last agreed with them.
+  std::optional<dist::Work> gathering{};
 
   Array grads{};
   Array grad_shard{};  ///< A part of `grads`, unless the gradients are sharded.
@@ -76,10 +76,15 @@ struct Unit {
   std::vector<int> chunks;
   std::vector<Bucket*> buckets{};
   bool resident = false;
+  bool is_ahead = false;  ///< The running pass has yet to reach it.
   int open_calls = 0;
   /// Its weights are used outside its module's calls, where no hook says for how long. They stay until the next update.
   bool borrowed = false;
-  int first_use = -1;  ///< Its place in the first forward pass.
+  /// The first forward pass did not show when it runs.
+  bool is_unplaced = false;
+
+  /// Whether it is gathered first in each pass, and reduced last.
+  bool spans_pass() const { return module == nullptr || is_unplaced; }
 };
 
 }  // namespace tessera::detail

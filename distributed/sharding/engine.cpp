@@ -4,6 +4,7 @@
 
 #include "autograd/modes.h"
 #include "autograd/recompute.h"
+#include "core/fail.h"
 
 namespace tessera::detail {
 namespace {
@@ -26,6 +27,8 @@ std::shared_ptr<ShardEngine> ShardEngine::create(ParallelState& state, const Lay
   if (has_work) {
     flatten_model(engine->flat_, state, layouts, engine);
     place_buffers(state, layouts);
+  } else {
+    state.model->to(state.mesh.all().device());
   }
   engine->gatherer_.emplace(engine->flat_, options.overlap_param_gather);
   engine->reducer_.emplace(engine->flat_, options.overlap_grad_reduce);
@@ -47,7 +50,8 @@ ShardEngine::~ShardEngine() {
   while (reducer_ && !quietly([this] { reducer_->drain(); })) {
   }
   for (Bucket& bucket : flat_.buckets) {
-    if (quietly([&] { bucket.gathering.wait(); }) && bucket.kind.unit == nullptr) bucket.set_awaited(false);
+    const bool arrived = !bucket.gathering || quietly([&] { bucket.gathering->wait(); });
+    if (arrived && bucket.kind.unit == nullptr) bucket.set_awaited(false);
   }
 }
 
@@ -74,15 +78,10 @@ void ShardEngine::install_hooks(std::vector<HookHandle>& hooks) {
 }
 
 void ShardEngine::hook_unit(Unit& unit, std::vector<HookHandle>& hooks) {
-  // In backward, a rank first sends what the others may be waiting for, and only then waits for weights itself.
-  const auto before_backward_gather = [this] {
-    join_backward();
-    reducer_->advance();
-  };
   nn::ModuleBase& module = *unit.module;
-  hooks.push_back(module.register_forward_pre_hook([=, this, &unit](nn::ModuleBase&, std::vector<Tensor>&) {
+  hooks.push_back(module.register_forward_pre_hook([this, &unit](nn::ModuleBase&, std::vector<Tensor>&) {
     if (is_recomputing()) {
-      before_backward_gather();
+      join_backward();
       gatherer_->acquire(unit);
     } else {
       gatherer_->enter(unit);
@@ -94,14 +93,14 @@ void ShardEngine::hook_unit(Unit& unit, std::vector<HookHandle>& hooks) {
         note_returned_weights(unit, outputs);
         gatherer_->leave(unit);
       }));
-  hooks.push_back(module.register_backward_pre_hook([=, this, &unit](nn::ModuleBase&) {
-    before_backward_gather();
+  hooks.push_back(module.register_backward_pre_hook([this, &unit](nn::ModuleBase&) {
+    join_backward();
     gatherer_->enter(unit);
   }));
   hooks.push_back(module.register_backward_hook([this, &unit](nn::ModuleBase&) { gatherer_->leave(unit); }));
 }
 
-void ShardEngine::begin_forward(int chunk) { gatherer_->begin_pass(chunk, Gatherer::Direction::forward); }
+void ShardEngine::begin_forward(int chunk) { gatherer_->begin_forward(chunk); }
 void ShardEngine::end_forward() { gatherer_->end_pass(); }
 
 void ShardEngine::prepare_backward(int chunk, bool is_last) {
@@ -110,20 +109,24 @@ void ShardEngine::prepare_backward(int chunk, bool is_last) {
 }
 
 void ShardEngine::join_backward() {
-  if (!joined_pass_.expired()) return;
+  if (const auto joined = joined_pass_.lock()) {
+    if (*joined == context().backward_pass) return;
+    fail("backward: it was called inside another backward pass through this parallel model; use recompute instead");
+  }
   // A pass that the executor has prepared is also finished by it.
   const bool finishes = !prepared_ && !state_.defers_sync;
   const PreparedPass pass = std::exchange(prepared_, std::nullopt).value_or(PreparedPass{0, true});
-  const auto lifetime = std::make_shared<char>();
+  const auto lifetime = std::make_shared<const BackwardPass*>(context().backward_pass);
   joined_pass_ = lifetime;
   queue_backward_callback([this, lifetime, finishes] {
-    reducer_->end_pass();
+    joined_pass_.reset();
     gatherer_->end_pass();
+    reducer_->end_pass();
     if (finishes) finish_gradients();
   });
   if (!flat_.units.empty()) reducer_->follow(gatherer_->order());
   reducer_->begin_pass(pass.chunk, pass.is_last && !state_.defers_sync);
-  gatherer_->begin_pass(pass.chunk, Gatherer::Direction::backward);
+  gatherer_->begin_backward(pass.chunk, [this] { reducer_->advance(); });
 }
 
 void ShardEngine::provide_value(size_t index) { gatherer_->provide_value(flat_.members[index]); }
@@ -137,6 +140,9 @@ void ShardEngine::provide_gradient_buffer(size_t index) { reducer_->provide_buff
 void ShardEngine::gradient_complete(size_t index) { reducer_->complete(flat_.members[index]); }
 
 void ShardEngine::finish_gradients() {
+  if (!joined_pass_.expired()) {
+    fail("parallelize: gradients are reduced only when backward ends; step, clip and call full_grad after it");
+  }
   prepared_.reset();
   reducer_->finish();
 }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/context.h"
 #include "distributed/sharding/gatherer.h"
 #include "distributed/sharding/reducer.h"
 
@@ -50,7 +51,7 @@ class ShardEngine final : public ShardOwner {
   std::optional<Reducer> reducer_;
   std::optional<PreparedPass> prepared_;
   /// Alive while the joined pass is, whether it finishes or throws.
-  std::weak_ptr<void> joined_pass_;
+  std::weak_ptr<const BackwardPass*> joined_pass_;
 };
 
 }  // namespace tessera::detail

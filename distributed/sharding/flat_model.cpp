@@ -191,7 +191,7 @@ void flatten_model(FlatModel& flat, const ParallelState& state, const LayoutMap&
   for (size_t index = 0; index < flat.members.size(); ++index) {
     const Member& member = flat.members[index];
     Shard shard{.placement = placement_of(member.parameter, member.layout, mesh, flat.shard_count, group),
-                .gradient_is_local = flat.shard_count == 1 && !flat.shards_gradients,
+                .gradient_is_local = flat.shard_count == 1 && !flat.shards_gradients && !host,
                 .owner = owner,
                 .index = index};
     describe_owned(member, shard, host.value_or(device));

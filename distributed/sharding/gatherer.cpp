@@ -1,11 +1,10 @@
 #include "distributed/sharding/gatherer.h"
 
 #include <algorithm>
-#include <climits>
+#include <sstream>
 #include <utility>
 
 #include "autograd/leaf.h"
-#include "autograd/ops/creation.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "core/storage.h"
@@ -13,9 +12,54 @@
 namespace tessera::detail {
 namespace {
 
+// A gather puts back values that saved tensors already stand for, so it keeps the version. A backend that stages its
+// buffers writes them only when it is waited for.
+
+void start_gather(Bucket& bucket, const dist::ProcessGroup& group) {
+  Storage& storage = *bucket.values.storage();
+  bucket.values_version = storage.version();
+  storage.acquire();
+  bucket.gathering = group.all_gather(wrap(bucket.values), wrap(bucket.value_shard));
+  storage.restore_version(bucket.values_version);
+  bucket.set_awaited(true);
+}
+
+void finish_gather(Bucket& bucket) {
+  if (!bucket.gathering) return;
+  std::exchange(bucket.gathering, std::nullopt)->wait();
+  bucket.values.storage()->restore_version(bucket.values_version);
+}
+
 void await(Bucket& bucket) {
-  bucket.gathering.wait();
+  finish_gather(bucket);
   bucket.set_awaited(false);
+}
+
+void keep_edits(Bucket& bucket) {
+  finish_gather(bucket);
+  const Storage& storage = *bucket.values.storage();
+  if (!storage.is_resident() || std::exchange(bucket.values_version, storage.version()) == storage.version()) return;
+  if (bucket.kind.unit != nullptr) {
+    copy_into(bucket.value_shard, bucket.values.narrow(0, bucket.shard_begin, bucket.shard_size));
+  }
+  if (bucket.has_separate_master()) absorb_edits(bucket.master, bucket.value_shard);
+}
+
+void release(Unit& unit) {
+  if (!std::exchange(unit.resident, false)) return;
+  for (Bucket* bucket : unit.buckets) {
+    keep_edits(*bucket);
+    bucket->values.storage()->release();
+    bucket->set_awaited(true);
+  }
+}
+
+bool holds(const std::vector<Unit*>& units, const Unit& unit) {
+  return std::find(units.begin(), units.end(), &unit) != units.end();
+}
+
+void release_unless_borrowed(Unit& unit) {
+  if (!unit.borrowed) release(unit);
 }
 
 }  // namespace
@@ -28,28 +72,15 @@ void Gatherer::publish(bool rounds) {
       copy_into(bucket.value_shard, bucket.master);
     // Graphs made before now have saved other weights.
     bucket.values.storage()->bump_version();
-    if (bucket.kind.unit != nullptr) continue;
-    bucket.gathering = flat_.groups.gather.all_gather(wrap(bucket.values), wrap(bucket.value_shard));
-    bucket.set_awaited(true);
-    bucket.values_version = bucket.values.storage()->version();
+    if (bucket.kind.unit == nullptr) start_gather(bucket, flat_.groups.gather);
   }
-  if (!overlaps_ || rounds) drain();
-}
-
-void Gatherer::drain() {
+  if (overlaps_ && !rounds) return;
   for (Bucket& bucket : flat_.buckets) {
     if (bucket.kind.unit == nullptr) await(bucket);
   }
 }
 
-void Gatherer::absorb_edits() {
-  drain();
-  for (Bucket& bucket : flat_.buckets) {
-    const uint64_t version = bucket.values.storage()->version();
-    if (bucket.kind.unit != nullptr || std::exchange(bucket.values_version, version) == version) continue;
-    if (bucket.has_separate_master()) detail::absorb_edits(bucket.master, bucket.value_shard);
-  }
-}
+void Gatherer::absorb_edits() { std::for_each(flat_.buckets.begin(), flat_.buckets.end(), keep_edits); }
 
 void Gatherer::provide_value(const Member& member) {
   const auto name = [&] { return path_of(member.leaf().scope.get()); };
@@ -64,43 +95,54 @@ void Gatherer::provide_value(const Member& member) {
     await(*member.bucket);
     return;
   }
-  if (!in_pass_) {
-    fail("parallelize: '{}' is sharded, and whole only while the model runs; read it with Parallel::full_parameter",
-         name());
+  if (!pass_.is_running) {
+    fail(
+        "parallelize: '{}' is sharded, and whole only while the model runs; call model(...) rather than its forward, "
+        "read it with Parallel::full_parameter, and set it with load_state_dict",
+        name());
   }
   unit->borrowed = true;
   acquire(*unit);
 }
 
-void Gatherer::begin_pass(int chunk, Direction direction) {
-  sequence_.clear();
+void Gatherer::begin_forward(int chunk) {
+  begin_pass(chunk, {.learnt_chunk = learnt_chunks_.contains(chunk) ? std::nullopt : std::optional(chunk),
+                     .sequence = order_});
+}
+
+void Gatherer::begin_backward(int chunk, std::function<void()> between_units) {
+  begin_pass(chunk, {.between_units = std::move(between_units), .sequence = {order_.rbegin(), order_.rend()}});
+}
+
+void Gatherer::begin_pass(int chunk, Pass pass) {
+  pass_ = std::move(pass);
+  pass_.is_running = true;
   for (Unit* unit : order_) {
+    release_unless_borrowed(*unit);  // In case the last pass threw.
     unit->open_calls = 0;
-    if (unit->buckets[0]->serves(chunk)) sequence_.push_back(unit);
+    unit->is_ahead = unit->buckets[0]->serves(chunk);
   }
-  if (direction == Direction::backward) std::reverse(sequence_.begin(), sequence_.end());
-  const auto outside_units = std::stable_partition(sequence_.begin(), sequence_.end(),
-                                                   [](const Unit* unit) { return unit->module == nullptr; });
-  in_pass_ = true;
-  learning_ = direction == Direction::forward && sequence_.size() > 1 && !learnt_chunks_.contains(chunk);
-  if (learning_) learnt_chunks_.insert(chunk);
-  started_ = 0;
-  std::for_each(sequence_.begin(), outside_units, [this](Unit* unit) { enter(*unit); });
+  std::vector<Unit*>& sequence = pass_.sequence;
+  std::erase_if(sequence, [](const Unit* unit) { return !unit->is_ahead; });
+  if (sequence.size() < 2) pass_.learnt_chunk.reset();
+  std::stable_partition(sequence.begin(), sequence.end(), [](const Unit* unit) { return unit->spans_pass(); });
+  const auto outside_units =
+      std::stable_partition(sequence.begin(), sequence.end(), [](const Unit* unit) { return unit->module == nullptr; });
+  std::for_each(sequence.begin(), outside_units, [this](Unit* unit) { enter(*unit); });
 }
 
 void Gatherer::end_pass() {
-  const auto let_go = [](Unit* unit) {
-    if (!unit->borrowed) release(*unit);
-  };
-  std::for_each(order_.begin(), order_.end(), let_go);
-  for (; started_ < sequence_.size(); ++started_) {
-    start(*sequence_[started_]);
-    let_go(sequence_[started_]);
+  for (Unit* unit : order_) {
+    if (!unit->is_ahead) release_unless_borrowed(*unit);
   }
-  if (std::exchange(learning_, false)) learn_order();
-  sequence_.clear();
-  started_ = 0;
-  in_pass_ = false;
+  while (pass_.reached < pass_.sequence.size()) {
+    reach_next();
+    release_unless_borrowed(*pass_.sequence[pass_.reached - 1]);
+  }
+  if (const Pass ended = std::exchange(pass_, {}); ended.learnt_chunk) {
+    learnt_chunks_.insert(*ended.learnt_chunk);
+    learn_order(ended);
+  }
 }
 
 void Gatherer::enter(Unit& unit) {
@@ -109,59 +151,66 @@ void Gatherer::enter(Unit& unit) {
 }
 
 void Gatherer::leave(Unit& unit) {
-  if (--unit.open_calls <= 0 && !unit.borrowed) release(unit);
+  if (--unit.open_calls > 0 || unit.borrowed) return;
+  release_idle();
+  pass_.idle = &unit;
+  for (const Bucket* bucket : unit.buckets) bucket->set_awaited(true);
+  if (!pass_.is_running) release_idle();
+}
+
+void Gatherer::release_idle() {
+  if (Unit* idle = std::exchange(pass_.idle, nullptr)) release(*idle);
 }
 
 void Gatherer::acquire(Unit& unit) {
-  if (learning_ && unit.first_use < 0) unit.first_use = uses_++;
-  const auto place = static_cast<size_t>(std::find(sequence_.begin(), sequence_.end(), &unit) - sequence_.begin());
-  if (place < sequence_.size()) {
-    // Units that are passed over stay whole, in case they come later.
-    for (; started_ <= place; ++started_) start(*sequence_[started_]);
-  }
+  if (pass_.learnt_chunk && holds(pass_.sequence, unit) && !holds(pass_.first_uses, unit))
+    pass_.first_uses.push_back(&unit);
+  if (pass_.idle == &unit) pass_.idle = nullptr;
+  release_idle();
+  // Units that are passed over stay whole, in case they come later.
+  while (unit.is_ahead) reach_next();
   if (!unit.resident) start(unit);
-  if (overlaps_ && started_ == place + 1 && started_ < sequence_.size()) start(*sequence_[started_++]);
   for (Bucket* bucket : unit.buckets) await(*bucket);
 }
 
-void Gatherer::start(Unit& unit) {
+void Gatherer::reach_next() {
+  if (pass_.between_units) pass_.between_units();
+  pass_.sequence[pass_.reached++]->is_ahead = false;
+  const size_t needed = std::min(pass_.reached + (overlaps_ ? 1 : 0), pass_.sequence.size());
+  for (; pass_.started < needed; ++pass_.started) start(*pass_.sequence[pass_.started]);
+}
+
+void Gatherer::start(Unit& unit) const {
+  const dist::ProcessGroup& group = flat_.groups.gather;
   for (Bucket* bucket : unit.buckets) {
-    const dist::ProcessGroup& group = flat_.groups.gather;
     if (unit.resident) {
       // The other ranks may not have it.
       group.all_gather(wrap(Array::empty_like(bucket->values)), wrap(bucket->value_shard));
-      continue;
+    } else {
+      start_gather(*bucket, group);
     }
-    Storage& storage = *bucket->values.storage();
-    const uint64_t version = storage.version();
-    storage.acquire();
-    bucket->gathering = group.all_gather(wrap(bucket->values), wrap(bucket->value_shard));
-    storage.restore_version(version);
   }
   unit.resident = true;
 }
 
-void Gatherer::release(Unit& unit) {
-  if (!std::exchange(unit.resident, false)) return;
-  for (Bucket* bucket : unit.buckets) {
-    bucket->gathering.wait();
-    bucket->values.storage()->release();
-    bucket->set_awaited(true);
+/// Follows the rank that ran the most units. Orders from several ranks need not combine into one that the model has.
+void Gatherer::learn_order(const Pass& pass) {
+  std::string mine;
+  for (const Unit* unit : pass.first_uses) {
+    mine += text("{} ", std::find(pass.sequence.begin(), pass.sequence.end(), unit) - pass.sequence.begin());
   }
-}
+  const std::vector<std::string> all = flat_.groups.data.all_gather_bytes(mine);
+  const auto length = [](const std::string& places) { return std::count(places.begin(), places.end(), ' '); };
+  std::istringstream longest(*std::max_element(
+      all.begin(), all.end(), [&](const std::string& a, const std::string& b) { return length(a) < length(b); }));
 
-void Gatherer::learn_order() {
-  if (!flat_.groups.data.device().is_meta()) {
-    std::vector<int32_t> places;
-    for (const Unit* unit : order_) places.push_back(unit->first_use);
-    const Tensor latest = from_vector(places);
-    flat_.groups.data.all_reduce(latest, dist::ReduceOp::max);
-    places = latest.to_vector<int32_t>();
-    for (size_t index = 0; index < order_.size(); ++index) order_[index]->first_use = places[index];
+  for (Unit* unit : pass.sequence) unit->is_unplaced = true;
+  for (size_t place = 0; longest >> place;) {
+    Unit* unit = pass.sequence[place];
+    unit->is_unplaced = false;
+    std::erase(order_, unit);
+    order_.push_back(unit);
   }
-  const auto place_of = [](const Unit* unit) { return unit->first_use < 0 ? INT_MAX : unit->first_use; };
-  std::stable_sort(order_.begin(), order_.end(),
-                   [&](const Unit* a, const Unit* b) { return place_of(a) < place_of(b); });
 }
 
 }  // namespace tessera::detail

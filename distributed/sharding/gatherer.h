@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 #include <vector>
 
@@ -19,13 +20,14 @@ class Gatherer {
 
   /// `rounds` also copies masters that an update has already rounded into the values, and covers frozen weights.
   void publish(bool rounds);
+  /// Also waits for every gather, as they read the owned weights.
   void absorb_edits();
   void provide_value(const Member& member);
-  /// Waits for every gather of whole weights.
-  void drain();
 
-  enum class Direction : uint8_t { forward, backward };
-  void begin_pass(int chunk, Direction direction);
+  void begin_forward(int chunk);
+  /// `between_units` runs before each unit is reached, used or not, so that the collectives which it starts fall at the
+  /// same places among the gathers on every rank.
+  void begin_backward(int chunk, std::function<void()> between_units);
   void end_pass();
 
   void enter(Unit& unit);
@@ -37,20 +39,29 @@ class Gatherer {
   const std::vector<Unit*>& order() const { return order_; }
 
  private:
-  void start(Unit& unit);
-  static void release(Unit& unit);
-  void learn_order();
+  struct Pass {
+    bool is_running = false;
+    std::optional<int> learnt_chunk{};  ///< Set if this pass is the one that records its chunk's order.
+    std::vector<Unit*> first_uses{};
+    std::function<void()> between_units{};
+    std::vector<Unit*> sequence{};
+    size_t started = 0;
+    size_t reached = 0;
+    /// The unit that was left last. It stays whole until another is needed, so calling it again costs nothing.
+    Unit* idle = nullptr;
+  };
+
+  void begin_pass(int chunk, Pass pass);
+  void reach_next();
+  void start(Unit& unit) const;
+  void release_idle();
+  void learn_order(const Pass& pass);
 
   FlatModel& flat_;
   bool overlaps_;
   std::vector<Unit*> order_;
   std::set<int> learnt_chunks_;
-
-  bool in_pass_ = false;
-  bool learning_ = false;
-  std::vector<Unit*> sequence_;
-  size_t started_ = 0;
-  int uses_ = 0;
+  Pass pass_;
 };
 
 }  // namespace tessera::detail

@@ -15,7 +15,9 @@ std::string outline(const nn::ModuleBase& model) {
   std::string lines;
   for (const nn::NamedTensors& tensors : {model.named_parameters(), model.named_buffers()}) {
     for (const auto& [name, tensor] : tensors) {
-      lines += text("{} {} {}{}\n", name, tensor.shape(), tensor.dtype(), tensor.requires_grad() ? " trained" : "");
+      const auto& leaf = impl_of(tensor).leaf;
+      lines += text("{} {} {}{}{}\n", name, tensor.shape(), tensor.dtype(), tensor.requires_grad() ? " trained" : "",
+                    leaf != nullptr && leaf->master.defined() ? " with a master" : "");
     }
   }
   return lines;

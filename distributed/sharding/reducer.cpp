@@ -21,10 +21,8 @@ void multiply(const Array& values, double factor) {
   if (factor != 1) map_into(values, Fn::mul, {values, factor});
 }
 
-void acquire_zeros(const Array& grads) {
-  if (grads.storage()->is_resident()) return;
-  grads.storage()->acquire();
-  fill(grads, 0);
+bool has_reached_every_unit(const FlatModel& flat) {
+  return std::none_of(flat.units.begin(), flat.units.end(), [](const Unit& unit) { return unit.is_ahead; });
 }
 
 }  // namespace
@@ -38,7 +36,7 @@ Reducer::Reducer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overla
 void Reducer::follow(const std::vector<Unit*>& units) {
   std::unordered_map<const Unit*, size_t> place;  // 0 for buckets that span the model, which complete last.
   for (const Unit* unit : units) {
-    if (unit->module != nullptr) place.emplace(unit, place.size() + 1);
+    if (!unit->spans_pass()) place.emplace(unit, place.size() + 1);
   }
   std::stable_sort(order_.begin(), order_.end(),
                    [&](const Bucket* a, const Bucket* b) { return place[a->kind.unit] > place[b->kind.unit]; });
@@ -47,6 +45,7 @@ void Reducer::follow(const std::vector<Unit*>& units) {
 void Reducer::begin_pass(int chunk, bool reduces) {
   drain();
   queue_.clear();
+  chunk_ = chunk;
   unfinished_ = true;
   for (Bucket* bucket : order_) {
     if (!bucket->serves(chunk)) continue;
@@ -106,14 +105,20 @@ void Reducer::expect(const Member& member) {
     fail("backward: '{}' was frozen when the model was spread over ranks; unfreeze it before parallelize",
          path_of(member.leaf().scope.get()));
   }
+  if (!member.bucket->serves(chunk_)) {
+    fail("backward: '{}' is used by a segment that does not list it; add it there", path_of(member.leaf().scope.get()));
+  }
   ++progress_[member.bucket].awaited;
+  progress_[member.bucket].expected = true;
 }
 
-void Reducer::provide_buffer(const Member& member) {
-  if (member.bucket->grads.storage()->is_resident()) return;
+void Reducer::provide_buffer(const Member& member) { acquire_buffer(*member.bucket); }
+
+void Reducer::acquire_buffer(const Bucket& bucket) {
+  if (bucket.grads.storage()->is_resident()) return;
   // One reduction overlaps with the work that fills the next bucket; older ones give their memory back.
-  while (in_flight_.size() > 1) retire_oldest();
-  acquire_zeros(member.bucket->grads);
+  while (in_flight_.size() > 1 && may_wait()) retire_oldest();
+  bucket.grads.storage()->acquire();
 }
 
 void Reducer::complete(Member& member) {
@@ -122,8 +127,27 @@ void Reducer::complete(Member& member) {
   advance();
 }
 
+/// A rank that skips a unit is done with it at once, but reduces it where the others do: after its gather.
+bool Reducer::is_due(const Bucket& bucket) const {
+  if (progress_.at(&bucket).awaited > 0) return false;
+  if (const Unit* unit = bucket.kind.unit; unit != nullptr && !unit->spans_pass()) return !unit->is_ahead;
+  return has_reached_every_unit(flat_);
+}
+
+/// A rank that skips a unit cannot know which weights the others need before they can reduce, as when they recompute
+/// several units at once. So it waits for no reduction until it has started every gather.
+bool Reducer::may_wait() const {
+  const auto is_skipped = [this](const Bucket* bucket) {
+    const Unit* unit = bucket->kind.unit;
+    return unit != nullptr && !unit->spans_pass() && bucket->serves(chunk_) && !progress_.at(bucket).expected &&
+           std::any_of(bucket->members.begin(), bucket->members.end(),
+                       [](const Member* member) { return member->impl().requires_grad; });
+  };
+  return has_reached_every_unit(flat_) || std::none_of(order_.begin(), order_.end(), is_skipped);
+}
+
 void Reducer::advance() {
-  for (; !queue_.empty() && progress_[queue_.front()].awaited == 0; queue_.pop_front()) start(*queue_.front());
+  for (; !queue_.empty() && is_due(*queue_.front()); queue_.pop_front()) start(*queue_.front());
 }
 
 void Reducer::end_pass() {
@@ -132,10 +156,10 @@ void Reducer::end_pass() {
 
 void Reducer::start(Bucket& bucket) {
   Progress& progress = progress_[&bucket];
-  acquire_zeros(bucket.grads);
+  acquire_buffer(bucket);
   for (const Member* member : bucket.members) {
     LeafState& leaf = member->leaf();
-    if (!flat_.shards_gradients && !leaf.has_grad) fill(leaf.grad, 0);
+    if (!leaf.has_grad) fill(leaf.grad, 0);
     leaf.has_grad = !flat_.shards_gradients;
   }
 
@@ -150,8 +174,8 @@ void Reducer::start(Bucket& bucket) {
     reduction.work = group.all_reduce(wrap(result), ReduceOp::avg);
   }
   in_flight_.push_back(std::move(reduction));
-  progress = {.phase = Phase::averaged};
-  if (!overlaps_ && flat_.shards_gradients) drain();
+  progress = {.phase = Phase::averaged, .expected = progress.expected};
+  if (!overlaps_ && flat_.shards_gradients && may_wait()) drain();
 }
 
 void Reducer::retire_oldest() {
@@ -220,17 +244,19 @@ void Reducer::sum_partial_gradients() const {
 void Reducer::settle_use() {
   std::vector<Member*> members;
   std::vector<int32_t> used;
+  bool must_ask = false;
   for (const Bucket* bucket : order_) {
     for (Member* member : bucket->members) {
       members.push_back(member);
       used.push_back(member->used || bucket->tie ? 1 : 0);
+      must_ask |= used.back() == 0 && member->impl().requires_grad;
     }
   }
   const dist::ProcessGroup& group = flat_.groups.data;
   if (group.size() > 1) {
     const Tensor anywhere = from_vector(used).to(group.device());
     group.all_reduce(anywhere, ReduceOp::max);
-    if (std::count(used.begin(), used.end(), 0) > 0 && !group.device().is_meta()) used = anywhere.to_vector<int32_t>();
+    if (must_ask && !group.device().is_meta()) used = anywhere.to_vector<int32_t>();
   }
   for (size_t index = 0; index < members.size(); ++index) {
     members[index]->used = used[index] != 0;

@@ -25,7 +25,7 @@ class Reducer {
   void expect(const Member& member);
   void provide_buffer(const Member& member);
   void complete(Member& member);
-  /// Starts the reductions that are next in order and wait for nothing. Not before the pass has said what it expects.
+  /// Starts the reductions that are next in order and wait for nothing.
   void advance();
   void end_pass();
 
@@ -44,8 +44,9 @@ class Reducer {
 
   struct Progress {
     Phase phase = Phase::finished;
-    int awaited = 0;     ///< Members that the running pass has not finished with.
-    bool empty = false;  ///< A shard of sharded gradients holds nothing, so the next reduction overwrites it.
+    int awaited = 0;        ///< Members that the running pass has not finished with.
+    bool expected = false;  ///< The running pass reaches some member.
+    bool empty = false;     ///< A shard of sharded gradients holds nothing, so the next reduction overwrites it.
   };
 
   struct Reduction {
@@ -57,6 +58,9 @@ class Reducer {
   void open(Bucket& bucket);
   void undo_sums(const Bucket& bucket) const;
   void match_scales(const Bucket& bucket) const;
+  bool is_due(const Bucket& bucket) const;
+  bool may_wait() const;
+  void acquire_buffer(const Bucket& bucket);
   void start(Bucket& bucket);
   void retire_oldest();
   void sum_partial_gradients() const;
@@ -68,6 +72,7 @@ class Reducer {
   std::unordered_map<const Bucket*, Progress> progress_;
   std::deque<Bucket*> queue_;  ///< What the running pass has yet to reduce.
   std::deque<Reduction> in_flight_;
+  int chunk_ = 0;
   bool unfinished_ = false;
 };
 
