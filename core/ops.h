@@ -240,12 +240,14 @@ struct Custom {
 
 }  // namespace op
 
-#define TESSERA_KERNEL_OPS(X)                                                                                 \
-  X(Map)                                                                                                      \
-  X(Reduce) X(TopK) X(Gather) X(ScatterAdd) X(Arange) X(Random) X(Matmul) X(Conv2d) X(Conv2dInputGrad)        \
-      X(Conv2dWeightGrad) X(Pool2d) X(Pool2dGrad) X(BatchNorm) X(BatchNormGrad) X(LayerNorm) X(LayerNormGrad) \
-          X(Softmax) X(SoftmaxGrad) X(CrossEntropy) X(CrossEntropyGrad) X(Attention) X(AttentionGrad) X(Crop) \
-              X(Resize) X(SquaredNorms) X(SgdUpdate) X(AdamUpdate)
+// clang-format off
+#define TESSERA_KERNEL_OPS(X)                                                               \
+  X(Map) X(Reduce) X(TopK) X(Gather) X(ScatterAdd) X(Arange) X(Random) X(Matmul)            \
+  X(Conv2d) X(Conv2dInputGrad) X(Conv2dWeightGrad) X(Pool2d) X(Pool2dGrad)                  \
+  X(BatchNorm) X(BatchNormGrad) X(LayerNorm) X(LayerNormGrad) X(Softmax) X(SoftmaxGrad)     \
+  X(CrossEntropy) X(CrossEntropyGrad) X(Attention) X(AttentionGrad) X(Crop) X(Resize)       \
+  X(SquaredNorms) X(SgdUpdate) X(AdamUpdate)
+// clang-format on
 
 #define TESSERA_ALTERNATIVE(Name) op::Name,
 using Op = std::variant<TESSERA_KERNEL_OPS(TESSERA_ALTERNATIVE) op::Transfer, op::Custom>;

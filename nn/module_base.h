@@ -129,7 +129,7 @@ class ModuleBase {
 
   /// Adopts a child, which other modules may share.
   template <std::derived_from<ModuleBase> M>
-  M& add(const std::string& name, std::shared_ptr<M> child) {
+  M& add(const std::string& name, const std::shared_ptr<M>& child) {
     add_child(name, child);
     return *child;
   }

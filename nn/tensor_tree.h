@@ -25,7 +25,7 @@ void for_each_tensor(T& value, const Visit& visit) {
     if (value) for_each_tensor(*value, visit);
   } else if constexpr (is_instance<T, std::vector> && !std::is_same_v<T, std::vector<bool>>) {
     for (auto& item : value) for_each_tensor(item, visit);
-  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {  // NOLINT(modernize-type-traits): _v is a hard error
     std::apply([&](auto&... items) { (for_each_tensor(items, visit), ...); }, value);
   }
 }
