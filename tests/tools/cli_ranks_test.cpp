@@ -160,7 +160,8 @@ TEST_CASE("Synchronised BatchNorm matches one rank") {
 TEST_CASE("The same command runs under mpirun") {
   const Sandbox box;
   if (!has_mpirun()) SKIP("this build or machine has no MPI");
-  const std::string mpirun = "mpirun --allow-run-as-root --oversubscribe -n 4";
+  fs::copy_file(source_dir() / "tests/distributed/mpirun.sh", box / "mpirun.sh");
+  const std::string mpirun = "bash mpirun.sh -n 4";
   const std::string command = "train --steps 3 --batch-size 8 --depth 2 --eval-batches 1 --device cpu" + tiny_vit;
   Reference(box, command).require_match("--pp 2 --zero 3 --checkpoint-every 2", in_fp32, mpirun);
   CHECK(box.summary("run")["ranks"].size() == 4);

@@ -22,6 +22,7 @@ void run_train(const Arguments& arguments);
 void run_eval(const Arguments& arguments);
 void run_export(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
+void run_plan(const Arguments& arguments);
 void run_info(const Arguments& arguments);
 
 std::string program_help(std::span<const Command> commands);

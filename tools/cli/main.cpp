@@ -23,6 +23,9 @@ constexpr std::array commands = {
             run_export, true},
     Command{"bench", in_bench, "Time a whole training step on random data", "tessera bench MODEL:BATCH ... [FLAGS]",
             "tessera bench convnet:128 vit:32 --json", run_bench, true},
+    Command{"plan", in_plan, "List the layouts that fit in memory, fastest first",
+            "tessera plan --model M --ranks N --memory GB [FLAGS]",
+            "tessera plan --model vit-small --ranks 8 --memory 2", run_plan},
     Command{"info", in_info, "Show the devices and libraries in use, and what any missing one costs",
             "tessera info [--json]", "tessera info", run_info},
 };

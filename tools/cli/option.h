@@ -17,6 +17,7 @@ inline constexpr unsigned in_train = 1;
 inline constexpr unsigned in_eval = 2;
 inline constexpr unsigned in_bench = 4;
 inline constexpr unsigned in_info = 8;
+inline constexpr unsigned in_plan = 16;
 inline constexpr unsigned in_export = 32;
 
 /// The finite numbers that an option takes.

@@ -10,6 +10,8 @@ namespace {
 constexpr unsigned in_runs = in_train | in_eval | in_bench;
 constexpr unsigned in_steps = in_train | in_bench;
 constexpr unsigned in_train_eval = in_train | in_eval;
+constexpr unsigned in_train_plan = in_train | in_plan;
+constexpr unsigned in_models = in_runs | in_plan;
 
 constexpr Range non_negative{};
 constexpr Range positive{.excludes_low = true};
@@ -70,7 +72,7 @@ class Table {
 
 void add_run(Table& t, Settings& s) {
   t.section("Run");
-  t.add("model", &s.model, join(model_names(), "|"), "The network", {}, in_train_eval);
+  t.add("model", &s.model, join(model_names(), "|"), "The network", {}, in_train_eval | in_plan);
   t.add("weights", &s.weights, "FILE", "A .safetensors file, saved by Tessera or PyTorch", {}, in_eval);
   t.add("data", &s.data, "PATH",
         "A CIFAR-10 folder or .tar.gz; cifar10, which is found or downloaded; or shapes, which is generated", {},
@@ -79,21 +81,22 @@ void add_run(Table& t, Settings& s) {
   t.add("out", &s.out, "FILE", "The file to write", {}, in_export);
   t.add("best", &s.best, "", "Take the checkpoint with the best score, not the newest", {}, in_export);
   t.add("config", &s.config, "FILE", "A TOML file with flags as keys; flags win");
-  t.add("recipe", &s.recipe, "baseline|plain|deit", "A set of defaults; it supplies those marked *");
+  t.add("recipe", &s.recipe, "baseline|plain|deit", "A set of defaults; it supplies those marked *", {}, in_train_plan);
   t.add("init", &s.init, "FILE", "Start from the weights in a .safetensors file");
   t.add("weight-init", &s.weight_init, "default|deit",
         "deit draws linear weights from a normal distribution with deviation 0.02, and zeroes their biases");
   t.add("epochs", &s.trainer.epochs, "N", "Passes over the data", {.low = 1, .high = 1e6}, in_train, always, "steps");
   t.add("steps", &s.trainer.steps, "N", "Optimizer steps, in place of --epochs", count, in_train, always, "epochs");
   t.add("seed", &s.seed, "N", "Decides the initial weights, data order, augmentation and dropout");
-  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_eval | in_bench | in_info);
+  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_eval | in_bench | in_plan | in_info);
 }
 
 void add_batches(Table& t, Settings& s) {
   t.section("Batches");
-  t.add("batch-size", &s.batch_size, "N", "Samples in each optimizer step, on all ranks together", batch);
+  t.add("batch-size", &s.batch_size, "N", "Samples in each optimizer step, on all ranks together", batch,
+        in_train_plan);
   t.add("micro-batch-size", &s.trainer.micro_batch_size, "N",
-        "Samples that a rank runs at once; it must divide the rank's share of the batch", batch);
+        "Samples that a rank runs at once; it must divide the rank's share of the batch", batch, in_train_plan);
   t.add("accumulation-steps", &s.accumulation_steps, "N", "Micro-batches that a rank runs in each step", batch);
   t.add("shuffle", &s.shuffle, "", "Take the samples in a new order each epoch");
 }
@@ -122,7 +125,7 @@ void add_images(Table& t, Settings& s) {
 
 void add_optimizer(Table& t, Settings& s) {
   t.section("Optimizer");
-  t.add("optimizer", &s.optimizer, "sgd|adamw|adam", "The update rule");
+  t.add("optimizer", &s.optimizer, "sgd|adamw|adam", "The update rule", {}, in_train_plan);
   t.add("lr", &s.lr, "X", "The peak learning rate");
   t.add("weight-decay", &s.weight_decay, "X", "Weight decay");
   t.add("decay-all", &s.decay_all, "", "Also decay biases, norms, the class token and the positions");
@@ -163,8 +166,8 @@ void add_execution(Table& t, Settings& s) {
   t.add("device", &s.device, "DEVICE", "cpu, cuda or cuda:N (default: the GPU if there is one)", {}, in_runs);
   t.add("precision", &s.precision, "fp64|fp32|bf16|fp16",
         "bf16 and fp16 are mixed with fp32, and fp16 scales the loss (default: bf16 on a GPU, fp32 on a CPU)", {},
-        in_runs);
-  t.add("half-weights", &s.trainer.half_weights, "", "Store 16-bit weights beside fp32 masters", {}, in_runs, half);
+        in_models);
+  t.add("half-weights", &s.trainer.half_weights, "", "Store 16-bit weights beside fp32 masters", {}, in_models, half);
   t.add("save-precision", &s.save_precision, "fp64|fp32|bf16|fp16", "The type of the saved weights", {},
         in_train | in_export);
   t.add("mode", &s.mode, "eager", "How a step runs", {}, in_steps);
@@ -197,8 +200,9 @@ void add_ranks(Table& t, Settings& s) {
         {.high = 3}, in_train_eval);
   t.add("zero-group", &l.zero_group, "N", "Data ranks that share one copy of that; 0 is all",
         {.low = -1, .high = axis.high}, in_train_eval, shards);
-  t.add("offload", &l.parallel.offload, "", "Keep and update master weights and optimizer state on the host");
-  t.add("bucket-size", &l.parallel.bucket_size, "N", "Elements in one gradient reduction", count);
+  t.add("offload", &l.parallel.offload, "", "Keep and update master weights and optimizer state on the host", {},
+        in_train_plan);
+  t.add("bucket-size", &l.parallel.bucket_size, "N", "Elements in one gradient reduction", count, in_train_plan);
   t.add("overlap-grad-reduce", &l.parallel.overlap_grad_reduce, "", "Reduce gradients during backward");
   t.add("overlap-param-gather", &l.parallel.overlap_param_gather, "", "Gather weights ahead of their use", {},
         in_train_eval, shards);
@@ -208,7 +212,7 @@ void add_ranks(Table& t, Settings& s) {
         "Modules whose weights are gathered together (default: each block)", {}, in_train_eval, gathers);
   t.add("sync-batch-norm", &l.parallel.sync_batch_norm, "", "BatchNorm uses the samples of all data ranks");
   t.add("sequence-parallel", &l.parallel.sequence_parallel, "", "Divide a ViT's tokens among the --tp ranks too", {},
-        in_train_eval, tensor_axis);
+        in_train_eval | in_plan, tensor_axis);
   t.add("pp-schedule", &l.pp_schedule, "gpipe|1f1b|interleaved", "The order of a stage's passes", {}, in_train_eval,
         stages);
   t.add("pp-chunks", &l.pp_chunks, "N", "Parts of the model on each stage", axis, in_train_eval, interleaves);
@@ -221,6 +225,20 @@ void add_ranks(Table& t, Settings& s) {
   t.add("check-collectives", &l.run.check_collectives, "", "Compare the ranks' calls, and name a mismatch (slow)", {},
         in_train_eval);
   t.add("share-gpus", &l.run.share_gpus, "", "Let several ranks use one GPU, for testing (slow)", {}, in_train_eval);
+}
+
+void add_hardware(Table& t, Settings& s) {
+  constexpr Range rate{.low = 1e-6, .high = 1e9};
+  PlanSettings& p = s.plan;
+  t.section("Hardware");
+  t.add("ranks", &s.layout.ranks, "N", "Ranks in all", axis, in_plan);
+  t.add("memory", &p.memory, "GB", "What each rank has for tensors", rate, in_plan);
+  t.add("layouts", &p.layouts, "N", "The most layouts to list", {.low = 1, .high = 1000}, in_plan);
+  t.add("tflops", &p.tflops, "X", "A rank's sustained TFLOP/s (default: 500)", rate, in_plan);
+  t.add("memory-bandwidth", &p.memory_bandwidth, "X", "GB/s to its memory (default: 2500)", rate, in_plan);
+  t.add("ranks-per-host", &p.ranks_per_host, "N", "Also the largest --tp tried (default: 8)", axis, in_plan);
+  t.add("host-bandwidth", &p.host_bandwidth, "X", "GB/s to ranks on its host (default: 300)", rate, in_plan);
+  t.add("network-bandwidth", &p.network_bandwidth, "X", "GB/s to other hosts (default: 40)", rate, in_plan);
 }
 
 void add_scale_policy(Table& t, const std::string& name, optim::ScalePolicy& policy, Condition when) {
@@ -247,17 +265,19 @@ void add_scalers(Table& t, Settings& s) {
 
 void add_vit(Table& t, Settings& s) {
   t.section("Vision transformers");
-  t.add("depth", &s.vit.depth, "N", "Transformer blocks", {.low = 1, .high = 1000}, in_runs, vit);
+  t.add("depth", &s.vit.depth, "N", "Transformer blocks", {.low = 1, .high = 1000}, in_models, vit);
   t.add("width", &s.width, "N", "Features of a token (default: 256, or 384 in vit-small)", {.low = 1, .high = 1e6},
-        in_runs, vit);
-  t.add("heads", &s.heads, "N", "Attention heads (default: 4, or 6)", {.low = 1, .high = 1e6}, in_runs, vit);
-  t.add("patch-size", &s.patch_size, "N", "Pixels along a patch (default: 4, or 16)", {.low = 1, .high = 1e6}, in_runs,
+        in_models, vit);
+  t.add("heads", &s.heads, "N", "Attention heads (default: 4, or 6)", {.low = 1, .high = 1e6}, in_models, vit);
+  t.add("patch-size", &s.patch_size, "N", "Pixels along a patch (default: 4, or 16)", {.low = 1, .high = 1e6},
+        in_models, vit);
+  t.add("gelu", &s.gelu, "tanh|erf", "The form of GELU", {}, in_models, vit);
+  t.add("norm-eps", &s.vit.eps, "X", "LayerNorm's epsilon", positive, in_models, vit);
+  t.add("dropout", &s.vit.dropout, "X", "Dropout of activations", below_one, in_steps | in_plan, vit);
+  t.add("attention-dropout", &s.vit.attention_dropout, "X", "Dropout of attention weights", below_one,
+        in_steps | in_plan, vit);
+  t.add("drop-path", &s.vit.drop_path, "X", "The last block's rate of skipped branches", below_one, in_steps | in_plan,
         vit);
-  t.add("gelu", &s.gelu, "tanh|erf", "The form of GELU", {}, in_runs, vit);
-  t.add("norm-eps", &s.vit.eps, "X", "LayerNorm's epsilon", positive, in_runs, vit);
-  t.add("dropout", &s.vit.dropout, "X", "Dropout of activations", below_one, in_steps, vit);
-  t.add("attention-dropout", &s.vit.attention_dropout, "X", "Dropout of attention weights", below_one, in_steps, vit);
-  t.add("drop-path", &s.vit.drop_path, "X", "The last block's rate of skipped branches", below_one, in_steps, vit);
 }
 
 }  // namespace
@@ -265,7 +285,7 @@ void add_vit(Table& t, Settings& s) {
 Options options_of(unsigned command, Settings& settings) {
   Table table(command);
   for (const auto add : {add_run, add_batches, add_images, add_optimizer, add_evaluation, add_execution,
-                         add_checkpoints, add_ranks, add_scalers, add_vit}) {
+                         add_checkpoints, add_ranks, add_hardware, add_scalers, add_vit}) {
     add(table, settings);
   }
   return table.take();

@@ -6,6 +6,9 @@
 
 namespace tessera::cli {
 
+/// For a recipe that names no batch size.
+inline constexpr int64_t default_micro_batch_size = 128;
+
 /// The defaults that a recipe supplies. `optimizer` is the user's choice, or empty: a rate and a decay that suit SGD
 /// would wreck Adam, so they follow it.
 Values recipe_values(const std::string& recipe, const std::string& model, const std::string& optimizer);

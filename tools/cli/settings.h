@@ -30,6 +30,17 @@ struct LayoutSettings {
   dist::RunOptions run;
 };
 
+/// In GB, TFLOP/s and GB/s. An unset rate is `dist::Hardware`'s.
+struct PlanSettings {
+  std::optional<double> memory;
+  int64_t layouts = 10;
+  std::optional<double> tflops;
+  std::optional<double> memory_bandwidth;
+  std::optional<int64_t> ranks_per_host;
+  std::optional<double> host_bandwidth;
+  std::optional<double> network_bandwidth;
+};
+
 /// Everything that a flag or a key can set; option_table.cpp describes each. An empty string is unset.
 struct Settings {
   std::string config;
@@ -89,6 +100,7 @@ struct Settings {
   int64_t seed = 0;
   bool deterministic = false;
   LayoutSettings layout;
+  PlanSettings plan;
 
   bool resume = false;
   int64_t keep_checkpoints = 3;

@@ -17,8 +17,6 @@ namespace {
 using detail::fail;
 using detail::text;
 
-/// For a recipe that names no batch size.
-constexpr int64_t default_micro_batch_size = 128;
 constexpr double largest_batch = 1e9;
 
 /// batch size = micro-batch size x data ranks x accumulation steps. A recipe's batch size yields to the other two.
