@@ -1,28 +1,14 @@
 #include "tools/trainer/step.h"
 
-#include <algorithm>
-
 #include "autograd/modes.h"
 #include "core/fail.h"
-#include "nn/segmented.h"
+#include "distributed/pipeline/stages.h"
 #include "tools/trainer/forward.h"
 
 namespace tessera::detail {
 namespace {
 
 using data::Batch;
-
-void recompute_layers(nn::ModuleBase& model) {
-  const auto* segmented = dynamic_cast<const nn::Segmented*>(&model);
-  if (segmented == nullptr) {
-    fail("Trainer: recompute needs an nn::Segmented model, which lists its layers; call set_recompute() on its blocks");
-  }
-  for (const auto& [path, module] : model.named_modules()) {
-    for (const nn::Segment& segment : segmented->segments()) {
-      if (segment.is_layer && std::count(segment.uses.begin(), segment.uses.end(), path) > 0) module->set_recompute();
-    }
-  }
-}
 
 std::unique_ptr<optim::GradScaler> make_scaler(const nn::ModuleBase& model, const train::TrainerOptions& options) {
   const bool scales_loss = options.precision == train::Precision::fp16 && options.loss_scaler.enabled;
