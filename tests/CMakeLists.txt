@@ -89,7 +89,8 @@ endif()
 
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P
                                            ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
-set_tests_properties(examples.first_model PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
+add_test(NAME examples.scaling_up COMMAND scaling_up)
+set_tests_properties(examples.first_model examples.scaling_up PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
 
 find_program(PYTHON_PROGRAM python3)
 if(PYTHON_PROGRAM)
