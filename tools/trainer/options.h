@@ -39,7 +39,7 @@ struct TrainerOptions {
   bool half_weights = false;
   optim::GradScalerOptions loss_scaler{};  ///< Used with fp16.
   /// Used when it names a layer or is automatic. With fp16, an unset `loss` is `loss_scaler`.
-  optim::LayerScalerOptions layer_scaler{};
+  optim::LayerScalerOptions layer_scaler = optim::LayerScalerOptions();  // Braces draw a false warning from g++ 12.
   /// Recomputes the modules of an `nn::Segmented` model's layers. For other models, see `set_recompute`.
   bool recompute = false;
   bool detect_anomaly = false;
