@@ -49,9 +49,10 @@ double final_loss(const dist::Mesh& mesh, int zero_stage) {
                            .device = mesh.all().device()});
 
   Net net;
-  dist::Parallel parallel = dist::parallelize(
-      net, mesh,
-      {.zero_stage = zero_stage, .plan = {{"*.fc1", dist::column()}, {"*.fc2", dist::row()}}, .whole_tensor_size = 256});
+  dist::Parallel parallel = dist::parallelize(net, mesh,
+                                              {.zero_stage = zero_stage,
+                                               .plan = {{"*.fc1", dist::column()}, {"*.fc2", dist::row()}},
+                                               .whole_tensor_size = 256});
   optim::AdamW optimizer(net.parameters(), {.lr = 3e-3});
 
   Tensor loss;

@@ -96,7 +96,9 @@ class Attempt:
             return False
         resumed = int(match[1]) if match else None
         if resumed != self.start_step:
-            raise CheckFailedError(f"it resumed from {resumed}, but the newest step was {self.start_step}:\n{self.output()}")
+            raise CheckFailedError(
+                f"it resumed from {resumed}, but the newest step was {self.start_step}:\n{self.output()}"
+            )
         return resumed is not None
 
 
