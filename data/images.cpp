@@ -55,7 +55,7 @@ Array resized(std::string_view op, const Array& images, Size2 size, data::Interp
   if (!is_bytes && !is_floating_point(images.dtype())) {
     fail("{}: the images are {}; they must be u8 or floating", op, images.dtype());
   }
-  const Array out = empty_images(images, size, is_bytes ? DType::f32 : images.dtype());
+  Array out = empty_images(images, size, is_bytes ? DType::f32 : images.dtype());
   const op::Resize resize{filter_for(mode)};
   if (boxes.empty() && out.numel() > 0) launch(resize, {images}, {out});
   for (int64_t i = 0; i < std::ssize(boxes); ++i) {

@@ -41,6 +41,7 @@ void Parallel::no_sync(const std::function<void()>& passes) {
   passes();
 }
 
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the engine to be alive.
 Tensor Parallel::full_master(const Tensor& parameter) const {
   TensorImpl& impl = impl_of(parameter, "full_master");
   const Shard* shard = shard_of(impl);
@@ -54,6 +55,7 @@ Tensor Parallel::full_parameter(const Tensor& parameter) const {
   return full_master(parameter).to(parameter.dtype());
 }
 
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the engine to be alive.
 Tensor Parallel::full_grad(const Tensor& parameter) const {
   const TensorImpl& impl = impl_of(parameter, "full_grad");
   const auto unscaled = [&](const Array& grad) { return rescale(grad, impl.leaf->grad_scale, {}, grad.dtype()); };

@@ -33,7 +33,7 @@ class Work {
   explicit Work(std::unique_ptr<detail::PendingWork> pending);
   ~Work() noexcept(false);
   Work(Work&& other) noexcept;
-  Work& operator=(Work&& other);
+  Work& operator=(Work&& other);  // NOLINT(performance-noexcept-move-constructor): it waits, which can fail.
 
   void wait();
 

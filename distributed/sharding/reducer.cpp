@@ -28,9 +28,10 @@ bool has_reached_every_unit(const FlatModel& flat) {
 }  // namespace
 
 Reducer::Reducer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overlaps) {
-  for (auto bucket = flat.buckets.rbegin(); bucket != flat.buckets.rend(); ++bucket) {
-    if (bucket->kind.trainable) order_.push_back(&*bucket);
+  for (Bucket& bucket : flat.buckets) {
+    if (bucket.kind.trainable) order_.push_back(&bucket);
   }
+  std::reverse(order_.begin(), order_.end());
 }
 
 void Reducer::follow(const std::vector<Unit*>& units) {

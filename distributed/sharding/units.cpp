@@ -72,6 +72,7 @@ std::unordered_map<const TensorImpl*, nn::ModuleBase*> unit_modules(const nn::Mo
   intersect_chains(model.get_submodule(""), units, {}, chains);
 
   std::unordered_map<const TensorImpl*, nn::ModuleBase*> innermost;
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): it fills another unordered map.
   for (const auto& [parameter, chain] : chains) innermost[parameter] = chain.empty() ? nullptr : chain.back();
   return innermost;
 }

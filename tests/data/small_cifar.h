@@ -64,6 +64,7 @@ inline std::string packed(const Files& files, const std::string& extension = ".t
   archive* writer = archive_write_new();
   REQUIRE(archive_write_set_format_filter_by_ext(writer, path.c_str()) == ARCHIVE_OK);
   REQUIRE(archive_write_open_filename(writer, path.c_str()) == ARCHIVE_OK);
+  // NOLINTNEXTLINE(modernize-loop-convert): <ranges> is slow to compile.
   for (auto file = files.rbegin(); file != files.rend(); ++file) {
     archive_entry* entry = archive_entry_new();
     archive_entry_set_pathname(entry, file->first.c_str());

@@ -45,9 +45,9 @@ TEST_CASE("when a rank throws, every rank fails with its name and cause", "[rank
 }
 
 TEST_CASE("an InputError or a lack of memory on one rank keeps its type", "[ranks]") {
-  const auto throwing = [](auto error) {
+  const auto throwing = [](const auto& error) {
     return [error](ProcessGroup& group) {
-      if (group.rank() == 1) throw error;
+      if (group.rank() == 1) throw std::decay_t<decltype(error)>(error);
       group.barrier();
     };
   };
@@ -149,7 +149,9 @@ TEST_CASE("the judge tells silence, a deadlock and a transport that hangs apart"
   const auto verdict = [](const detail::RankStatus& first, const detail::RankStatus& second) {
     return detail::diagnose({first, second}, 10).value_or(detail::Failure{.message = "healthy"}).message;
   };
-  const auto holds = [](const std::string& message, const char* part) { return message.find(part) != message.npos; };
+  const auto holds = [](const std::string& message, const char* part) {
+    return message.find(part) != std::string::npos;
+  };
   CHECK(verdict(waiting("a", 9), {.silent_seconds = 9}) == "healthy");
   CHECK(verdict(waiting("a", 9), {.posted = {{"a", 1}}, .has_returned = true}) == "healthy");
   CHECK(holds(verdict({}, {.silent_seconds = 11}), "rank 1 has not answered for 11.0 s"));

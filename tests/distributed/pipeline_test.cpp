@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "autograd/modes.h"
 #include "autograd/tensor_impl.h"
 #include "core/memory.h"
@@ -50,8 +52,10 @@ void expect_same_gradients(const dist::Parallel& parallel, const nn::ModuleBase&
                            const std::string& what = "") {
   for (const auto& [name, expected] : reference.named_parameters()) {
     const Tensor grad = parallel.full_grad(parallel.model().get_parameter(name));
-    test::expect(grad.defined() == expected.grad().defined(), what + ": whether there is a gradient for " + name);
-    if (grad.defined()) test::expect_match(grad, expected.grad(), bound, what + ": the gradient of " + name);
+    test::expect(grad.defined() == expected.grad().defined(),
+                 fmt::format("{}: whether there is a gradient for {}", what, name));
+    if (grad.defined())
+      test::expect_match(grad, expected.grad(), bound, fmt::format("{}: the gradient of {}", what, name));
   }
 }
 
@@ -87,7 +91,8 @@ void train_beside_one_rank(const dist::Mesh& mesh, dist::ParallelOptions options
     test::expect_match(optimizer.step(clipped).grad_norm, norm, exact, what + ": the norm");
   }
   for (const auto& [name, expected] : reference->named_parameters()) {
-    test::expect_match(parallel.full_parameter(model->get_parameter(name)), expected, exact, what + ": " + name);
+    test::expect_match(parallel.full_parameter(model->get_parameter(name)), expected, exact,
+                       fmt::format("{}: {}", what, name));
   }
 }
 

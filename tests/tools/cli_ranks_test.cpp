@@ -1,5 +1,7 @@
 // The program on several ranks, against itself on one.
 
+#include <fmt/core.h>
+
 #include <cmath>
 
 #include "autograd/ops.h"
@@ -212,7 +214,8 @@ TEST_CASE("A missing batch size is derived from the others and the data ranks") 
   };
   for (const auto& [flags, lines] : cases) {
     fs::remove_all(box / "run");
-    box.ok("train --recipe deit --depth 1 --steps 1 --eval-batches 0 --device cpu --out run" + tiny_vit + flags);
+    box.ok(fmt::format("train --recipe deit --depth 1 --steps 1 --eval-batches 0 --device cpu --out run{}{}", tiny_vit,
+                       flags));
     require_lines(box.read("run/config.toml"), lines);
   }
 }

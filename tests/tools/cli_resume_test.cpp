@@ -1,5 +1,7 @@
 // Checkpoints, signals and export, through the program.
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <csignal>
 #include <random>
@@ -95,9 +97,10 @@ TEST_CASE("A sharded run survives fifty kills, ten or more of them inside a save
 TEST_CASE("SIGINT and SIGTERM finish the step and save it") {
   for (const auto& [signal, layout] : {std::pair{SIGINT, ""}, {SIGTERM, "--ranks 4 --pp 2 --zero 1"}}) {
     const Sandbox box;
-    box.start(Sandbox::training("run", stateful + layout + endless));
+    const std::string running = fmt::format("{}{}{}", stateful, layout, endless);
+    box.start(Sandbox::training("run", running));
     box.await_metrics("run", 2);
-    const Result second = Sandbox().run(Sandbox::training(box / "run", stateful + layout + endless + " --resume"));
+    const Result second = Sandbox().run(Sandbox::training(box / "run", running + " --resume"));
     CHECK(second.status == 2);
     CHECK(contains(second.err, "another process is writing"));
 

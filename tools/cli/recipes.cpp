@@ -11,7 +11,7 @@ class Defaults {
   explicit Defaults(std::string recipe) : recipe_(std::move(recipe)) {}
 
   template <class T>
-  Defaults& set(const char* name, T value) {
+  Defaults& set(const char* name, const T& value) {
     values_[name] = {{detail::text("{}", value)}, "the " + recipe_ + " recipe's " + name};
     return *this;
   }
