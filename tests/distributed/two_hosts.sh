@@ -35,6 +35,8 @@ ip -n "$TWO_HOSTS-a" address add 192.0.2.1/24 dev wire
 ip -n "$TWO_HOSTS-b" address add 192.0.2.2/24 dev wire
 for host in a b; do
   for link in lo wire; do ip -n "$TWO_HOSTS-$host" link set $link up; done
+  # The ranks need no help, but mpirun waits for its daemon across a cut link until TCP gives up: 15 minutes by default.
+  ip netns exec "$TWO_HOSTS-$host" sh -c 'echo 5 >/proc/sys/net/ipv4/tcp_retries2'
 done
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMP_WAIT_POLICY=passive TMPDIR=$work
