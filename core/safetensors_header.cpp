@@ -15,6 +15,10 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::string_view metadata_key = "__metadata__";
+/// Tensors and metadata together. Each takes several times its text in memory, which the format's limit alone would let
+/// grow to a gigabyte.
+constexpr size_t max_names = 200'000;
+constexpr size_t max_fields = 100;
 
 // The first row with a dtype is how that dtype is written.
 constexpr auto stored_types = std::to_array<StoredType>({
@@ -31,6 +35,11 @@ constexpr auto stored_types = std::to_array<StoredType>({
     {"U16", DType::i32, 2, false},
     {"U32", DType::i64, 4, false},
 });
+
+void check_name_count(std::string_view where, size_t count) {
+  if (count <= max_names) return;
+  fail<InputError>("{}: it has over {} tensors and metadata keys; split it into several files", where, max_names);
+}
 
 /// Follows the parser's events and builds no tree, so it sees repeated keys and stops at the first value out of place,
 /// however deep or long the rest is. The levels are the header, a tensor or the metadata, and a list of sizes.
@@ -51,6 +60,8 @@ class HeaderParser final : public Json::json_sax_t {
       field_ = key;
       if (!fields_.insert(key).second) fail<InputError>("{}: {} has {} twice", where_, shown(name_), shown(key));
     }
+    if (depth_ == 1 ? key != metadata_key : name_ == metadata_key) check_name_count(where_, ++name_count_);
+    if (name_ != metadata_key && fields_.size() > max_fields) return refuse(text("over {} fields", max_fields));
     return true;
   }
 
@@ -150,6 +161,7 @@ class HeaderParser final : public Json::json_sax_t {
   std::string_view where_;
   SafetensorsHeader header_;
   int depth_ = 0;
+  size_t name_count_ = 0;
   std::string name_;
   std::string field_;
   std::set<std::string> names_;
@@ -212,6 +224,7 @@ SafetensorsHeader parse_safetensors_header(std::string_view where, std::string_v
 }
 
 std::string format_safetensors_header(std::string_view where, const SafetensorsHeader& header) {
+  check_name_count(where, header.entries.size() + header.metadata.size());
   std::string members;
   if (!header.metadata.empty()) {
     std::string pairs;

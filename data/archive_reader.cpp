@@ -26,9 +26,7 @@ std::string path_in_archive(archive_entry* entry) {
   return path;
 }
 
-}  // namespace
-
-bool read_archive(std::string_view bytes, const std::string& label,
+bool read_entries(const std::function<int(archive*)>& open, const std::string& label,
                   const std::function<void(const InputFile&)>& visit) {
   const std::unique_ptr<archive, int (*)(archive*)> owner(archive_read_new(), archive_read_free);
   archive* reader = owner.get();
@@ -36,7 +34,7 @@ bool read_archive(std::string_view bytes, const std::string& label,
   archive_read_support_filter_gzip(reader);
   archive_read_support_format_tar(reader);
   archive_read_support_format_zip(reader);
-  if (archive_read_open_memory(reader, bytes.data(), bytes.size()) != ARCHIVE_OK) return false;
+  if (open(reader) != ARCHIVE_OK) return false;
 
   const auto read = [&](char* buffer, size_t count) {
     for (size_t done = 0; done < count;) {
@@ -66,6 +64,21 @@ bool read_archive(std::string_view bytes, const std::string& label,
            .bytes = size,
            .read = read});
   }
+}
+
+}  // namespace
+
+bool read_archive(std::string_view bytes, const std::string& label,
+                  const std::function<void(const InputFile&)>& visit) {
+  return read_entries([&](archive* reader) { return archive_read_open_memory(reader, bytes.data(), bytes.size()); },
+                      label, visit);
+}
+
+bool read_archive_file(const std::filesystem::path& path, const std::string& label,
+                       const std::function<void(const InputFile&)>& visit) {
+  constexpr size_t block_bytes = size_t{1} << 16U;
+  return read_entries([&](archive* reader) { return archive_read_open_filename(reader, path.c_str(), block_bytes); },
+                      label, visit);
 }
 
 }  // namespace tessera::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -16,5 +17,8 @@ constexpr int max_archive_entries = 1000;
 /// Shows `visit` each regular file of a tar, tar.gz or zip archive in memory. Nothing is written, and the entries'
 /// folders are only ever quoted. Returns false if `bytes` is no archive, and throws InputError if it is a damaged one.
 bool read_archive(std::string_view bytes, const std::string& label, const std::function<void(const InputFile&)>& visit);
+/// The same for a file, which is never held in memory whole.
+bool read_archive_file(const std::filesystem::path& path, const std::string& label,
+                       const std::function<void(const InputFile&)>& visit);
 
 }  // namespace tessera::detail

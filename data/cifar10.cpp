@@ -55,27 +55,30 @@ data::Splits load_archive(const fs::path& path, bool test_only) {
     fail<InputError>("cifar10: {} has {} bytes, and an archive may have {}; unpack it and pass the folder {}",
                      file.label, file.bytes, max_archive_bytes, cifar_folder_name);
   }
-  const std::string bytes = read_start(file, file.bytes);
   // libarchive does not check gzip's own sum, so damage that keeps the length would pass for pixels.
   const RemoteFile published = published_cifar10();
-  if (file.bytes == published.bytes && sha256_of(bytes) != published.sha256) {
+  if (file.bytes == published.bytes && sha256_of(read_start(open_file(path), file.bytes)) != published.sha256) {
     fail<InputError>("cifar10: {} is damaged: its SHA-256 is not the published {}; download it again", file.label,
                      published.sha256);
   }
 
   CifarBatches batches(test_only);
   bool has_batches = false;
+  bool is_torch_file = false;
   std::string_view other_edition;
-  const bool is_archive = read_archive(bytes, file.label, [&](const InputFile& entry) {
+  const bool is_archive = read_archive_file(path, file.label, [&](const InputFile& entry) {
     if (is_cifar_batch(entry.name)) {
       has_batches = true;
       if (batches.admit(entry)) batches.read(entry);
+    } else if (entry.name == "data.pkl") {
+      is_torch_file = true;
     } else if (other_edition.empty()) {
       other_edition = other_cifar_edition(entry.name);
     }
   });
-  if (!is_archive) fail_not_an_archive(file, bytes);
+  if (!is_archive) fail_not_an_archive(file, read_start(file, file_kind_bytes));
   if (!has_batches && !other_edition.empty()) fail_other_cifar_edition(file.label, other_edition);
+  if (!has_batches && is_torch_file) refuse_known_mistake(file.label, read_start(file, file_kind_bytes));
   batches.check_complete(file.label);
   return batches.splits();
 }

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
+#include "core/file_kind.h"
 #include "core/geometry.h"
 #include "core/portable/philox.h"
 #include "core/safetensors_header.h"
@@ -23,6 +24,7 @@ using Strings = std::map<std::string, std::string>;
 constexpr const char* format_name = "tessera-checkpoint";
 constexpr size_t max_manifest_bytes = 100'000'000;
 constexpr int max_depth = 16;
+constexpr int max_numbers_in_a_row = 1000;
 constexpr int64_t max_ranks = int64_t{1} << 20;
 constexpr int64_t max_integer = std::numeric_limits<int64_t>::max();
 constexpr size_t checksum_digits = 8;
@@ -140,15 +142,21 @@ Manifest to_manifest(const Json& root) {
   return manifest;
 }
 
-/// The parser has no such limit, and printing a tree, as its checksum needs, is recursive.
-void require_shallow(std::string_view json) {
+/// The parser has no such limits. Printing a tree, as its checksum needs, is recursive, and a parsed list of numbers
+/// takes many times the memory of its text.
+void require_modest(std::string_view json) {
   int depth = 0;
+  int commas_in_a_row = 0;
   bool in_string = false;
   for (size_t at = 0; at < json.size(); ++at) {
     const char letter = json[at];
     if (letter == '\\') ++at;
     if (letter == '"') in_string = !in_string;
     if (in_string) continue;
+    if (letter == '"' || letter == '{') commas_in_a_row = 0;
+    if (letter == ',' && ++commas_in_a_row > max_numbers_in_a_row) {
+      refuse(text("it has a list of over {} numbers", max_numbers_in_a_row));
+    }
     if (letter == ']' || letter == '}') --depth;
     if ((letter == '[' || letter == '{') && ++depth > max_depth) refuse(text("it nests over {} deep", max_depth));
   }
@@ -164,7 +172,10 @@ Json read_json(const std::filesystem::path& file) {
   if (!std::ifstream(file, std::ios::binary).read(json.data(), static_cast<std::streamsize>(size))) {
     refuse("it cannot be read");
   }
-  require_shallow(json);
+  if (const std::string kind = describe(file_kind(json), "pass a checkpoint that Tessera wrote"); !kind.empty()) {
+    refuse("it is " + kind);
+  }
+  require_modest(json);
   Json root = Json::parse(json, nullptr, /*allow_exceptions=*/false);
   if (!root.is_object()) refuse("it is not a JSON object");
   return root;

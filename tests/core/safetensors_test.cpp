@@ -238,6 +238,21 @@ TEST_CASE_METHOD(Scratch, "safetensors: a malformed file is refused with its nam
   REQUIRE_INPUT_ERROR(read_safetensors(folder.path() / "absent"), "absent", "No such file");
 }
 
+TEST_CASE_METHOD(Scratch, "safetensors: a header with too many names is refused") {
+  const auto object = [](int keys) {
+    std::string members = R"("":"")";
+    for (int key = 1; key < keys; ++key) members += ",\"" + std::to_string(key) + R"(":"")";
+    return '{' + members + '}';
+  };
+  const std::string metadata = R"({"__metadata__":)" + object(200'000);
+  SafetensorsFile full = load(file_bytes(metadata + '}'));
+  CHECK(full.metadata.size() == 200'000);
+  REQUIRE_INPUT_ERROR(load(file_bytes(metadata + R"(,"a":{}})")), "over 200000 tensors and metadata keys");
+  REQUIRE_INPUT_ERROR(load(file_bytes(R"({"a":)" + object(101) + '}')), "over 100 fields");
+  full.arrays.emplace_back("a", counting({1}, DType::f32));
+  REQUIRE_INPUT_ERROR(write_safetensors(path, full), "over 200000");
+}
+
 TEST_CASE_METHOD(Scratch, "safetensors: every truncation is refused") {
   const std::string whole = python_file();
   test::write_file(path, whole);

@@ -88,6 +88,21 @@ TEST_CASE("CIFAR-10 is downloaded once, with progress, and then comes from the c
   CHECK(machine.server.requested_paths() == Paths{"/origin.tar.gz"});
 }
 
+TEST_CASE("the paths in a downloaded archive do not choose where it is unpacked") {
+  Machine machine;
+  test::Files files{{"../../stray.txt", "text"}};
+  const std::vector<std::string> folders{"../", "../../", (machine.folder.path() / "absolute/").string(), "a\\..\\"};
+  for (const auto& [path, bytes] : test::small_cifar()) {
+    files[folders[files.size() % folders.size()] + fs::path(path).filename().string()] = bytes;
+  }
+  machine.archive = test::packed(files);
+  machine.source.bytes = std::ssize(machine.archive);
+  machine.source.sha256 = detail::sha256_of(machine.archive);
+  test::require_small_cifar(machine.load());
+  CHECK(machine.cached_files().size() == 6);
+  test::require_small_cifar(load_cifar10(machine.cache / test::cifar_folder));
+}
+
 TEST_CASE("TESSERA_DATA comes before the cache, which also takes an archive put there by hand") {
   Machine machine;
   const test::TempDir data;

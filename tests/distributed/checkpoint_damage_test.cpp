@@ -181,6 +181,9 @@ TEST_CASE("A manifest that breaks a rule is refused by name", "[checkpoint]") {
   REQUIRE_INPUT_ERROR(copy.load(with(weight + "/shape", {int64_t{1} << 40, int64_t{1} << 40})), "model/weight");
   REQUIRE_INPUT_ERROR(copy.load(with("/aliases/a", "a")), "cannot be an alias");
   REQUIRE_INPUT_ERROR(copy.load(std::string(100'000, '[')), "nests over");
+  REQUIRE_INPUT_ERROR(copy.load(with(weight + "/shape", std::vector(1001, 1))), "over 1000 numbers");
+  REQUIRE_INPUT_ERROR(copy.load("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull");
+  REQUIRE_INPUT_ERROR(copy.load("<!DOCTYPE html>"), "HTML page");
 
   Json huge = good["tensors"]["tensors/counts"];
   huge["shape"][0] = huge["pieces"][0]["shape"][0] = int64_t{1} << 50;
