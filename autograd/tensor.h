@@ -56,6 +56,8 @@ class Tensor {
   bool is_contiguous() const;
   /// This tensor's dtype and device, for making another.
   TensorOptions options() const { return {.dtype = dtype(), .device = device()}; }
+  /// The first element, in the device's memory; `strides` gives the rest. Autograd does not see edits made through it.
+  void* data_ptr() const;
 
   // Reading waits for the device, and converts to T: double, float, int64_t, int32_t, uint8_t or bool.
 
@@ -138,6 +140,10 @@ class Tensor {
   Tensor gather(int64_t dim, const Tensor& index) const;
   Tensor index_select(int64_t dim, const Tensor& index) const;
   Tensor flip(const Dims& dims) const;
+  /// A copy with each element of `source` added where `index` says along `dim`: the adjoint of `gather`.
+  Tensor scatter_add(int64_t dim, const Tensor& index, const Tensor& source) const;
+  /// A copy that holds `value` where the bool `mask` is true.
+  Tensor masked_fill(const Tensor& mask, Scalar value) const;
 
   // Reductions. With no dimensions given they reduce all.
 
@@ -160,6 +166,11 @@ class Tensor {
   Tensor argmax(std::optional<int64_t> dim = {}, bool keepdim = false) const;
   Tensor argmin(std::optional<int64_t> dim = {}, bool keepdim = false) const;
   ValuesAndIndices topk(int64_t k, int64_t dim = -1, bool largest = true) const;
+  /// Stable, with NaN as the largest value.
+  ValuesAndIndices sort(int64_t dim = -1, bool descending = false) const;
+  Tensor argsort(int64_t dim = -1, bool descending = false) const;
+  /// Integers give i64.
+  Tensor cumsum(int64_t dim) const;
 
   // In-place edits return this tensor, and are differentiable, through views too. Editing a leaf that requires
   // gradients needs a NoGradGuard. Backward throws if a value that it needs has been edited.

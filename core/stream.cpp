@@ -33,6 +33,12 @@ Stream Stream::default_for(Device device) {
   return stream;
 }
 
+Stream Stream::from_native(Device device, void* handle) {
+  Stream stream = default_for(device);
+  stream.handle_ = std::shared_ptr<void>(std::shared_ptr<void>(), handle);
+  return stream;
+}
+
 Stream Stream::current(Device device) {
   for (const Stream& stream : detail::context().current_streams) {
     if (stream.device() == device) return stream;

@@ -18,6 +18,8 @@ class Stream {
   explicit Stream(Device device);
 
   static Stream default_for(Device device);
+  /// The caller's own `cudaStream_t`, which must outlive the tensors that are made or used on it.
+  static Stream from_native(Device device, void* handle);
   /// The stream that this thread's operations on the device go to.
   static Stream current(Device device);
 

@@ -18,6 +18,15 @@ int64_t checked_head_dim(std::string_view op, int64_t embed_dim, int64_t num_hea
   return embed_dim / num_heads;
 }
 
+int64_t group_size_of(int64_t num_heads, const MultiheadAttentionOptions& options) {
+  if (!options.num_kv_heads) return 1;
+  const int64_t shared = *options.num_kv_heads;
+  if (shared < 1 || shared > num_heads || num_heads % shared != 0) {
+    fail("attention: num_kv_heads is {}; it must divide the {} heads", shared, num_heads);
+  }
+  return num_heads / shared;
+}
+
 Tensor sequence(std::string_view op, const Tensor& x) {
   if (x.dim() < 2)
     fail("{}: the input has shape {}; it must be [batch, tokens, width] or [tokens, width]", op, x.shape());
@@ -32,7 +41,7 @@ Tensor attend(const std::vector<Tensor>& qkv, const Tensor& mask, int64_t head_d
   };
   return scaled_dot_product_attention(
              heads(qkv[0]), heads(qkv[1]), heads(qkv[2]),
-             {.attn_mask = mask, .dropout_p = training ? options.dropout : 0, .is_causal = options.is_causal})
+             {.attn_mask = mask, .dropout_p = training ? options.dropout : 0, .is_causal = options.is_causal, .enable_gqa = options.num_kv_heads.has_value()})
       .transpose(-3, -2)
       .flatten(-2);
 }
@@ -45,21 +54,25 @@ std::string settings(int64_t head_dim, const MultiheadAttentionOptions& options)
 }  // namespace
 
 SelfAttention::SelfAttention(int64_t embed_dim, int64_t num_heads, const Options& options)
-    : qkv(add<Linear>("qkv", embed_dim, 3 * embed_dim, {.bias = options.bias})),
+    : qkv(add<Linear>("qkv", embed_dim, embed_dim + 2 * (embed_dim / group_size_of(num_heads, options)), {.bias = options.bias})),
       proj(add<Linear>("proj", embed_dim, embed_dim, {.bias = options.bias})),
       head_dim_(checked_head_dim("SelfAttention", embed_dim, num_heads, options)),
+      group_size_(group_size_of(num_heads, options)),
       options_(options) {}
 
 Tensor SelfAttention::forward(const Tensor& x, const Tensor& mask) {
-  return proj(attend(qkv(sequence("SelfAttention", x)).chunk(3, -1), mask, head_dim_, options_, is_training()));
+  const Tensor packed = qkv(sequence("SelfAttention", x));
+  const int64_t shared = packed.size(-1) / (group_size_ + 2);
+  const std::vector<Tensor> parts = packed.split_with_sizes({group_size_ * shared, shared, shared}, -1);
+  return proj(attend(parts, mask, head_dim_, options_, is_training()));
 }
 
 std::string SelfAttention::extra_repr() const { return settings(head_dim_, options_); }
 
 MultiheadAttention::MultiheadAttention(int64_t embed_dim, int64_t num_heads, const Options& options)
     : q_proj(add<Linear>("q_proj", embed_dim, embed_dim, {.bias = options.bias})),
-      k_proj(add<Linear>("k_proj", embed_dim, embed_dim, {.bias = options.bias})),
-      v_proj(add<Linear>("v_proj", embed_dim, embed_dim, {.bias = options.bias})),
+      k_proj(add<Linear>("k_proj", embed_dim, embed_dim / group_size_of(num_heads, options), {.bias = options.bias})),
+      v_proj(add<Linear>("v_proj", embed_dim, embed_dim / group_size_of(num_heads, options), {.bias = options.bias})),
       out_proj(add<Linear>("out_proj", embed_dim, embed_dim, {.bias = options.bias})),
       head_dim_(checked_head_dim("MultiheadAttention", embed_dim, num_heads, options)),
       options_(options) {}

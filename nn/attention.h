@@ -10,6 +10,8 @@ struct MultiheadAttentionOptions {
   double dropout = 0;  ///< On the attention weights, in training.
   bool bias = true;
   bool is_causal = false;
+  /// Fewer heads of keys and values, each shared by a group of query heads. Unset: as many as of queries.
+  std::optional<int64_t> num_kv_heads{};
 };
 
 /// Attention of a sequence to itself, with one packed projection: q, k and v in turn, each head by head.
@@ -20,6 +22,8 @@ class SelfAttention : public ModuleOf<Tensor(const Tensor&, const Tensor&)> {
   Tensor forward(const Tensor& x, const Tensor& mask) override;
   Tensor operator()(const Tensor& x, const Tensor& mask = {}) { return ModuleOf::operator()(x, mask); }
   int64_t head_dim() const { return head_dim_; }
+  /// Query heads for each head of keys and values.
+  int64_t group_size() const { return group_size_; }
 
   Linear& qkv;
   Linear& proj;
@@ -29,6 +33,7 @@ class SelfAttention : public ModuleOf<Tensor(const Tensor&, const Tensor&)> {
 
  private:
   int64_t head_dim_;
+  int64_t group_size_;
   Options options_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../autograd/ops/convolution.h"
+#include "../autograd/ops/interpolate.h"
 #include "module.h"
 
 namespace tessera::nn {
@@ -25,6 +26,41 @@ class Conv2d : public Module {
 
  protected:
   std::string extra_repr() const override;
+
+ private:
+  Options options_;
+};
+
+struct ConvTranspose2dOptions {
+  Size2 stride = 1;
+  Size2 padding = 0;
+  Size2 output_padding = 0;
+  int64_t groups = 1;
+  bool bias = true;
+  Size2 dilation = 1;
+};
+
+class ConvTranspose2d : public Module {
+ public:
+  using Options = ConvTranspose2dOptions;
+  ConvTranspose2d(int64_t in_channels, int64_t out_channels, Size2 kernel_size, const Options& options = {});
+  Tensor forward(const Tensor& x) override;
+
+  Tensor& weight;  ///< [in, out / groups, KH, KW]
+  Tensor& bias;    ///< [out], or undefined
+
+ protected:
+  std::string extra_repr() const override;
+
+ private:
+  Options options_;
+};
+
+class Upsample : public Module {
+ public:
+  using Options = InterpolateOptions;
+  explicit Upsample(const Options& options) : options_(options) {}
+  Tensor forward(const Tensor& x) override { return interpolate(x, options_); }
 
  private:
   Options options_;

@@ -45,4 +45,26 @@ LayerNorm::LayerNorm(const Shape& normalized_shape, const Options& options)
 Tensor LayerNorm::forward(const Tensor& x) { return layer_norm(x, normalized_shape_, weight, bias, eps_); }
 std::string LayerNorm::extra_repr() const { return text("{}, eps={}", normalized_shape_, eps_); }
 
+GroupNorm::GroupNorm(int64_t num_groups, int64_t num_channels, const Options& options)
+    : weight(options.affine ? parameter("weight", Shape{num_channels}) : parameter("weight", Tensor())),
+      bias(options.affine ? parameter("bias", Shape{num_channels}) : parameter("bias", Tensor())),
+      num_groups_(require_positive("GroupNorm", "num_groups", num_groups)),
+      eps_(require_non_negative("GroupNorm", "eps", options.eps)) {
+  if (num_channels % num_groups != 0) fail("GroupNorm: {} groups do not divide {} channels", num_groups, num_channels);
+  if (options.affine) init::ones_(weight);
+}
+
+Tensor GroupNorm::forward(const Tensor& x) { return group_norm(x, num_groups_, weight, bias, eps_); }
+std::string GroupNorm::extra_repr() const { return text("{} groups, eps={}", num_groups_, eps_); }
+
+RMSNorm::RMSNorm(const Shape& normalized_shape, const Options& options)
+    : weight(options.elementwise_affine ? parameter("weight", normalized_shape) : parameter("weight", Tensor())),
+      normalized_shape_(normalized_shape),
+      eps_(options.eps) {
+  require_non_negative("RMSNorm", "eps", options.eps.value_or(0));
+  if (weight.defined()) init::ones_(weight);
+}
+
+Tensor RMSNorm::forward(const Tensor& x) { return rms_norm(x, normalized_shape_, weight, eps_); }
+
 }  // namespace tessera::nn

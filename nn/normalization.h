@@ -64,4 +64,51 @@ class LayerNorm : public Module {
   double eps_;
 };
 
+struct GroupNormOptions {
+  double eps = 1e-5;
+  bool affine = true;
+};
+
+class GroupNorm : public Module {
+ public:
+  using Options = GroupNormOptions;
+  GroupNorm(int64_t num_groups, int64_t num_channels, const Options& options = {});
+  Tensor forward(const Tensor& x) override;
+
+  // Undefined unless `affine`.
+  Tensor& weight;
+  Tensor& bias;
+
+ protected:
+  std::string extra_repr() const override;
+  bool needs_full_precision() const override { return true; }
+
+ private:
+  int64_t num_groups_;
+  double eps_;
+};
+
+struct RMSNormOptions {
+  std::optional<double> eps{};  ///< As for `rms_norm`.
+  bool elementwise_affine = true;
+};
+
+class RMSNorm : public Module {
+ public:
+  using Options = RMSNormOptions;
+  explicit RMSNorm(const Shape& normalized_shape, const Options& options = {});
+  explicit RMSNorm(int64_t width, const Options& options = {}) : RMSNorm(Shape{width}, options) {}
+  Tensor forward(const Tensor& x) override;
+
+  Tensor& weight;  ///< Undefined unless `elementwise_affine`.
+
+ protected:
+  std::string extra_repr() const override { return to_string(normalized_shape_); }
+  bool needs_full_precision() const override { return true; }
+
+ private:
+  Shape normalized_shape_;
+  std::optional<double> eps_;
+};
+
 }  // namespace tessera::nn

@@ -5,6 +5,7 @@
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/dropout.h"
+#include "autograd/ops/join.h"
 #include "autograd/ops/linear.h"
 #include "autograd/ops/support.h"
 
@@ -95,6 +96,16 @@ Tensor additive_mask(const Tensor& mask, const Tensor& query, const Shape& score
   return mask.to(dtype);
 }
 
+Tensor with_query_heads(const Tensor& x, const Tensor& query) {
+  if (x.dim() < 3 || query.dim() < 3 || x.size(-3) == 0 || query.size(-3) % x.size(-3) != 0) {
+    fail("{}: with enable_gqa, the heads of {}, in dimension -3, must divide those of query {}", name, x.shape(),
+         query.shape());
+  }
+  const int64_t group = query.size(-3) / x.size(-3);
+  if (group == 1) return x;
+  return x.unsqueeze(-3).expand(with_inserted(x.shape(), x.dim() - 2, group)).flatten(-4, -3);
+}
+
 }  // namespace
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -107,6 +118,11 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
       key.size(-2) != value.size(-2)) {
     fail("{}: query {}, key {} and value {} must be [..., L, D], [..., S, D] and [..., S, E]", name, query.shape(),
          key.shape(), value.shape());
+  }
+  if (options.enable_gqa) {
+    AttentionOptions plain = options;
+    plain.enable_gqa = false;
+    return scaled_dot_product_attention(query, with_query_heads(key, query), with_query_heads(value, query), plain);
   }
   const Shape batch = broadcast_shapes(name, broadcast_shapes(name, batch_of(query), batch_of(key)), batch_of(value));
   const int64_t queries = query.size(-2);
@@ -125,6 +141,32 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   Tensor out = options.dropout_p == 0 ? fused(q, k, v, mask, rule) : Tensor();
   if (!out.defined()) out = composed(q, k, v, mask, rule, options.dropout_p);
   return batch.size() == 2 ? out : out.reshape(with_matrix(batch, queries, value.size(-1)));
+}
+
+Tensor rotary_embedding(const Tensor& x, const RotaryOptions& options) {
+  constexpr std::string_view op = "rotary_embedding";
+  const Shape shape = floating_array(op, x).shape();
+  require_positive(op, "base", options.base);
+  require_same_device(op, {x, options.positions});
+  if (shape.size() < 2 || shape.back() % 2 != 0) fail("{}: input {} must be [..., L, D], with D even", op, shape);
+  const Shape tokens = with_erased(shape, shape.size() - 1);
+  if (options.positions.defined() && !broadcasts_to(options.positions.shape(), tokens)) {
+    fail("{}: positions {} do not broadcast to the tokens {}", op, options.positions.shape(), tokens);
+  }
+
+  // f32 would put the angle at position 100,000 out by 0.004.
+  const TensorOptions exact{.dtype = DType::f64, .device = x.device()};
+  const int64_t half = shape.back() / 2;
+  const Tensor positions = options.positions.defined() ? options.positions.to(DType::f64) : arange(x.size(-2), exact);
+  const Tensor angles = (positions + options.offset).unsqueeze(-1) * pow(options.base, arange(half, exact) / -half);
+  const DType wide = compute_type(x.dtype());
+  const Tensor cosine = cos(angles).to(wide);
+  const Tensor sine = sin(angles).to(wide);
+
+  const int pair_dim = options.interleaved ? -1 : -2;
+  const std::vector<Tensor> pair =
+      x.to(wide).unflatten(-1, options.interleaved ? Shape{half, 2} : Shape{2, half}).unbind(pair_dim);
+  return stack({pair[0] * cosine - pair[1] * sine, pair[0] * sine + pair[1] * cosine}, pair_dim).flatten(-2).to(x.dtype());
 }
 
 }  // namespace tessera

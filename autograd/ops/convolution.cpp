@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "autograd/ops/join.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -86,6 +87,53 @@ struct ConvolutionBackward {
   }
 };
 
+Shape transposed_shape(const Shape& x, const Shape& weight, const ConvTransposeOptions& options) {
+  constexpr std::string_view op = "conv_transpose2d";
+  const auto& [stride, padding, extra, groups, dilation] = options;
+  require_range(op, "stride", stride, 1);
+  require_range(op, "padding", padding, 0);
+  require_range(op, "output_padding", extra, 0);
+  require_range(op, "dilation", dilation, 1);
+  if (extra.height >= std::max(stride.height, dilation.height) ||
+      extra.width >= std::max(stride.width, dilation.width)) {
+    fail("{}: output_padding {} must be less than stride {} or dilation {}", op, extra, stride, dilation);
+  }
+  if (weight.size() != 4 || weight.numel() == 0 || groups < 1 || weight[0] % groups != 0 || x[1] != weight[0]) {
+    fail("{}: weight {} with {} groups does not fit input {}; it must be a non-empty [{}, out / groups, KH, KW]", op,
+         weight, groups, x, x[1]);
+  }
+  const Shape shape{x[0], weight[1] * groups,
+                    (x[2] - 1) * stride.height + (weight[2] - 1) * dilation.height + 1 + extra.height - 2 * padding.height,
+                    (x[3] - 1) * stride.width + (weight[3] - 1) * dilation.width + 1 + extra.width - 2 * padding.width};
+  if (shape[2] < 1 || shape[3] < 1) fail("{}: padding {} leaves nothing of the result for input {}", op, padding, x);
+  check_shape(op, shape, DType::f64);
+  return shape;
+}
+
+/// The kernels of a convolution, with its input and output exchanged.
+struct TransposedBackward {
+  op::ConvGeometry geometry;
+  Shape input_shape;
+  Shape weight_shape;
+
+  void operator()(Backward& pass) const {
+    const Array grad = channels_last(pass.grad());
+    if (pass.needs(0)) {
+      Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
+      if (grad.numel() > 0) launch(op::Conv2d{geometry}, {grad, pass.saved(1), {}}, {input_grad});
+      pass.set(0, std::move(input_grad));
+    }
+    if (!pass.needs(1)) return;
+    Array weight_grad = Array::empty(weight_shape, compute_type(grad.dtype()), grad.device());
+    if (grad.numel() > 0) {
+      launch(op::Conv2dWeightGrad{geometry}, {pass.saved(0), grad}, {weight_grad, {}});
+    } else {
+      fill(weight_grad, 0);
+    }
+    pass.set(1, std::move(weight_grad));
+  }
+};
+
 Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geometry, Size2 size) {
   if (x.dim() == 3) return pool(op, x.unsqueeze(0), geometry, size).squeeze(0);
   const Array images = channels_last(array_of(x));
@@ -146,6 +194,32 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   return record("conv2d", {x, weight, bias}, std::move(out),
                 {keep_if(tracks(weight), images), keep_if(tracks(x), filters)},
                 ConvolutionBackward{geometry, x.shape(), weight.shape()});
+}
+
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvTransposeOptions& options) {
+  constexpr std::string_view op = "conv_transpose2d";
+  require_images(op, x);
+  impl_of(weight, op);
+  if (x.dim() == 3) return conv_transpose2d(x.unsqueeze(0), weight, bias, options).squeeze(0);
+  const DType dtype = product_type(op, {x, weight, bias});
+  const Shape shape = transposed_shape(x.shape(), weight.shape(), options);
+  if (bias.defined() && bias.shape() != Shape{shape[1]}) {
+    fail("{}: bias {} does not fit weight {}; it must be [{}]", op, bias.shape(), weight.shape(), shape[1]);
+  }
+
+  // The kernels need one input pixel for each window of the result, and a whole stride of output padding adds a window.
+  const Size2 added(options.output_padding.height / options.stride.height,
+                    options.output_padding.width / options.stride.width);
+  const Tensor input = added == 0 ? x : pad(x, {0, added.width, 0, added.height});
+  const op::ConvGeometry geometry{options.stride, options.padding, options.dilation, options.groups};
+  const Array images = channels_last(array_of(input), dtype);
+  const Array filters = contiguous(array_of(weight), dtype);
+  Array out = Array::empty_channels_last(shape, dtype, x.device());
+  if (out.numel() > 0) launch(op::Conv2dInputGrad{geometry}, {images, filters}, {out});
+  const Tensor y =
+      record(op, {input, weight}, std::move(out), {keep_if(tracks(weight), images), keep_if(tracks(input), filters)},
+             TransposedBackward{geometry, input.shape(), weight.shape()});
+  return bias.defined() ? y + bias.to(dtype).reshape({shape[1], 1, 1}) : y;
 }
 
 Tensor max_pool2d(const Tensor& x, Size2 kernel_size, const MaxPoolOptions& options) {

@@ -1,9 +1,11 @@
 #include "autograd/ops/creation.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "autograd/ops/support.h"
 #include "core/context.h"
+#include "core/storage.h"
 
 namespace tessera {
 
@@ -81,6 +83,24 @@ Tensor detail::from_host(const void* values, size_t count, DType dtype, const Sh
   copy_into(out, Array::borrow(values, shape, dtype));
   return finish(out, options);
 }
+
+Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
+  check_shape("from_blob", shape, options.dtype);
+  const Shape strides = options.strides.value_or(contiguous_strides(shape));
+  if (strides.size() != shape.size() || std::any_of(strides.begin(), strides.end(), [](int64_t s) { return s < 0; })) {
+    fail("from_blob: strides {} do not fit shape {}; give one for each dimension, none negative", strides, shape);
+  }
+  const size_t element = element_size(options.dtype);
+  if (shape.numel() > 0 && (data == nullptr || reinterpret_cast<uintptr_t>(data) % element != 0)) {
+    fail("from_blob: the pointer is {}; it must be a non-null multiple of {} for {}", data, element, options.dtype);
+  }
+  std::shared_ptr<void> owner;
+  if (options.on_release) owner = std::shared_ptr<void>(data, [release = options.on_release](void*) { release(); });
+  const size_t bytes = shape.numel() == 0 ? 0 : extent_of(shape, strides) * element;
+  return wrap({std::make_shared<Storage>(data, bytes, options.device, std::move(owner)), options.dtype, shape, strides});
+}
+
+void* Tensor::data_ptr() const { return array_of(*this, "data_ptr").data(); }
 
 void detail::throw_ragged_rows(size_t first, size_t other) {
   fail("tensor: rows have {} and {} values; they must be equally long", first, other);

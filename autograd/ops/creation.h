@@ -37,6 +37,17 @@ Tensor randperm(int64_t count, const TensorOptions& options = {}, Generator& gen
 Tensor rand_per_sample(const Shape& shape, const TensorOptions& options = {});
 Tensor randn_per_sample(const Shape& shape, const TensorOptions& options = {});
 
+struct BlobOptions {
+  DType dtype = DType::f32;
+  Device device{};
+  std::optional<Shape> strides{};  ///< In elements. Unset: row-major.
+  /// Runs when the last tensor over the memory is gone. A GPU may still have work queued on it then.
+  std::function<void()> on_release{};
+};
+
+/// A tensor over the caller's memory, which is not copied and must outlive it and its views.
+Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options = {});
+
 namespace detail {
 Tensor from_host(const void* values, size_t count, DType dtype, const Shape& shape, const TensorOptions& options);
 }  // namespace detail

@@ -74,6 +74,48 @@ Tensor Tensor::index_select(int64_t dim, const Tensor& index) const {
   return gathered("index_select", "index_select: index", *this, axis, slice_index(list, shape(), axis));
 }
 
+Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& source) const {
+  constexpr const char* subject = "scatter_add: index";
+  const Array positions = index_array("scatter_add", index);
+  const int axis = wrap_dim("scatter_add", dim, array_of(*this, "scatter_add").shape());
+  if (array_of(source, "scatter_add").dtype() != dtype()) {
+    fail("scatter_add: the input is {} and the source is {}; convert them to one dtype with to()", dtype(),
+         source.dtype());
+  }
+  require_same_device("scatter_add", {*this, index, source});
+  if (this->dim() == 0) return unsqueeze(0).scatter_add(0, at_least_1d(index), at_least_1d(source)).squeeze(0);
+  bool fits = index.dim() == this->dim() && source.dim() == this->dim();
+  for (int other = 0; fits && other < this->dim(); ++other)
+    fits = index.size(other) <= source.size(other) && (other == axis || index.size(other) <= size(other));
+  if (!fits) {
+    fail(
+        "scatter_add: index {} does not fit input {} and source {}; it needs as many dimensions, and no larger ones "
+        "than the source, or than the input outside dimension {}",
+        index.shape(), shape(), source.shape(), dim);
+  }
+  if (size(axis) == 0 && index.numel() > 0) fail("scatter_add: dimension {} of shape {} is empty", dim, shape());
+
+  Tensor added = source;
+  for (int other = 0; other < this->dim(); ++other) added = added.narrow(other, 0, index.size(other));
+  // The kernel adds floating values. f64 counts exactly up to 2^53.
+  const DType wide = is_floating_point(dtype()) ? compute_type(dtype()) : DType::f64;
+  const Array sums = Array::empty(shape(), wide, device());
+  copy_into(sums, array_of(*this));
+  if (index.numel() > 0) {
+    launch(op::ScatterAdd{axis, subject}, {cast(array_of(added), wide), positions}, {covered(sums, positions, axis)});
+  }
+  return record("scatter_add", {*this, added}, cast(sums, dtype()), {positions}, [axis](Backward& pass) {
+    const Array& grad = pass.grad();
+    const Array picked = pass.saved(0);
+    if (pass.needs(1)) {
+      Array out = Array::empty(picked.shape(), grad.dtype(), grad.device());
+      if (out.numel() > 0) launch(op::Gather{axis, subject}, {covered(grad, picked, axis), picked}, {out});
+      pass.set(1, std::move(out));
+    }
+    pass.set(0, grad);
+  });
+}
+
 Tensor Tensor::flip(const Dims& dims) const {
   const unsigned mask = dim_mask("flip", dims, array_of(*this, "flip").shape());
   Tensor flipped = *this;

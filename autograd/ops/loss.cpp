@@ -78,6 +78,35 @@ Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class
       });
 }
 
+/// The classes' weights, shaped to multiply the logits.
+Tensor along_classes(const Tensor& weight, const Tensor& logits, int class_dim) {
+  return weight.to(compute_type(logits.dtype()))
+      .reshape(with_size(filled_shape(logits.dim(), 1), class_dim, weight.numel()));
+}
+
+Tensor weighted_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
+                              const CrossEntropyOptions& options) {
+  const Tensor plain =
+      class_cross_entropy(logits, target, class_dim, {.ignore_index = options.ignore_index, .reduction = Reduction::none});
+  const Tensor labels = target.to(DType::i64);
+  const Tensor counts = labels != options.ignore_index;
+  const int64_t classes = logits.size(class_dim);
+  const Tensor weight = along_classes(options.weight, logits, class_dim);
+  // The kernel has reported any label that is out of range.
+  const Tensor picked = weight.flatten().index_select(0, clamp(labels, 0, classes - 1).flatten());
+  const Tensor weights = where(counts, picked.reshape(labels.shape()), 0);
+
+  Tensor losses = plain * weights;
+  if (const double smoothing = options.label_smoothing; smoothing > 0) {
+    const Tensor spread = -(weight * log_softmax(logits.to(weight.dtype()), class_dim)).mean(class_dim);
+    losses = losses * (1 - smoothing) + where(counts, spread, 0) * smoothing;
+  }
+  if (options.reduction != Reduction::mean) return reduced(losses, options.reduction);
+  // With nothing to count the mean is NaN, and its gradient must still be zeros.
+  const Tensor total = weights.sum();
+  return where(total != 0, losses.sum() / where(total != 0, total, 1), std::nan(""));
+}
+
 Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
                           const CrossEntropyOptions& options) {
   if (target.shape() != logits.shape()) {
@@ -91,6 +120,7 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_
   if (const double smoothing = options.label_smoothing; smoothing > 0) {
     weights = weights * (1 - smoothing) + smoothing / static_cast<double>(logits.size(class_dim));
   }
+  if (options.weight.defined()) weights = weights * along_classes(options.weight, logits, class_dim);
   return reduced(-(weights * log_softmax(logits.to(dtype), class_dim)).sum(class_dim), options.reduction);
 }
 
@@ -99,14 +129,20 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options) {
   const Array& input = floating_array("cross_entropy", logits);
   const DType target_type = array_of(target, "cross_entropy").dtype();
-  require_same_device("cross_entropy", {logits, target});
+  require_same_device("cross_entropy", {logits, target, options.weight});
   require_probability("cross_entropy", "label_smoothing", options.label_smoothing);
   const int class_dim = input.rank() > 1 ? 1 : 0;
   if (input.rank() == 0 || input.size(class_dim) == 0) {
     fail("cross_entropy: the logits have shape {}; they must be [N, C, ...] or [C], with C above 0", input.shape());
   }
-  return is_floating_point(target_type) ? soft_cross_entropy(logits, target, class_dim, options)
-                                        : class_cross_entropy(logits, target, class_dim, options);
+  const Tensor& weight = options.weight;
+  if (weight.defined() && floating_array("cross_entropy", weight).shape() != Shape{input.size(class_dim)}) {
+    fail("cross_entropy: weight {} does not fit logits {}; it must be [{}]", weight.shape(), input.shape(),
+         input.size(class_dim));
+  }
+  if (is_floating_point(target_type)) return soft_cross_entropy(logits, target, class_dim, options);
+  return weight.defined() ? weighted_cross_entropy(logits, target, class_dim, options)
+                          : class_cross_entropy(logits, target, class_dim, options);
 }
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& options) {
@@ -121,6 +157,11 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& op
         }
       });
   return reduced(losses, options.reduction);
+}
+
+Tensor l1_loss(const Tensor& input, const Tensor& target, const LossOptions& options) {
+  const DType dtype = loss_type("l1_loss", input, target);
+  return reduced(abs(input.to(dtype) - target.to(dtype)), options.reduction);
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target, const LossOptions& options) {

@@ -11,6 +11,7 @@ struct CrossEntropyOptions {
   int64_t ignore_index = -100;
   Reduction reduction = Reduction::mean;  ///< The mean leaves ignored targets out.
   double label_smoothing = 0;
+  Tensor weight{};  ///< [C]. With classes as targets, the mean divides by the sum of their weights.
 };
 
 /// logits are [N, C, ...] or [C]. target holds classes, as integers of shape [N, ...], or probabilities of the logits'
@@ -23,6 +24,7 @@ struct LossOptions {
 
 // The two shapes must be equal: broadcasting a loss is nearly always a mistake.
 Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& options = {});
+Tensor l1_loss(const Tensor& input, const Tensor& target, const LossOptions& options = {});
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target, const LossOptions& options = {});
 
 }  // namespace tessera

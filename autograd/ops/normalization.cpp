@@ -1,6 +1,7 @@
 #include "autograd/ops/normalization.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "autograd/ops/support.h"
@@ -26,10 +27,9 @@ Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, op::Soft
   });
 }
 
-/// An optional weight or statistic, flat and in the type that `x` is normalised in.
-Array per_feature(std::string_view op, std::string_view name, const Tensor& values, const Shape& shape,
-                  const Tensor& x) {
-  if (!values.defined()) return {};
+void check_per_feature(std::string_view op, std::string_view name, const Tensor& values, const Shape& shape,
+                       const Tensor& x) {
+  if (!values.defined()) return;
   require_same_device(op, {x, values});
   const Array& array = floating_array(op, values);
   if (array.shape() != shape)
@@ -38,7 +38,22 @@ Array per_feature(std::string_view op, std::string_view name, const Tensor& valu
     fail("{}: the input is {} and its {} is {}; convert them to one dtype with to()", op, x.dtype(), name,
          array.dtype());
   }
-  return reshape(contiguous(array, compute_type(x.dtype())), {shape.numel()});
+}
+
+/// An optional weight or statistic, flat and in the type that `x` is normalised in.
+Array per_feature(std::string_view op, std::string_view name, const Tensor& values, const Shape& shape,
+                  const Tensor& x) {
+  check_per_feature(op, name, values, shape, x);
+  return reshape(contiguous(array_or_none(values), compute_type(x.dtype())), {shape.numel()});
+}
+
+/// How many dimensions come before the normalised ones.
+int outer_dims(std::string_view op, const Shape& shape, const Shape& normalized_shape) {
+  const int outer = shape.size() - normalized_shape.size();
+  if (normalized_shape.empty() || outer < 0 || Shape(shape.begin() + outer, shape.end()) != normalized_shape) {
+    fail("{}: input {} does not end in the normalized shape {}", op, shape, normalized_shape);
+  }
+  return outer;
 }
 
 /// For a kernel to fill, or zeros when there is no input for it to run on.
@@ -100,10 +115,7 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
                   double eps) {
   const Array& input = floating_array("layer_norm", x);
   const Shape& shape = input.shape();
-  const int outer = shape.size() - normalized_shape.size();
-  if (normalized_shape.empty() || outer < 0 || Shape(shape.begin() + outer, shape.end()) != normalized_shape) {
-    fail("layer_norm: input {} does not end in the normalized shape {}", shape, normalized_shape);
-  }
+  const int outer = outer_dims("layer_norm", shape, normalized_shape);
   const Array gain = per_feature("layer_norm", "weight", weight, normalized_shape, x);
   const Array shift = per_feature("layer_norm", "bias", bias, normalized_shape, x);
   const Array rows =
@@ -174,6 +186,34 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     }
   }
   return record(op, inputs, reshape(out, input.shape()), {images, gain, mean, rstd}, batch_norm_backward);
+}
+
+Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight, const Tensor& bias, double eps) {
+  const Shape shape = floating_array("group_norm", x).shape();
+  if (shape.size() < 2 || num_groups < 1 || shape[1] % num_groups != 0) {
+    fail("group_norm: input {} must be [N, C, ...], with C divisible by the {} groups", shape, num_groups);
+  }
+  check_per_feature("group_norm", "weight", weight, {shape[1]}, x);
+  check_per_feature("group_norm", "bias", bias, {shape[1]}, x);
+  const int64_t group_size = with_erased(shape, 0).numel() / num_groups;
+  const Tensor groups = x.to(compute_type(x.dtype())).reshape({shape[0], num_groups, group_size});
+  Tensor y = layer_norm(groups, {group_size}, {}, {}, eps).reshape(shape);
+  const Shape column = with_size(filled_shape(shape.size(), 1), 1, shape[1]);
+  if (weight.defined()) y = y * weight.reshape(column);
+  if (bias.defined()) y = y + bias.reshape(column);
+  return y.to(x.dtype());
+}
+
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, std::optional<double> eps) {
+  const int outer = outer_dims("rms_norm", floating_array("rms_norm", x).shape(), normalized_shape);
+  check_per_feature("rms_norm", "weight", weight, normalized_shape, x);
+  const Tensor wide = x.to(compute_type(x.dtype()));
+  const double tiny =
+      wide.dtype() == DType::f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  std::vector<int64_t> dims;
+  for (int dim = outer; dim < x.dim(); ++dim) dims.push_back(dim);
+  const Tensor y = wide * rsqrt(square(wide).mean(dims, true) + eps.value_or(tiny));
+  return (weight.defined() ? y * weight : y).to(x.dtype());
 }
 
 }  // namespace tessera

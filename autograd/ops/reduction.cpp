@@ -102,6 +102,21 @@ ValuesAndIndices best(std::string_view op, const Tensor& x, int64_t dim, bool ke
   return {at_least_1d(x).gather(dim, indices).reshape(axes.output), indices.reshape(axes.output)};
 }
 
+/// Doubles the span that each element has summed, in log2(length) passes. The error grows as in a pairwise sum.
+Array running_sums(const Array& x, int dim, bool backwards, DType dtype) {
+  const int64_t length = x.size(dim);
+  Array sums = map(Fn::copy, {x}, compute_type(dtype));
+  for (int64_t span = 1; span < length; span *= 2) {
+    const Array next = Array::empty_like(sums);
+    const int64_t rest = length - span;
+    const int64_t finished = backwards ? rest : 0;
+    copy_into(next.narrow(dim, finished, span), sums.narrow(dim, finished, span));
+    map_into(next.narrow(dim, backwards ? 0 : span, rest), Fn::add, {sums.narrow(dim, 0, rest), sums.narrow(dim, span, rest)});
+    sums = next;
+  }
+  return cast(sums, dtype);
+}
+
 }  // namespace
 
 Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
@@ -173,6 +188,25 @@ ValuesAndIndices Tensor::topk(int64_t k, int64_t dim, bool largest) const {
     fail("topk: k is {}; dimension {} of shape {} allows 0 to {}", k, dim, shape(), size(axis));
   const Tensor indices = top_indices(array_of(*this), axis, k, largest);
   return {gather(axis, indices), indices};
+}
+
+Tensor Tensor::argsort(int64_t dim, bool descending) const {
+  const int axis = wrap_dim("sort", dim, array_of(*this, "sort").shape());
+  const Array values = array_of(at_least_1d(detach()));
+  return top_indices(values, axis, values.size(axis), descending).reshape(shape());
+}
+
+ValuesAndIndices Tensor::sort(int64_t dim, bool descending) const {
+  const Tensor indices = argsort(dim, descending);
+  return {gather(dim, indices), indices};
+}
+
+Tensor Tensor::cumsum(int64_t dim) const {
+  const int axis = wrap_dim("cumsum", dim, array_of(*this, "cumsum").shape());
+  if (this->dim() == 0) return unsqueeze(0).cumsum(0).squeeze(0);
+  const DType result = is_floating_point(dtype()) ? wide_under_autocast(dtype()) : DType::i64;
+  return record("cumsum", {*this}, running_sums(array_of(*this), axis, false, result), {},
+                [axis, result](Backward& pass) { pass.set(0, running_sums(pass.grad(), axis, true, result)); });
 }
 
 }  // namespace tessera

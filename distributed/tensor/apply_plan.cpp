@@ -45,7 +45,12 @@ std::pair<Tensor, Tensor> affine_parameters(const Assignment& assignment, bool t
 /// The library's attention layers say how their projections are laid out, so a rule need not.
 Partition::Parts column_parts(const Assignment& assignment, const dist::ColumnOptions& options) {
   if (const auto* attention = dynamic_cast<const nn::SelfAttention*>(assignment.parent)) {
-    if (assignment.module == &attention->qkv) return {.n_cast = 3, .head_dim = attention->head_dim()};
+    const int64_t group = attention->group_size();
+    const int64_t shared = attention->qkv.weight.size(0) / (group + 2);
+    if (assignment.module == &attention->qkv) {
+      if (group == 1) return {.n_cast = 3, .head_dim = attention->head_dim()};
+      return {1, {group * shared, shared, shared}, attention->head_dim()};
+    }
   }
   if (const auto* attention = dynamic_cast<const nn::MultiheadAttention*>(assignment.parent)) {
     if (assignment.module != &attention->out_proj) return {.head_dim = attention->head_dim()};

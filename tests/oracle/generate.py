@@ -6,7 +6,8 @@ import importlib
 import torch
 
 NAMES = ["ops_elementwise", "ops_shapes", "ops_reductions", "ops_layers", "ops_products", "layers", "models", "optim"]
-NAMES += ["augment"]  # Needs Pillow.
+NAMES += ["ops_composed", "muon"]
+NAMES += ["augment", "images"]  # These need Pillow.
 
 
 def main() -> None:
