@@ -19,5 +19,7 @@ dependencies:
   - libcurl
   - libarchive
   - zlib
+  - libjpeg-turbo
+  - libpng
   - openssl
   - openmpi

@@ -7,6 +7,8 @@ find_package(CURL REQUIRED)
 find_package(LibArchive REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
 
 # What code needs to include the project's internal headers.
 add_library(tessera_internal INTERFACE)
@@ -24,7 +26,11 @@ add_library(tessera SHARED ${sources})
 add_library(tessera::tessera ALIAS tessera)
 target_compile_features(tessera PUBLIC cxx_std_20)
 target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_json CURL::libcurl
-                                      LibArchive::LibArchive OpenSSL::Crypto ZLIB::ZLIB ${CMAKE_DL_LIBS})
+                                      LibArchive::LibArchive OpenSSL::Crypto ZLIB::ZLIB JPEG::JPEG PNG::PNG
+                                      ${CMAKE_DL_LIBS})
+
+target_link_options(tessera PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+set_target_properties(tessera PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 # Users include <tessera/...>, so the build tree gets the layout of an installation.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/tessera)

@@ -48,6 +48,24 @@ class RandAugment {
   RandAugmentOptions options_;
 };
 
+/// Each image gets a factor from [max(0, 1 - x), 1 + x] for each x.
+struct ColorJitterOptions {
+  double brightness = 0;
+  double contrast = 0;
+  double saturation = 0;
+};
+
+/// Changes brightness, contrast and saturation, in that order, of RGB images that are u8 or run from 0 to 1. Keeps the
+/// dtype.
+class ColorJitter {
+ public:
+  explicit ColorJitter(const ColorJitterOptions& options);
+  void operator()(Batch& batch, const Draws& draws) const;
+
+ private:
+  ColorJitterOptions options_;
+};
+
 struct RandomErasingOptions {
   double p = 0.5;
   Bounds scale = {0.02, 0.33};

@@ -25,6 +25,7 @@ Batch Batch::narrow(int64_t start, int64_t length) const {
   Batch part = *this;
   part.tensors = detail::narrow_rows(tensors, start, length);
   part.first_sample += start;
+  if (std::ssize(indices) == size()) part.indices.assign(indices.begin() + start, indices.begin() + start + length);
   return part;
 }
 

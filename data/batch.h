@@ -15,6 +15,8 @@ struct Batch {
   int64_t step = 0;          ///< Global batches before this one, over all epochs.
   int64_t first_sample = 0;  ///< The place in the global batch of the first sample held here.
   int64_t global_size = 0;   ///< Samples in the global batch, on all ranks together.
+  /// From a loader: the index in the dataset of each sample held here.
+  std::vector<int64_t> indices{};
 
   /// Samples held here. A rank's share of a short last batch may be empty.
   int64_t size() const;

@@ -93,6 +93,7 @@ data::Batch BatchReader::read(int64_t step, const std::stop_token& stop) const {
     // An empty share still has shapes and dtypes, which only a sample can tell.
     batch.tensors = narrow_rows(collate(batch, {sampler_.at(step).indices.front()}, stop), 0, 0);
   }
+  batch.indices = std::move(chosen.indices);
   return batch;
 }
 

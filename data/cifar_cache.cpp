@@ -104,16 +104,18 @@ data::Splits load_cached(const fs::path& path, const data::Cifar10Options& optio
 
 }  // namespace
 
-data::Splits find_or_download_cifar10(const RemoteFile& archive, const data::Cifar10Options& options) {
-  const fs::path data_folder = variable("TESSERA_DATA");
-  if (const auto found = locate_cifar10(data_folder)) return data::load_cifar10(*found, options);
-
+std::optional<data::Splits> find_cifar10(const data::Cifar10Options& options) {
+  if (const auto found = locate_cifar10(variable("TESSERA_DATA"))) return data::load_cifar10(*found, options);
   const fs::path cache = user_cache();
-  if (!cache.empty()) {
-    if (is_unpacked_in(cache)) return load_cached(cache / cifar_folder_name, options);
-    if (const auto by_hand = locate_cifar10(cache / cifar_archive_name)) return load_cached(*by_hand, options);
-  }
+  if (cache.empty()) return {};
+  if (is_unpacked_in(cache)) return load_cached(cache / cifar_folder_name, options);
+  if (const auto by_hand = locate_cifar10(cache / cifar_archive_name)) return load_cached(*by_hand, options);
+  return {};
+}
 
+data::Splits find_or_download_cifar10(const RemoteFile& archive, const data::Cifar10Options& options) {
+  if (std::optional<data::Splits> found = find_cifar10(options)) return *found;
+  const fs::path cache = user_cache();
   try {
     fill_cache(cache, archive, options.progress);
   } catch (const UnavailableError& error) {
@@ -121,7 +123,7 @@ data::Splits find_or_download_cifar10(const RemoteFile& archive, const data::Cif
     fail<UnavailableError>(
         "cifar10: the binary edition is not in TESSERA_DATA ({}) or the cache ({}), and {}; get {} and set "
         "TESSERA_DATA to its folder, or set TESSERA_MIRROR to a site that has it",
-        shown(data_folder), shown(cache), error.what(), archive.url);
+        shown(variable("TESSERA_DATA")), shown(cache), error.what(), archive.url);
   }
   return load_cached(cache / cifar_folder_name, options);
 }

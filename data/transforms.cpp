@@ -10,6 +10,7 @@
 #include "core/fail.h"
 #include "core/launch.h"
 #include "data/images.h"
+#include "data/streams.h"
 
 namespace tessera::data {
 namespace {
@@ -73,6 +74,16 @@ class Windows {
     }
   }
 
+  void flip_alternately() {
+    if (std::ssize(batch_.indices) != images_.size(0)) {
+      fail("AlternatingFlip: the batch has {} indices for {} images; use it in a loader", batch_.indices.size(),
+           images_.size(0));
+    }
+    for (int64_t i = 0; i < images_.size(0); ++i) {
+      rows_[i * fields + 2] = (detail::random_bits({}, batch_.indices[i]) + batch_.epoch) % 2;
+    }
+  }
+
   /// Replaces the batch's images.
   void cut() const {
     const Array out = empty_images(images_, size_, images_.dtype());
@@ -114,13 +125,19 @@ void Compose::operator()(Batch& batch, const Draws& draws) const {
   for (int64_t i = 0; i < count; ++i) {
     const auto* crop = transforms_[i].target<RandomCrop>();
     const auto* flip = i + 1 < count ? transforms_[i + 1].target<RandomHorizontalFlip>() : nullptr;
-    if (crop == nullptr || flip == nullptr) {
+    const bool alternates = i + 1 < count && transforms_[i + 1].target<AlternatingFlip>() != nullptr;
+    if (crop == nullptr || (flip == nullptr && !alternates)) {
       transforms_[i](batch, draws.fork(i));
       continue;
     }
     Windows windows("RandomCrop", batch);
     windows.crop_randomly(*crop, draws.fork(i));
-    windows.flip_randomly(*flip, draws.fork(++i));
+    ++i;
+    if (alternates) {
+      windows.flip_alternately();
+    } else {
+      windows.flip_randomly(*flip, draws.fork(i));
+    }
     windows.cut();
   }
 }
@@ -151,6 +168,12 @@ RandomHorizontalFlip::RandomHorizontalFlip(double p) : p_(p) {
 void RandomHorizontalFlip::operator()(Batch& batch, const Draws& draws) const {
   Windows windows("RandomHorizontalFlip", batch);
   windows.flip_randomly(*this, draws);
+  windows.cut();
+}
+
+void AlternatingFlip::operator()(Batch& batch, const Draws& /*draws*/) const {
+  Windows windows("AlternatingFlip", batch);
+  windows.flip_alternately();
   windows.cut();
 }
 

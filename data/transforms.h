@@ -93,6 +93,12 @@ class RandomHorizontalFlip {
   double p_;
 };
 
+/// Mirrors half of the images in one epoch and the other half in the next, so that two epochs show both views of each.
+class AlternatingFlip {
+ public:
+  void operator()(Batch& batch, const Draws& draws) const;
+};
+
 enum class InterpolationMode : uint8_t { nearest_exact, bilinear, bicubic };
 
 struct ResizeOptions {

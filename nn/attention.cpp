@@ -39,9 +39,11 @@ Tensor attend(const std::vector<Tensor>& qkv, const Tensor& mask, int64_t head_d
   const auto heads = [&](const Tensor& x) {
     return x.unflatten(-1, {x.size(-1) / head_dim, head_dim}).transpose(-3, -2);
   };
-  return scaled_dot_product_attention(
-             heads(qkv[0]), heads(qkv[1]), heads(qkv[2]),
-             {.attn_mask = mask, .dropout_p = training ? options.dropout : 0, .is_causal = options.is_causal, .enable_gqa = options.num_kv_heads.has_value()})
+  return scaled_dot_product_attention(heads(qkv[0]), heads(qkv[1]), heads(qkv[2]),
+                                      {.attn_mask = mask,
+                                       .dropout_p = training ? options.dropout : 0,
+                                       .is_causal = options.is_causal,
+                                       .enable_gqa = options.num_kv_heads.has_value()})
       .transpose(-3, -2)
       .flatten(-2);
 }
@@ -54,7 +56,8 @@ std::string settings(int64_t head_dim, const MultiheadAttentionOptions& options)
 }  // namespace
 
 SelfAttention::SelfAttention(int64_t embed_dim, int64_t num_heads, const Options& options)
-    : qkv(add<Linear>("qkv", embed_dim, embed_dim + 2 * (embed_dim / group_size_of(num_heads, options)), {.bias = options.bias})),
+    : qkv(add<Linear>("qkv", embed_dim, embed_dim + 2 * (embed_dim / group_size_of(num_heads, options)),
+                      {.bias = options.bias})),
       proj(add<Linear>("proj", embed_dim, embed_dim, {.bias = options.bias})),
       head_dim_(checked_head_dim("SelfAttention", embed_dim, num_heads, options)),
       group_size_(group_size_of(num_heads, options)),

@@ -50,7 +50,8 @@ ConvTranspose2d::ConvTranspose2d(int64_t in_channels, int64_t out_channels, Size
 
 Tensor ConvTranspose2d::forward(const Tensor& x) {
   return conv_transpose2d(
-      x, weight, bias, {options_.stride, options_.padding, options_.output_padding, options_.groups, options_.dilation});
+      x, weight, bias,
+      {options_.stride, options_.padding, options_.output_padding, options_.groups, options_.dilation});
 }
 
 std::string ConvTranspose2d::extra_repr() const {

@@ -5,10 +5,12 @@
 #include <numeric>
 
 #include "autograd/leaf.h"
-#include "autograd/ops/creation.h"
+#include "autograd/modes.h"
+#include "autograd/ops.h"
 #include "autograd/saved.h"
 #include "autograd/shard.h"
 #include "core/require.h"
+#include "nn/eigenvectors.h"
 
 namespace tessera::nn::init {
 
@@ -79,6 +81,29 @@ void orthonormalize_rows(std::vector<double>& rows, size_t length) {
   }
 }
 
+Shape filter_shape(std::string_view op, const Tensor& tensor) {
+  const Shape shape = weight_shape(op, tensor);
+  if (shape.size() != 4 || shape.numel() == 0) fail("{}: the weight is {}; it must be [out, in, KH, KW]", op, shape);
+  return shape;
+}
+
+/// The mean of p p^T over every patch p, in f64.
+Tensor patch_moments(const Tensor& images, Size2 kernel) {
+  const Size2 places(images.size(2) - kernel.height + 1, images.size(3) - kernel.width + 1);
+  Tensor sum;
+  for (const Tensor& some : images.split(std::max<int64_t>(1, (1 << 18) / (places.height * places.width)))) {
+    std::vector<Tensor> taps;
+    for (int64_t row = 0; row < kernel.height; ++row) {
+      for (int64_t column = 0; column < kernel.width; ++column) {
+        taps.push_back(some.transpose(0, 1).narrow(2, row, places.height).narrow(3, column, places.width));
+      }
+    }
+    const Tensor patches = stack(taps, 1).flatten(0, 1).flatten(1).to(DType::f64);
+    sum = sum.defined() ? sum + matmul(patches, patches.t()) : matmul(patches, patches.t());
+  }
+  return sum / (images.size(0) * places.height * places.width);
+}
+
 }  // namespace
 
 Tensor constant_(const Tensor& tensor, double value) {
@@ -134,6 +159,46 @@ Tensor orthogonal_(const Tensor& tensor, double gain) {
   for (double& value : values) value *= gain;
   const Tensor matrix = from_vector(values, wide);
   load_value(impl_of(tensor), array_of((rows > columns ? matrix.t() : matrix).reshape(shape)));
+  return tensor;
+}
+
+Tensor dirac_(const Tensor& tensor, bool keep_rest) {
+  const Shape shape = filter_shape("dirac_", tensor);
+  if (tensor.device().is_meta()) return tensor;
+  const int64_t passed = std::min(shape[0], shape[1]);
+  const Tensor values =
+      keep_rest ? wrap(full_precision_value(impl_of(tensor))).clone() : zeros(shape, tensor.options());
+  values.narrow(0, 0, passed)
+      .zero_()
+      .narrow(1, 0, passed)
+      .select(3, shape[3] / 2)
+      .select(2, shape[2] / 2)
+      .copy_(eye(passed));
+  load_value(impl_of(tensor), array_of(values));
+  return tensor;
+}
+
+Tensor whitening_(const Tensor& tensor, const Tensor& images, double eps) {
+  constexpr int64_t largest_patch = 1024;
+  const Shape shape = filter_shape("whitening_", tensor);
+  const int64_t size = shape.numel() / shape[0];
+  require_positive("whitening_", "eps", eps);
+  if (size > largest_patch || (shape[0] != size && shape[0] != 2 * size)) {
+    fail("whitening_: weight {} has patches of {} values; they may have {}, and need as many filters or twice as many",
+         shape, size, largest_patch);
+  }
+  const Shape given = array_of(images, "whitening_").shape();
+  if (given.size() != 4 || given[0] == 0 || given[1] != shape[1] || given[2] < shape[2] || given[3] < shape[3]) {
+    fail("whitening_: images {} hold no patch for weight {}; they must be [N, {}, H, W]", given, shape, shape[1]);
+  }
+  const AutocastGuard exactly(std::nullopt);
+  const Tensor moments = patch_moments(images.detach(), {shape[2], shape[3]});
+  std::vector<double> filters;
+  for (const Eigenpair& pair : symmetric_eigenpairs(moments.to_vector<double>(), size)) {
+    for (const double element : pair.vector) filters.push_back(element / std::sqrt(std::max(pair.value, 0.0) + eps));
+  }
+  const Tensor positive = from_vector(filters, {size, size});
+  load_value(impl_of(tensor), array_of((shape[0] == size ? positive : cat({positive, -positive})).reshape(shape)));
   return tensor;
 }
 

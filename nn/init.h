@@ -26,4 +26,13 @@ Tensor kaiming_normal_(const Tensor& tensor, double negative_slope = 0, FanMode 
 /// Makes the rows or the columns orthonormal, whichever are fewer, times `gain`. It always fills at once.
 Tensor orthogonal_(const Tensor& tensor, double gain = 1);
 
+/// Makes a convolution's weight [out, in, KH, KW] pass its first min(out, in) channels through; the rest is zeros. With
+/// `keep_rest`, the further filters keep their values. It always fills at once.
+Tensor dirac_(const Tensor& tensor, bool keep_rest = false);
+
+/// Makes a convolution's weight [out, C, KH, KW] whiten the patches of `images` [N, C, H, W]: filter i is eigenvector i
+/// of their second moments, largest first, over sqrt(eigenvalue + eps). `out` is C KH KW, at most 1,024, or twice that
+/// for the negatives too. It always fills at once.
+Tensor whitening_(const Tensor& tensor, const Tensor& images, double eps = 5e-4);
+
 }  // namespace tessera::nn::init

@@ -44,6 +44,11 @@ Correction measure_and_clip(const OptimizerState& state, const std::vector<Tenso
   return {{std::move(result), squares}, skip, multipliers};
 }
 
+bool takes_part(const ParameterSlot& slot) {
+  if (const Array grad = owned_gradient(slot.parameter); grad.defined() && grad.numel() > 0) return true;
+  return OptimizerAccess::state(*slot.rule).joins_every_update && slot.was_spread && slot.parameter.requires_grad();
+}
+
 PieceUpdate piece_of(ParameterSlot& slot) {
   TensorImpl& impl = impl_of(slot.parameter);
   if (const Shard* shard = shard_of(impl)) return {&slot, shard->weight, shard->rounded_copy, shard->grad, {}};
@@ -120,12 +125,12 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
     if (!lr.defined() || lr.device() != device) lr = full_array({}, group.lr.value(), DType::f64, device);
     GroupUpdate update{.lr = lr, .skip = correction.skip, .weight_decay = group.weight_decay.value()};
     for (const size_t end = index + group.params.size(); index < end; ++index) {
-      if (const Array grad = owned_gradient(parameters[index]); !grad.defined() || grad.numel() == 0) continue;
+      if (!takes_part(state.slots[index])) continue;
       PieceUpdate& piece = update.pieces.emplace_back(piece_of(state.slots[index]));
       if (correction.multipliers.defined())
         piece.multiplier = correction.multipliers.select(0, static_cast<int64_t>(index));
     }
-    if (!update.pieces.empty()) optimizer.update_group(update);
+    if (!update.pieces.empty()) update.pieces.front().slot->rule->update_group(update);
     std::for_each(update.pieces.begin(), update.pieces.end(), finish);
   }
   for_each_owner(parameters, &ShardOwner::publish_weights);
@@ -169,10 +174,11 @@ void Optimizer::add_param_group(const ParamGroup& group) {
            parameter.shape(), parameter.dtype());
     }
   }
-  state_->groups.push_back({group.params, lr, weight_decay});
+  state_->groups.push_back({group.params, lr, weight_decay, group.schedule});
   state_->device_lrs.emplace_back();
   for (const Tensor& parameter : group.params) {
-    state_->slots.push_back({.parameter = parameter, .was_spread = shard_of(impl_of(parameter)) != nullptr});
+    state_->slots.push_back(
+        {.parameter = parameter, .was_spread = shard_of(impl_of(parameter)) != nullptr, .rule = this});
   }
 }
 

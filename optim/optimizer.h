@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -17,11 +18,15 @@ struct OptimizerState;
 
 namespace optim {
 
+/// The factor on a starting rate at a step, counted from 0. Any such function is a schedule.
+using Schedule = std::function<double(int64_t step)>;
+
 /// Parameters with settings of their own. Unset ones are the optimizer's.
 struct ParamGroup {
   std::vector<Tensor> params;
   std::optional<double> lr{};
   std::optional<double> weight_decay{};
+  Schedule schedule{};  ///< An LRScheduler follows this in place of its own.
 };
 
 /// What an optimizer is given: one list of parameters, or groups.

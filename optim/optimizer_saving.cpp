@@ -133,10 +133,11 @@ void Optimizer::load_state_dict(const StateDict& state) {
   for (size_t index = 0; index < counts.size(); ++index) {
     const Tensor& parameter = state_->slots[index].parameter;
     const std::string prefix = state_prefix(index);
+    const auto& names = state_->slots[index].rule->state_->state_names;
     for (auto entry = state.lower_bound(prefix); entry != state.end() && entry->first.starts_with(prefix); ++entry) {
       const std::string name = entry->first.substr(prefix.size());
       // Only a user's optimizer may keep a scalar under any name.
-      const bool is_scalar = state_->state_names ? name == "step" : reader.take(entry->first).dim() == 0;
+      const bool is_scalar = names ? name == "step" : reader.take(entry->first).dim() == 0;
       const Tensor& whole = reader.take(entry->first, is_scalar ? Shape() : saved_state_shape(parameter));
       loaded[index][name] = owned_state(parameter, array_of(whole));
     }
@@ -144,7 +145,6 @@ void Optimizer::load_state_dict(const StateDict& state) {
       fail<InputError>("load_state_dict: '{}*' has {} entries, but was saved with {}", prefix, loaded[index].size(),
                        counts[index]);
     }
-    const auto& names = state_->state_names;
     for (const std::string& name : names&& counts[index] > 0 ? *names : std::vector<std::string>())
       reader.take(prefix + name);
     if (names && counts[index] > 0 && loaded[index].size() != names->size()) {

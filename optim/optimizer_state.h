@@ -21,6 +21,8 @@ struct ParameterSlot {
   /// Scalars, and arrays like the owned weights, which have at least one dimension.
   std::map<std::string, Array> state;
   bool was_spread = false;  ///< When the optimizer was made.
+  /// Whose rule updates it: the optimizer that has the slot, or a part of that one.
+  optim::Optimizer* rule = nullptr;
 
   /// Starts as zeros, and follows the parameter to another dtype or device.
   const Array& state_like(const std::string& name, const Shape& shape, DType dtype, Device device);
@@ -40,7 +42,7 @@ struct PieceUpdate {
 };
 
 struct GroupUpdate {
-  std::vector<PieceUpdate> pieces;  ///< At least one, and none empty.
+  std::vector<PieceUpdate> pieces;  ///< At least one, and none empty unless `joins_every_update`.
   Array lr;
   Array skip;
   double weight_decay;
@@ -54,6 +56,8 @@ struct OptimizerState {
   double default_weight_decay;
   /// What each parameter has once it has been updated; unset for a user's optimizer, where that is unknown.
   std::optional<std::vector<std::string>> state_names;
+  /// The update has collectives, so a rank gets a piece of each trainable spread parameter, with or without a gradient.
+  bool joins_every_update = false;
   std::vector<optim::ParamGroup> groups;
   std::vector<Array> device_lrs;    ///< Made at a group's first step.
   std::deque<ParameterSlot> slots;  ///< In the order of the groups.

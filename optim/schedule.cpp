@@ -77,12 +77,19 @@ LRScheduler::LRScheduler(Optimizer& optimizer, Schedule schedule)
 }
 
 void LRScheduler::set_step(int64_t step) {
-  const double factor = schedule_(require_non_negative("LRScheduler", "step", step));
-  if (!(factor >= 0 && std::isfinite(factor)))
+  const auto factor_of = [step](const Schedule& schedule) {
+    const double factor = schedule(require_non_negative("LRScheduler", "step", step));
+    if (factor >= 0 && std::isfinite(factor)) return factor;
     fail("LRScheduler: the schedule gave {} at step {}; it must be 0 or more", factor, step);
+  };
+  const double shared = factor_of(schedule_);
+  const std::vector<ParamGroup>& groups = optimizer_->param_groups();
   // A group added later starts from the rate that it was added with.
-  while (base_lrs_.size() < optimizer_->param_groups().size()) base_lrs_.push_back(optimizer_->lr(base_lrs_.size()));
-  for (size_t group = 0; group < base_lrs_.size(); ++group) optimizer_->set_lr(base_lrs_[group] * factor, group);
+  while (base_lrs_.size() < groups.size()) base_lrs_.push_back(optimizer_->lr(base_lrs_.size()));
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const Schedule& own = groups[group].schedule;
+    optimizer_->set_lr(base_lrs_[group] * (own ? factor_of(own) : shared), group);
+  }
   step_ = step;
 }
 

@@ -1,15 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "optimizer.h"
 
 namespace tessera::optim {
-
-/// The factor on each group's starting rate at a step, counted from 0. Any such function is a schedule.
-using Schedule = std::function<double(int64_t step)>;
 
 Schedule constant_schedule(double factor = 1);
 /// Half a cosine from 1 at step 0 to `end_factor` at `steps`, where it stays.

@@ -166,7 +166,9 @@ Tensor rotary_embedding(const Tensor& x, const RotaryOptions& options) {
   const int pair_dim = options.interleaved ? -1 : -2;
   const std::vector<Tensor> pair =
       x.to(wide).unflatten(-1, options.interleaved ? Shape{half, 2} : Shape{2, half}).unbind(pair_dim);
-  return stack({pair[0] * cosine - pair[1] * sine, pair[0] * sine + pair[1] * cosine}, pair_dim).flatten(-2).to(x.dtype());
+  return stack({pair[0] * cosine - pair[1] * sine, pair[0] * sine + pair[1] * cosine}, pair_dim)
+      .flatten(-2)
+      .to(x.dtype());
 }
 
 }  // namespace tessera

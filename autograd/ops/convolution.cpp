@@ -102,9 +102,10 @@ Shape transposed_shape(const Shape& x, const Shape& weight, const ConvTransposeO
     fail("{}: weight {} with {} groups does not fit input {}; it must be a non-empty [{}, out / groups, KH, KW]", op,
          weight, groups, x, x[1]);
   }
-  const Shape shape{x[0], weight[1] * groups,
-                    (x[2] - 1) * stride.height + (weight[2] - 1) * dilation.height + 1 + extra.height - 2 * padding.height,
-                    (x[3] - 1) * stride.width + (weight[3] - 1) * dilation.width + 1 + extra.width - 2 * padding.width};
+  const Shape shape{
+      x[0], weight[1] * groups,
+      (x[2] - 1) * stride.height + (weight[2] - 1) * dilation.height + 1 + extra.height - 2 * padding.height,
+      (x[3] - 1) * stride.width + (weight[3] - 1) * dilation.width + 1 + extra.width - 2 * padding.width};
   if (shape[2] < 1 || shape[3] < 1) fail("{}: padding {} leaves nothing of the result for input {}", op, padding, x);
   check_shape(op, shape, DType::f64);
   return shape;
@@ -196,7 +197,8 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
                 ConvolutionBackward{geometry, x.shape(), weight.shape()});
 }
 
-Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvTransposeOptions& options) {
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTransposeOptions& options) {
   constexpr std::string_view op = "conv_transpose2d";
   require_images(op, x);
   impl_of(weight, op);

@@ -97,7 +97,8 @@ Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
   std::shared_ptr<void> owner;
   if (options.on_release) owner = std::shared_ptr<void>(data, [release = options.on_release](void*) { release(); });
   const size_t bytes = shape.numel() == 0 ? 0 : extent_of(shape, strides) * element;
-  return wrap({std::make_shared<Storage>(data, bytes, options.device, std::move(owner)), options.dtype, shape, strides});
+  return wrap(
+      {std::make_shared<Storage>(data, bytes, options.device, std::move(owner)), options.dtype, shape, strides});
 }
 
 void* Tensor::data_ptr() const { return array_of(*this, "data_ptr").data(); }

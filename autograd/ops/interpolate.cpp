@@ -94,7 +94,9 @@ Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
   if (options.align_corners && !blends) fail("interpolate: align_corners needs the mode bilinear or bicubic");
   const Size2 size = result_size(shape, options);
   const Tensor pixels = x.permute({0, 2, 3, 1}).to(blends ? compute_type(x.dtype()) : x.dtype());
-  return resample(resample(pixels, 1, size.height, options), 2, size.width, options).to(x.dtype()).permute({0, 3, 1, 2});
+  return resample(resample(pixels, 1, size.height, options), 2, size.width, options)
+      .to(x.dtype())
+      .permute({0, 3, 1, 2});
 }
 
 }  // namespace tessera

@@ -86,8 +86,8 @@ Tensor along_classes(const Tensor& weight, const Tensor& logits, int class_dim) 
 
 Tensor weighted_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
                               const CrossEntropyOptions& options) {
-  const Tensor plain =
-      class_cross_entropy(logits, target, class_dim, {.ignore_index = options.ignore_index, .reduction = Reduction::none});
+  const Tensor plain = class_cross_entropy(logits, target, class_dim,
+                                           {.ignore_index = options.ignore_index, .reduction = Reduction::none});
   const Tensor labels = target.to(DType::i64);
   const Tensor counts = labels != options.ignore_index;
   const int64_t classes = logits.size(class_dim);

@@ -111,7 +111,8 @@ Array running_sums(const Array& x, int dim, bool backwards, DType dtype) {
     const int64_t rest = length - span;
     const int64_t finished = backwards ? rest : 0;
     copy_into(next.narrow(dim, finished, span), sums.narrow(dim, finished, span));
-    map_into(next.narrow(dim, backwards ? 0 : span, rest), Fn::add, {sums.narrow(dim, 0, rest), sums.narrow(dim, span, rest)});
+    map_into(next.narrow(dim, backwards ? 0 : span, rest), Fn::add,
+             {sums.narrow(dim, 0, rest), sums.narrow(dim, span, rest)});
     sums = next;
   }
   return cast(sums, dtype);

@@ -90,8 +90,8 @@ void save_optimizer(optim::Optimizer& optimizer, const EntryContext& context, Sn
   }
 }
 
-std::map<std::string, Array> read_state(const OptimizerState& state, const SavedParameter& parameter,
-                                        const EntryContext& context, CheckpointReader& reader) {
+std::map<std::string, Array> read_state(const SavedParameter& parameter, const EntryContext& context,
+                                        CheckpointReader& reader) {
   const std::string where = reader.where(context.name);
   const auto record = wrap(reader.read(context.key(parameter.record_key()), whole_placement({2}))).to_vector<int64_t>();
   if (record[0] != parameter.group) {
@@ -103,7 +103,8 @@ std::map<std::string, Array> read_state(const OptimizerState& state, const Saved
   if (std::cmp_not_equal(names.size(), record[1])) {
     fail<InputError>("{}: '{}' has {} entries, but was saved with {}", where, parameter.name, names.size(), record[1]);
   }
-  if (!names.empty() && state.state_names && names != std::set(state.state_names->begin(), state.state_names->end())) {
+  const auto& expected = OptimizerAccess::state(*parameter.slot->rule).state_names;
+  if (!names.empty() && expected && names != std::set(expected->begin(), expected->end())) {
     fail<InputError>("{}: the state of '{}' was saved by another kind of optimizer", where, parameter.name);
   }
 
@@ -124,7 +125,7 @@ void stage_optimizer(optim::Optimizer& optimizer, const EntryContext& context, C
   const std::vector<SavedParameter> parameters = saved_parameters(state, context);
   std::vector<std::map<std::string, Array>> states;
   states.reserve(parameters.size());
-  for (const SavedParameter& parameter : parameters) states.push_back(read_state(state, parameter, context, reader));
+  for (const SavedParameter& parameter : parameters) states.push_back(read_state(parameter, context, reader));
   if (const size_t saved = reader.keys_under(context.key("parameters.")).size(); saved != parameters.size()) {
     fail<InputError>("{} has {} parameters, and this optimizer has {}", reader.where(context.name), saved,
                      parameters.size());

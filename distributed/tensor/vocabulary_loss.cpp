@@ -48,6 +48,7 @@ Tensor vocabulary_cross_entropy(const Tensor& logits, const Tensor& target, int6
                                 const CrossEntropyOptions& options) {
   const Shape shape = floating_array(name, logits).shape();
   const Tensor labels = wrap(index_array(name, target));
+  if (options.weight.defined()) fail("{}: it takes no class weights; gather the logits and use cross_entropy", name);
   require_same_device(name, {logits, target});
   require_probability(name, "label_smoothing", options.label_smoothing);
   if (classes < group.size()) fail("{}: {} classes are too few for {} ranks", name, classes, group.size());

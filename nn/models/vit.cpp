@@ -4,6 +4,7 @@
 #include "autograd/ops/join.h"
 #include "core/require.h"
 #include "nn/containers.h"
+#include "nn/convert_weights.h"
 #include "nn/convolution.h"
 #include "nn/init.h"
 #include "nn/transformer.h"
@@ -72,6 +73,22 @@ ViT::ViT(const Options& options) {
   LayerNorm& norm = add<LayerNorm>("norm", width, {.eps = options.eps});
   Linear& head = add<Linear>("head", width, options.num_classes);
   add_segment({"norm", "head"}, [&norm, &head](const Tensor& x) { return head(norm(x.select(1, 0))); }, false);
+}
+
+StateDict vit_weights_from_transformers(const StateDict& weights) {
+  const std::string layer = "vit.encoder.layer.*.";
+  const std::string attention = layer + "attention.attention.";
+  return convert_weights(weights, {{{"vit.embeddings.cls_token"}, "cls_token"},
+                                   {{"vit.embeddings.position_embeddings"}, "pos_embed"},
+                                   {{"vit.embeddings.patch_embeddings.projection"}, "patch_embed.proj"},
+                                   {{layer + "layernorm_before"}, "blocks.*.norm1"},
+                                   {{attention + "query", attention + "key", attention + "value"}, "blocks.*.attn.qkv"},
+                                   {{layer + "attention.output.dense"}, "blocks.*.attn.proj"},
+                                   {{layer + "layernorm_after"}, "blocks.*.norm2"},
+                                   {{layer + "intermediate.dense"}, "blocks.*.mlp.fc1"},
+                                   {{layer + "output.dense"}, "blocks.*.mlp.fc2"},
+                                   {{"vit.layernorm"}, "norm"},
+                                   {{"classifier"}, "head"}});
 }
 
 }  // namespace tessera::nn::models

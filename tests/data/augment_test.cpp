@@ -164,3 +164,45 @@ TEST_CASE("augmentation refuses what it cannot do") {
   REQUIRE_ERROR(DataLoader(set, {.batch_size = 3, .mix = Mixup(3)}).next(), "batch of 3", "even");
   REQUIRE_ERROR(DataLoader(set, {.batch_size = 2, .mix = Mixup(1)}).next(), "index");
 }
+
+TEST_CASE("AlternatingFlip shows each image one way, then the other, on any rank", "[device]") {
+  const data::TensorDataset images({arange(400).reshape({200, 1, 1, 2}).to(DType::f32)});
+  const auto flipped_in = [&](int64_t epoch, const data::Transform& transform, int ranks) {
+    std::vector<int> flipped(200);
+    for (int rank = 0; rank < ranks; ++rank) {
+      data::DataLoader loader(images, {.batch_size = 200,
+                                       .shuffle = true,
+                                       .shard = {rank, ranks},
+                                       .device = test::device(),
+                                       .transform = transform});
+      loader.seek(epoch);
+      for (const int64_t first : loader.next()[0].select(3, 0).to_vector<int64_t>()) flipped[first / 2] = first % 2;
+    }
+    return from_vector(flipped);
+  };
+  const Tensor first = flipped_in(0, data::AlternatingFlip(), 1);
+  CHECK(std::abs(first.sum().item<int>() - 100) < 25);
+  CHECK(equal(flipped_in(1, data::AlternatingFlip(), 3), 1 - first));
+  CHECK(equal(flipped_in(2, data::Compose({data::RandomCrop({1, 2}), data::AlternatingFlip()}), 2), first));
+}
+
+TEST_CASE("ColorJitter moves each image from black, its mean grey or its own grey by one factor", "[device]") {
+  const Tensor image =
+      tensor({0.2, 0.4, 0.3, 0.5, 0.4, 0.3}, {.dtype = DType::f64, .device = test::device()}).reshape({3, 1, 2});
+  const Tensor grey = tensor({0.28148, 0.44726}, image.options());
+  const auto require_factors = [&](const data::ColorJitterOptions& options, const Tensor& origin) {
+    data::Batch batch{.tensors = {image.expand({500, 3, 1, 2})}};
+    data::ColorJitter{options}(batch, data::Draws(1, 0));
+    const Tensor factors = ((batch[0] - origin) / (image - origin)).flatten(1);
+    test::require_close(factors.amax(1), factors.amin(1), {.atol = 1e-9});
+    test::require_close(stack({factors.min(), factors.mean(), factors.max()}), {0.5, 1, 1.5}, {.atol = 0.04});
+  };
+  require_factors({.brightness = 0.5}, zeros_like(grey));
+  require_factors({.contrast = 0.5}, grey.mean());
+  require_factors({.saturation = 0.5}, grey);
+
+  data::Batch bytes{.tensors = {full({50, 3, 1, 1}, 250, {.dtype = DType::u8, .device = test::device()})}};
+  data::ColorJitter({.brightness = 0.5})(bytes, data::Draws(1, 0));
+  CHECK(bytes[0].max().item<int>() == 255);
+  CHECK(bytes[0].min().item<int>() >= 125);
+}

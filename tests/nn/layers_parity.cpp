@@ -80,6 +80,15 @@ std::map<std::string, StateDict> record_layers(DType dtype) {
   add("Conv2d options",
       nn::Conv2d(4, 2, {2, 3}, {.stride = {2, 1}, .padding = {1, 2}, .dilation = {1, 2}, .groups = 2, .bias = false}),
       {images});
+  add("ConvTranspose2d",
+      nn::ConvTranspose2d(
+          4, 6, {2, 3},
+          {.stride = {2, 1}, .padding = {0, 1}, .output_padding = {1, 0}, .groups = 2, .dilation = {1, 2}}),
+      {images});
+  add("Upsample", nn::Upsample({.scale_factor = 2, .mode = InterpolateMode::bilinear}), {images});
+  add("GroupNorm", nn::GroupNorm(2, 4, {.eps = 0.01}), {images});
+  add("RMSNorm", nn::RMSNorm(4, {.eps = 0.01}), {tokens});
+  add("SelfAttention grouped", nn::SelfAttention(8, 4, {.num_kv_heads = 2}), {test::noise({2, 3, 8}, 106)});
   add("MaxPool2d", nn::MaxPool2d(3, {.stride = 2, .padding = 1, .ceil_mode = true}), {images});
   add("AvgPool2d", nn::AvgPool2d({3, 2}, {.padding = 1, .count_include_pad = false}), {images});
   add("AdaptiveMaxPool2d", nn::AdaptiveMaxPool2d({2, 1}), {images});
@@ -117,6 +126,7 @@ StateDict initial_values() {
       {"Linear bias", nn::Linear(3, 50'000).bias},
       {"Conv2d weight", nn::Conv2d(40, 400, {3, 2}, {.groups = 2}).weight},
       {"Conv2d bias", nn::Conv2d(4, 50'000, {1, 3}, {.groups = 2}).bias},
+      {"ConvTranspose2d weight", nn::ConvTranspose2d(400, 40, {3, 2}, {.groups = 2}).weight},
       {"Embedding", nn::Embedding(500, 100).weight},
       {"constant_", init::constant_(blank(), 0.25)},
       {"zeros_", init::zeros_(blank())},
@@ -178,4 +188,32 @@ TEST_CASE("orthogonal_ makes the fewer of the rows and the columns orthonormal",
 TEST_CASE("an embedding's padding row starts as zeros") {
   const nn::Embedding layer(4, 3, {.padding_idx = 2});
   CHECK((layer.weight == 0).all(1).to_vector<bool>() == std::vector<bool>{false, false, true, false});
+}
+
+TEST_CASE("dirac_ makes a convolution pass its input through", "[device]") {
+  nn::Conv2d conv(2, 5, 3, {.padding = 1, .bias = false});
+  conv.to(test::device());
+  const Tensor x = test::noise({1, 2, 4, 4}, 1, DType::f32);
+  const Tensor before = conv(x).detach();
+  nn::init::dirac_(conv.weight, /*keep_rest=*/true);
+  test::require_close(conv(x), cat({x, before.slice(1, 2)}, 1));
+  nn::init::dirac_(conv.weight);
+  test::require_close(conv(x), pad(x, {0, 0, 0, 0, 0, 3}));
+  REQUIRE_ERROR(nn::init::dirac_(ones({2, 2})), "dirac_", "[2, 2]");
+}
+
+TEST_CASE("whitening_ gives orthogonal filters whose outputs are uncorrelated, with unit variance", "[device]") {
+  const Tensor images = test::noise({20, 3, 6, 7}, 1).cumsum(1).cumsum(3) + 0.3;
+  const Tensor filters = nn::init::whitening_(empty({24, 3, 2, 2}, images.options()), images, 1e-14);
+  test::require_close(filters.slice(0, 12), -filters.slice(0, 0, 12), {.atol = 0});
+  const Tensor outputs = conv2d(images, filters.slice(0, 0, 12)).transpose(0, 1).flatten(1);
+  test::require_close(matmul(outputs, outputs.t()) / outputs.size(1), eye(12), {.atol = 1e-10});
+  const Tensor rows = filters.slice(0, 0, 12).flatten(1);
+  const Tensor lengths = rows.norm(1, true);
+  test::require_close(matmul(rows / lengths, (rows / lengths).t()), eye(12), {.atol = 1e-10});
+  CHECK(equal(lengths, lengths.sort(0).values));
+
+  // Patches of one value, all 2: the eigenvalue is 4.
+  test::require_close(nn::init::whitening_(empty({1, 1, 1, 1}), full({3, 1, 2, 2}, 2.0), 5), {1.0 / 3});
+  REQUIRE_ERROR(nn::init::whitening_(empty({5, 3, 2, 2}), images), "[5, 3, 2, 2]", "12 values");
 }

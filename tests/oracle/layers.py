@@ -34,6 +34,18 @@ class SelfAttention(nn.Module):
         return attend([x, x, x], [self.qkv], self.proj, mask, self.causal)
 
 
+class GroupedAttention(nn.Module):
+    """Four query heads of size 2, on two heads of keys and values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(8, 16), nn.Linear(8, 8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = [part.unflatten(-1, (-1, 2)).transpose(1, 2) for part in self.qkv(x).split([8, 4, 4], -1)]
+        return self.proj(F.scaled_dot_product_attention(*heads, enable_gqa=True).transpose(1, 2).flatten(2))
+
+
 class MultiheadAttention(nn.Module):
     def __init__(self, width: int, bias: bool = True, causal: bool = False) -> None:
         super().__init__()
@@ -86,6 +98,11 @@ def layers() -> dict[str, tuple[nn.Module, list[Tensor]]]:
         "Linear without bias": (nn.Linear(4, 3, bias=False), [tokens]),
         "Conv2d": (nn.Conv2d(4, 2, 3), [images]),
         "Conv2d options": (nn.Conv2d(4, 2, (2, 3), (2, 1), (1, 2), (1, 2), 2, False), [images]),
+        "ConvTranspose2d": (nn.ConvTranspose2d(4, 6, (2, 3), (2, 1), (0, 1), (1, 0), 2, True, (1, 2)), [images]),
+        "Upsample": (nn.Upsample(scale_factor=2, mode="bilinear"), [images]),
+        "GroupNorm": (nn.GroupNorm(2, 4, 0.01), [images]),
+        "RMSNorm": (nn.RMSNorm(4, 0.01), [tokens]),
+        "SelfAttention grouped": (GroupedAttention(), [noise((2, 3, 8), 106)]),
         "MaxPool2d": (nn.MaxPool2d(3, 2, 1, ceil_mode=True), [images]),
         "AvgPool2d": (nn.AvgPool2d((3, 2), padding=1, count_include_pad=False), [images]),
         "AdaptiveMaxPool2d": (nn.AdaptiveMaxPool2d((2, 1)), [images]),
@@ -122,6 +139,7 @@ def initial_values() -> dict[str, Tensor]:
         "Linear bias": nn.Linear(3, 50_000).bias,
         "Conv2d weight": nn.Conv2d(40, 400, (3, 2), groups=2).weight,
         "Conv2d bias": nn.Conv2d(4, 50_000, (1, 3), groups=2).bias,
+        "ConvTranspose2d weight": nn.ConvTranspose2d(400, 40, (3, 2), groups=2).weight,
         "Embedding": nn.Embedding(500, 100).weight,
         "constant_": filled(init.constant_, 0.25),
         "zeros_": filled(init.zeros_),

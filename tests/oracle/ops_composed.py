@@ -22,7 +22,9 @@ def add_images(table: Table) -> None:
     samples: list[Sample] = [[x(2, 4, 3, 4), x(4, 3, 3, 2), x(3 * n[-1]), *n] for n in geometries]
     samples += [[x(*shape), x(4, 3, 2, 2), x(3), *geometries[1]] for shape in ((4, 2, 3), (0, 4, 2, 2), (1, 3, 2, 2))]
     table.op(
-        "conv_transpose2d", lambda a, w, b, *n: F.conv_transpose2d(a, w, b, n[:2], n[2:4], n[4:6], n[8], n[6:8]), samples
+        "conv_transpose2d",
+        lambda a, w, b, *n: F.conv_transpose2d(a, w, b, n[:2], n[2:4], n[4:6], n[8], n[6:8]),
+        samples,
     )
     table.op("conv_transpose2d plain", F.conv_transpose2d, [[x(1, 17, 3, 3), x(17, 2, 2, 3)]])
 
@@ -31,7 +33,8 @@ def add_images(table: Table) -> None:
     table.op(
         "interpolate to a size",
         lambda a, m, c, *size: F.interpolate(a, size, None, MODES[m], bool(c) if m > 1 else None),
-        [[x(*shape), *c, *s] for c in choices for s in sizes for shape in [(1, 2, 3, 5)]] + [[x(0, 2, 2, 2), 2, 0, 3, 3]],
+        [[x(*shape), *c, *s] for c in choices for s in sizes for shape in [(1, 2, 3, 5)]]
+        + [[x(0, 2, 2, 2), 2, 0, 3, 3]],
     )
     table.op(
         "interpolate by tenths",
@@ -43,7 +46,9 @@ def add_images(table: Table) -> None:
 def add_norms(table: Table) -> None:
     groups = [((2, 6, 3), 3), ((2, 4, 2, 3), 1), ((3, 4, 5), 4), ((3, 6), 2), ((2, 6, 3), 4)]
     table.op(
-        "group_norm", lambda a, w, b, g: F.group_norm(a, g, w, b, 0.01), [[x(*s), x(s[1]), x(s[1]), g] for s, g in groups]
+        "group_norm",
+        lambda a, w, b, g: F.group_norm(a, g, w, b, 0.01),
+        [[x(*s), x(s[1]), x(s[1]), g] for s, g in groups],
     )
     table.op("group_norm plain", F.group_norm, [[x(2, 4, 19), 2], [x(0, 4, 3), 2]])
     shapes = [((2, 3, 5), (5,)), ((2, 3, 4), (3, 4)), ((2, 19), (19,)), ((0, 3), (3,)), ((2, 5), (4,))]
@@ -56,7 +61,8 @@ def rotate(a: Tensor, positions: Tensor, interleaved: int, base: float) -> Tenso
     half = a.shape[-1] // 2
     angles = positions[..., None] * base ** (-torch.arange(half, dtype=torch.float64) / half)
     pairs = a.unflatten(-1, (half, 2)) if interleaved else a.unflatten(-1, (2, half)).transpose(-1, -2)
-    turned = torch.view_as_real(torch.complex(pairs[..., 0], pairs[..., 1]) * torch.exp(1j * angles))
+    product = torch.complex(pairs[..., 0], pairs[..., 1]) * torch.exp(1j * angles)
+    turned = torch.stack([product.real, product.imag], -1)
     return (turned if interleaved else turned.transpose(-1, -2)).flatten(-2)
 
 

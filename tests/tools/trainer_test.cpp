@@ -316,3 +316,12 @@ TEST_CASE("Progress is plain lines in a file") {
         "step 2  test loss 1.500  top1 0.2500\n"
         "downloading set  3/3 MB\n");
 }
+
+TEST_CASE("Test-time augmentation averages mirrored and shifted views", "[device]") {
+  const Tensor image = square(arange(9, {.device = test::device()})).reshape({1, 1, 3, 3}).to(DType::f32);
+  const auto corner = [](const Tensor& view) { return view.flatten(1).select(1, 0); };
+  test::require_close(train::mean_over_views(corner, image, train::TestViews::one), {0});
+  test::require_close(train::mean_over_views(corner, image, train::TestViews::mirrored), {2});
+  // Both shifted views have the centre, 16, in their top corners.
+  test::require_close(train::mean_over_views(corner, image, train::TestViews::shifted), {9});
+}

@@ -41,7 +41,8 @@ Evaluation evaluate(dist::Parallel& parallel, data::DataLoader& loader, const Ta
   if (!functions[0]) detail::fail("evaluate: the task has no loss function; set Task::loss");
   for (const auto& [name, metric] : task.metrics) functions.push_back(metric);
   nn::ModuleBase& model = parallel.model();
-  const dist::PassOptions pass = detail::pass_options(model, task, options.precision);
+  const Task scored{.forward = task.test_forward ? task.test_forward : task.forward, .loss_terms = task.loss_terms};
+  const dist::PassOptions pass = detail::pass_options(model, scored, options.precision);
   const Device device = detail::device_of(model);
   detail::set_precision(model, options.precision, options.half_weights);
 

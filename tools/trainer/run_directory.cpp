@@ -1,5 +1,6 @@
 #include "tools/trainer/run_directory.h"
 
+#include <cmath>
 #include <system_error>
 
 #include "core/atomic_file.h"
@@ -47,6 +48,7 @@ RunDirectory::RunDirectory(fs::path path, const RunDirectoryOptions& options)
   fs::create_directories(path_, error);
   if (error) fail<InputError>("train: cannot create the folder {}: {}", path_, error.message());
   metrics_ = std::make_unique<detail::MetricsFile>(path_ / metrics_file, options.resume_from);
+  throughput_ = std::make_unique<detail::MetricsFile>(path_ / "throughput.jsonl", options.resume_from.value_or(0));
   fs::remove(path_ / summary_file, error);
 }
 
@@ -81,6 +83,8 @@ void RunDirectory::on_step(const StepReport& report) {
   if (report.loss_scale) line.number("loss_scale", *report.loss_scale);
   if (report.grad_norm || report.skipped) line.boolean("skipped", report.skipped);
   metrics_->append(line.line());
+  const double rate = std::round(10 * static_cast<double>(report.samples) / report.seconds) / 10;
+  throughput_->append(JsonObject().integer("step", report.step).number("samples_per_second", rate).line());
 }
 
 void RunDirectory::on_evaluation(const Evaluation& evaluation) {

@@ -21,7 +21,8 @@ struct RunDirectoryOptions {
   std::optional<int64_t> resume_from{};
 };
 
-/// A folder for one run's files. As a callback, it writes each step and each evaluation to metrics.jsonl.
+/// A folder for one run's files. As a callback, it writes each step and each evaluation to metrics.jsonl, and the
+/// speed, which no run repeats, to throughput.jsonl.
 class RunDirectory final : public Callback {
  public:
   /// Creates the folder. Throws InputError if it cannot be written, or holds a run that is not being resumed.
@@ -45,6 +46,7 @@ class RunDirectory final : public Callback {
   std::filesystem::path path_;
   dist::ProcessGroup group_;
   std::unique_ptr<detail::MetricsFile> metrics_;  ///< Only on the first rank.
+  std::unique_ptr<detail::MetricsFile> throughput_;
 };
 
 }  // namespace train

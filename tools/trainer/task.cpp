@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/ops/elementwise.h"
+#include "autograd/ops/join.h"
 #include "autograd/ops/loss.h"
 #include "core/fail.h"
 
@@ -18,6 +19,23 @@ BatchFunction cross_entropy_loss(double label_smoothing) {
 }
 
 }  // namespace
+
+Tensor mean_over_views(const std::function<Tensor(const Tensor&)>& model, const Tensor& images, TestViews views) {
+  if (views == TestViews::one) return model(images);
+  if (images.dim() != 4 || std::min(images.size(2), images.size(3)) < 2) {
+    detail::fail("mean_over_views: the images are {}; they must be [N, C, H, W], of 2 by 2 pixels or more",
+                 images.shape());
+  }
+  const auto both_ways = [&](const Tensor& view) {
+    const Tensor output = model(view);
+    return (output.to(detail::compute_type(output.dtype())) + model(view.flip(3))) / 2;
+  };
+  Tensor centre = both_ways(images);
+  if (views == TestViews::mirrored) return centre;
+  const Tensor padded = pad(images, {1, 1, 1, 1}, {.mode = PadMode::reflect});
+  const Tensor down = both_ways(padded.slice(2, 0, -2).slice(3, 0, -2));
+  return centre / 2 + (down + both_ways(padded.slice(2, 2).slice(3, 2))) / 4;
+}
 
 BatchFunction top_k_accuracy(int64_t k) {
   if (k < 1) detail::fail("top_k_accuracy: k is {}; it must be at least 1", k);

@@ -24,7 +24,18 @@ struct Task {
   /// How many terms the loss averages, as a scalar, where that is not the number of samples: the tokens that are not
   /// padding, say. Parts of a batch are weighted by it.
   std::function<Tensor(const data::Batch& batch)> loss_terms{};
+  /// Evaluation's way to run the model, if it is not `forward`.
+  std::function<Tensor(const data::Batch& batch)> test_forward{};
 };
+
+enum class TestViews : uint8_t {
+  one,
+  mirrored,  ///< The image and its mirror image.
+  shifted,   ///< Those two at double weight, and the same of the image moved a pixel up and left, and down and right.
+};
+
+/// Test-time augmentation: the mean of a model's outputs over views of [N, C, H, W] images. Shifts reflect the edge.
+Tensor mean_over_views(const std::function<Tensor(const Tensor&)>& model, const Tensor& images, TestViews views);
 
 /// The share of samples whose class, in the batch's second tensor, is among the `k` largest outputs.
 BatchFunction top_k_accuracy(int64_t k);
