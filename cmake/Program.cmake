@@ -6,7 +6,8 @@ find_package(tomlplusplus REQUIRED)
 tessera_glob(sources tools/cli/*.cpp)
 add_executable(tessera_cli ${sources})
 set_target_properties(tessera_cli PROPERTIES OUTPUT_NAME tessera)
-target_link_libraries(tessera_cli PRIVATE tessera tessera_internal CLI11::CLI11 tomlplusplus::tomlplusplus)
+target_link_libraries(tessera_cli PRIVATE tessera tessera_internal CLI11::CLI11 tomlplusplus::tomlplusplus
+                                          nlohmann_json::nlohmann_json OpenSSL::Crypto)
 # It only parses and prints, and compiles faster so.
 target_compile_options(tessera_cli PRIVATE -O1)
 

@@ -150,6 +150,20 @@ TEST_CASE("No layout flag changes the run") {
   }
 }
 
+TEST_CASE("Muon matches one rank at every stage, and under tensor and pipeline parallelism") {
+  const Sandbox box;
+  const Reference one(
+      box,
+      "train --optimizer muon --depth 2 --steps 3 --batch-size 12 --precision fp64 --save-precision fp64 "
+      "--clip-norm 0.5 --eval-batches 1 --eval-batch-size 3" +
+          tiny_vit + Sandbox::on_device());
+  for (const std::string flags : {"--ranks 3", "--ranks 3 --zero 1", "--ranks 4 --zero 2 --zero-group 2",
+                                  "--ranks 3 --zero 3 --whole-tensor-size 0", "--tp 2", "--ranks 2 --zero 1 --offload",
+                                  "--dp 2 --tp 2 --pp 2 --zero 3 --check-collectives"}) {
+    one.require_match(flags, in_fp64);
+  }
+}
+
 TEST_CASE("Synchronised BatchNorm matches one rank") {
   const Sandbox box;
   Reference(box,

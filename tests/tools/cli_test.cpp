@@ -156,7 +156,7 @@ layer-scale = ["fc1=1024"]
 
   const Result unused = box.run("train --config clean.toml --momentum 0.5 --out unused");
   CHECK(unused.status == 0);
-  CHECK(unused.err == "tessera: warning: --momentum has no effect without --optimizer sgd\n");
+  CHECK(unused.err == "tessera: warning: --momentum has no effect without --optimizer sgd or muon\n");
 }
 
 TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {

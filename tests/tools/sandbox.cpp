@@ -43,14 +43,14 @@ Sandbox::~Sandbox() {
   waitpid(child_, nullptr, 0);
 }
 
-void Sandbox::start(const std::string& arguments, const std::string& launcher) const {
+void Sandbox::start(const std::string& arguments, const std::string& launcher, const std::string& program) const {
   std::vector<std::string> words;
   const auto add_words = [&](const std::string& text) {
     std::istringstream stream(text);
     for (std::string word; stream >> word;) words.push_back(word);
   };
   add_words(launcher);
-  words.push_back((binary_dir() / "tessera").string());
+  words.push_back((binary_dir() / program).string());
   add_words(arguments);
   std::vector<char*> argv;
   argv.reserve(words.size() + 1);
@@ -88,8 +88,8 @@ Result Sandbox::finish(int signal) const {
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), read("stdout"), read("stderr")};
 }
 
-Result Sandbox::run(const std::string& arguments, const std::string& launcher) const {
-  start(arguments, launcher);
+Result Sandbox::run(const std::string& arguments, const std::string& launcher, const std::string& program) const {
+  start(arguments, launcher, program);
   return finish();
 }
 

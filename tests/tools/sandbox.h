@@ -39,13 +39,15 @@ class Sandbox {
   std::filesystem::path operator/(const std::string& name) const { return dir_.path() / name; }
 
   /// `arguments`, and the `launcher` before the program, are split at spaces. No shell is involved.
-  void start(const std::string& arguments, const std::string& launcher = "") const;
+  void start(const std::string& arguments, const std::string& launcher = "",
+             const std::string& program = "tessera") const;
   /// Waits until the running program has logged this many lines to `out`.
   void await_metrics(const std::string& out, int64_t lines) const;
   /// Sends the signal, if there is one, and waits for the program.
   Result finish(int signal = 0) const;
 
-  Result run(const std::string& arguments, const std::string& launcher = "") const;
+  Result run(const std::string& arguments, const std::string& launcher = "",
+             const std::string& program = "tessera") const;
   /// Requires success and a silent stderr, and returns stdout.
   std::string ok(const std::string& arguments) const;
   /// A short run on the device under test. Returns its metrics.

@@ -14,6 +14,7 @@
 #include "optim/sgd.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/models.h"
+#include "tools/cli/recipes.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/words.h"
 #include "tools/trainer/json_object.h"
@@ -54,8 +55,7 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const ModelSpec& spec, const nn
   return std::make_unique<optim::AdamW>(model.parameters(), optim::AdamOptions{.lr = 1e-4});
 }
 
-data::Batch random_batch(const Workload& workload, Device device) {
-  const int64_t side = workload.model->image_size;
+data::Batch random_batch(const Workload& workload, int64_t side, Device device) {
   const Tensor images = std::string_view(workload.model->name) == "mlp"
                             ? randn({workload.batch, 3, side, side}, {.device = device})
                             : randn({workload.batch, side, side, 3}, {.device = device}).permute({0, 3, 1, 2});
@@ -65,7 +65,7 @@ data::Batch random_batch(const Workload& workload, Device device) {
 double flops_per_image(const ModelSpec& spec, const Settings& settings) {
   const std::unique_ptr<nn::Module> model = spec.make(settings);
   model->to(Device::meta());
-  const Tensor images = empty({2, 3, spec.image_size, spec.image_size}, {.device = Device::meta()});
+  const Tensor images = empty({2, 3, image_size(settings), image_size(settings)}, {.device = Device::meta()});
   detail::WorkCounter counter;
   (*model)(images).sum().backward();
   return counter.total().flops / 2;
@@ -80,7 +80,7 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*workload.model, *model);
   dist::Parallel alone = dist::parallelize(*model, {});
   detail::TrainStep step(alone, *optimizer, train::classification(), trainer_options(settings));
-  data::Batch batch = random_batch(workload, device);
+  data::Batch batch = random_batch(workload, image_size(settings), device);
 
   const auto seconds_per_step = [&](int64_t count) {
     synchronize(device);
@@ -133,7 +133,11 @@ void run_bench(const Arguments& arguments) {
 
   if (!settings.json) std::cout << "model      batch  mode      step_ms  startup_s   tflops  peak_mib\n";
   for (const Workload& workload : workloads) {
-    const Measurement result = measure(workload, settings, device);
+    Settings own = settings;
+    own.model = workload.model->name;
+    assign(options_of(in_bench, own), model_values(own.model));
+    assign(options_of(in_bench, own), arguments.flags);
+    const Measurement result = measure(workload, own, device);
     std::cout << (settings.json ? json_row(workload, result, settings.mode, device)
                                 : table_row(workload, result, settings.mode))
               << std::flush;

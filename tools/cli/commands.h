@@ -20,6 +20,8 @@ struct Command {
 
 void run_train(const Arguments& arguments);
 void run_eval(const Arguments& arguments);
+void run_predict(const Arguments& arguments);
+void run_report(const Arguments& arguments);
 void run_export(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
 void run_plan(const Arguments& arguments);

@@ -6,7 +6,7 @@
 
 #include "core/fail.h"
 #include "tools/cli/config_file.h"
-#include "tools/cli/loaders.h"
+#include "tools/cli/image_sets.h"
 #include "tools/cli/words.h"
 #include "tools/trainer/run_directory.h"
 
@@ -21,7 +21,7 @@ using detail::text;
 constexpr std::array free_settings = {
     "Ranks",         "Checkpoints",    "Evaluation",   "micro-batch-size", "config",  "out",
     "init",          "device",         "mode",         "recompute",        "threads", "recipe",
-    "deterministic", "detect-anomaly", "nan-patience", "save-precision"};
+    "deterministic", "detect-anomaly", "nan-patience", "save-precision",   "workers", "cache-gb"};
 /// These change the run in ways that people intend. Any other change is refused.
 constexpr std::array named_settings = {"steps", "epochs", "data", "sync-batch-norm"};
 

@@ -29,27 +29,25 @@ std::string plain_line(const train::Evaluation& scores) {
 void run_eval(const Arguments& arguments) {
   Settings settings;
   const Options options = options_of(in_eval, settings);
-  assign(options, arguments.flags);
-  if (settings.weights.empty()) detail::fail<InputError>("eval: --weights is required; give a .safetensors file");
+  resolve_saved_settings("eval", options, arguments.flags, settings);
   if (settings.trainer.eval_batches == 0) detail::fail<InputError>("--eval-batches: 0 scores nothing; give 1 or more");
-  assign(options, recorded_values(settings.weights));
-  assign(options, arguments.flags);
-  require_model("eval", settings);
 
   const Device device = start_device(settings);
   const train::TrainerOptions how = trainer_options(settings);
   rehearse_layout(settings);
-  const data::Splits images = load_data(settings, /*test_only=*/true);
+  const ImageSets images = load_data(settings, /*test_only=*/true);
+  settings.classes = images.test->classes();
 
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
     const std::unique_ptr<nn::Module> model = build_model(settings, own_device);
     dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
     load_weights(parallel, settings, settings.weights);
-    data::DataLoader loader = test_loader(images.test, settings, mesh, own_device);
+    data::DataLoader loader = test_loader(images, settings, mesh, own_device);
     const train::Evaluation scores = train::evaluate(
-        parallel, loader, train::classification(),
+        parallel, loader, task_for(*model, settings),
         {.precision = how.precision, .half_weights = how.half_weights, .max_batches = how.eval_batches});
     if (mesh.all().rank() != 0) return;
+    if (!images.warning.empty()) warn(images.warning);
     warn_about_unused(options, arguments.flags, settings);
     std::cout << (settings.json ? json_line(scores) : plain_line(scores)) << std::flush;
   });

@@ -99,6 +99,9 @@ dist::ParallelOptions parallel_options(const Settings& settings) {
 
 void rehearse_layout(const Settings& settings) {
   const dist::MeshOptions shape = mesh_shape(settings);
+  if (shape.pipeline > 1 && settings.tta != "none") {
+    fail<InputError>("--tta: {} cannot run through a pipeline; give --tta none, or leave --pp out", settings.tta);
+  }
   const Device device(settings.device);
   const int gpus = device.is_cuda() ? device_count(DeviceType::cuda) : 0;
   detail::plan_job(rank_count(shape), run_options(settings.layout, device), launcher(), gpus);

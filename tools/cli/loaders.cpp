@@ -2,19 +2,11 @@
 
 #include <cmath>
 
-#include "core/fail.h"
 #include "core/settings.h"
-#include "data/cifar10.h"
-#include "data/shapes.h"
-#include "distributed/comm/rank_context.h"
 #include "tools/cli/models.h"
-#include "tools/cli/words.h"
-#include "tools/trainer/progress.h"
 
 namespace tessera::cli {
 namespace {
-
-constexpr int64_t stored_size = 32;
 
 constexpr data::ResizeOptions bicubic{.interpolation = data::InterpolationMode::bicubic};
 
@@ -25,6 +17,7 @@ struct ChannelStatistics {
 
 ChannelStatistics statistics(const Settings& settings) {
   if (settings.normalize == "imagenet") return {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
+  if (settings.normalize == "cifar10") return {{0.4914, 0.4822, 0.4465}, {0.2470, 0.2435, 0.2616}};
   return {{0.5, 0.5, 0.5}, {0.5, 0.5, 0.5}};
 }
 
@@ -39,20 +32,25 @@ data::RandAugment rand_augment(const Settings& settings) {
   return data::RandAugment(options);
 }
 
-data::Transform train_transform(const Settings& settings) {
-  const int64_t size = model_spec(settings.model).image_size;
+data::Transform train_transform(const Settings& settings, int64_t stored_size) {
+  const int64_t size = image_size(settings);
+  const data::Transform flip =
+      settings.alternate_flips ? data::Transform(data::AlternatingFlip()) : data::RandomHorizontalFlip();
+  const data::PaddingMode padding = settings.crop_reflect ? data::PaddingMode::reflect : data::PaddingMode::constant;
+  const auto [brightness, contrast, saturation] = settings.jitter;
   const bool edits = settings.rand_augment.num_ops > 0;
   std::vector<data::Transform> steps;
   if (settings.resized_crop) steps.emplace_back(data::RandomResizedCrop(size, settings.resized_crops));
-  if (settings.flip && edits) steps.emplace_back(data::RandomHorizontalFlip());
+  if (settings.flip && edits) steps.push_back(flip);
   if (edits) steps.emplace_back(rand_augment(settings));
+  if (brightness + contrast + saturation > 0) steps.emplace_back(data::ColorJitter(settings.jitter));
   // Normalising comes first, so that crops are padded with the mean colour. A flip after the crop shares its pass.
   steps.emplace_back(normalize(settings));
   if (settings.crop_padding > 0) {
-    steps.emplace_back(
-        data::RandomCrop(settings.resized_crop ? size : stored_size, {.padding = settings.crop_padding}));
+    steps.emplace_back(data::RandomCrop(settings.resized_crop ? size : stored_size,
+                                        {.padding = settings.crop_padding, .padding_mode = padding}));
   }
-  if (settings.flip && !edits) steps.emplace_back(data::RandomHorizontalFlip());
+  if (settings.flip && !edits) steps.push_back(flip);
   steps.emplace_back(data::Resize(size, bicubic));
   if (settings.erase > 0) {
     steps.emplace_back(data::RandomErasing(
@@ -61,54 +59,66 @@ data::Transform train_transform(const Settings& settings) {
   return data::Compose(std::move(steps));
 }
 
+data::Shard shard_of(const dist::Mesh& mesh) { return {mesh.data().rank(), mesh.data().size()}; }
+
+int worker_count(const ImageSets& images, const Settings& settings) {
+  return images.file_name ? static_cast<int>(settings.workers.value_or(get_num_threads())) : 0;
+}
+
+}  // namespace
+
 data::Transform test_transform(const Settings& settings) {
-  const int64_t size = model_spec(settings.model).image_size;
-  const auto enlarged = static_cast<int64_t>(static_cast<double>(size) / settings.eval_crop);
+  const int64_t size = image_size(settings);
+  const int64_t enlarged = stored_side(settings);
   if (enlarged == size) return data::Compose({normalize(settings), data::Resize(size, bicubic)});
   return data::Compose({data::Resize(enlarged, bicubic), data::CenterCrop(size), normalize(settings)});
 }
 
-data::Shard shard_of(const dist::Mesh& mesh) { return {mesh.data().rank(), mesh.data().size()}; }
-
-}  // namespace
-
-bool is_named_dataset(const std::string& data) { return canonical(data) == "shapes" || canonical(data) == "cifar10"; }
-
-data::Splits load_data(const Settings& settings, bool test_only) {
-  detail::Context apart(detail::state_for_rank(Device::cpu(), get_num_threads()));
-  const detail::ContextGuard guard(apart);
-  if (canonical(settings.data) == "shapes") return data::shapes();
-  if (canonical(settings.data) == "cifar10") {
-    return data::cifar10({.test_only = test_only, .progress = train::download_progress("CIFAR-10")});
-  }
-  std::error_code ignored;
-  const auto guess = nearest(settings.data, {"cifar10", "shapes"});
-  if (guess && !std::filesystem::exists(settings.data, ignored)) {
-    detail::fail<InputError>("--data: {} does not exist; did you mean {}?", settings.data, *guess);
-  }
-  return data::load_cifar10(settings.data, {.test_only = test_only});
-}
-
-data::DataLoader train_loader(const data::TensorDataset& images, const Settings& settings, const dist::Mesh& mesh,
+data::DataLoader train_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh,
                               Device device) {
   data::PairTransform mix;
-  if (settings.mixes()) mix = data::Mixup(std::ssize(images.classes()), settings.mixup);
-  return data::DataLoader(images, {.batch_size = settings.batch_size,
-                                   .shuffle = settings.shuffle,
-                                   .drop_last = true,
-                                   .seed = static_cast<uint64_t>(settings.seed),
-                                   .shard = shard_of(mesh),
-                                   .device = device,
-                                   .transform = train_transform(settings),
-                                   .mix = mix});
+  if (settings.mixes()) mix = data::Mixup(settings.num_classes(), settings.mixup);
+  return data::DataLoader(images.train, {.batch_size = settings.batch_size,
+                                         .shuffle = settings.shuffle,
+                                         .drop_last = true,
+                                         .seed = static_cast<uint64_t>(settings.seed),
+                                         .shard = shard_of(mesh),
+                                         .device = device,
+                                         .transform = train_transform(settings, images.side),
+                                         .num_workers = worker_count(images, settings),
+                                         .mix = mix});
 }
 
-data::DataLoader test_loader(const data::TensorDataset& images, const Settings& settings, const dist::Mesh& mesh,
-                             Device device) {
-  return data::DataLoader(images, {.batch_size = settings.eval_batch_size,
-                                   .shard = shard_of(mesh),
-                                   .device = device,
-                                   .transform = test_transform(settings)});
+data::DataLoader test_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh, Device device) {
+  return data::DataLoader(images.test, {.batch_size = settings.eval_batch_size,
+                                        .shard = shard_of(mesh),
+                                        .device = device,
+                                        .transform = test_transform(settings),
+                                        .num_workers = worker_count(images, settings)});
+}
+
+Tensor sample_images(const ImageSets& images, int64_t count, const Settings& settings, Device device) {
+  return data::DataLoader(images.train, {.batch_size = count,
+                                         .shuffle = true,
+                                         .seed = 0,
+                                         .device = device,
+                                         .transform = test_transform(settings),
+                                         .keep_on_device = false})
+      .next()[0];
+}
+
+train::TestViews test_views(const Settings& settings) {
+  if (settings.tta == "none") return train::TestViews::one;
+  return settings.tta == "flip" ? train::TestViews::mirrored : train::TestViews::shifted;
+}
+
+train::Task task_for(nn::Module& model, const Settings& settings) {
+  train::Task task = train::classification(settings.label_smoothing);
+  if (settings.tta == "none") return task;
+  task.test_forward = [&model, views = test_views(settings)](const data::Batch& batch) {
+    return train::mean_over_views([&](const Tensor& view) { return model(view); }, batch[0], views);
+  };
+  return task;
 }
 
 }  // namespace tessera::cli

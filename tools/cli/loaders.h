@@ -2,20 +2,22 @@
 
 #include "data/loader.h"
 #include "distributed/mesh.h"
-#include "tools/cli/settings.h"
+#include "nn/module.h"
+#include "tools/cli/image_sets.h"
+#include "tools/trainer/task.h"
 
 namespace tessera::cli {
 
-/// Reads, generates or downloads the data. With `test_only`, the training part may be empty. It counts
-/// towards no rank's memory, and ranks that are threads share it.
-data::Splits load_data(const Settings& settings, bool test_only);
+data::Transform test_transform(const Settings& settings);
 
-/// Whether `--data` is a name, not a path.
-bool is_named_dataset(const std::string& data);
+data::DataLoader train_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh, Device device);
+data::DataLoader test_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh, Device device);
 
-data::DataLoader train_loader(const data::TensorDataset& images, const Settings& settings, const dist::Mesh& mesh,
-                              Device device);
-data::DataLoader test_loader(const data::TensorDataset& images, const Settings& settings, const dist::Mesh& mesh,
-                             Device device);
+/// Up to `count` training images from all over the set, prepared as test images are.
+Tensor sample_images(const ImageSets& images, int64_t count, const Settings& settings, Device device);
+
+train::TestViews test_views(const Settings& settings);
+/// Classification, with the settings' label smoothing and test-time augmentation.
+train::Task task_for(nn::Module& model, const Settings& settings);
 
 }  // namespace tessera::cli

@@ -13,6 +13,7 @@ namespace tessera::cli {
 struct ModelSpec {
   const char* name;
   int64_t image_size;
+  const char* head;  ///< The layer whose size depends on the classes.
   /// The baseline recipe's settings.
   const char* optimizer;
   int64_t epochs;
@@ -23,5 +24,7 @@ struct ModelSpec {
 
 std::vector<std::string> model_names();
 const ModelSpec& model_spec(const std::string& name);
+
+int64_t image_size(const Settings& settings);
 
 }  // namespace tessera::cli

@@ -2,23 +2,65 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/fail.h"
 #include "optim/adam.h"
+#include "optim/combined.h"
 #include "optim/sgd.h"
+#include "tools/cli/models.h"
+#include "tools/cli/setup.h"
+#include "tools/cli/speedrun.h"
+#include "tools/trainer/forward.h"
 
 namespace tessera::cli {
 namespace {
 
-optim::ParamGroups decay_groups(const nn::ModuleBase& model, const Settings& settings) {
-  if (settings.decay_all) return model.parameters();
+optim::ParamGroups decay_groups(const nn::NamedTensors& parameters, const Settings& settings) {
   optim::ParamGroup decayed;
   optim::ParamGroup spared{.weight_decay = 0};
-  for (const auto& [name, parameter] : model.named_parameters()) {
-    const bool is_spared = parameter.dim() == 1 || name == "cls_token" || name == "pos_embed";
+  for (const auto& [name, parameter] : parameters) {
+    const bool is_spared = !settings.decay_all && (parameter.dim() == 1 || name == "cls_token" || name == "pos_embed");
     (is_spared ? spared : decayed).params.push_back(parameter);
   }
-  return {decayed, spared};
+  return settings.decay_all ? optim::ParamGroups{decayed} : optim::ParamGroups{decayed, spared};
+}
+
+std::unique_ptr<optim::Optimizer> make_adam(const nn::NamedTensors& parameters, const Settings& settings) {
+  const optim::ParamGroups groups = decay_groups(parameters, settings);
+  optim::AdamOptions options = settings.adam;
+  options.lr = settings.lr;
+  options.weight_decay = settings.weight_decay;
+  if (settings.optimizer == "adam") return std::make_unique<optim::Adam>(groups, options);
+  return std::make_unique<optim::AdamW>(groups, options);
+}
+
+/// For the weights between the first layer and the head, with AdamW at the same rate for the rest.
+std::unique_ptr<optim::Optimizer> make_muon(const nn::ModuleBase& model, const Settings& settings, int64_t steps) {
+  optim::MuonOptions options{.lr = settings.lr,
+                             .weight_decay = settings.weight_decay,
+                             .momentum = settings.momentum,
+                             .nesterov = settings.nesterov,
+                             .ns_dtype = settings.precision.ends_with("16")
+                                             ? DType::bf16
+                                             : detail::dtype_of(precision_named(settings.precision))};
+  if (settings.uses_speedrun_optimizer()) return speedrun::make_optimizer(model, {options, settings.batch_size, steps});
+
+  const std::string head = model_spec(settings.model).head;
+  std::vector<Tensor> hidden;
+  nn::NamedTensors rest;
+  bool is_first = true;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    const bool is_matrix = parameter.dim() > 1 && name.ends_with(".weight");
+    if (is_matrix && !std::exchange(is_first, false) && name != head + ".weight") {
+      hidden.push_back(parameter);
+    } else {
+      rest.emplace_back(name, parameter);
+    }
+  }
+  options.adjust_lr_fn = optim::MuonScaling::match_rms_adamw;
+  return std::make_unique<optim::Combined>(std::vector<std::shared_ptr<optim::Optimizer>>{
+      std::make_shared<optim::Muon>(hidden, options), make_adam(rest, settings)});
 }
 
 /// A cosine over the whole run, whose start is replaced by a line that rises to meet it.
@@ -34,20 +76,14 @@ optim::Schedule deit_schedule(const Settings& settings, int64_t steps) {
 
 }  // namespace
 
-std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, const Settings& settings) {
-  const optim::ParamGroups groups = decay_groups(model, settings);
-  if (settings.optimizer == "sgd") {
-    return std::make_unique<optim::SGD>(groups,
-                                        optim::SGDOptions{.lr = settings.lr,
-                                                          .momentum = settings.momentum,
-                                                          .weight_decay = settings.weight_decay,
-                                                          .nesterov = settings.nesterov && settings.momentum > 0});
-  }
-  optim::AdamOptions options = settings.adam;
-  options.lr = settings.lr;
-  options.weight_decay = settings.weight_decay;
-  if (settings.optimizer == "adam") return std::make_unique<optim::Adam>(groups, options);
-  return std::make_unique<optim::AdamW>(groups, options);
+std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, const Settings& settings, int64_t steps) {
+  if (settings.optimizer == "muon") return make_muon(model, settings, steps);
+  if (settings.optimizer != "sgd") return make_adam(model.named_parameters(), settings);
+  return std::make_unique<optim::SGD>(decay_groups(model.named_parameters(), settings),
+                                      optim::SGDOptions{.lr = settings.lr,
+                                                        .momentum = settings.momentum,
+                                                        .weight_decay = settings.weight_decay,
+                                                        .nesterov = settings.nesterov && settings.momentum > 0});
 }
 
 int64_t total_steps(const Settings& settings, int64_t samples) {

@@ -8,7 +8,7 @@
 
 namespace tessera::cli {
 
-std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, const Settings& settings);
+std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, const Settings& settings, int64_t steps);
 
 /// The length of the run, on a training set of `samples`. Throws InputError if those make no batch.
 int64_t total_steps(const Settings& settings, int64_t samples);

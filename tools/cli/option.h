@@ -19,6 +19,8 @@ inline constexpr unsigned in_bench = 4;
 inline constexpr unsigned in_info = 8;
 inline constexpr unsigned in_plan = 16;
 inline constexpr unsigned in_export = 32;
+inline constexpr unsigned in_predict = 64;
+inline constexpr unsigned in_report = 128;
 
 /// The finite numbers that an option takes.
 struct Range {

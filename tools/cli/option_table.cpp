@@ -7,7 +7,9 @@
 namespace tessera::cli {
 namespace {
 
-constexpr unsigned in_runs = in_train | in_eval | in_bench;
+constexpr unsigned in_scores = in_eval | in_predict;
+constexpr unsigned in_images = in_train | in_scores;
+constexpr unsigned in_runs = in_images | in_bench;
 constexpr unsigned in_steps = in_train | in_bench;
 constexpr unsigned in_train_eval = in_train | in_eval;
 constexpr unsigned in_train_plan = in_train | in_plan;
@@ -26,9 +28,15 @@ constexpr Range below_one{.high = 1, .excludes_high = true};
 constexpr Range inside_unit{.high = 1, .excludes_low = true, .excludes_high = true};
 
 constexpr Condition always{};
-constexpr Condition vit{[](const Settings& s) { return s.model.starts_with("vit"); }, "--model vit or vit-small"};
-constexpr Condition sgd{[](const Settings& s) { return s.optimizer == "sgd"; }, "--optimizer sgd"};
-constexpr Condition adam{[](const Settings& s) { return s.optimizer != "sgd"; }, "--optimizer adamw or adam"};
+constexpr Condition vit{[](const Settings& s) { return s.model.starts_with("vit"); },
+                        "--model vit, vit-small or vit-base"};
+constexpr Condition momentum{[](const Settings& s) { return !s.optimizer.starts_with("adam"); },
+                             "--optimizer sgd or muon"};
+constexpr Condition adam{[](const Settings& s) { return s.optimizer != "sgd" && !s.uses_speedrun_optimizer(); },
+                         "--optimizer adamw, adam or muon"};
+constexpr Condition any_size{[](const Settings& s) { return s.takes_any_image_size(); }, "--model resnet18 or a ViT"};
+constexpr Condition pads{[](const Settings& s) { return s.crop_padding > 0; }, "--crop-padding"};
+constexpr Condition flips{[](const Settings& s) { return s.flip; }, "--flip"};
 constexpr Condition decays{[](const Settings& s) { return s.schedule != "constant" && s.schedule != "step"; },
                            "--schedule cosine, linear or deit"};
 constexpr Condition deit{[](const Settings& s) { return s.schedule == "deit"; }, "--schedule deit"};
@@ -72,23 +80,35 @@ class Table {
 
 void add_run(Table& t, Settings& s) {
   t.section("Run");
-  t.add("model", &s.model, join(model_names(), "|"), "The network", {}, in_train_eval | in_plan);
-  t.add("weights", &s.weights, "FILE", "A .safetensors file, saved by Tessera or PyTorch", {}, in_eval);
+  t.add("model", &s.model, join(model_names(), "|"), "The network", {}, in_images | in_plan);
+  t.add("image-size", &s.image_size, "N", "Pixels along a side of the model's input (default: 224, or 32 in vit)",
+        {.low = 1, .high = 4096}, in_models, any_size);
+  t.add("weights", &s.weights, "FILE",
+        "A .safetensors file, saved by Tessera or PyTorch, or a folder with model.safetensors", {}, in_scores);
+  t.add("labels", &s.labels, "FILE", "The names of the classes, one on each line", {}, in_predict);
+  t.add("top", &s.top, "N", "How many classes to name for each image", count, in_predict);
   t.add("data", &s.data, "PATH",
-        "A CIFAR-10 folder or .tar.gz; cifar10, which is found or downloaded; or shapes, which is generated", {},
-        in_train_eval);
+        "A folder of class folders; a CIFAR-10 or CIFAR-100 folder or .tar.gz; cifar10, which is found or downloaded; "
+        "or shapes, which is generated",
+        {}, in_train_eval);
+  t.add("holdout", &s.holdout, "X",
+        "The share of images kept for testing, in class folders with no test part (default: 0.1 in train, all in eval)",
+        inside_unit, in_train_eval);
   t.add("out", &s.out, "DIR", "Where the run's files go (default: a new folder under runs/)");
   t.add("out", &s.out, "FILE", "The file to write", {}, in_export);
+  t.add("out", &s.out, "FILE", "The page to write (default: report.html)", {}, in_report);
   t.add("best", &s.best, "", "Take the checkpoint with the best score, not the newest", {}, in_export);
   t.add("config", &s.config, "FILE", "A TOML file with flags as keys; flags win");
-  t.add("recipe", &s.recipe, "baseline|plain|deit", "A set of defaults; it supplies those marked *", {}, in_train_plan);
-  t.add("init", &s.init, "FILE", "Start from the weights in a .safetensors file");
+  t.add("recipe", &s.recipe, "baseline|plain|deit|speedrun", "A set of defaults; it supplies those marked *", {},
+        in_train_plan);
+  t.add("init", &s.init, "FILE",
+        "Start from the weights in a .safetensors file or its folder, with a new head if the classes differ in number");
   t.add("weight-init", &s.weight_init, "default|deit",
         "deit draws linear weights from a normal distribution with deviation 0.02, and zeroes their biases");
   t.add("epochs", &s.trainer.epochs, "N", "Passes over the data", {.low = 1, .high = 1e6}, in_train, always, "steps");
   t.add("steps", &s.trainer.steps, "N", "Optimizer steps, in place of --epochs", count, in_train, always, "epochs");
   t.add("seed", &s.seed, "N", "Decides the initial weights, data order, augmentation and dropout");
-  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_eval | in_bench | in_plan | in_info);
+  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_scores | in_bench | in_plan | in_info);
 }
 
 void add_batches(Table& t, Settings& s) {
@@ -99,14 +119,25 @@ void add_batches(Table& t, Settings& s) {
         "Samples that a rank runs at once; it must divide the rank's share of the batch", batch, in_train_plan);
   t.add("accumulation-steps", &s.accumulation_steps, "N", "Micro-batches that a rank runs in each step", batch);
   t.add("shuffle", &s.shuffle, "", "Take the samples in a new order each epoch");
+  t.add("workers", &s.workers, "N", "Threads of each rank that decode image files (default: as many as --threads)",
+        {.high = 1024}, in_train_eval);
+  t.add("cache-gb", &s.cache_gb, "X", "Memory for decoded training images; the rest are read in every epoch",
+        {.high = 1e6});
 }
 
 void add_images(Table& t, Settings& s) {
   t.section("Images");
-  t.add("normalize", &s.normalize, "half|imagenet", "Subtract and divide by 0.5, or by ImageNet's statistics", {},
-        in_train_eval);
+  t.add("normalize", &s.normalize, "half|imagenet|cifar10", "Subtract and divide by 0.5, or by a dataset's statistics",
+        {}, in_images);
   t.add("crop-padding", &s.crop_padding, "N", "Pad each image by N pixels and crop it at random", {.high = 32});
+  t.add("crop-reflect", &s.crop_reflect, "", "Pad by reflecting the image, not with the mean colour", {}, in_train,
+        pads);
   t.add("flip", &s.flip, "", "Mirror half of the images");
+  t.add("alternate-flips", &s.alternate_flips, "", "Mirror each image in every other epoch, not at random", {},
+        in_train, flips);
+  t.add("brightness", &s.jitter.brightness, "X", "Scale each image's brightness by a factor within X of 1");
+  t.add("contrast", &s.jitter.contrast, "X", "The same for its contrast");
+  t.add("saturation", &s.jitter.saturation, "X", "The same for its saturation");
   t.add("resized-crop", &s.resized_crop, "", "Cut a random box from each image, and resize it for the model");
   t.add("resized-crop-area", s.resized_crops.scale.data(), "X", "The least share of the image in that box", share,
         in_train, resizes);
@@ -125,12 +156,12 @@ void add_images(Table& t, Settings& s) {
 
 void add_optimizer(Table& t, Settings& s) {
   t.section("Optimizer");
-  t.add("optimizer", &s.optimizer, "sgd|adamw|adam", "The update rule", {}, in_train_plan);
+  t.add("optimizer", &s.optimizer, "sgd|adamw|adam|muon", "The update rule", {}, in_train_plan);
   t.add("lr", &s.lr, "X", "The peak learning rate");
   t.add("weight-decay", &s.weight_decay, "X", "Weight decay");
   t.add("decay-all", &s.decay_all, "", "Also decay biases, norms, the class token and the positions");
-  t.add("momentum", &s.momentum, "X", "SGD's momentum", below_one, in_train, sgd);
-  t.add("nesterov", &s.nesterov, "", "Use Nesterov's form of momentum", {}, in_train, sgd);
+  t.add("momentum", &s.momentum, "X", "The momentum of SGD or Muon", below_one, in_train, momentum);
+  t.add("nesterov", &s.nesterov, "", "Use Nesterov's form of momentum", {}, in_train, momentum);
   t.add("beta1", s.adam.betas.data(), "X", "Adam's decay of the mean gradient", below_one, in_train, adam);
   t.add("beta2", &s.adam.betas[1], "X", "Adam's decay of the mean square", below_one, in_train, adam);
   t.add("beta2-growth", &s.adam.beta2_growth, "X", "Above 0, step t uses max(beta2, 1 - t^-X)", {}, in_train, adam);
@@ -155,15 +186,17 @@ void add_evaluation(Table& t, Settings& s) {
   t.section("Evaluation");
   t.add("eval-every", &s.trainer.eval_every, "N", "Evaluate every N steps, as well as at the end", count_or_zero);
   t.add("eval-batches", &s.trainer.eval_batches, "N", "Score at most N batches; 0 turns evaluation off (default: all)",
-        count_or_zero, in_train_eval);
+        count_or_zero, in_train_eval | in_report);
   t.add("eval-batch-size", &s.eval_batch_size, "N", "Samples scored at once", batch, in_train_eval);
   t.add("eval-crop", &s.eval_crop, "X", "The central share of each side of a test image that is scored",
-        {.low = 0.1, .high = 1}, in_train_eval);
+        {.low = 0.1, .high = 1}, in_images);
+  t.add("tta", &s.tta, "none|flip|shift", "Average the scores of 1, 2 or 6 views of each test image", {}, in_images);
 }
 
 void add_execution(Table& t, Settings& s) {
   t.section("Device and precision");
-  t.add("device", &s.device, "DEVICE", "cpu, cuda or cuda:N (default: the GPU if there is one)", {}, in_runs);
+  t.add("device", &s.device, "DEVICE", "cpu, cuda or cuda:N (default: the GPU if there is one)", {},
+        in_runs | in_report);
   t.add("precision", &s.precision, "fp64|fp32|bf16|fp16",
         "bf16 and fp16 are mixed with fp32, and fp16 scales the loss (default: bf16 on a GPU, fp32 on a CPU)", {},
         in_models);
@@ -173,7 +206,7 @@ void add_execution(Table& t, Settings& s) {
   t.add("mode", &s.mode, "eager", "How a step runs", {}, in_steps);
   t.add("recompute", &s.trainer.recompute, "", "Save memory by running each block again in backward", {}, in_steps);
   t.add("threads", &s.threads, "N", "CPU threads of each rank (default: OMP_NUM_THREADS, or its share of the cores)",
-        {.low = 1, .high = 1024}, in_runs);
+        {.low = 1, .high = 1024}, in_runs | in_report);
   t.add("deterministic", &s.deterministic, "", "Give bit-equal results from run to run", {}, in_runs);
   t.add("detect-anomaly", &s.trainer.detect_anomaly, "",
         "Stop at the first operation to make a NaN or infinity (slow)");
@@ -266,9 +299,9 @@ void add_scalers(Table& t, Settings& s) {
 void add_vit(Table& t, Settings& s) {
   t.section("Vision transformers");
   t.add("depth", &s.vit.depth, "N", "Transformer blocks", {.low = 1, .high = 1000}, in_models, vit);
-  t.add("width", &s.width, "N", "Features of a token (default: 256, or 384 in vit-small)", {.low = 1, .high = 1e6},
-        in_models, vit);
-  t.add("heads", &s.heads, "N", "Attention heads (default: 4, or 6)", {.low = 1, .high = 1e6}, in_models, vit);
+  t.add("width", &s.width, "N", "Features of a token (default: 256, 384 in vit-small, 768 in vit-base)",
+        {.low = 1, .high = 1e6}, in_models, vit);
+  t.add("heads", &s.heads, "N", "Attention heads (default: 4, 6 or 12)", {.low = 1, .high = 1e6}, in_models, vit);
   t.add("patch-size", &s.patch_size, "N", "Pixels along a patch (default: 4, or 16)", {.low = 1, .high = 1e6},
         in_models, vit);
   t.add("gelu", &s.gelu, "tanh|erf", "The form of GELU", {}, in_models, vit);

@@ -30,6 +30,7 @@ Settings resolve_settings(const Values& flags) {
   if (!settings.layout.ranks || !settings.plan.memory) {
     detail::fail<InputError>("plan: --ranks and --memory are required, as in --ranks 8 --memory 80");
   }
+  if (!flags.contains("recipe")) settings.recipe = default_recipe(settings.model);
   assign(options_of(in_train, settings),
          recipe_values(settings.recipe, settings.model, flags.contains("optimizer") ? settings.optimizer : ""));
   assign(options, flags);
@@ -46,7 +47,7 @@ Settings resolve_settings(const Values& flags) {
 
 dist::TrainingJob training_job(const Settings& settings) {
   const train::Task task = train::classification();
-  const int64_t side = model_spec(settings.model).image_size;
+  const int64_t side = image_size(settings);
   const DType dtype = detail::dtype_of(precision_named(settings.precision));
   const Tensor images = empty({1, side, side, 3}, {.dtype = detail::compute_type(dtype), .device = Device::meta()});
   const Tensor labels = empty({1}, {.dtype = DType::i64, .device = Device::meta()});
@@ -54,7 +55,7 @@ dist::TrainingJob training_job(const Settings& settings) {
           .sample = {.tensors = {images.permute({0, 3, 1, 2}), labels}},
           .batch_size = settings.batch_size,
           .loss = task.loss,
-          .make_optimizer = [&settings](const nn::ModuleBase& model) { return make_optimizer(model, settings); },
+          .make_optimizer = [&settings](const nn::ModuleBase& model) { return make_optimizer(model, settings, 1); },
           .parallel = settings.layout.parallel,
           .pass = {.micro_batch_size = settings.trainer.micro_batch_size, .autocast = dtype}};
 }

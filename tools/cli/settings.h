@@ -57,11 +57,22 @@ struct Settings {
   std::optional<int64_t> heads;
   std::optional<int64_t> patch_size;
   std::string weight_init = "default";
+  std::optional<int64_t> image_size;
+  /// From the data or the weights, not from an option. Empty: ten classes.
+  std::vector<std::string> classes;
+  std::string labels;
+  int64_t top = 5;
 
   std::string data = "cifar10";
+  std::optional<double> holdout;
+  std::optional<int64_t> workers;
+  double cache_gb = 2;
   bool shuffle = true;
   int64_t crop_padding = 0;
+  bool crop_reflect = false;
   bool flip = false;
+  bool alternate_flips = false;
+  data::ColorJitterOptions jitter;
   std::string normalize = "half";
   bool resized_crop = false;
   data::RandomResizedCropOptions resized_crops{.interpolation = data::InterpolationMode::bicubic};
@@ -69,6 +80,7 @@ struct Settings {
   double erase = 0;
   data::MixupOptions mixup{.mixup_alpha = 0, .cutmix_alpha = 0};
   double eval_crop = 1;
+  std::string tta = "none";
   int64_t batch_size = 0;  ///< 0 until it is given or derived.
   std::optional<int64_t> accumulation_steps;
   int64_t eval_batch_size = 128;
@@ -109,6 +121,9 @@ struct Settings {
   /// The fields that an option sets as they are. `trainer_options` fills in the rest.
   train::TrainerOptions trainer;
 
+  int64_t num_classes() const { return classes.empty() ? 10 : std::ssize(classes); }
+  bool uses_speedrun_optimizer() const { return model == "speedrun" && optimizer == "muon"; }
+  bool takes_any_image_size() const { return model.starts_with("vit") || model == "resnet18"; }
   bool mixes() const { return mixup.mixup_alpha > 0 || mixup.cutmix_alpha > 0; }
 };
 

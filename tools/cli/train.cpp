@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <future>
 #include <iostream>
 
 #include "core/atomic_file.h"
@@ -9,15 +10,19 @@
 #include "tools/cli/earlier_run.h"
 #include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
+#include "tools/cli/models.h"
 #include "tools/cli/optimization.h"
 #include "tools/cli/setup.h"
+#include "tools/cli/speedrun.h"
 #include "tools/cli/train_settings.h"
+#include "tools/cli/wall_clock.h"
 #include "tools/cli/weights.h"
 #include "tools/cli/words.h"
 #include "tools/trainer/forward.h"
 #include "tools/trainer/progress.h"
 #include "tools/trainer/run_directory.h"
 #include "tools/trainer/status_line.h"
+#include "tools/trainer/tensorboard.h"
 
 namespace tessera::cli {
 namespace {
@@ -50,6 +55,8 @@ struct Job {
   Options options;
   Values given;
   EarlierRun earlier;
+  ImageSets images;
+  WallClock clock;
   int64_t parameters = 0;
   int64_t steps = 0;
 };
@@ -57,6 +64,7 @@ struct Job {
 void check_model(Job& job) {
   const std::unique_ptr<nn::Module> model = build_model(job.settings, Device::meta());
   check_layer_names(*model, trainer_options(job.settings).layer_scaler);
+  job.parameters = 0;
   for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
   rehearse_layout(job.settings);
 }
@@ -78,12 +86,26 @@ std::string layout_text(const dist::Mesh& mesh, const LayoutSettings& layout) {
               mesh.tensor().size(), mesh.pipeline().size(), layout.zero);
 }
 
+bool loads_init(const Job& job) { return !job.settings.init.empty() && !job.earlier.checkpoint_step; }
+
 void announce(const Job& job, const dist::Mesh& mesh, const std::optional<dist::CheckpointInfo>& resumed) {
   const Settings& settings = job.settings;
   warn_about_unused(job.options, job.given, settings);
   std::cout << text("{} ({} parameters) on {}: {} steps of {} images, {} on {}{}\n", settings.model, job.parameters,
                     settings.data, job.steps, settings.batch_size, settings.precision, settings.device,
                     layout_text(mesh, settings.layout));
+  if (job.images.file_name) {
+    std::cout << text("{} classes, with {} training images and {} test images\n", settings.num_classes(),
+                      job.images.train->size(), job.images.test->size());
+  }
+  if (!job.images.warning.empty()) warn(job.images.warning);
+  const int64_t classes = settings.num_classes();
+  const int64_t saved_classes =
+      loads_init(job) ? saved_class_count(settings, settings.init).value_or(classes) : classes;
+  if (saved_classes != classes) {
+    std::cout << text("--init has {} classes and the data has {}, so the head, {}, is replaced by a new one\n",
+                      saved_classes, classes, model_spec(settings.model).head);
+  }
   if (resumed) {
     for (const std::string& reason : resumed->skipped) warn(reason);
     const std::vector<std::string>& changes = job.earlier.changes;
@@ -112,15 +134,17 @@ void save_weights(const train::RunDirectory& run, const dist::Parallel& parallel
   dist::save_model(parallel.model(), run.path() / "average.safetensors", parallel.mesh().all(), {dtype, metadata});
 }
 
-train::FitResult train_rank(const Job& job, const data::Splits& images, const dist::Mesh& mesh, Device device) {
+train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device device) {
   const Settings& settings = job.settings;
   const std::unique_ptr<nn::Module> model = build_model(settings, device);
+  if (settings.model == "speedrun")
+    speedrun::whiten(*model, sample_images(job.images, speedrun::whitening_images, settings, device));
   dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
-  if (!settings.init.empty() && !job.earlier.checkpoint_step) load_weights(parallel, settings, settings.init);
-  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings);
-  data::DataLoader train_batches = train_loader(images.train, settings, mesh, device);
-  data::DataLoader test_batches = test_loader(images.test, settings, mesh, device);
-  train::Trainer trainer(parallel, *optimizer, train::classification(settings.label_smoothing), options_for(job));
+  if (loads_init(job)) load_initial_weights(parallel, settings);
+  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings, job.steps);
+  data::DataLoader train_batches = train_loader(job.images, settings, mesh, device);
+  data::DataLoader test_batches = test_loader(job.images, settings, mesh, device);
+  train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options_for(job));
   trainer.checkpointer()->add("loader", train_batches);
   const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
 
@@ -132,17 +156,24 @@ train::FitResult train_rank(const Job& job, const data::Splits& images, const di
   train::ProgressBar progress({.unit = "images"});
   trainer.add_callback(run);
   const bool is_first = mesh.all().rank() == 0;
+  std::optional<train::TensorBoard> board;
   if (is_first) {
+    trainer.add_callback(board.emplace(run.path()));
     detail::write_file_atomically(config_path(run.path()), repeatable_config(settings));
     announce(job, mesh, resumed);
     trainer.add_callback(progress);
   }
 
+  WallClock clock = job.clock;
+  clock.lap("model");
   train::FitResult result = trainer.fit(train_batches, test_batches);
   if (result.signal != 0) return result;
+  clock.take("steps", result.seconds);
+  clock.lap("evaluation and checkpoints");
   save_weights(run, parallel, trainer.average(), settings);
   run.save_summary(result);
-  if (is_first) std::cout << closing_line(result, settings.out) << std::flush;
+  clock.lap("saving");
+  if (is_first) std::cout << clock.line() << closing_line(result, settings.out) << std::flush;
   return result;
 }
 
@@ -154,11 +185,21 @@ void run_train(const Arguments& arguments) {
   job.options = options_of(in_train, settings);
   job.given = resolve_train_settings(job.options, arguments.flags, settings);
   if (settings.out.empty()) settings.out = unused_folder(settings.model);
+  std::future<std::optional<ImageSets>> at_hand =
+      std::async(std::launch::async, find_data, settings, /*test_only=*/false);
   const Device device = start_device(settings);
+  // A GPU's first call takes long. Ranks have other GPUs, in other processes.
+  if (const auto [data, tensor, pipeline] = mesh_shape(settings); data * tensor * pipeline == 1) synchronize(device);
   job.earlier = find_earlier_run(settings);
+  // Before the classes are known, so that a refusal waits for no download.
   check_model(job);
-  const data::Splits images = load_data(settings, /*test_only=*/false);
-  job.steps = total_steps(settings, images.train.size());
+  const std::optional<ImageSets> found = at_hand.get();
+  job.images = found ? *found : load_data(settings, /*test_only=*/false);
+  const int64_t assumed_classes = settings.num_classes();
+  settings.classes = job.images.train->classes();
+  if (settings.num_classes() != assumed_classes) check_model(job);
+  job.steps = total_steps(settings, job.images.train->size());
+  job.clock.lap("device and data");
 
   if (job.earlier.finished_steps >= job.steps) {
     if (is_first_process())
@@ -172,7 +213,7 @@ void run_train(const Arguments& arguments) {
   }
   train::FitResult result;
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
-    const train::FitResult own = train_rank(job, images, mesh, own_device);
+    const train::FitResult own = train_rank(job, mesh, own_device);
     if (mesh.all().rank() == 0) result = own;
   });
   if (result.signal != 0) {

@@ -5,8 +5,8 @@
 #include "core/fail.h"
 #include "tools/cli/config_file.h"
 #include "tools/cli/earlier_run.h"
+#include "tools/cli/image_sets.h"
 #include "tools/cli/layout.h"
-#include "tools/cli/loaders.h"
 #include "tools/cli/recipes.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/words.h"
@@ -71,6 +71,7 @@ Values resolve_train_settings(const Options& options, const Values& flags, Setti
   // Once to learn which recipe, and again to override it.
   assign(options, given);
   require_model("train", settings);
+  if (!given.contains("recipe")) settings.recipe = default_recipe(settings.model);
   if (settings.resume && settings.out.empty()) fail<InputError>("--resume: give the run's folder with --out");
   assign(options,
          recipe_values(settings.recipe, settings.model, given.contains("optimizer") ? settings.optimizer : ""));

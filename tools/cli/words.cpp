@@ -49,6 +49,11 @@ std::string canonical(std::string_view word) {
   return result;
 }
 
+std::string printable_text(std::string text) {
+  std::replace_if(text.begin(), text.end(), [](unsigned char byte) { return byte < ' ' || byte == 0x7F; }, '?');
+  return text;
+}
+
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts(1);
   for (const char letter : text) {

@@ -11,6 +11,9 @@ namespace tessera::cli {
 /// In lower case, with "-" for "_" and without surrounding spaces.
 std::string canonical(std::string_view word);
 
+/// With "?" for each control character, so that a name cannot command a terminal or break a line.
+std::string printable_text(std::string text);
+
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& words, std::string_view separator);
 
