@@ -23,6 +23,10 @@ if(TESSERA_REQUIRE_CUDA AND NOT TARGET tessera_cuda)
   message(FATAL_ERROR "TESSERA_REQUIRE_CUDA is on, but the CUDA backend cannot be built, for the reason given above")
 endif()
 
+if(PROJECT_IS_TOP_LEVEL)
+  include(Install)
+endif()
+
 if(TESSERA_TESTS)
   enable_testing()
   add_subdirectory(examples)

@@ -1,10 +1,14 @@
 # Each target installs what it lacks, then calls CMake. docs/testing.md has the details.
 #   PRESET       release (in build/), cpu-only, sanitizers or thread-sanitizer (in build-PRESET/)
 #   CMAKE_FLAGS  extra options for configuring, such as -DTESSERA_WERROR=ON
+#   PREFIX       where install puts things
+#   FUZZ_SECONDS how long fuzz runs each reader
 #   RANKS        how many processes test-multi-gpu starts; cases that need more are skipped
 
 SHELL := bash
 PRESET ?= release
+PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 600
 BUILD := $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 
 # Without root, tools/dev/setup puts a conda environment here.
@@ -16,10 +20,24 @@ export TESSERA_DATA ?= $(abspath ../shared)
 endif
 
 .NOTPARALLEL:
-.PHONY: build demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
+.PHONY: build install package fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
 
 build: configure
 	cmake --build --preset $(PRESET) --target tessera_cli
+
+# The shell leaves the ~ of PREFIX=~/.local alone.
+install: build
+	cmake --install $(BUILD) --prefix "$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(subst ~/,/,$(PREFIX)),$(PREFIX))"
+
+package:
+	$(MAKE) build PRESET=package
+	cd build-package && cpack
+
+fuzz:
+	@tools/dev/setup build fuzz
+	CXX=clang++-22 cmake -S tests/fuzz -B build-fuzz -G Ninja
+	cmake --build build-fuzz
+	tests/fuzz/run build-fuzz $(FUZZ_SECONDS)
 
 demo: build
 	@tools/dev/demo $(BUILD)/bin/tessera
@@ -44,10 +62,10 @@ format:
 	@tools/dev/lint --format
 
 clean:
-	rm -rf build build-cpu-only build-sanitizers build-thread-sanitizer
+	rm -rf build build-cpu-only build-sanitizers build-thread-sanitizer build-package build-fuzz
 
 configure:
-	@tools/dev/setup build $(if $(filter release,$(PRESET)),cuda)
+	@tools/dev/setup build $(if $(filter release package,$(PRESET)),cuda)
 	cmake --preset $(PRESET) $(CMAKE_FLAGS)
 
 everything: configure

@@ -2,6 +2,9 @@
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+elseif(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  # A project that fetches Tessera and names no build type still wants it fast.
+  add_compile_options(-O2 -DNDEBUG)
 endif()
 
 set(CMAKE_CXX_STANDARD 20)

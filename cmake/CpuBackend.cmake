@@ -18,7 +18,7 @@ add_library(tessera_cpu OBJECT ${sources})
 target_link_libraries(tessera_cpu PRIVATE tessera_internal Eigen3::Eigen OpenMP::OpenMP_CXX
                                           $<TARGET_NAME_IF_EXISTS:OneDNN::OneDNN>)
 target_compile_options(tessera_cpu PRIVATE -march=${TESSERA_CPU_ARCH} -fno-math-errno -fno-trapping-math -fwrapv
-                                           $<$<CONFIG:Release>:-O3>)
+                                           $<$<OR:$<CONFIG:Release>,$<CONFIG:>>:-O3>)
 target_link_libraries(tessera PRIVATE tessera_cpu OpenMP::OpenMP_CXX)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)

@@ -1,7 +1,16 @@
 # Examples see only what users see: <tessera/...> and libtessera.
-tessera_glob(sources examples/*.cpp)
+tessera_glob(sources examples/*.cpp examples/*/main.cpp)
 foreach(source ${sources})
-  get_filename_component(name ${source} NAME_WE)
+  string(REGEX REPLACE "^.*/examples/([^/]+)(/main)?\\.cpp$" "\\1" name ${source})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE tessera::tessera)
 endforeach()
+
+if(TARGET tessera_cuda)
+  target_sources(custom_kernel PRIVATE custom_kernel/mish.cu)
+  set_target_properties(custom_kernel PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None)
+  foreach(name custom_kernel inference)
+    target_compile_definitions(${name} PRIVATE WITH_CUDA)
+    target_link_libraries(${name} PRIVATE CUDA::cudart)
+  endforeach()
+endif()

@@ -77,7 +77,7 @@ endif()
 include(distributed/Ranks.cmake)
 
 if(TARGET test_data)
-  target_link_libraries(test_data PRIVATE LibArchive::LibArchive)
+  target_link_libraries(test_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
 endif()
 if(TARGET test_tools AND TARGET tessera_cli)
   add_dependencies(test_tools tessera_cli)
@@ -89,8 +89,23 @@ endif()
 
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P
                                            ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
-add_test(NAME examples.scaling_up COMMAND scaling_up)
-set_tests_properties(examples.first_model examples.scaling_up PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
+# These check their own results.
+foreach(example custom_dataset custom_kernel inference scaling_up unet)
+  add_test(NAME examples.${example} COMMAND ${example})
+endforeach()
+# Guessing among 256 bytes has a loss of 5.5.
+add_test(NAME examples.gpt2 COMMAND gpt2 train ${PROJECT_SOURCE_DIR}/examples/first_model.cpp 100)
+set_tests_properties(examples.gpt2 PROPERTIES PASS_REGULAR_EXPRESSION "step 100: loss [0-2]\\.[0-9]+\n.")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT TESSERA_SANITIZE)
+  add_test(NAME package.install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh install ${PROJECT_BINARY_DIR})
+  set_tests_properties(package.install PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+endif()
+
+# The manual's C++, which is compiled and not run.
+add_library(manual_code OBJECT docs/manual_code.cpp)
+target_link_libraries(manual_code PRIVATE tessera::tessera)
+target_compile_options(manual_code PRIVATE -O0 -Wno-unused)
 
 find_program(PYTHON_PROGRAM python3)
 if(PYTHON_PROGRAM)

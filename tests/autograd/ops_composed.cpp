@@ -87,7 +87,8 @@ TEST_CASE("from_blob shares the caller's memory, and says when it is done with i
   std::vector<float> values{1, 2, 3, 4, 5, 6};
   int releases = 0;
   {
-    const Tensor columns = from_blob(values.data(), {3, 2}, {.strides = Shape{1, 3}, .on_release = [&] { ++releases; }});
+    const Tensor columns =
+        from_blob(values.data(), {3, 2}, {.strides = Shape{1, 3}, .on_release = [&] { ++releases; }});
     test::require_close(columns, {1, 4, 2, 5, 3, 6});
     CHECK(columns.data_ptr() == values.data());
     columns[2].mul_(10);

@@ -1,0 +1,327 @@
+// The manual's code that is in no example. It is compiled and not run, and `make lint` checks that the pages match it.
+#include <tessera/tessera.h>
+
+#include <iostream>
+
+using namespace tessera;
+
+// api.md
+
+void tensors() {
+  const Tensor w = randn({3, 4}, {.device = default_device(), .requires_grad = true});
+  relu(matmul(ones({2, 3}, w.options()), w)).sum().backward();
+  std::cout << w.grad()[0] << '\n';
+}
+
+Tensor cube(const Tensor& x) {
+  return custom_op(
+      "cube", {x},
+      [&](FunctionContext& context) {
+        context.save_for_backward({x});
+        return x * x * x;
+      },
+      [](FunctionContext& context, const Tensor& grad) {
+        return std::vector{3 * square(context.saved_tensors()[0]) * grad};
+      });
+}
+
+struct Net : nn::Module {
+  nn::Linear& fc = add<nn::Linear>("fc", 2, 32, {.bias = false});
+  Tensor& gain = parameter("gain", ones({32}));
+  Tensor& shift = buffer("shift", zeros({32}));
+
+  Tensor forward(const Tensor& x) override { return fc(x) * gain + shift; }
+};
+
+void groups(const std::vector<Tensor>& weights, const std::vector<Tensor>& biases) {
+  optim::AdamW optimizer({{.params = weights}, {.params = biases, .weight_decay = 0}}, {.lr = 1e-3});
+  optim::LRScheduler scheduler(optimizer, optim::warmup_schedule(100, optim::cosine_schedule(900)));
+}
+
+struct Adagrad : optim::CustomOptimizer {
+  Adagrad(const optim::ParamGroups& params, double lr) : CustomOptimizer(params, lr) {}
+
+  void update(optim::ParameterUpdate& p) override {
+    const Tensor squares = p.state("squares").add_(square(p.grad));  // edit state in place
+    p.weight -= p.lr * p.grad / (sqrt(squares) + 1e-10);
+  }
+};
+
+// checkpoints.md
+
+void train_step(const data::Batch& batch);
+
+void checkpointed_loop(dist::World& world, nn::Module& model, optim::Optimizer& optimizer,
+                       optim::LRScheduler& scheduler, data::DataLoader& loader, int64_t steps) {
+  dist::InterruptGuard interrupts;
+  dist::Checkpointer checkpoints("run/checkpoints", world, {.keep_last = 2});  // Leave `world` out on one rank.
+  checkpoints.add("model", model).add("optimizer", optimizer).add("scheduler", scheduler).add("loader", loader);
+  checkpoints.load_latest();  // Does nothing the first time.
+
+  bool stop = false;
+  while (loader.step() < steps && !stop) {
+    train_step(loader.next());
+    stop = interrupts.received(world) != 0;
+    if (loader.step() % 1000 == 0 || stop) checkpoints.save(loader.step());
+  }
+  checkpoints.wait();
+}
+
+// data.md
+
+void loading(nn::Module& model, optim::Optimizer& optimizer) {
+  const data::Splits cifar = data::cifar10();
+  data::DataLoader loader(
+      cifar.train, {.batch_size = 128,
+                    .shuffle = true,
+                    .drop_last = true,
+                    .device = default_device(),
+                    .transform = data::Compose({data::Normalize({0.5}, {0.5}), data::RandomCrop(32, {.padding = 4}),
+                                                data::RandomHorizontalFlip()})});
+
+  for (int epoch = 0; epoch < 20; ++epoch) {
+    for (const data::Batch& batch : loader) {
+      optimizer.zero_grad();
+      cross_entropy(model(batch[0]), batch[1]).backward();
+      optimizer.step();
+    }
+  }
+}
+
+struct Squares : data::Dataset {
+  int64_t size() const override { return 1000; }
+  data::Sample get(int64_t i) const override { return {tensor({i / 1000.0}), tensor({i * i / 1e6})}; }
+};
+
+void own_transform() {
+  const data::Transform brighten = [](data::Batch& batch, const data::Draws& draws) {
+    std::vector<double> shifts(batch.size());
+    for (int64_t i = 0; i < batch.size(); ++i) shifts[i] = 0.2 * draws.uniform(batch.first_sample + i);
+    batch.tensors[0] = batch[0] + from_vector(shifts, {batch.size(), 1, 1, 1}, batch[0].options());
+  };
+}
+
+void mixing(const data::Splits& cifar) {
+  data::DataLoader loader(cifar.train,
+                          {.batch_size = 128,
+                           .shuffle = true,
+                           .drop_last = true,
+                           .transform = data::Compose({data::RandomResizedCrop(224), data::RandomHorizontalFlip(),
+                                                       data::RandAugment(), data::Normalize({0.5}, {0.5}),
+                                                       data::RandomErasing({.p = 0.25, .value = std::nullopt})}),
+                           .mix = data::Mixup(10)});
+}
+
+// distributed.md
+
+data::TensorDataset dataset();
+Tensor loss_function(const Tensor& output, const data::Batch& batch);
+
+void data_parallel() {
+  dist::run(4, [](dist::World& world) {                     // four ranks here, or this process's rank under a launcher
+    dist::Mesh mesh(world);                                 // all on the data axis
+    data::DataLoader loader(dataset(), {.batch_size = 512,  // global
+                                        .shuffle = true,
+                                        .shard = {mesh.data().rank(), mesh.data().size()},
+                                        .device = world.device()});
+    Net net;
+    auto parallel = dist::parallelize(net, mesh, {.zero_stage = 3});
+    optim::AdamW optimizer(net.parameters());  // after parallelize
+    for (const data::Batch& batch : loader) {
+      optimizer.zero_grad();
+      Tensor loss = parallel.forward_backward(batch, loss_function);
+      optimizer.step({.clip_norm = 1});
+    }
+  });
+}
+
+void collectives(dist::World& world, const Tensor& total, const Tensor& peak) {
+  world.all_reduce(total);                                        // synchronous
+  dist::Work work = world.all_reduce(peak, dist::ReduceOp::max);  // overlaps with what follows
+  work.wait();
+}
+
+// pipelines.md
+
+void pipeline(dist::World& world, Net& net, data::DataLoader& loader, const data::Batch& test_batch,
+              const dist::LossFunction& accuracy) {
+  dist::Mesh mesh(world, {.pipeline = 4});
+  auto parallel = dist::parallelize(net, mesh, {.pipeline = {.schedule = dist::PipelineSchedule::interleaved}});
+  optim::AdamW optimizer(net.parameters());
+  for (const auto& batch : loader) {  // sharded by mesh.data(), so all stages get the same share
+    optimizer.zero_grad();
+    Tensor loss = parallel.forward_backward(batch, loss_function, {.micro_batch_size = 8});
+    optimizer.step();
+  }
+  net.eval();
+  std::vector<Tensor> means = parallel.evaluate(test_batch, {loss_function, accuracy});
+}
+
+struct Cuttable : nn::Segmented {
+  Cuttable(nn::Module& embed, nn::ModuleList<>& blocks, nn::Module& norm, nn::Module& head, int depth) {
+    add_segment({"embed"}, [&embed](const Tensor& tokens) { return embed(tokens); }, /*is_layer=*/false);
+    for (int i = 0; i < depth; ++i) {
+      add_segment({"blocks." + std::to_string(i)}, [&block = blocks[i]](const Tensor& x) { return block(x); });
+    }
+    add_segment({"norm", "head"}, [&norm, &head](const Tensor& x) { return head(norm(x)); }, /*is_layer=*/false);
+  }
+};
+
+// planner.md
+
+void planning(const data::Batch& batch, const dist::Plan& plan) {
+  const dist::TrainingJob job{.make_model = [] { return std::make_shared<Net>(); },
+                              .sample = batch,  // only its shapes and dtypes count
+                              .batch_size = 1024,
+                              .loss = loss_function,
+                              .parallel = {.plan = plan},
+                              .pass = {.autocast = DType::bf16}};
+  const dist::LayoutReport report = dist::plan_layouts(job, {.ranks = 64, .memory_bytes = 70'000'000'000});
+}
+
+// precision.md
+
+void mixed_precision(nn::Module& model, optim::Optimizer& optimizer, optim::LRScheduler& scheduler,
+                     data::DataLoader& loader, DType dtype) {
+  optim::GradScaler scaler({.enabled = dtype == DType::f16});  // one loop serves every precision
+  for (const data::Batch& batch : loader) {
+    optimizer.zero_grad();
+    {
+      const AutocastGuard autocast(dtype);
+      scaler.backward(cross_entropy(model(batch[0]), batch[1]));  // once per micro-batch
+    }
+    const optim::StepResult result = scaler.step(optimizer, {.clip_norm = 1.0});
+    scaler.update();
+    scheduler.step();
+  }
+}
+
+void half_weights(nn::Module& model) {
+  model.to(DType::bf16, {.master_weights = true});
+  save_safetensors(model.state_dict({.dtype = DType::f16}), "model.safetensors");  // without .dtype: the f32 masters
+}
+
+void layer_scales(nn::Module& model) {
+  optim::LayerScaler given(model, {.scales = {{"fc1", 1024}, {"blocks.0", 256}}});
+  optim::LayerScaler automatic(model, {.automatic = true, .loss = optim::GradScalerOptions{}});
+}
+
+void recomputing(nn::Module& block, const Tensor& x) {
+  block.set_recompute();                                                          // a module
+  const Tensor y = recompute([&block](const Tensor& x) { return block(x); }, x);  // or any function
+}
+
+void anomalies(nn::Module& model, const Tensor& x) {
+  const DetectAnomalyGuard watching;  // or --detect-anomaly
+  model(x).sum().backward();
+  // anomaly: the gradient of sqrt in module 'blocks.3.norm' produced 0 NaN and 1 infinite values in a [8, 64] f32
+  // tensor
+}
+
+// tensor-parallelism.md
+
+void tensor_parallel(dist::World& world, Net& net) {
+  dist::Mesh mesh(world, {.tensor = 2});
+  auto parallel =
+      dist::parallelize(net, mesh, {.plan = {{"blocks.*.fc1", dist::column()}, {"blocks.*.fc2", dist::row()}}});
+}
+
+struct Attention : nn::ModuleBase {
+  int64_t key_heads = 2;
+};
+
+void language_model(const dist::Mesh& mesh, const Tensor& logits, const Tensor& next_tokens, int64_t words) {
+  const dist::Plan plan{
+      {"embed", dist::vocabulary()},
+      {dist::of_type<Attention>(), dist::divide(&Attention::key_heads)},
+      {dist::of_type<Attention>("qkv"), dist::column({.parts = {512, 128, 128}, .head_dim = 64})},
+      {dist::of_type<Attention>("out"), dist::row()},
+      {"blocks.*.fc1", dist::column()},
+      {"blocks.*.fc2", dist::row()},
+      {"blocks.*", dist::sequence()},
+      {"head", dist::vocabulary({.gather_output = false})},
+  };
+  // Logits are [batch, tokens, this rank's words].
+  Tensor loss = dist::vocabulary_cross_entropy(logits, next_tokens, words, mesh.tensor());
+}
+
+void slicing(const Tensor& weight, const Tensor& bias, int rank, int ranks,
+             const std::vector<dist::LinearWeights>& all_parts) {
+  dist::LinearWeights part = dist::slice_linear({weight, bias}, dist::SliceKind::column, rank, ranks, {.n_cast = 3});
+  dist::LinearWeights whole = dist::join_linear(all_parts, dist::SliceKind::column, {.n_cast = 3});  // bit for bit
+}
+
+// trainer.md
+
+void training(data::DataLoader& train_loader, data::DataLoader& test_loader) {
+  Net net;
+  net.to(default_device());
+  optim::AdamW optimizer(net.parameters(), {.lr = 1e-3});
+
+  const int64_t steps = 10 * train_loader.size();
+  train::Trainer trainer(
+      net, optimizer, train::classification(/*label_smoothing=*/0.1),
+      {.steps = steps, .schedule = optim::cosine_schedule(steps), .precision = train::Precision::bf16});
+  train::ProgressBar progress;
+  train::RunDirectory run("runs/mine");
+  trainer.add_callback(progress);
+  trainer.add_callback(run);
+
+  const train::FitResult result = trainer.fit(train_loader, test_loader);
+  run.save_model(net);
+  run.save_summary(result);
+}
+
+void own_task(nn::TransformerBlock& model) {
+  train::Task task{.loss = [](const Tensor& logits,
+                              const data::Batch& b) { return cross_entropy(logits.flatten(0, 1), b[2].flatten()); },
+                   .forward = [&](const data::Batch& b) { return model(b[0], /*mask=*/b[1]); },
+                   .loss_terms = [](const data::Batch& b) { return (b[2] != -100).sum(); }};
+}
+
+void training_on_ranks(const data::TensorDataset& images) {
+  dist::run(4, [&](dist::World& world) {
+    dist::Mesh mesh(world, {.pipeline = 2});
+    nn::models::ViT net;
+    dist::Parallel parallel = dist::parallelize(net, mesh, {.zero_stage = 3});
+    optim::AdamW optimizer(net.parameters());
+    data::DataLoader loader(images, {.batch_size = 256,
+                                     .shard = {mesh.data().rank(), mesh.data().size()},
+                                     .transform = data::Normalize({0.5}, {0.5})});
+
+    train::Trainer trainer(
+        parallel, optimizer, train::classification(),
+        {.epochs = 10, .checkpoints = {.folder = "runs/mine/checkpoints", .every = 500}, .stop_on_signal = true});
+    trainer.resume();
+    train::RunDirectory run("runs/mine", {.group = world, .resume_from = trainer.step()});
+    train::ProgressBar progress;
+    trainer.add_callback(run);
+    if (world.rank() == 0) trainer.add_callback(progress);
+
+    const train::FitResult result = trainer.fit(loader);
+    if (result.signal != 0) return;
+    run.save_model(net);
+    run.save_summary(result);
+  });
+}
+
+// from-pytorch.md
+
+void side_by_side(nn::Module& model, Device device, const Tensor& x, const Tensor& y, const Tensor& w,
+                  const data::TensorDataset& images, const std::string& path) {
+  randn({3, 4}, {.device = device, .requires_grad = true});
+  x.slice(1, 1, 3);
+  x.select(1, 0);
+  x[0].copy_(y);
+  matmul(x, w.t());
+  x.sum({0, 1}, true);
+  x.item<double>();
+  x.to_vector<float>();
+  const NoGradGuard no_grad;
+  const AutocastGuard autocast(DType::bf16);
+  cross_entropy(x, y, {.label_smoothing = 0.1});
+  optim::AdamW optimizer(model.parameters(), {.lr = 1e-3});
+  optimizer.step({.clip_norm = 1});
+  data::DataLoader loader(images, {.batch_size = 128, .shuffle = true});
+  save_safetensors(model.state_dict(), path);
+}
