@@ -81,7 +81,8 @@ std::string packed(const Files& files, const char* extension) {
     archive_entry_set_pathname(entry, name.c_str());
     archive_entry_set_mode(entry, AE_IFREG | 0644U);
     archive_entry_set_size(entry, std::ssize(contents));
-    if (archive_write_header(writer, entry) >= ARCHIVE_WARN) archive_write_data(writer, contents.data(), contents.size());
+    if (archive_write_header(writer, entry) >= ARCHIVE_WARN)
+      archive_write_data(writer, contents.data(), contents.size());
     archive_entry_free(entry);
   }
   archive_write_free(writer);

@@ -1,4 +1,4 @@
-"""Checks the given files, or the whole project: formatting, include rules, clang-tidy, ruff and mypy."""
+"""Checks the given files, or the whole project: formatting, include rules, snippets, clang-tidy, ruff and mypy."""
 
 import argparse
 import itertools
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from layers import BELOW, UMBRELLA, IncludeGraph
+from snippets import untraced_snippets
 from tidy import Tidy, read_flags
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -30,11 +31,14 @@ def run(command: list[str], files: list[str]) -> bool:
     return not files or subprocess.run([*command, *files], cwd=ROOT).returncode == 0
 
 
-def check_includes(graph: IncludeGraph, files: list[str]) -> bool:
-    problems = [problem for problem in graph.problems() if problem.partition(":")[0] in files]
+def report(problems: list[str]) -> bool:
     for problem in problems:
         print(problem, flush=True)
     return not problems
+
+
+def manual_pages() -> dict[str, str]:
+    return {str(path.relative_to(ROOT)): path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
 def check_tidy(graph: IncludeGraph, files: list[str], build: Path) -> bool:
@@ -97,10 +101,12 @@ def main() -> int:
             "ruff format": run(["ruff", "format", "--quiet"], python),
         }
     else:
-        graph = IncludeGraph({path: (ROOT / path).read_text() for path in everything if not path.endswith(".py")})
+        sources = {path: (ROOT / path).read_text() for path in everything if not path.endswith(".py")}
+        graph = IncludeGraph(sources)
         results = {
             "clang-format": run(["clang-format", "--dry-run", "--Werror"], formatted),
-            "includes": check_includes(graph, cpp),
+            "includes": report([problem for problem in graph.problems() if problem.partition(":")[0] in cpp]),
+            "snippets": report(untraced_snippets(manual_pages(), sources.values())),
             "ruff": run(["ruff", "check", "--quiet"], python),
             "ruff format": run(["ruff", "format", "--quiet", "--diff"], python),
             "mypy": check_types(python),
