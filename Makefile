@@ -33,9 +33,9 @@ package:
 	$(MAKE) build PRESET=package
 	cd build-package && cpack
 
-fuzz:
-	@tools/dev/setup build fuzz
-	CXX=clang++-22 cmake -S tests/fuzz -B build-fuzz -G Ninja
+fuzz: build
+	@tools/dev/setup fuzz
+	CXX=clang++-22 cmake -S tests/fuzz -B build-fuzz -G Ninja -DTESSERA_LIBRARY="$(CURDIR)/$(BUILD)/lib/libtessera.so"
 	cmake --build build-fuzz
 	tests/fuzz/run build-fuzz $(FUZZ_SECONDS)
 

@@ -85,6 +85,7 @@ std::string packed(const Files& files, const char* extension) {
       archive_write_data(writer, contents.data(), contents.size());
     archive_entry_free(entry);
   }
+  archive_write_close(writer);  // After a refused name, freeing alone leaks the writer's buffer.
   archive_write_free(writer);
   bytes.resize(used);
   return bytes;
