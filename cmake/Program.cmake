@@ -7,7 +7,7 @@ tessera_glob(sources tools/cli/*.cpp)
 add_executable(tessera_cli ${sources})
 set_target_properties(tessera_cli PROPERTIES OUTPUT_NAME tessera)
 target_link_libraries(tessera_cli PRIVATE tessera tessera_internal CLI11::CLI11 tomlplusplus::tomlplusplus
-                                          nlohmann_json::nlohmann_json OpenSSL::Crypto)
+                                          nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB)
 # It only parses and prints, and compiles faster so.
 target_compile_options(tessera_cli PRIVATE -O1)
 

@@ -34,6 +34,10 @@ Stream Stream::default_for(Device device) {
 }
 
 Stream Stream::from_native(Device device, void* handle) {
+  constexpr uintptr_t per_thread_stream = 2;
+  if (reinterpret_cast<uintptr_t>(handle) == per_thread_stream) {
+    detail::fail("Stream::from_native: cudaStreamPerThread is another stream on each thread; create one instead");
+  }
   Stream stream = default_for(device);
   stream.handle_ = std::shared_ptr<void>(std::shared_ptr<void>(), handle);
   return stream;

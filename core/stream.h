@@ -18,7 +18,8 @@ class Stream {
   explicit Stream(Device device);
 
   static Stream default_for(Device device);
-  /// The caller's own `cudaStream_t`, which must outlive the tensors that are made or used on it.
+  /// The caller's own `cudaStream_t`, which must outlive every tensor that is made or used on it, a model's weights
+  /// included: keep a few for the life of the program. `cudaStreamPerThread` is refused, as it names many streams.
   static Stream from_native(Device device, void* handle);
   /// The stream that this thread's operations on the device go to.
   static Stream current(Device device);

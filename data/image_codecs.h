@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,9 @@ struct DecodedImage {
   Array pixels;      ///< u8 [H, W, 3], as stored.
   std::string exif;  ///< From its TIFF header on; empty if there is none.
 };
+
+/// By its first bytes. False if it cannot be read.
+bool is_jpeg_or_png(const std::filesystem::path& path);
 
 /// Throws InputError for a size past the limit. `label` names the file.
 void check_image_size(const std::string& label, int64_t height, int64_t width);

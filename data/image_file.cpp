@@ -74,6 +74,13 @@ DecodedImage decode(const std::filesystem::path& path, std::optional<int64_t> le
 
 }  // namespace
 
+bool is_jpeg_or_png(const std::filesystem::path& path) try {
+  const std::string start = read_start(open_file(path), png_signature.size());
+  return start.starts_with(jpeg_signature) || start.starts_with(png_signature);
+} catch (const InputError&) {
+  return false;
+}
+
 void check_image_size(const std::string& label, int64_t height, int64_t width) {
   if (height * width <= max_image_pixels) return;
   fail<InputError>("{} is {} by {} pixels, and an image may have {} in all; scale it down", label, width, height,

@@ -7,6 +7,7 @@
 
 #include "autograd/ops/creation.h"
 #include "core/fail.h"
+#include "data/image_codecs.h"
 #include "data/image_file.h"
 #include "data/images.h"
 
@@ -26,6 +27,10 @@ bool has_extension(const fs::path& path, const auto& extensions) {
   std::string extension = path.extension().string();
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return std::find(extensions.begin(), extensions.end(), extension) != extensions.end();
+}
+
+bool is_named_as_picture(const fs::path& path) {
+  return has_extension(path, readable_extensions) || has_extension(path, other_extensions);
 }
 
 /// In order of name, without what file managers, archivers and notebooks leave behind.
@@ -61,9 +66,9 @@ struct ImageFolder::State {
     for (const fs::directory_entry& entry : entries_of(folder)) {
       if (is_folder(entry)) {
         add_images(entry, depth + 1);
-      } else if (has_extension(entry, readable_extensions)) {
+      } else if (has_extension(entry, readable_extensions) && detail::is_jpeg_or_png(entry)) {
         images.push_back({entry});
-      } else if (has_extension(entry, other_extensions)) {
+      } else if (is_named_as_picture(entry)) {
         skipped.push_back(entry);
       }
     }
@@ -108,7 +113,7 @@ ImageFolder::ImageFolder(const fs::path& folder, const ImageFolderOptions& optio
   for (const fs::directory_entry& entry : entries_of(folder)) {
     if (is_folder(entry)) {
       state_->add_class(entry, options.classes.empty());
-    } else if (has_extension(entry, readable_extensions) || has_extension(entry, other_extensions)) {
+    } else if (is_named_as_picture(entry)) {
       state_->skipped.push_back(entry);
     }
   }

@@ -19,7 +19,7 @@ struct ImageFolderOptions {
 /// and an i64 label. Give its loader `num_workers`. Copies share the cache.
 class ImageFolder final : public Dataset {
  public:
-  /// Lists the files and reads none. Throws InputError if there are none.
+  /// Lists the files, and reads only their first bytes. Throws InputError if there are none.
   explicit ImageFolder(const std::filesystem::path& folder, const ImageFolderOptions& options = {});
 
   int64_t size() const override;
@@ -27,7 +27,7 @@ class ImageFolder final : public Dataset {
   std::vector<std::string> classes() const override;
 
   const std::filesystem::path& path(int64_t index) const;
-  /// Pictures that are left out: those in other formats, such as WebP, and those beside the class folders.
+  /// Pictures that are left out: those that are empty, unreadable, in another format, or beside the class folders.
   const std::vector<std::filesystem::path>& skipped() const;
 
  private:

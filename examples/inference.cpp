@@ -30,7 +30,9 @@ void check(cudaError_t status) {
 /// The work joins the application's stream, between its own copies.
 void classify_on_gpu(nn::Module& model, const std::vector<uint8_t>& pixels, std::vector<float>& probabilities) {
   const size_t result_bytes = probabilities.size() * sizeof(float);
-  cudaStream_t stream = cudaStreamPerThread;
+  // One for each serving thread, and never destroyed: a stream must outlive the weights that were used on it.
+  thread_local cudaStream_t stream = nullptr;
+  if (stream == nullptr) check(cudaStreamCreate(&stream));
   void* input = nullptr;
   void* output = nullptr;
   check(cudaMallocAsync(&input, pixels.size(), stream));

@@ -28,7 +28,9 @@ std::optional<std::string> renamed(const std::string& name, const std::string& f
     if (pattern[i] != "*" && pattern[i] != parts[i]) return {};
     if (const size_t star = to.find('*'); pattern[i] == "*" && star != std::string::npos) to.replace(star, 1, parts[i]);
   }
-  for (size_t i = pattern.size(); i < parts.size(); ++i) to.append(".").append(parts[i]);
+  for (size_t i = pattern.size(); i < parts.size(); ++i) to.append(to.empty() ? "" : ".").append(parts[i]);
+  if (to.find('*') != std::string::npos)
+    fail<InputError>("convert_weights: '{}' would become '{}'; `to` has more stars than '{}'", name, to, from);
   return to;
 }
 
@@ -41,7 +43,8 @@ struct Destination {
 Destination destination_of(const std::string& name, const std::vector<WeightRule>& rules) {
   for (const WeightRule& rule : rules) {
     for (size_t part = 0; part < rule.from.size(); ++part) {
-      if (const auto result = renamed(name, rule.from[part], rule.to)) return {*result, &rule, part};
+      if (const auto result = renamed(name, rule.from[part], rule.to.value_or(rule.from[0])))
+        return {*result, &rule, part};
     }
   }
   return {name};
@@ -72,7 +75,7 @@ StateDict convert_weights(const StateDict& weights, const std::vector<WeightRule
   for (const auto& [name, tensor] : weights) {
     const auto [target, rule, part] = destination_of(name, rules);
     if (rule != nullptr) used[rule - rules.data()] = true;
-    if (rule != nullptr && rule->to.empty()) continue;
+    if (rule != nullptr && rule->drop) continue;
     const Assembly fresh{rule, std::vector<Tensor>(rule != nullptr ? rule->from.size() : 1)};
     Assembly& assembly = assemblies.try_emplace(target, fresh).first->second;
     if (assembly.rule != rule || assembly.parts[part].defined()) {

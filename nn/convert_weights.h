@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,9 +11,10 @@ namespace tessera::nn {
 /// Applies to the tensors whose names are, or start with, a dotted path. A part that is `*` matches any one part. It
 /// and the rest of the name carry over to the new name.
 struct WeightRule {
-  std::vector<std::string> from;  ///< The tensors of several paths are joined along dimension 0, in this order.
-  std::string to;                 ///< Empty: they are dropped.
-  bool transpose = false;         ///< Of matrices, before any joining. Other tensors, such as biases, stay as they are.
+  std::vector<std::string> from;    ///< The tensors of several paths are joined along dimension 0, in this order.
+  std::optional<std::string> to{};  ///< Unset: the name stays. Empty: it loses the path.
+  bool transpose = false;  ///< Of matrices, before any joining. Other tensors, such as biases, stay as they are.
+  bool drop = false;
 };
 
 /// Turns weights that another program saved into a model's own. A tensor follows the first rule that fits it, or else

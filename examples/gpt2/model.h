@@ -51,7 +51,7 @@ struct Gpt2 : tessera::nn::Segmented {
     load_state_dict(nn::convert_weights(load_safetensors(folder / "model.safetensors"),
                                         {{.from = {"wte"}, .to = "words"},
                                          {.from = {"wpe"}, .to = "places"},
-                                         {.from = {"h.*.attn.bias"}, .to = ""},
+                                         {.from = {"h.*.attn.bias"}, .drop = true},
                                          {.from = {"h.*.ln_1"}, .to = "blocks.*.norm1"},
                                          {.from = {"h.*.attn.c_attn"}, .to = "blocks.*.attn.qkv", .transpose = true},
                                          {.from = {"h.*.attn.c_proj"}, .to = "blocks.*.attn.proj", .transpose = true},

@@ -98,4 +98,5 @@ TEST_CASE("from_blob shares the caller's memory, and says when it is done with i
   CHECK(values == std::vector<float>{1, 2, 30, 4, 5, 60});
   REQUIRE_ERROR(from_blob(nullptr, {2}), "from_blob", "non-null");
   REQUIRE_ERROR(from_blob(values.data(), {2}, {.strides = Shape{-1}}), "none negative");
+  REQUIRE_ERROR(Stream::from_native(Device::cuda(), reinterpret_cast<void*>(2)), "cudaStreamPerThread");
 }

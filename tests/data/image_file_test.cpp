@@ -99,14 +99,16 @@ TEST_CASE("ImageFolder labels by folder and leaves stray files out") {
                                   {"éclair/._B.JPG", "a Mac's notes"},
                                   {"éclair/Thumbs.db", ""},
                                   {"éclair/c.webp", ""},
+                                  {"éclair/d.jpg", "RIFF....WEBP"},
                                   {"bun/a.png", files.at("grey.png")},
                                   {".ipynb_checkpoints/a.png", ""},
                                   {"__MACOSX/bun/a.png", ""},
-                                  {"notes/todo.txt", ""},
+                                  {"notes/plan.txt", ""},
                                   {"cover.png", ""}});
   const data::ImageFolder images(root.path(), {.size = 6, .cache_bytes = 2 * 3 * 6 * 6});
   CHECK(images.classes() == std::vector<std::string>{"bun", "éclair"});
-  CHECK(images.skipped() == std::vector{root.path() / "cover.png", root.path() / "éclair/c.webp"});
+  CHECK(images.skipped() ==
+        std::vector{root.path() / "cover.png", root.path() / "éclair/c.webp", root.path() / "éclair/d.jpg"});
   data::DataLoader loader(images, {.batch_size = 3, .num_workers = 2});
   const data::Batch batch = loader.next();
   CHECK(batch[1].to_vector<int64_t>() == std::vector<int64_t>{0, 1, 1});

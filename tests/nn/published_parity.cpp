@@ -35,11 +35,17 @@ TEST_CASE("convert_weights renames, transposes, joins and drops, and refuses wha
                         {"h.10.mask", ones({1})},
                         {"h.10.qq", zeros({1})}};
   const StateDict converted = nn::convert_weights(
-      saved, {{.from = {"h.*.q", "h.*.k"}, .to = "blocks.*.qk", .transpose = true}, {.from = {"h.*.mask"}, .to = ""}});
+      saved,
+      {{.from = {"h.*.q", "h.*.k"}, .to = "blocks.*.qk", .transpose = true}, {.from = {"h.*.mask"}, .drop = true}});
   CHECK(test::names_in(converted) == std::set<std::string>{"blocks.10.qk.weight", "blocks.10.qk.bias", "h.10.qq"});
   test::require_close(converted.at("blocks.10.qk.weight"), tensor({{1, 3}, {2, 4}, {7, 8}}));
   test::require_close(converted.at("blocks.10.qk.bias"), {5, 6, 9});
 
+  CHECK(nn::convert_weights(saved, {{.from = {"h.*.k"}, .transpose = true}}).at("h.10.k.weight").shape() ==
+        Shape{1, 2});
+  CHECK(nn::convert_weights(saved, {{.from = {"h"}, .to = ""}}).contains("10.q.bias"));
+
+  REQUIRE_INPUT_ERROR(nn::convert_weights(saved, {{{"h"}, "b.*"}}), "more stars");
   REQUIRE_INPUT_ERROR(nn::convert_weights(saved, {{{"layer.*"}, "x"}}), "'layer.*'", "fits none");
   REQUIRE_INPUT_ERROR(nn::convert_weights(saved, {{{"h.*.q", "h.*.v"}, "x"}}), "'x.bias'", "'h.*.v'");
   REQUIRE_INPUT_ERROR(nn::convert_weights(saved, {{{"h.*.q", "h.*.k"}, "x"}}), "'x.weight'", "[2, 1]");

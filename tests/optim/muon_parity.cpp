@@ -46,8 +46,7 @@ double error_of_update(const std::string& name, DType dtype, const MuonOptions& 
 
 std::unique_ptr<Combined> muon_and_adam(const Tensors& weights) {
   return std::make_unique<Combined>(
-      std::vector<std::shared_ptr<Optimizer>>{std::make_shared<Muon>(Tensors{weights[0], weights[1]}),
-                                              std::make_shared<AdamW>(Tensors{weights[2], weights[3]})});
+      std::vector{part<Muon>({weights[0], weights[1]}), part<AdamW>({weights[2], weights[3]})});
 }
 
 }  // namespace
@@ -94,7 +93,7 @@ TEST_CASE("Combined steps as its parts do, with one norm, one verdict and one sa
     REQUIRE_INPUT_ERROR(
         AdamW({ParamGroup{{apart[0], apart[1]}}, ParamGroup{{apart[2], apart[3]}}}).load_state_dict(saved), "state.0.");
   }
-  REQUIRE_ERROR(Combined({std::make_shared<SGD>(apart), std::make_shared<SGD>(apart)}), "listed twice");
+  REQUIRE_ERROR(Combined({part<SGD>(apart, {.lr = 1}), part<SGD>(apart)}), "listed twice");
 }
 
 TEST_CASE("A group's own schedule replaces the scheduler's") {

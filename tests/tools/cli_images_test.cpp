@@ -46,7 +46,7 @@ TEST_CASE("Class folders are learned, scored, predicted and reported, and their 
   write_classes(box / "photos/val", 6);
   write_image(box / "photos/val/green/<script>.png", 0, 30);
   CHECK(contains(box.ok(training + "--data photos --out run" + Sandbox::on_device()),
-                 "3 classes, with 36 training images and 7 test"));
+                 "green, train), with 36 training images and 7 test"));
   CHECK(std::abs(box.summary("run")["top1"].get<double>() - 6.0 / 7) < 1e-12);
   for (const std::string folder : {"photos", "photos/val"}) {
     CHECK(json::parse(box.ok("eval --weights run --json --data " + folder))["top1"] == box.summary("run")["top1"]);
@@ -98,10 +98,28 @@ TEST_CASE("Class folders with no test part hold some images out, the same on any
   write_file(box / "photos/green/a.webp", "");
   CHECK(contains(box.run(Sandbox::training("warned", flags)).err,
                  "1 pictures are left out, such as photos/green/a.webp"));
-  write_file(box / "photos/green/a.png", "");
-  const Result damaged = box.run(Sandbox::training("damaged", flags + "--steps 8"));
+  CHECK(contains(box.run(Sandbox::training("outer", "--data . --batch-size 4")).err, "inside ./photos"));
+  CHECK(contains(box.run(Sandbox::training("missing", "--data phots")).err, "phots does not exist"));
+}
+
+TEST_CASE("A damaged image loses no steps, and a run resumes without it but not with other classes") {
+  const Sandbox box;
+  write_classes(box / "photos/train", 12);
+  write_classes(box / "photos/test", 3);
+  write_file(box / "photos/test/green/cut.png", box.read("photos/test/green/1.PNG").substr(0, 100));
+  const std::string command = Sandbox::training("run", "--data photos --resume --normalize imagenet");
+  const Result damaged = box.run(command);
   CHECK(damaged.status == 2);
-  CHECK(contains(damaged.err, "photos/green/a.png"));
+  CHECK(contains(damaged.err, "photos/test/green/cut.png"));
+
+  fs::remove(box / "photos/test/green/cut.png");
+  fs::remove(box / "photos/train/green/1.PNG");
+  CHECK(contains(box.ok(command), "resuming from step 3"));
+  box.ok("train --init run --data photos --batch-size 4 --steps 1 --out next");
+  require_lines(box.read("next/config.toml"), {"model = \"convnet\"", "normalize = \"imagenet\""});
+
+  for (const std::string part : {"photos/train", "photos/test"}) fs::rename(box / part / "green", box / part / "vert");
+  CHECK(contains(box.run(command + " --steps 5").err, "the classes in photos are not those of the run"));
 }
 
 TEST_CASE("The tutorial's program learns a folder of images") {

@@ -90,7 +90,10 @@ EarlierRun find_earlier_run(const Settings& settings) {
   }
   EarlierRun run{.finished_steps = finished_steps(settings.out)};
   const std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(checkpoints_path(settings.out));
-  if (!saved.empty()) run.checkpoint_step = saved.back().step;
+  if (!saved.empty()) {
+    run.checkpoint_step = saved.back().step;
+    run.metadata = saved.back().metadata;
+  }
   // A run that has saved nothing can start again with any settings.
   if ((run.checkpoint_step || run.finished_steps) && fs::exists(config_path(settings.out), ignored)) {
     run.changes = changed_settings(settings);

@@ -18,6 +18,7 @@ std::string repeatable_config(const Settings& settings);
 /// What `--out` already holds.
 struct EarlierRun {
   std::optional<int64_t> checkpoint_step;  ///< Of the newest.
+  Metadata metadata;                       ///< Of the same.
   std::optional<int64_t> finished_steps;
   /// Each setting that differs and may change the results, as "--steps 10 (was 5)".
   std::vector<std::string> changes;

@@ -47,7 +47,7 @@ void run_eval(const Arguments& arguments) {
         parallel, loader, task_for(*model, settings),
         {.precision = how.precision, .half_weights = how.half_weights, .max_batches = how.eval_batches});
     if (mesh.all().rank() != 0) return;
-    if (!images.warning.empty()) warn(images.warning);
+    for (const std::string& warning : images.warnings) warn(warning);
     warn_about_unused(options, arguments.flags, settings);
     std::cout << (settings.json ? json_line(scores) : plain_line(scores)) << std::flush;
   });

@@ -1,7 +1,10 @@
 #include "tools/cli/image_sets.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "core/fail.h"
 #include "core/settings.h"
@@ -37,7 +40,8 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   std::vector<fs::path> entries;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    if (!entry->path().filename().string().starts_with('.')) entries.push_back(*entry);
+    if (!entry->path().filename().string().starts_with('.') && entry->path().filename() != "__MACOSX")
+      entries.push_back(*entry);
   }
   return entries;
 }
@@ -68,20 +72,38 @@ bool holds_class_folders(const fs::path& path) {
   return !entries.empty() && std::none_of(entries.begin(), entries.end(), is_cifar);
 }
 
-void note_skipped(ImageSets& sets, const data::ImageFolder& images) {
-  if (images.skipped().empty() || !sets.warning.empty()) return;
-  sets.warning =
-      detail::text("{} pictures are left out, such as {}; only JPEG and PNG files inside class folders count",
-                   images.skipped().size(), printable_text(images.skipped().front().string()));
+data::ImageFolder open_part(ImageSets& sets, const fs::path& folder, const data::ImageFolderOptions& options) {
+  data::ImageFolder images(folder, options);
+  const auto shown = [](const fs::path& path) { return printable_text(path.string()); };
+  if (!images.skipped().empty()) {
+    sets.warnings.push_back(
+        detail::text("{} pictures are left out, such as {}; only JPEG and PNG files inside class folders count",
+                     images.skipped().size(), shown(images.skipped().front())));
+  }
+  const auto is_nested = [&](int64_t index) {
+    return images.path(index).lexically_relative(folder).parent_path().has_parent_path();
+  };
+  if (is_nested(0) && is_nested(images.size() - 1)) {
+    sets.warnings.push_back(
+        detail::text("{} counts as class '{}'; if its own folder is the class, point --data one level further in",
+                     shown(images.path(0)), shown(*images.path(0).lexically_relative(folder).begin())));
+  }
+  return images;
 }
 
-/// Takes evenly spaced images, so that every class gives its share.
+/// Each class gives its share, chosen by a checksum of the names, so that a new file moves few others across.
 void hold_out(ImageSets& sets, const data::ImageFolder& all, double share, const fs::path& folder) {
+  std::map<fs::path, std::multimap<uLong, int64_t>> by_class;
+  for (int64_t index = 0; index < all.size(); ++index) {
+    const fs::path name = all.path(index).lexically_relative(folder);
+    by_class[*name.begin()].emplace(crc32_z(0, reinterpret_cast<const Bytef*>(name.c_str()), name.native().size()),
+                                    index);
+  }
   std::vector<int64_t> kept;
   std::vector<int64_t> held;
-  for (int64_t index = 0; index < all.size(); ++index) {
-    const bool is_due = std::ssize(held) < std::llround(share * static_cast<double>(index + 1));
-    (is_due ? held : kept).push_back(index);
+  for (const auto& [name, members] : by_class) {
+    const int64_t due = std::llround(share * static_cast<double>(kept.size() + held.size() + members.size()));
+    for (const auto& [checksum, index] : members) (std::ssize(held) < due ? held : kept).push_back(index);
   }
   if (held.empty() || kept.empty()) {
     fail<InputError>(
@@ -97,23 +119,31 @@ void hold_out(ImageSets& sets, const data::ImageFolder& all, double share, const
 
 ImageSets class_folders(const Settings& settings, bool test_only) {
   const fs::path folder = settings.data;
-  const std::optional<fs::path> train = part_named(folder, {"train", "training"});
+  std::optional<fs::path> train = part_named(folder, {"train", "training"});
   const std::optional<fs::path> test = part_named(folder, {"val", "valid", "validation", "test", "testing"});
+  // Beside other folders and no test part, it is a class, as of vehicles.
+  if (const auto entries = entries_of(folder); !test && std::count_if(entries.begin(), entries.end(), is_folder) > 1)
+    train.reset();
+  if (test && !train && !test_only)
+    fail<InputError>("--data: {} has the test part {} but no folder named train", folder, *test);
+
   ImageSets sets{.side = stored_side(settings)};
   data::ImageFolderOptions options{sets.side, settings.classes, test_only ? 0 : std::llround(settings.cache_gb * 1e9)};
-  const data::ImageFolder first(train.value_or(test_only ? test.value_or(folder) : folder), options);
-  note_skipped(sets, first);
+  const fs::path first_folder = train.value_or(test.value_or(folder));
+  const data::ImageFolder first = open_part(sets, first_folder, options);
+  if (first.classes().size() < 2) {
+    fail<InputError>("--data: {} has only one class; if the classes are inside {}, give that folder", first_folder,
+                     first_folder / first.classes().front());
+  }
   if (!test && (settings.holdout || !test_only)) {
-    hold_out(sets, first, settings.holdout.value_or(usual_holdout), folder);
+    hold_out(sets, first, settings.holdout.value_or(usual_holdout), first_folder);
     return sets;
   }
-  if (!train && !test_only)
-    fail<InputError>("--data: {} has the test part {} but no folder named train", folder, *test);
+  if (settings.holdout) sets.warnings.push_back(detail::text("--holdout has no effect, as {} is the test set", *test));
 
   options.classes = first.classes();
   options.cache_bytes /= 4;
-  const data::ImageFolder scored = train && test ? data::ImageFolder(*test, options) : first;
-  note_skipped(sets, scored);
+  const data::ImageFolder scored = train && test ? open_part(sets, *test, options) : first;
   sets.train = std::make_shared<data::ImageFolder>(first);
   sets.test = std::make_shared<data::ImageFolder>(scored);
   sets.file_name = [scored, folder](int64_t index) { return scored.path(index).lexically_relative(folder).string(); };
@@ -141,7 +171,9 @@ std::optional<ImageSets> find_data(const Settings& settings, bool test_only) {
           "--data: CIFAR-100 is not downloaded for you; give the path of cifar-100-binary.tar.gz, or of its folder");
     }
     const auto guess = nearest(settings.data, {"cifar10", "shapes"});
-    if (guess) fail<InputError>("--data: {} does not exist; did you mean {}?", settings.data, *guess);
+    fail<InputError>(
+        "--data: {} does not exist; {}", settings.data,
+        guess ? "did you mean " + *guess + "?" : "give a folder of class folders, a copy of CIFAR, cifar10 or shapes");
   }
   if (const auto cifar10 = detail::locate_cifar10(settings.data); !cifar10 || !is_folder(*cifar10)) {
     if (detail::locate_cifar100(settings.data)) return in_memory(data::load_cifar100(settings.data));

@@ -18,7 +18,7 @@ struct ImageSets {
   int64_t side = 32;
   /// Of a test image; unset where they are not files.
   std::function<std::string(int64_t index)> file_name{};
-  std::string warning{};
+  std::vector<std::string> warnings{};
 };
 
 /// Whether `--data` is a name, not a path.

@@ -89,9 +89,8 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, co
   const optim::Schedule three_of_eight_epochs = optim::linear_schedule((3 * training.steps + 7) / 8);
   const optim::ParamGroups others{group({model.get_parameter("whiten.bias")}, 0.053, three_of_eight_epochs),
                                   group(biases, 0.053), group({model.get_parameter("head.weight")}, 0.67)};
-  return std::make_unique<optim::Combined>(std::vector<std::shared_ptr<optim::Optimizer>>{
-      std::make_shared<optim::Muon>(filters, muon),
-      std::make_shared<optim::SGD>(others, optim::SGDOptions{.momentum = 0.85, .nesterov = true})});
+  return std::make_unique<optim::Combined>(std::vector{
+      optim::part<optim::Muon>(filters, muon), optim::part<optim::SGD>(others, {.momentum = 0.85, .nesterov = true})});
 }
 
 }  // namespace tessera::cli::speedrun

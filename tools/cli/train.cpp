@@ -95,10 +95,12 @@ void announce(const Job& job, const dist::Mesh& mesh, const std::optional<dist::
                     settings.data, job.steps, settings.batch_size, settings.precision, settings.device,
                     layout_text(mesh, settings.layout));
   if (job.images.file_name) {
-    std::cout << text("{} classes, with {} training images and {} test images\n", settings.num_classes(),
-                      job.images.train->size(), job.images.test->size());
+    std::vector<std::string> first = settings.classes;
+    if (first.size() > 5) first.assign({first[0], first[1], first[2], "...", first.back()});
+    std::cout << text("{} classes ({}), with {} training images and {} test images\n", settings.num_classes(),
+                      printable_text(join(first, ", ")), job.images.train->size(), job.images.test->size());
   }
-  if (!job.images.warning.empty()) warn(job.images.warning);
+  for (const std::string& warning : job.images.warnings) warn(warning);
   const int64_t classes = settings.num_classes();
   const int64_t saved_classes =
       loads_init(job) ? saved_class_count(settings, settings.init).value_or(classes) : classes;
@@ -145,7 +147,8 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
   data::DataLoader train_batches = train_loader(job.images, settings, mesh, device);
   data::DataLoader test_batches = test_loader(job.images, settings, mesh, device);
   train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options_for(job));
-  trainer.checkpointer()->add("loader", train_batches);
+  // It would refuse a changed number of images, and people mend their folders between starts.
+  if (!job.images.file_name) trainer.checkpointer()->add("loader", train_batches);
   const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
 
   // From the moment that there is a folder until its files are complete, a signal does not cut the run short.
@@ -198,6 +201,11 @@ void run_train(const Arguments& arguments) {
   const int64_t assumed_classes = settings.num_classes();
   settings.classes = job.images.train->classes();
   if (settings.num_classes() != assumed_classes) check_model(job);
+  if (job.images.file_name && job.earlier.checkpoint_step && !has_same_classes(job.earlier.metadata, settings)) {
+    detail::fail<InputError>(
+        "--resume: the classes in {} are not those of the run in {}; rename them back, or start a new run with --init",
+        settings.data, settings.out);
+  }
   job.steps = total_steps(settings, job.images.train->size());
   job.clock.lap("device and data");
 

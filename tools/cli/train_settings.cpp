@@ -9,6 +9,7 @@
 #include "tools/cli/layout.h"
 #include "tools/cli/recipes.h"
 #include "tools/cli/setup.h"
+#include "tools/cli/weights.h"
 #include "tools/cli/words.h"
 
 namespace tessera::cli {
@@ -70,12 +71,16 @@ Values resolve_train_settings(const Options& options, const Values& flags, Setti
   }
   // Once to learn which recipe, and again to override it.
   assign(options, given);
+  const Values inherited = inherited_values(settings);
+  assign(options, inherited);
   require_model("train", settings);
   if (!given.contains("recipe")) settings.recipe = default_recipe(settings.model);
   if (settings.resume && settings.out.empty()) fail<InputError>("--resume: give the run's folder with --out");
   assign(options,
          recipe_values(settings.recipe, settings.model, given.contains("optimizer") ? settings.optimizer : ""));
+  assign(options, inherited);
   assign(options, given);
+  if (settings.layout.pp > 1 && !given.contains("tta")) settings.tta = "none";
   resolve_batch_sizes(settings, mesh_shape(settings).data, given.contains("batch-size"));
   if (is_named_dataset(settings.data)) settings.data = canonical(settings.data);
   return given;

@@ -140,6 +140,20 @@ Metadata weights_metadata(Settings settings) {
   return metadata;
 }
 
+bool has_same_classes(const Metadata& recorded, const Settings& settings) {
+  return recorded.contains(classes_key) && recorded.at(classes_key) == weights_metadata(settings).at(classes_key);
+}
+
+Values inherited_values(const Settings& settings) {
+  const std::string file = weights_file(settings.init);
+  // A resumed run does not need it, and a new one says that it is missing when it loads it.
+  if (std::error_code ignored; !std::filesystem::exists(file, ignored)) return {};
+  Values values = recorded_values(load_safetensors_metadata(file), file);
+  if (!settings.model.empty() && values.contains("model") && values["model"].words.front() != settings.model) return {};
+  for (const char* name : {"precision", "half-weights", "eval-crop", "eval-batch-size", "tta"}) values.erase(name);
+  return values;
+}
+
 void resolve_saved_settings(const char* command, const Options& options, const Values& flags, Settings& settings) {
   assign(options, flags);
   if (settings.weights.empty())

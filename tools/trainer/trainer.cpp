@@ -90,19 +90,13 @@ class Trainer::Loop {
     if (options_.stop_on_signal) interrupts.emplace();
     begin({.first_step = step_, .steps = steps, .steps_per_epoch = train_loader.size()});
 
-    while (step_ < steps && !stopping_ && result_.signal == 0) {
-      take_step(train_loader);
-      if (step_ == steps) break;
-      // With several ranks, asking about signals makes the host wait, as a report does anyway.
-      const bool asks = reports_.is_full() || ranks().size() == 1;
-      if (reports_.is_full()) report();
-      const bool scores = test_loader != nullptr && options_.eval_every && step_ % *options_.eval_every == 0;
-      if (scores) score(*test_loader);
-      const bool saves = checkpoints_ && checkpoints_->is_due(step_, false);
-      if (saves) save();
-      if (interrupts && (asks || scores || saves)) result_.signal = interrupts->received(ranks());
+    try {
+      take_steps(steps, train_loader, test_loader, interrupts);
+      end(test_loader);
+    } catch (const InputError&) {
+      keep_progress();
+      throw;
     }
-    end(test_loader);
     return result_;
   }
 
@@ -126,6 +120,29 @@ class Trainer::Loop {
     stopping_ = false;
     for (Callback* callback : callbacks_) callback->on_begin(plan);
     reports_.restart_clock();
+  }
+
+  void take_steps(int64_t steps, data::DataLoader& train_loader, data::DataLoader* test_loader,
+                  const std::optional<dist::InterruptGuard>& interrupts) {
+    while (step_ < steps && !stopping_ && result_.signal == 0) {
+      take_step(train_loader);
+      if (step_ == steps) break;
+      // With several ranks, asking about signals makes the host wait, as a report does anyway.
+      const bool asks = reports_.is_full() || ranks().size() == 1;
+      if (reports_.is_full()) report();
+      const bool scores = test_loader != nullptr && options_.eval_every && step_ % *options_.eval_every == 0;
+      if (scores) score(*test_loader);
+      const bool saves = checkpoints_ && checkpoints_->is_due(step_, false);
+      if (saves) save();
+      if (interrupts && (asks || scores || saves)) result_.signal = interrupts->received(ranks());
+    }
+  }
+
+  /// A file that cannot be read leaves the weights whole. Several ranks cannot save, as only one of them met it.
+  void keep_progress() {
+    if (!checkpoints_ || ranks().size() > 1 || step_ == result_.first_step) return;
+    save();
+    checkpoints_->checkpointer().wait();
   }
 
   void end(data::DataLoader* test_loader) {
