@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/stream.h"
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
