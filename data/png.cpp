@@ -51,7 +51,8 @@ Array on_white(const Array& rgba) {
 
 DecodedImage decode_png(std::string_view bytes, const std::string& label) {
   const Decoder decoder(label);
-  const auto& [png, info] = decoder;
+  png_structp png = decoder.png;
+  png_infop info = decoder.info;
   png_set_read_fn(png, &bytes, read_bytes);
   png_read_info(png, info);
   const int64_t height = png_get_image_height(png, info);

@@ -102,6 +102,12 @@ if(PROJECT_IS_TOP_LEVEL AND NOT TESSERA_SANITIZE)
   set_tests_properties(package.install PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
+# `make fuzz` links these with clang. Compiled here too, they are linted and cannot fall behind the readers.
+tessera_glob(sources tests/fuzz/*.cpp)
+add_library(fuzz_code OBJECT ${sources})
+target_link_libraries(fuzz_code PRIVATE tessera_internal nlohmann_json::nlohmann_json LibArchive::LibArchive)
+target_compile_options(fuzz_code PRIVATE -O0)
+
 # The manual's C++, which is compiled and not run.
 add_library(manual_code OBJECT docs/manual_code.cpp)
 target_link_libraries(manual_code PRIVATE tessera::tessera)

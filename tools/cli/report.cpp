@@ -154,6 +154,7 @@ void run_report(const Arguments& arguments) {
   if (arguments.operands.empty()) fail<InputError>("report: no run was given; name one or more folders");
   start_device(settings);
   std::vector<Run> runs;
+  runs.reserve(arguments.operands.size());
   for (const std::string& folder : arguments.operands) runs.emplace_back(folder, runs.size());
 
   detail::AtomicFile page(settings.out);
