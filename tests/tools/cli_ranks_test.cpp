@@ -87,7 +87,10 @@ void require_scenario_matches(const std::string& name, const std::string& flags)
 }
 
 /// The program finds the data where the tests do.
-void require_cifar() { REQUIRE(fs::exists(data_dir())); }
+void require_cifar() {
+  const fs::path folder = data_dir();
+  REQUIRE(fs::exists(folder));
+}
 
 bool has_mpirun() { return fs::exists(binary_dir() / "../lib/libtessera_mpi.so"); }
 
