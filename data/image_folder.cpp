@@ -7,6 +7,7 @@
 
 #include "autograd/ops/creation.h"
 #include "core/fail.h"
+#include "data/folder_listing.h"
 #include "data/image_codecs.h"
 #include "data/image_file.h"
 #include "data/images.h"
@@ -33,14 +34,10 @@ bool is_named_as_picture(const fs::path& path) {
   return has_extension(path, readable_extensions) || has_extension(path, other_extensions);
 }
 
-/// In order of name, without what file managers, archivers and notebooks leave behind.
+/// In order of name.
 std::vector<fs::directory_entry> entries_of(const fs::path& folder) {
-  std::vector<fs::directory_entry> entries;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename().string();
-    if (!name.starts_with('.') && name != "__MACOSX" && name != "@eaDir") entries.push_back(*entry);
-  }
+  std::vector<fs::directory_entry> entries = detail::visible_entries(folder, error);
   if (error) fail<InputError>("ImageFolder: cannot list '{}': {}", folder, error.message());
   std::sort(entries.begin(), entries.end());
   return entries;

@@ -11,6 +11,7 @@
 #include "data/cifar100.h"
 #include "data/cifar_batches.h"
 #include "data/cifar_source.h"
+#include "data/folder_listing.h"
 #include "data/image_folder.h"
 #include "data/shapes.h"
 #include "distributed/comm/rank_context.h"
@@ -35,15 +36,11 @@ ImageSets in_memory(const data::Splits& splits) {
   return {std::make_shared<data::TensorDataset>(splits.train), std::make_shared<data::TensorDataset>(splits.test)};
 }
 
-/// The visible ones.
+/// None for what cannot be listed, which its reader then reports.
 std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    if (!entry->path().filename().string().starts_with('.') && entry->path().filename() != "__MACOSX")
-      entries.push_back(*entry);
-  }
-  return entries;
+  std::error_code ignored;
+  const std::vector<fs::directory_entry> entries = detail::visible_entries(folder, ignored);
+  return {entries.begin(), entries.end()};
 }
 
 bool is_folder(const fs::path& path) {
