@@ -4,8 +4,10 @@
 
 #include "autograd/custom.h"
 #include "autograd/gradcheck.h"
+#include "autograd/graph.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
+#include "autograd/profiler.h"
 #include "autograd/recompute.h"
 #include "autograd/serialize.h"
 #include "autograd/tensor.h"

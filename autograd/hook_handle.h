@@ -40,6 +40,9 @@ class HookList {
 
   bool empty() const { return state_ == nullptr || state_->hooks.empty(); }
 
+  /// Changes whenever a hook is added or removed.
+  uint64_t revision() const { return state_ == nullptr ? 0 : 2 * state_->next_id - state_->hooks.size(); }
+
   /// A snapshot, so that a running hook may add or remove hooks.
   std::vector<std::shared_ptr<Hook>> current() const {
     std::vector<std::shared_ptr<Hook>> hooks;

@@ -6,6 +6,7 @@
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "core/geometry.h"
+#include "core/graph/recording.h"
 #include "core/storage.h"
 
 namespace tessera::detail {
@@ -32,6 +33,16 @@ void overwrite(TensorImpl& impl, const Write& write) {
 }
 
 Array converted(const Array& source, Device device, DType dtype) { return cast(to_device(source, device), dtype); }
+
+Array new_gradient(TensorImpl& impl) {
+  const Shape& shape = impl.value.shape();
+  const DType dtype = compute_type(impl.value.dtype());
+  if (!graphs::is_recording()) return Array::empty(shape, dtype, impl.value.device());
+  if (auto kept = impl.leaf->recorded_grad.lock()) return {std::move(kept), dtype, shape, contiguous_strides(shape)};
+  Array grad = Array::empty(shape, dtype, impl.value.device());
+  impl.leaf->recorded_grad = grad.storage();
+  return grad;
+}
 
 }  // namespace
 
@@ -84,6 +95,7 @@ void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   with_master = with_master && is_16_bit(dtype);
   const bool fits = impl.value.device() == device && impl.value.dtype() == dtype;
   if (fits && (with_master == has_master(impl) || shard_of(impl) != nullptr)) return;
+  graphs::refuse("Module::to", "a replay would not convert the module again; do it before the first step");
   LeafState& leaf = leaf_state(impl);
   if (leaf.shard != nullptr) {
     fail("to: '{}' is already spread over ranks; choose its device and dtype before that", path_of(leaf.scope.get()));
@@ -102,6 +114,7 @@ void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   leaf.master = std::move(master);
   leaf.grad = std::move(grad);
   leaf.accumulator.reset();
+  leaf.recorded_grad.reset();
   mark_master_current(impl);
 }
 
@@ -145,9 +158,7 @@ Array rescale(const Array& grad, const Array& from, const Array& to, DType dtype
 const Array& begin_gradient(TensorImpl& impl, const Array& scale) {
   LeafState& leaf = leaf_state(impl);
   if (leaf.shard != nullptr) owner_of(impl)->provide_gradient_buffer(leaf.shard->index);
-  if (!leaf.grad_is_fixed) {
-    leaf.grad = Array::empty(impl.value.shape(), compute_type(impl.value.dtype()), impl.value.device());
-  }
+  if (!leaf.grad_is_fixed) leaf.grad = new_gradient(impl);
   leaf.has_grad = true;
   leaf.grad_scale = scale;
   return leaf.grad;
@@ -160,7 +171,8 @@ void accumulate_gradient(TensorImpl& impl, Array grad, const Array& scale) {
   if (leaf.has_grad) {
     if (!is_same_scale(scale, leaf.grad_scale)) grad = rescale(grad, scale, leaf.grad_scale, dtype);
     map_into(leaf.grad, Fn::add, {leaf.grad, grad}, dtype);
-  } else if (!leaf.grad_is_fixed && grad.dtype() == dtype && grad.is_contiguous() && is_sole_owner(grad)) {
+  } else if (!leaf.grad_is_fixed && grad.dtype() == dtype && grad.is_contiguous() && is_sole_owner(grad) &&
+             !graphs::is_recording()) {
     leaf.grad = std::move(grad);
     leaf.has_grad = true;
     leaf.grad_scale = scale;

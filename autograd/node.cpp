@@ -1,6 +1,7 @@
 #include "autograd/node.h"
 
 #include "core/context.h"
+#include "core/launch.h"
 
 namespace tessera::detail {
 namespace {
@@ -25,6 +26,11 @@ void destroy_without_recursion(Node* node) {
 }
 
 }  // namespace
+
+Origin current_origin() {
+  const Context& rank = context();
+  return {rank.module_call == nullptr ? nullptr : rank.module_call->scope, rank.backward_pass != nullptr};
+}
 
 const Scope* current_scope() {
   const auto& call = context().module_call;

@@ -25,6 +25,8 @@ struct ModuleCall {
 
 /// The scope of the module that this thread is running, or null.
 const Scope* current_scope();
+struct Origin;
+Origin current_origin();
 
 /// An operation in the gradient graph, or the accumulator of a leaf.
 class Node {

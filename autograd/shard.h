@@ -22,6 +22,9 @@ class ShardOwner {
   /// The pass has nothing more for this parameter.
   virtual void gradient_complete(size_t index) = 0;
 
+  /// A step that is being recorded uses one of its parameters.
+  virtual void join_recording() = 0;
+
   // Collectives, which do nothing if there is nothing to do.
   /// Brings the owned gradients up to date.
   virtual void finish_gradients() = 0;

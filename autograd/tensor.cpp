@@ -2,6 +2,7 @@
 
 #include "autograd/engine.h"
 #include "autograd/leaf.h"
+#include "autograd/leaf_watch.h"
 #include "autograd/record.h"
 #include "autograd/shard.h"
 #include "autograd/view_history.h"
@@ -9,13 +10,16 @@
 #include "core/context.h"
 #include "core/fail.h"
 #include "core/geometry.h"
+#include "core/graph/recording.h"
 
 namespace tessera {
 namespace detail {
 
 TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
   if (!tensor.defined()) fail("{}: the tensor is undefined", op);
-  return *TensorAccess::pointer(tensor);
+  const std::shared_ptr<TensorImpl>& impl = TensorAccess::pointer(tensor);
+  if (impl->leaf != nullptr && graphs::is_recording()) watch_leaf(impl);
+  return *impl;
 }
 
 const Array& array_of(const Tensor& tensor, std::string_view op) {

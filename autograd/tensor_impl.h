@@ -34,6 +34,8 @@ struct LeafState {
   bool has_grad = false;
   /// `grad` is a buffer that someone else laid out, such as a slice of a bucket, so clearing keeps it.
   bool grad_is_fixed = false;
+  /// The buffer that recorded steps give the gradient, so that they all agree on where it is.
+  std::weak_ptr<Storage> recorded_grad;
   /// The f64 scalar that `grad` is multiplied by; undefined for 1.
   Array grad_scale;
 

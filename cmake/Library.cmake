@@ -19,8 +19,8 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 11)
   target_compile_definitions(tessera_internal INTERFACE FMT_DEPRECATED_HEAVY_CORE)
 endif()
 
-tessera_glob(sources core/*.cpp autograd/*.cpp autograd/ops/*.cpp nn/*.cpp nn/models/*.cpp optim/*.cpp data/*.cpp
-             distributed/*.cpp distributed/sharding/*.cpp distributed/tensor/*.cpp distributed/pipeline/*.cpp
+tessera_glob(sources core/*.cpp core/graph/*.cpp autograd/*.cpp autograd/ops/*.cpp nn/*.cpp nn/models/*.cpp optim/*.cpp
+             data/*.cpp distributed/*.cpp distributed/sharding/*.cpp distributed/tensor/*.cpp distributed/pipeline/*.cpp
              distributed/checkpoint/*.cpp distributed/planner/*.cpp distributed/comm/*.cpp tools/trainer/*.cpp)
 add_library(tessera SHARED ${sources})
 add_library(tessera::tessera ALIAS tessera)
@@ -28,6 +28,14 @@ target_compile_features(tessera PUBLIC cxx_std_20)
 target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_json CURL::libcurl
                                       LibArchive::LibArchive OpenSSL::Crypto ZLIB::ZLIB JPEG::JPEG PNG::PNG
                                       ${CMAKE_DL_LIBS})
+
+# Kernels that are compiled at run time get the text of the functions that the others include.
+file(READ core/portable/math.h math_text)
+string(REGEX REPLACE "#(pragma|include)[^\n]*\n" "" math_text "${math_text}")
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/math_text.h @ONLY
+     CONTENT "#pragma once\n\ninline constexpr const char* math_text = R\"math(@math_text@)math\";\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS core/portable/math.h)
+set_source_files_properties(core/graph/map_source.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})
 
 target_link_options(tessera PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
 set_target_properties(tessera PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

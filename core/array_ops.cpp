@@ -5,6 +5,7 @@
 #include "core/context.h"
 #include "core/fail.h"
 #include "core/geometry.h"
+#include "core/graph/recording.h"
 #include "core/launch.h"
 #include "core/storage.h"
 
@@ -201,6 +202,8 @@ void fill_random(const Array& out, op::Random how) {
 }
 
 void read_into(void* host, DType dtype, const Array& source) {
+  graphs::refuse(
+      "read", "it reads a tensor's values on the host; return the tensor and read it outside, or choose with where()");
   if (source.device().is_meta()) fail("read: a meta tensor of shape {} has no data", source.shape());
   copy_into(Array::borrow(host, source.shape(), dtype), source);
 }

@@ -1,15 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "core/device.h"
+#include "core/launch.h"
 
 namespace tessera::detail {
-
-struct Launch;
 
 /// Where an allocator gets its memory.
 class MemorySource {
@@ -20,6 +21,13 @@ class MemorySource {
   virtual void* allocate(int device, size_t bytes) = 0;
   /// Waits for any work that may still use the memory.
   virtual void free(int device, void* data) noexcept = 0;
+};
+
+/// Launches that a device has taken in whole, with their arrays' addresses, and can repeat for the price of one.
+class Capture {
+ public:
+  virtual ~Capture() = default;
+  virtual void replay(void* stream) = 0;
 };
 
 /// The function table of one type of device. There is one per process, called from any thread and never destroyed.
@@ -51,6 +59,13 @@ class Backend : public MemorySource {
   virtual bool supports(const Launch& work) = 0;
   /// Kernels may take scratch memory with `Array::empty`, but call each other directly, not through `launch`.
   virtual void run(const Launch& work) = 0;
+  /// Runs nothing. The launches are for one device, have each run before, and include no transfer. Null where repeating
+  /// them would be no cheaper than running them.
+  virtual std::unique_ptr<Capture> capture(std::span<const Launch> /*launches*/) { return nullptr; }
+
+  /// Ranges for the device's own profiling tools. They nest.
+  virtual void begin_range(const char* /*name*/) {}
+  virtual void end_range() {}
 };
 
 /// Loads the backend on first use. Throws, saying why, if the device does not exist.

@@ -65,7 +65,10 @@ class DeviceResources {
 
 Context::Context() { resources = std::make_shared<DeviceResources>(); }
 
-const std::shared_ptr<Allocator>& Context::allocator(Device device) { return resources->on(device).allocator; }
+const std::shared_ptr<Allocator>& Context::allocator(Device device) {
+  return capture_allocator != nullptr && device.is_cuda() ? capture_allocator : resources->on(device).allocator;
+}
+
 ErrorWord* Context::error_word(Device device) { return resources->on(device).errors.get(); }
 
 void Context::raise_kernel_error(Device device) { raise_if_reported(*error_word(device)); }

@@ -22,6 +22,14 @@ class SaveInterceptor;
 struct ErrorWord;
 struct ModuleCall;
 struct Scope;
+namespace graphs {
+class Recorder;
+}
+
+/// Reserves the generator's next draw.
+PhiloxKey next_key(Generator& generator);
+/// The stream of the `count`th per-sample draw that the module at `path` makes in a step.
+uint64_t sample_stream(int64_t step, uint64_t count, const std::string& path);
 
 /// Everything that decides a rank's random numbers. Copying it and putting the copy back replays them.
 struct RandomState {
@@ -42,6 +50,7 @@ struct RankState {
   bool grad_enabled = true;
   std::optional<DType> autocast;
   bool deterministic = false;
+  bool autotune = false;
   bool detect_anomalies = false;
   int threads = 0;         ///< 0 leaves it to OpenMP.
   bool use_onednn = true;  ///< Off, CPU kernels behave as in a build without oneDNN.
@@ -59,6 +68,9 @@ struct Context : RankState {
   void raise_kernel_error(Device device);
 
   LaunchObserver* observer = nullptr;
+  graphs::Recorder* recorder = nullptr;
+  /// Set while launches are being captured, whose scratch memory must stay theirs.
+  std::shared_ptr<Allocator> capture_allocator;
   std::shared_ptr<ModuleCall> module_call;
   SaveInterceptor* save_interceptor = nullptr;
   BackwardPass* backward_pass = nullptr;

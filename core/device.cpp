@@ -6,6 +6,7 @@
 #include "core/backend.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 
 namespace tessera {
 
@@ -33,6 +34,7 @@ int device_count(DeviceType type) {
 }
 
 void synchronize(Device device) {
+  detail::graphs::refuse("synchronize", "it makes the host wait; call it between steps");
   detail::backend_for(device).synchronize_device(device.index());
   detail::context().raise_kernel_error(device);
 }

@@ -60,8 +60,12 @@ void launch(Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
     note_use(work, array);
     if (array.defined()) array.storage()->bump_version();
   }
-  if (rank.observer != nullptr) {
-    rank.observer->on_launch(work);
+  submit(work);
+}
+
+void submit(const Launch& work) {
+  if (LaunchObserver* observer = context().observer) {
+    observer->on_launch(work);
   } else {
     execute(work);
   }
@@ -75,15 +79,26 @@ bool is_supported(Op op, std::vector<Array> inputs, std::vector<Array> outputs) 
 
 std::string name_of(const Op& op) {
   if (const auto* map = std::get_if<op::Map>(&op)) return info(map->fn).name;
+  if (const auto* fused = std::get_if<op::FusedMap>(&op)) {
+    std::string names;
+    for (const auto& instruction : fused->instructions) names += text("+{}", info(instruction.map.fn).name);
+    return names.substr(1);
+  }
   if (const auto* custom = std::get_if<op::Custom>(&op)) return custom->name;
 #define TESSERA_NAME(Name) #Name,
-  static constexpr std::array names = {TESSERA_KERNEL_OPS(TESSERA_NAME) "Transfer"};
+  static constexpr std::array names = {TESSERA_KERNEL_OPS(TESSERA_NAME)
+                                           TESSERA_COMPOSABLE_OPS(TESSERA_NAME) "Transfer"};
 #undef TESSERA_NAME
   return names.at(op.index());
 }
 
 LaunchObserver::LaunchObserver() : outer_(std::exchange(context().observer, this)) {}
-LaunchObserver::~LaunchObserver() { context().observer = outer_; }
+
+LaunchObserver::~LaunchObserver() {
+  LaunchObserver** link = &context().observer;
+  while (*link != nullptr && *link != this) link = &(*link)->outer_;
+  if (*link == this) *link = outer_;
+}
 
 void LaunchObserver::proceed(const Launch& work) const {
   if (outer_ != nullptr) {

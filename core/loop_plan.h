@@ -10,7 +10,7 @@ namespace tessera::detail {
 /// The fewest nested loops that visit arrays of one shape together. Plain data, so it can be a kernel argument.
 /// Loop 0 is the innermost; there is always at least one.
 struct LoopPlan {
-  static constexpr int max_arrays = 5;
+  static constexpr int max_arrays = 8;
 
   int rank = 0;
   int64_t numel = 0;

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "core/elementwise_table.h"
 #include "core/portable/philox.h"
@@ -75,9 +76,10 @@ struct Arange {
   Scalar step;
 };
 
-/// () -> (out: rows, any dtype). The element at (i0, i1, ...) gets the value for the global index `first_index` +
+/// (place?) -> (out: rows, any dtype). The element at (i0, i1, ...) gets the value for the global index `first_index` +
 /// sum(i * index_strides), so a shard can be filled alone. That value depends on the key, the distribution and the
 /// index only; floating dtypes differ by rounding alone, and a rounded uniform value stays below `high`.
+/// `place`, dense i64 [3], replaces the key's seed and stream and `first_index`, so that a replay can draw afresh.
 struct Random {
   enum class Distribution : uint8_t {
     uniform,           ///< In [low, high).
@@ -232,6 +234,54 @@ struct AdamUpdate {
   double beta2_growth = 0;
 };
 
+// Fused operations, which graph mode makes from the ones above. They are optional. Each rounds what lies between its
+// parts as those parts would, except on a GPU in a product's epilogue.
+
+/// Several maps in one pass, over arrays as in Map. Values are numbered: first the inputs, then each instruction's
+/// result. An output may be exactly one of the inputs.
+struct FusedMap {
+  static constexpr int max_arrays = 8;
+  static constexpr int constant = -1;
+
+  struct Instruction {
+    Map map;
+    std::array<int, Map::max_operands> operands{constant, constant, constant, constant};
+    DType result = DType::f32;
+  };
+
+  std::vector<Instruction> instructions;
+  std::vector<int> stored;  ///< For each output, an instruction's value, which has its dtype.
+};
+
+/// (a, b, bias?) -> (out, before?), with B = 1 and all of type T: before = a b + bias, and out = activation(before).
+struct MatmulActivation {
+  Fn activation = Fn::relu;  ///< relu, without `before`, or gelu_tanh.
+};
+/// (a, b, before: rows) -> (out), likewise: out = gelu_tanh_grad(a b, before).
+struct MatmulGeluGrad {};
+/// (a, b) -> (out, sums: dense [M]), with B = 1 and outputs of type A: a Matmul, and the sums of a's rows. These are
+/// the gradients of a linear layer's weight and bias.
+struct MatmulAndSums : Matmul {};
+
+/// (x, weight?, bias?, residual) -> (y, mean, rstd, sum): a LayerNorm of sum = x + residual, which may be exactly
+/// either.
+struct AddLayerNorm : LayerNorm {};
+/// (dy, x, weight?, mean, rstd, addend) -> (dx, dweight?, dbias?): a LayerNormGrad, with `addend` added to dx, which
+/// may be exactly it.
+struct LayerNormGradAdd {};
+
+/// What follows a BatchNorm in training.
+struct NormTail {
+  Fn activation = Fn::relu;  ///< relu, gelu, gelu_tanh or silu.
+  bool pools = false;        ///< Then the maximum of each 2 by 2 pixels. H and W are even.
+};
+/// The arrays of a BatchNorm, with the tail's result in place of y.
+struct BatchNormTail : BatchNorm {
+  NormTail tail{};
+};
+/// (dresult, x, weight?, mean, rstd, bias?) -> (dx, dweight, dbias). It works the tail out again from x.
+struct BatchNormTailGrad : NormTail {};
+
 /// A user's kernel or a collective. Its arrays may be empty. The backend makes its device current and calls `run`.
 struct Custom {
   std::string name;
@@ -246,11 +296,17 @@ struct Custom {
   X(Conv2d) X(Conv2dInputGrad) X(Conv2dWeightGrad) X(Pool2d) X(Pool2dGrad)                  \
   X(BatchNorm) X(BatchNormGrad) X(LayerNorm) X(LayerNormGrad) X(Softmax) X(SoftmaxGrad)     \
   X(CrossEntropy) X(CrossEntropyGrad) X(Attention) X(AttentionGrad) X(Crop) X(Resize)       \
-  X(SquaredNorms) X(SgdUpdate) X(AdamUpdate)
+  X(SquaredNorms) X(SgdUpdate) X(AdamUpdate) X(FusedMap)
+// These have a composed form, which a backend runs where it has no kernel.
+#define TESSERA_COMPOSABLE_OPS(X)                                                           \
+  X(MatmulActivation) X(MatmulGeluGrad) X(MatmulAndSums) X(AddLayerNorm) X(LayerNormGradAdd) \
+  X(BatchNormTail) X(BatchNormTailGrad)
 // clang-format on
 
 #define TESSERA_ALTERNATIVE(Name) op::Name,
-using Op = std::variant<TESSERA_KERNEL_OPS(TESSERA_ALTERNATIVE) op::Transfer, op::Custom>;
+using Op =
+    std::variant<TESSERA_KERNEL_OPS(TESSERA_ALTERNATIVE) TESSERA_COMPOSABLE_OPS(TESSERA_ALTERNATIVE) op::Transfer,
+                 op::Custom>;
 #undef TESSERA_ALTERNATIVE
 
 }  // namespace tessera::detail

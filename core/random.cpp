@@ -4,6 +4,7 @@
 
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 #include "core/scope.h"
 
 namespace tessera {
@@ -11,6 +12,7 @@ namespace tessera {
 using detail::context;
 
 void manual_seed(uint64_t seed) {
+  detail::graphs::refuse("manual_seed", "a replay would not seed again; call it between steps");
   context().random.generator = Generator(seed);
   context().random.draws_by_module.clear();
 }
@@ -37,13 +39,29 @@ SamplePositionGuard::~SamplePositionGuard() {
   context().random.draws_by_module = std::move(previous_->draws_by_module);
 }
 
+detail::PhiloxKey detail::next_key(Generator& generator) {
+  if (&generator != &default_generator()) {
+    graphs::refuse("Generator", "a replay advances only the default generator; use that, or draw outside the step");
+  }
+  const PhiloxKey key{.seed = generator.seed(), .stream = generator.advance()};
+  graphs::note_generator_draw(key);
+  return key;
+}
+
+uint64_t detail::sample_stream(int64_t step, uint64_t count, const std::string& path) {
+  uint64_t stream = fold_in(static_cast<uint64_t>(step), count);
+  for (const char letter : path) stream = fold_in(stream, static_cast<unsigned char>(letter));
+  return stream;
+}
+
 detail::PhiloxKey detail::RandomState::next_sample_key(const Scope* scope) {
   // Drawing from the generator keeps the whole state of a plain loop in its seed and offset.
-  if (!position) return {.seed = generator.seed(), .stream = generator.advance()};
+  if (!position) return next_key(generator);
   const std::string path = path_of(scope);
-  uint64_t stream = fold_in(static_cast<uint64_t>(position->step), draws_by_module[path]++);
-  for (const char letter : path) stream = fold_in(stream, static_cast<unsigned char>(letter));
-  return {.seed = generator.seed(), .stream = stream};
+  const uint64_t count = draws_by_module[path]++;
+  const PhiloxKey key{.seed = generator.seed(), .stream = sample_stream(position->step, count, path)};
+  graphs::note_sample_draw(key, count, path);
+  return key;
 }
 
 }  // namespace tessera

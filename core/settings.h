@@ -8,6 +8,11 @@ namespace tessera {
 void set_deterministic(bool enabled);
 bool is_deterministic();
 
+/// Has a GPU time cuBLASLt's and cuDNN's best few kernels for each new problem, and keeps the winners on disk. Off, or
+/// when results are to be deterministic, it takes each library's first suggestion.
+void set_autotune(bool enabled);
+bool is_autotune_enabled();
+
 /// Threads that a CPU kernel may use. The default is OpenMP's: `OMP_NUM_THREADS`, or else every core.
 void set_num_threads(int count);
 int get_num_threads();

@@ -4,11 +4,20 @@
 
 #include "core/allocator.h"
 #include "core/context.h"
+#include "core/graph/recording.h"
 
 namespace tessera::detail {
+namespace {
 
-Storage::Storage(void* data, size_t bytes, Device device, std::shared_ptr<void> owner)
-    : bytes_(bytes), device_(device), data_(static_cast<std::byte*>(data)), resident_(true), owner_(std::move(owner)) {}
+std::atomic<uint64_t> generations = 0;
+
+}  // namespace
+
+Storage::Storage(void* data, size_t bytes, Device device, std::shared_ptr<void> owner) : Storage(bytes, device) {
+  borrow(data, std::move(owner));
+}
+
+uint64_t Storage::latest_generation() { return generations; }
 
 Storage::~Storage() { release(); }
 
@@ -21,13 +30,26 @@ void Storage::acquire() {
     data_ = block_->data;
   }
   resident_ = true;
+  generation_ = ++generations;
+}
+
+void Storage::borrow(void* data, std::shared_ptr<void> owner) {
+  release();
+  allocator_.reset();
+  data_ = static_cast<std::byte*>(data);
+  owner_ = std::move(owner);
+  resident_ = true;
+  generation_ = ++generations;
 }
 
 void Storage::release() {
   if (block_ != nullptr) {
     try {
       // The block's next user runs on the home stream, so ordering that stream is enough, and the host never waits.
-      for (const Stream& stream : other_streams_) home_stream_.wait(stream);
+      for (const Stream& stream : other_streams_) {
+        const graphs::Pause not_part_of_a_step;
+        home_stream_.wait(stream);
+      }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a failed device fails its next launch too.
     }
     allocator_->free(block_);
@@ -37,6 +59,7 @@ void Storage::release() {
   block_ = nullptr;
   data_ = nullptr;
   resident_ = false;
+  generation_ = 0;
 }
 
 void Storage::note_other_stream(const Stream& stream) {

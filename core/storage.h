@@ -40,6 +40,13 @@ class Storage {
   /// Takes uninitialised memory for use on the current stream, unless some is held.
   void acquire();
   void release();
+  /// Lets go of any memory, and borrows other memory that `owner` keeps alive.
+  void borrow(void* data, std::shared_ptr<void> owner);
+  bool is_borrowed() const { return resident_ && allocator_ == nullptr; }
+
+  /// Names the memory now held: later acquisitions, by any storage, have higher numbers. 0 while none is held.
+  uint64_t generation() const { return generation_; }
+  static uint64_t latest_generation();
 
   /// Counts the launches that wrote here, so that autograd can tell when a saved value has changed.
   uint64_t version() const { return version_.load(std::memory_order_relaxed); }
@@ -66,6 +73,7 @@ class Storage {
   Device device_;
   std::byte* data_ = nullptr;
   bool resident_ = false;
+  uint64_t generation_ = 0;
   std::atomic<uint64_t> version_ = 0;
   std::shared_ptr<Allocator> allocator_;
   Block* block_ = nullptr;

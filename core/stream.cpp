@@ -5,6 +5,7 @@
 #include "core/backend.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 
 namespace tessera {
 namespace {
@@ -51,6 +52,7 @@ Stream Stream::current(Device device) {
 }
 
 void Stream::wait(const Event& event) const {
+  detail::graphs::refuse("Stream::wait", "a step keeps to one stream of one GPU; wait before the call");
   if (event.device().type() == device_.type()) {
     backend_for(device_).wait_for_event(device_.index(), native_handle(), event.native_handle());
   } else {
@@ -63,6 +65,7 @@ void Stream::wait(const Stream& other) const {
 }
 
 void Stream::synchronize() const {
+  detail::graphs::refuse("Stream::synchronize", "it makes the host wait; call it between steps");
   backend_for(device_).synchronize_stream(device_.index(), native_handle());
   detail::context().raise_kernel_error(device_);
 }
@@ -73,7 +76,11 @@ Event::Event(const Stream& stream)
               [device = device_](void* handle) { backend_for(device).destroy_event(device.index(), handle); }) {}
 
 bool Event::is_done() const { return backend_for(device_).is_event_done(native_handle()); }
-void Event::synchronize() const { backend_for(device_).synchronize_event(native_handle()); }
+
+void Event::synchronize() const {
+  detail::graphs::refuse("Event::synchronize", "it makes the host wait; call it between steps");
+  backend_for(device_).synchronize_event(native_handle());
+}
 
 double Event::seconds_since(const Event& start) const {
   if (start.device_ != device_) {

@@ -16,7 +16,9 @@ double attention_flops(const Array& q, const Array& v, int products_over_d, int 
 double flops_of(const Launch& work) {
   const auto& in = work.inputs;
   const auto& out = work.outputs;
-  if (std::holds_alternative<op::Matmul>(work.op)) return 2 * product(out[0].numel(), in[0].size(2));
+  if (holds_any_of<op::Matmul, op::MatmulActivation, op::MatmulGeluGrad, op::MatmulAndSums>(work.op)) {
+    return 2 * product(out[0].numel(), in[0].size(2));
+  }
   if (std::holds_alternative<op::Conv2d>(work.op)) return convolution_flops(out[0], in[1]);
   if (std::holds_alternative<op::Conv2dInputGrad>(work.op)) return convolution_flops(in[0], in[1]);
   if (std::holds_alternative<op::Conv2dWeightGrad>(work.op)) return convolution_flops(in[0], out[0]);

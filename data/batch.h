@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "../autograd/graph_call.h"
 #include "../autograd/tensor.h"
 #include "../core/random.h"
 
@@ -32,3 +33,17 @@ struct Batch {
 };
 
 }  // namespace tessera::data
+
+namespace tessera::detail {
+
+/// A batch that is passed to a graph brings its place in the run, by which replays key their dropout.
+template <>
+struct GraphArgument<data::Batch> {
+  static void describe(data::Batch& batch, GraphCall& call) {
+    describe_argument(batch.tensors, call);
+    call.values.insert(call.values.end(), {batch.global_size, batch.epoch});
+    call.positions.push_back(batch.position());
+  }
+};
+
+}  // namespace tessera::detail

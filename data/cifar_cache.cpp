@@ -11,6 +11,7 @@
 
 #include "core/atomic_file.h"
 #include "core/fail.h"
+#include "core/kernel_cache.h"
 #include "data/archive_reader.h"
 #include "data/cifar_batches.h"
 #include "data/cifar_source.h"
@@ -24,14 +25,6 @@ using data::UnavailableError;
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return value != nullptr ? value : "";
-}
-
-/// Empty for a user with no home.
-fs::path user_cache() {
-  // The XDG specification says to ignore a relative path.
-  if (const fs::path root = variable("XDG_CACHE_HOME"); root.is_absolute()) return root / "tessera";
-  const fs::path home = variable("HOME");
-  return home.empty() ? home : home / ".cache" / "tessera";
 }
 
 /// Each batch gets its name only when whole, so an interrupted unpacking shows as missing files.

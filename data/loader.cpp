@@ -4,6 +4,7 @@
 
 #include "autograd/ops/creation.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 #include "data/batch_reader.h"
 #include "data/prefetcher.h"
 
@@ -82,6 +83,7 @@ void DataLoader::seek(int64_t step) {
 }
 
 Batch DataLoader::next() {
+  detail::graphs::refuse("DataLoader::next", "a replay would not load; pass the batch as an argument");
   try {
     Batch batch = state_->reader.finish(state_->read());
     ++state_->step;

@@ -7,6 +7,7 @@
 #include "autograd/tensor_impl.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 #include "distributed/comm/pending_work.h"
 #include "distributed/group_access.h"
 
@@ -18,6 +19,7 @@ using detail::Call;
 using detail::fail;
 using detail::GroupAccess;
 using detail::Operation;
+namespace graphs = detail::graphs;
 
 Array checked_array(const ProcessGroup& group, const char* name, const Tensor& tensor) {
   const Array& array = detail::array_of(tensor, name);
@@ -73,6 +75,27 @@ void require_part_of(const ProcessGroup& group, const char* name, const Array& p
   }
 }
 
+std::unique_ptr<detail::PendingWork> post(const std::shared_ptr<detail::Communicator>& group, const Call& call,
+                                          const Array& input, const Array& output) {
+  const graphs::Pause recorded_as_a_whole;
+  group->watch().sent_bytes += detail::sent_bytes(call, group->rank(), group->size());
+  return detail::start_call(group, call, input, output);
+}
+
+/// Replays post and wait on the host, just as an eager step does, so ranks need not agree on when they replay.
+void record(detail::PendingWork& pending, const std::shared_ptr<detail::Communicator>& group, const Call& call,
+            const Array& input, const Array& output) {
+  const auto replayed = std::make_shared<Work>();
+  graphs::add_host_step(call.name, {input}, {output}, [=](const detail::Launch& work) {
+    *replayed = Work(post(group, call, work.inputs[0], work.outputs[0]));
+  });
+  const auto unfinished =
+      graphs::begin_unfinished_work(call.name + " is still under way when it ends; wait for it inside");
+  pending.after_waiting([replayed, input, output, unfinished] {
+    graphs::add_host_step("wait", {input}, {output}, [replayed](const detail::Launch&) { replayed->wait(); });
+  });
+}
+
 /// `call` lacks only its dtype.
 Work start(const ProcessGroup& group, Call call, const Array& input, const Array& output) {
   call.dtype = (input.defined() ? input : output).dtype();
@@ -82,8 +105,9 @@ Work start(const ProcessGroup& group, Call call, const Array& input, const Array
     return {};
   }
   const auto& communicator = GroupAccess::communicator(group);
-  communicator->watch().sent_bytes += detail::sent_bytes(call, group.rank(), group.size());
-  return Work(detail::start_call(communicator, call, input, output));
+  std::unique_ptr<detail::PendingWork> pending = post(communicator, call, input, output);
+  if (graphs::is_recording()) record(*pending, communicator, call, input, output);
+  return Work(std::move(pending));
 }
 
 std::string list_of(const std::vector<int>& ranks) {
@@ -198,11 +222,13 @@ Work ProcessGroup::recv(const Tensor& values, int from) const {
 }
 
 void ProcessGroup::barrier() const {
-  if (communicator_ != nullptr) detail::gather_bytes(communicator_, "barrier", {});
+  if (communicator_ == nullptr) return;
+  graphs::repeat_on_host("barrier", {}, [group = communicator_] { detail::gather_bytes(group, "barrier", {}); });
 }
 
 std::vector<std::string> ProcessGroup::all_gather_bytes(const std::string& bytes) const {
   if (communicator_ == nullptr) return {bytes};
+  const graphs::Pause only_while_setting_up("all_gather_bytes gives the host new values in each call; gather tensors");
   return detail::gather_bytes(communicator_, "all_gather_bytes", bytes);
 }
 
@@ -215,6 +241,7 @@ ProcessGroup ProcessGroup::subgroup(const std::vector<int>& ranks) const {
   }
   if (communicator_ == nullptr) return *this;
 
+  const graphs::Pause only_while_setting_up("it makes a subgroup in each call; make it outside");
   const std::vector<std::string> lists = detail::gather_bytes(communicator_, "subgroup", list);
   for (const int member : ranks) {
     if (lists[member] == list) continue;

@@ -9,6 +9,7 @@
 #include "autograd/ops.h"
 #include "autograd/saved.h"
 #include "autograd/shard.h"
+#include "core/context.h"
 #include "core/require.h"
 #include "nn/eigenvectors.h"
 
@@ -35,8 +36,7 @@ TensorImpl& fillable(std::string_view op, const Tensor& tensor) {
 
 Tensor draw_into(std::string_view op, const Tensor& tensor, op::Random how) {
   TensorImpl& impl = fillable(op, tensor);
-  how.key =
-      draw_key([] { return PhiloxKey{.seed = default_generator().seed(), .stream = default_generator().advance()}; });
+  how.key = draw_key([] { return next_key(default_generator()); });
   initialize(impl, how);
   return tensor;
 }

@@ -6,6 +6,7 @@
 #include "autograd/recompute.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 #include "nn/module_state.h"
 
 namespace tessera {
@@ -69,12 +70,31 @@ TensorFunction repeatable(const nn::ModuleBase& module, TensorFunction forward) 
 
 }  // namespace
 
+void watch_module(ModuleState& state) {
+  if (!graphs::is_recording()) return;
+  graphs::watch(state.lifetime, [&state] {
+    const auto describe = [&state](graphs::Fingerprint& now) {
+      now.add(state.training, state.recompute, state.children.size(), state.forward_pre_hooks.revision(),
+              state.forward_hooks.revision(), state.around_hooks.revision(), state.backward_pre_hooks.revision(),
+              state.backward_hooks.revision());
+      // Assigning to a slot puts another tensor there, while the old one may live on.
+      for (const ModuleState::Slot& slot : state.slots) {
+        now.add(slot.tensor.defined());
+        if (slot.tensor.defined()) now.add_memory(TensorAccess::pointer(slot.tensor)->value);
+      }
+    };
+    const auto keep = [&state] { return [&state, training = state.training] { state.training = training; }; };
+    return graphs::HostState{describe, keep};
+  });
+}
+
 void throw_hook_tensor_count(size_t given, size_t places) {
   fail("Module: a hook gave {} tensors where the module's signature has {}", given, places);
 }
 
 ModuleCallGuard::ModuleCallGuard(nn::ModuleBase& module) : module_(module), outer_(context().module_call) {
   note_use(module);
+  watch_module(ModuleAccess::state(module));
   const ModuleState& state = ModuleAccess::state(module);
   context().module_call = std::make_shared<ModuleCall>(ModuleCall{
       state.scope, outer_, bind_hooks(state.backward_pre_hooks, module), bind_hooks(state.backward_hooks, module)});

@@ -5,8 +5,8 @@
 #include <tuple>
 #include <vector>
 
+#include "../autograd/tensor_tree.h"
 #include "module_base.h"
-#include "tensor_tree.h"
 
 namespace tessera {
 

@@ -39,6 +39,9 @@ struct ModuleAccess {
   static bool needs_full_precision(const nn::ModuleBase& module) { return module.needs_full_precision(); }
 };
 
+/// Tells a step that is being recorded about the module's mode, hooks and buffers.
+void watch_module(ModuleState& state);
+
 struct NamedSlot {
   std::string name;
   const nn::ModuleBase* module;

@@ -31,7 +31,7 @@ DynamicScales::DynamicScales(const std::vector<double>& initial, const optim::Sc
     : policy(rules),
       scales(from_vector(initial)),
       clean_steps(zeros(scales.shape(), {.dtype = DType::i64})),
-      overflows(clean_steps) {
+      overflows(clean_steps.clone()) {
   check_policy(policy);
   for (const double scale : initial) {
     if (!(scale >= policy.min_scale && scale <= policy.max_scale && std::isfinite(scale))) {
@@ -52,9 +52,9 @@ void DynamicScales::update(const Tensor& overflowed) {
   const Tensor backs_off = logical_and(overflowed, overflow_count >= policy.hysteresis);
   const Tensor moved =
       where(backs_off, scales * policy.backoff_factor, where(grows, scales * policy.growth_factor, scales));
-  scales = clamp(moved, policy.min_scale, policy.max_scale);
-  clean_steps = where(grows, 0, clean_run);
-  overflows = where(policy.reset_on_clean_step ? overflowed == backs_off : grows, 0, overflow_count);
+  scales.copy_(clamp(moved, policy.min_scale, policy.max_scale));
+  clean_steps.copy_(where(grows, 0, clean_run));
+  overflows.copy_(where(policy.reset_on_clean_step ? overflowed == backs_off : grows, 0, overflow_count));
 }
 
 void DynamicScales::save(StateDict& state, const std::vector<std::string>& prefixes) const {

@@ -8,8 +8,7 @@
 
 namespace tessera::detail {
 
-/// Scales that each follow a policy, as vectors on the device. Updates make new tensors, so gradients can keep
-/// referring to the scales that they were made with.
+/// Scales that each follow a policy, as vectors on the device. They are updated in place.
 struct DynamicScales {
   DynamicScales(const std::vector<double>& initial, const optim::ScalePolicy& rules);
 

@@ -1,12 +1,14 @@
 #include "optim/optimizer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <unordered_set>
 
 #include "autograd/leaf.h"
 #include "autograd/modes.h"
 #include "core/array_ops.h"
+#include "core/graph/recording.h"
 #include "core/require.h"
 #include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
@@ -66,6 +68,16 @@ void finish(const PieceUpdate& piece) {
   mark_master_current(impl);
 }
 
+/// The rates are on the device, and state that is replaced is freed, so neither needs watching.
+void watch(const OptimizerState& state) {
+  graphs::watch(state.lifetime, [&state] {
+    return graphs::HostState{[&state](graphs::Fingerprint& now) {
+      for (const optim::ParamGroup& group : state.groups)
+        now.add(std::bit_cast<int64_t>(group.weight_decay.value_or(0)));
+    }};
+  });
+}
+
 size_t checked_group(std::string_view op, const OptimizerState& state, size_t group) {
   if (group >= state.groups.size())
     fail("{}: there is no group {}; the optimizer has {}", op, group, state.groups.size());
@@ -96,6 +108,7 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
   const NoGradGuard no_grad;
   const AutocastGuard no_autocast(std::nullopt);
   OptimizerState& state = *optimizer.state_;
+  watch(state);
   const std::vector<Tensor> parameters = optimizer.parameters();
   const Device device = common_device("step", parameters);
   for (const ParameterSlot& slot : state.slots) {
@@ -154,6 +167,7 @@ Optimizer::~Optimizer() = default;
 StepResult Optimizer::step(const StepOptions& options) { return OptimizerAccess::step(*this, options, false).result; }
 
 void Optimizer::zero_grad() {
+  watch(*state_);
   for (const ParameterSlot& slot : state_->slots) slot.parameter.set_grad({});
 }
 
@@ -194,6 +208,7 @@ std::vector<Tensor> Optimizer::parameters() const {
 double Optimizer::lr(size_t group) const { return state_->groups[checked_group("lr", *state_, group)].lr.value(); }
 
 void Optimizer::set_lr(double lr, std::optional<size_t> group) {
+  graphs::refuse("set_lr", "a replay would keep this rate; call it between steps, or call LRScheduler::step");
   require_non_negative("set_lr", "lr", lr);
   if (group) checked_group("set_lr", *state_, *group);
   for (size_t number = 0; number < state_->groups.size(); ++number) {
@@ -204,6 +219,7 @@ void Optimizer::set_lr(double lr, std::optional<size_t> group) {
 }
 
 void Optimizer::set_weight_decay(double weight_decay, std::optional<size_t> group) {
+  graphs::refuse("set_weight_decay", "a replay would keep this value; call it between steps");
   require_non_negative("set_weight_decay", "weight_decay", weight_decay);
   if (group) checked_group("set_weight_decay", *state_, *group);
   for (size_t number = 0; number < state_->groups.size(); ++number) {

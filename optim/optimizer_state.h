@@ -59,8 +59,9 @@ struct OptimizerState {
   /// The update has collectives, so a rank gets a piece of each trainable spread parameter, with or without a gradient.
   bool joins_every_update = false;
   std::vector<optim::ParamGroup> groups;
-  std::vector<Array> device_lrs;    ///< Made at a group's first step.
-  std::deque<ParameterSlot> slots;  ///< In the order of the groups.
+  std::vector<Array> device_lrs;                              ///< Made at a group's first step.
+  std::deque<ParameterSlot> slots;                            ///< In the order of the groups.
+  std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< For recorded steps to watch.
 };
 
 /// What a parameter's state holds, as all ranks see it.

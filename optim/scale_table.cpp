@@ -6,6 +6,7 @@
 #include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "core/array_ops.h"
+#include "core/graph/recording.h"
 #include "core/launch.h"
 #include "optim/gradient_norms.h"
 
@@ -52,14 +53,27 @@ int64_t ScaleTable::entry_of(const Scope* scope) const {
   return 0;
 }
 
-const Array& ScaleTable::peaks(Device device) {
-  if (!peaks_.defined()) {
+void ScaleTable::watch() {
+  graphs::watch(round_, [&round = *round_] {
+    const auto describe = [&round](graphs::Fingerprint& now) {
+      now.add(round.peaks.defined(), round.has_stepped);
+      for (const Array* array : {&round.loss_scale, &round.layer_scales, &round.peaks}) now.add_memory(*array);
+    };
+    return graphs::HostState{describe, [&round] { return [&round, kept = round] { round = kept; }; }};
+  });
+}
+
+ScaleTable::Round& ScaleTable::round(Device device) {
+  watch();
+  if (!round_->peaks.defined()) {
     loss_.move_to(device);
     layer_scales_.move_to(device);
     if (is_automatic_.defined()) is_automatic_ = is_automatic_.to(device);
-    peaks_ = full_array({static_cast<int64_t>(layers_.size()) + 1}, -1, DType::f64, device);
+    *round_ = {.loss_scale = clone(array_of(loss_.scales)),
+               .layer_scales = clone(array_of(layer_scales_.scales)),
+               .peaks = full_array({static_cast<int64_t>(layers_.size()) + 1}, -1, DType::f64, device)};
   }
-  return peaks_;
+  return *round_;
 }
 
 ScaleTable::Kind ScaleTable::kind_of(const Scope* scope) const {
@@ -68,10 +82,10 @@ ScaleTable::Kind ScaleTable::kind_of(const Scope* scope) const {
 }
 
 Array ScaleTable::scale_of(const Scope* scope, Device device) {
-  peaks(device);
+  const Round& now = round(device);
   const int64_t entry = entry_of(scope);
-  if (entry > 0) return array_of(layer_scales_.scales).select(0, entry - 1);
-  return loss_is_dynamic_ ? array_of(loss_.scales).select(0, 0) : Array();
+  if (entry > 0) return now.layer_scales.select(0, entry - 1);
+  return loss_is_dynamic_ ? now.loss_scale.select(0, 0) : Array();
 }
 
 void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_scale) {
@@ -83,12 +97,12 @@ void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_sca
   if (!measures && !changes_scale) return;
   const Array square = Array::empty({1}, DType::f64, grad.device());
   launch(op::SquaredNorms{}, {grad.is_dense() ? grad : clone(grad)}, {square});
-  const Array& seen = peaks(grad.device());
+  const Array& seen = round(grad.device()).peaks;
   raise_peak(seen.select(0, entry), to_device(square, seen.device()), measures);
 }
 
 void ScaleTable::note_step(const std::vector<Tensor>& parameters, const Array& squared_norms) {
-  const Array& seen = peaks(squared_norms.device());
+  const Array& seen = round(squared_norms.device()).peaks;
   const Array squares = to_device(squared_norms, seen.device());
   const auto entry_at = [&](size_t index) {
     const auto& leaf = impl_of(parameters[index]).leaf;
@@ -104,25 +118,26 @@ void ScaleTable::note_step(const std::vector<Tensor>& parameters, const Array& s
     map_into(seen, Fn::where, {map(Fn::is_finite, {seen}), seen, HUGE_VAL});
     for (Group* group : groups_of(parameters)) group->all_reduce(seen, Group::Combine::max);
   }
-  stepped_ = true;
+  round_->has_stepped = true;
 }
 
 void ScaleTable::update() {
-  if (!stepped_) fail("update: no step has been taken since the last update; call scaler.step(optimizer) first");
+  watch();
+  if (!round_->has_stepped)
+    fail("update: no step has been taken since the last update; call scaler.step(optimizer) first");
   const DetectAnomalyGuard overflows_are_expected(false);
-  const Tensor seen = wrap(peaks_);
+  const Tensor seen = wrap(round_->peaks);
   const Tensor overflowed = logical_not(isfinite(seen));
   if (loss_is_dynamic_) loss_.update(overflowed.slice(0, 0, 1));
   if (!layers_.empty()) {
-    const Tensor before = layer_scales_.scales;
+    const Tensor before = wrap(round_->layer_scales);
     layer_scales_.update(overflowed.slice(0, 1));
     if (is_automatic_.defined()) {
       const Tensor chosen = scales_from_ranges(before, seen.slice(0, 1), overflowed.slice(0, 1), layer_scales_.policy);
-      layer_scales_.scales = where(is_automatic_, chosen, layer_scales_.scales);
+      layer_scales_.scales.copy_(where(is_automatic_, chosen, layer_scales_.scales));
     }
   }
-  peaks_ = {};
-  stepped_ = false;
+  *round_ = {};
 }
 
 StateDict ScaleTable::layer_scales() const {
@@ -153,8 +168,7 @@ void ScaleTable::load_state_dict(const StateDict& state) {
   reader.require_all_taken();
   loss_ = std::move(loss);
   layer_scales_ = std::move(layers);
-  peaks_ = {};
-  stepped_ = false;
+  *round_ = {};
 }
 
 }  // namespace tessera::detail

@@ -39,9 +39,20 @@ class ScaleTable final : public GradientScaling {
   void load_state_dict(const StateDict& state);
 
  private:
+  /// What lasts from one update to the next.
+  struct Round {
+    /// Copies, so that gradients can keep referring to the scales that they were made with.
+    Array loss_scale;
+    Array layer_scales;
+    /// Per entry: the largest squared norm of a 16-bit gradient, -1 for none, and not finite after any overflow.
+    Array peaks;
+    bool has_stepped = false;
+  };
+
   int64_t entry_of(const Scope* scope) const;
-  /// Made on first use after an update, on the device that the scales then move to.
-  const Array& peaks(Device device);
+  /// Begun on first use after an update, on the device that the scales then move to.
+  Round& round(Device device);
+  void watch();
   std::vector<std::string> layer_prefixes() const;
 
   bool loss_is_dynamic_;
@@ -50,9 +61,7 @@ class ScaleTable final : public GradientScaling {
   DynamicScales loss_;
   DynamicScales layer_scales_;
   Tensor is_automatic_;  ///< Per layer; undefined if none is.
-  /// Per entry: the largest squared norm of a 16-bit gradient, -1 for none, and not finite after any overflow.
-  Array peaks_;
-  bool stepped_ = false;
+  std::shared_ptr<Round> round_ = std::make_shared<Round>();
 };
 
 struct ScalerAccess {

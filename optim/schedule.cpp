@@ -5,7 +5,9 @@
 #include <numbers>
 
 #include "autograd/ops/creation.h"
+#include "core/graph/recording.h"
 #include "core/require.h"
+#include "optim/optimizer_state.h"
 #include "optim/state_reader.h"
 
 namespace tessera::optim {
@@ -74,6 +76,11 @@ LRScheduler::LRScheduler(Optimizer& optimizer, Schedule schedule)
     : optimizer_(&optimizer), schedule_(std::move(schedule)) {
   require_schedule("LRScheduler", schedule_);
   set_step(0);
+}
+
+void LRScheduler::step() {
+  graphs::repeat_on_host("LRScheduler::step", OptimizerAccess::state(*optimizer_).device_lrs,
+                         [this] { set_step(step_ + 1); });
 }
 
 void LRScheduler::set_step(int64_t step) {

@@ -25,7 +25,7 @@ class LRScheduler {
  public:
   LRScheduler(Optimizer& optimizer, Schedule schedule);
 
-  void step() { set_step(step_ + 1); }
+  void step();
   int64_t current_step() const { return step_; }
   void set_step(int64_t step);
 

@@ -59,6 +59,10 @@ endforeach()
 
 # The staging pool needs no CUDA, so it is tested in every build.
 target_sources(test_core PRIVATE ${PROJECT_SOURCE_DIR}/core/cuda/staging_pool.cpp)
+# Generated GPU kernels are also compiled for the CPU, and run there.
+set_source_files_properties(core/fused_map_test.cpp PROPERTIES
+                            COMPILE_DEFINITIONS "TESSERA_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"")
+target_link_libraries(test_core PRIVATE ${CMAKE_DL_LIBS})
 if(TARGET tessera_cuda)
   add_dependencies(test_core tessera_cuda)
 endif()
@@ -69,6 +73,9 @@ if(TARGET tessera_cuda AND CUDNN_FOUND)
   target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit ${CMAKE_DL_LIBS})
   set_source_files_properties(core/cudnn/cudnn_test.cpp PROPERTIES
                               COMPILE_DEFINITIONS "TESSERA_DRIVER_STUB=\"${CUDA_cuda_driver_LIBRARY}\"")
+  if(TARGET CUDA::nvrtc)
+    target_sources(test_cudnn PRIVATE core/cudnn/nvrtc_test.cpp)
+  endif()
   target_precompile_headers(test_cudnn REUSE_FROM tessera_test_support)
   tessera_add_run(cudnn cpu TAGS "~[cuda]")
   tessera_add_run(cudnn cuda TAGS "[cuda]" FLAGS --device cuda LABELS gpu)
@@ -93,6 +100,7 @@ add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_F
 foreach(example custom_dataset custom_kernel inference scaling_up unet)
   add_test(NAME examples.${example} COMMAND ${example})
 endforeach()
+add_test(NAME examples.graph_mode COMMAND graph_mode 2 1)
 # Guessing among 256 bytes has a loss of 5.5.
 add_test(NAME examples.gpt2 COMMAND gpt2 train ${PROJECT_SOURCE_DIR}/examples/first_model.cpp 100)
 set_tests_properties(examples.gpt2 PROPERTIES PASS_REGULAR_EXPRESSION "step 100: loss [0-2]\\.[0-9]+\n.")

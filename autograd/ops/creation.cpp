@@ -5,6 +5,7 @@
 
 #include "autograd/ops/support.h"
 #include "core/context.h"
+#include "core/graph/recording.h"
 #include "core/storage.h"
 
 namespace tessera {
@@ -33,7 +34,7 @@ Tensor finish(Array array, const TensorOptions& options) {
 }
 
 Tensor drawn(const Array& out, op::Random how, const TensorOptions& options, Generator& generator) {
-  how.key = draw_key([&] { return PhiloxKey{.seed = generator.seed(), .stream = generator.advance()}; });
+  how.key = draw_key([&] { return next_key(generator); });
   fill_random(out, how);
   return finish(out, options);
 }
@@ -85,6 +86,7 @@ Tensor detail::from_host(const void* values, size_t count, DType dtype, const Sh
 }
 
 Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
+  graphs::refuse("from_blob", "a replay would keep this pointer; make the tensor outside, and capture or pass it");
   check_shape("from_blob", shape, options.dtype);
   const Shape strides = options.strides.value_or(contiguous_strides(shape));
   if (strides.size() != shape.size() || std::any_of(strides.begin(), strides.end(), [](int64_t s) { return s < 0; })) {
@@ -101,7 +103,10 @@ Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
       {std::make_shared<Storage>(data, bytes, options.device, std::move(owner)), options.dtype, shape, strides});
 }
 
-void* Tensor::data_ptr() const { return array_of(*this, "data_ptr").data(); }
+void* Tensor::data_ptr() const {
+  graphs::refuse("data_ptr", "a replay would not repeat what is done with the pointer; use custom_launch");
+  return array_of(*this, "data_ptr").data();
+}
 
 void detail::throw_ragged_rows(size_t first, size_t other) {
   fail("tensor: rows have {} and {} values; they must be equally long", first, other);

@@ -7,6 +7,7 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn.h"
 #include "core/fail.h"
+#include "core/graph/composed.h"
 #include "core/host_backend.h"
 #include "core/settings.h"
 
@@ -22,6 +23,13 @@ struct RunKernel {
   template <class Attributes>
   void operator()(const Attributes& attributes) const {
     cpu::run(attributes, work);
+  }
+  template <graphs::Composable Attributes>
+  void operator()(const Attributes& attributes) const {
+    if constexpr (requires { cpu::try_run(attributes, work); }) {
+      if (cpu::try_run(attributes, work)) return;
+    }
+    graphs::run_composed(cpu_backend(), work);
   }
   void operator()(const op::Custom& custom) const { custom.run(work); }
   void operator()(const op::Transfer& /*transfer*/) const { cpu::run(op::Map{}, work); }

@@ -1,10 +1,11 @@
+#include "core/cpu/batch_norm.h"
+
 #include "core/cpu/kernels.h"
 #include "core/cpu/rows.h"
 #include "core/cpu/widen.h"
 
 // Channels-last images are a matrix with a row per pixel and a column per channel.
 namespace tessera::detail::cpu {
-namespace {
 
 template <class T>
 void find_batch_statistics(const op::BatchNorm& how, const Launch& work) {
@@ -42,38 +43,32 @@ void find_batch_statistics(const op::BatchNorm& how, const Launch& work) {
 }
 
 template <class T>
-void batch_norm(const op::BatchNorm& how, const Launch& work) {
-  if (how.training) find_batch_statistics<T>(how, work);
-  const int64_t channels = work.inputs[0].size(1);
-  const T* weight = optional_data<T>(work.inputs, 1);
-  const T* bias = optional_data<T>(work.inputs, 2);
-  const T* mean = (how.training ? work.outputs[1] : work.inputs[3]).data<T>();
-  const T* spread = (how.training ? work.outputs[2] : work.inputs[4]).data<T>();
-  std::vector<T> scales(channels);
-  std::vector<T> shifts(channels);
-  for (int64_t c = 0; c < channels; ++c) {
-    const double rstd = how.training ? spread[c] : 1 / std::sqrt(spread[c] + how.eps);
-    scales[c] = static_cast<T>(weight == nullptr ? rstd : rstd * weight[c]);
-    shifts[c] = bias == nullptr ? 0 : bias[c];
+Normaliser<T>::Normaliser(const Array& mean, const Array& spread, std::optional<double> eps, const T* weight,
+                          const T* bias)
+    : mean_(mean.data<T>()), scales_(mean.numel()), shifts_(mean.numel()) {
+  for (int64_t c = 0; c < mean.numel(); ++c) {
+    const double rstd = eps ? 1 / std::sqrt(spread.data<T>()[c] + *eps) : spread.data<T>()[c];
+    scales_[c] = static_cast<T>(weight == nullptr ? rstd : rstd * weight[c]);
+    shifts_[c] = bias == nullptr ? 0 : bias[c];
   }
-
-  const T* x = work.inputs[0].data<T>();
-  T* y = work.outputs[0].data<T>();
-  const T* scale = scales.data();
-  const T* shift = shifts.data();
-  parallel_for(work.inputs[0].numel() / channels, row_grain(channels), [=](int64_t begin, int64_t end) {
-    for (int64_t i = begin * channels; i < end * channels; i += channels) {
-#pragma omp simd
-      for (int64_t c = 0; c < channels; ++c) y[i + c] = (x[i + c] - mean[c]) * scale[c] + shift[c];
-    }
-  });
 }
 
 template <class T>
-void batch_norm_grad(const op::BatchNormGrad& /*how*/, const Launch& work) {
-  const int64_t channels = work.inputs[0].size(1);
-  const int64_t pixels = work.inputs[0].numel() / channels;
-  const T* dy = work.inputs[0].data<T>();
+void Normaliser<T>::operator()(const T* x, T* y, int64_t pixels) const {
+  const int64_t channels = std::ssize(scales_);
+  const T* mean = mean_;
+  const T* scale = scales_.data();
+  const T* shift = shifts_.data();
+  for (int64_t i = 0; i < pixels * channels; i += channels) {
+#pragma omp simd
+    for (int64_t c = 0; c < channels; ++c) y[i + c] = (x[i + c] - mean[c]) * scale[c] + shift[c];
+  }
+}
+
+template <class T>
+void batch_norm_grad_of(const T* dy, const Launch& work) {
+  const int64_t channels = work.inputs[1].size(1);
+  const int64_t pixels = work.inputs[1].numel() / channels;
   const T* x = work.inputs[1].data<T>();
   const T* weight = work.inputs[2].data<T>();
   const T* mean = work.inputs[3].data<T>();
@@ -109,6 +104,34 @@ void batch_norm_grad(const op::BatchNormGrad& /*how*/, const Launch& work) {
         dx[i + c] = (dy[i + c] - offset[c] - (x[i + c] - mean[c]) * slope[c]) * scale[c];
     }
   });
+}
+
+template void find_batch_statistics<float>(const op::BatchNorm&, const Launch&);
+template void find_batch_statistics<double>(const op::BatchNorm&, const Launch&);
+template class Normaliser<float>;
+template class Normaliser<double>;
+template void batch_norm_grad_of(const float*, const Launch&);
+template void batch_norm_grad_of(const double*, const Launch&);
+
+namespace {
+
+template <class T>
+void batch_norm(const op::BatchNorm& how, const Launch& work) {
+  if (how.training) find_batch_statistics<T>(how, work);
+  const Normaliser<T> normalise(how.training ? work.outputs[1] : work.inputs[3],
+                                how.training ? work.outputs[2] : work.inputs[4],
+                                how.training ? std::nullopt : std::optional(how.eps), optional_data<T>(work.inputs, 1),
+                                optional_data<T>(work.inputs, 2));
+  const int64_t channels = work.inputs[0].size(1);
+  const T* x = work.inputs[0].data<T>();
+  T* y = work.outputs[0].data<T>();
+  parallel_for(work.inputs[0].numel() / channels, row_grain(channels),
+               [&](int64_t begin, int64_t end) { normalise(x + begin * channels, y + begin * channels, end - begin); });
+}
+
+template <class T>
+void batch_norm_grad(const op::BatchNormGrad& /*how*/, const Launch& work) {
+  batch_norm_grad_of(work.inputs[0].data<T>(), work);
 }
 
 }  // namespace

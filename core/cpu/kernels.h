@@ -9,4 +9,11 @@ namespace tessera::detail::cpu {
 TESSERA_KERNEL_OPS(TESSERA_DECLARE_KERNEL)
 #undef TESSERA_DECLARE_KERNEL
 
+// These return false, having written nothing, to leave a case to the composed form. Products with epilogues always run
+// so.
+bool try_run(const op::AddLayerNorm& attributes, const Launch& work);
+bool try_run(const op::LayerNormGradAdd& attributes, const Launch& work);
+bool try_run(const op::BatchNormTail& attributes, const Launch& work);
+bool try_run(const op::BatchNormTailGrad& attributes, const Launch& work);
+
 }  // namespace tessera::detail::cpu

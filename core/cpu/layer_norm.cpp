@@ -11,12 +11,22 @@ template <class T>
   return values == nullptr ? splat(absent) : load(values + first, width);
 }
 
+/// Keeps the compiler from fusing a product with the sum that it goes into, and so from skipping its rounding.
+template <class T>
+[[gnu::always_inline]] inline Vector<T> rounded(Vector<T> product) {
+  asm("" : "+m"(product));
+  return product;
+}
+
+/// Also an op::AddLayerNorm.
 template <class T>
 void layer_norm(const op::LayerNorm& how, const Launch& work) {
   const int64_t columns = work.inputs[0].size(1);
   const T* weight = optional_data<T>(work.inputs, 1);
   const T* bias = optional_data<T>(work.inputs, 2);
   const T* inputs = work.inputs[0].data<T>();
+  const T* residuals = optional_data<T>(work.inputs, 3);
+  T* sums = optional_data<T>(work.outputs, 3);
   T* outputs = work.outputs[0].data<T>();
   T* means = work.outputs[1].data<T>();
   T* rstds = work.outputs[2].data<T>();
@@ -24,6 +34,12 @@ void layer_norm(const op::LayerNorm& how, const Launch& work) {
     for (int64_t row = begin; row < end; ++row) {
       const T* x = inputs + row * columns;
       T* y = outputs + row * columns;
+      if (residuals != nullptr) {
+        for_each_vector<T>(columns, [=](int64_t i, auto width) {
+          store(sums + row * columns + i, load(x + i, width) + load(residuals + row * columns + i, width), width);
+        });
+        x = sums + row * columns;
+      }
       // Summing differences keeps the mean of a constant row exact.
       const T mean = x[0] + sum_over_row<T>(columns, [&](int64_t i, auto width) { return load(x + i, width) - x[0]; }) /
                                 static_cast<T>(columns);
@@ -42,6 +58,7 @@ void layer_norm(const op::LayerNorm& how, const Launch& work) {
   });
 }
 
+/// Also an op::LayerNormGradAdd.
 template <class T>
 void layer_norm_grad(const op::LayerNormGrad& /*how*/, const Launch& work) {
   const int64_t columns = work.inputs[0].size(1);
@@ -50,6 +67,7 @@ void layer_norm_grad(const op::LayerNormGrad& /*how*/, const Launch& work) {
   const T* weight = work.inputs[2].data<T>();
   const T* means = work.inputs[3].data<T>();
   const T* rstds = work.inputs[4].data<T>();
+  const T* addends = optional_data<T>(work.inputs, 5);
   T* input_grads = work.outputs[0].data<T>();
 
   // The weight's gradient, then the bias's.
@@ -68,7 +86,8 @@ void layer_norm_grad(const op::LayerNormGrad& /*how*/, const Launch& work) {
     for_each_vector<T>(columns, [=](int64_t i, auto width) {
       const Vector<T> gradient = load(dy + i, width);
       const Vector<T> value = normalised(i, width);
-      store(dx + i, (weighted(i, width) - offset - value * slope) * rstd, width);
+      const Vector<T> own = (weighted(i, width) - offset - value * slope) * rstd;
+      store(dx + i, addends == nullptr ? own : rounded<T>(own) + load(addends + row * columns + i, width), width);
       store(partial + i, load(partial + i, width) + gradient * value, width);
       store(partial + columns + i, load(partial + columns + i, width) + gradient, width);
     });
@@ -85,6 +104,14 @@ void run(const op::LayerNorm& attributes, const Launch& work) {
 
 void run(const op::LayerNormGrad& attributes, const Launch& work) {
   run_widened(attributes, work, layer_norm_grad<float>, layer_norm_grad<double>);
+}
+
+bool try_run(const op::AddLayerNorm& attributes, const Launch& work) {
+  return run_unless_narrow<op::LayerNorm>(attributes, work, layer_norm<float>, layer_norm<double>);
+}
+
+bool try_run(const op::LayerNormGradAdd& /*attributes*/, const Launch& work) {
+  return run_unless_narrow(op::LayerNormGrad{}, work, layer_norm_grad<float>, layer_norm_grad<double>);
 }
 
 }  // namespace tessera::detail::cpu

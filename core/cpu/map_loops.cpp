@@ -1,11 +1,17 @@
 #include "core/cpu/map_loops.h"
 
+#include <cstring>
+
 #include "core/cpu/vector_math.h"
 #include "core/fail.h"
+#include "core/portable/element.h"
 #include "core/portable/elementwise.h"
 
 namespace tessera::detail::cpu {
 namespace {
+
+/// The most elements of a vector.
+constexpr int64_t group = 16;
 
 template <Fn Function, class T>
 void apply(void* result, const MapOperands& operands, int64_t count) {
@@ -20,9 +26,9 @@ void apply(void* result, const MapOperands& operands, int64_t count) {
 }
 
 struct Loops {
-  MapLoop f32;
-  MapLoop f64;
-  MapLoop i64;
+  MapLoop::Function f32;
+  MapLoop::Function f64;
+  MapLoop::Function i64;
 };
 
 template <Fn Function>
@@ -38,12 +44,33 @@ constexpr std::array loop_table{TESSERA_ELEMENTWISE_FUNCTIONS(TESSERA_LOOPS)};
 
 }  // namespace
 
-MapLoop map_loop(Fn fn, DType compute) {
+MapLoop::MapLoop(Fn fn, DType compute)
+    : operands_(info(fn).operands), element_bytes_(static_cast<int64_t>(element_size(compute))) {
   const Loops& loops = loop_table[static_cast<size_t>(fn)];
-  if (compute == DType::f32) return loops.f32;
-  if (compute == DType::f64) return loops.f64;
-  if (loops.i64 == nullptr) fail("{}: not defined for {}; convert to a floating dtype", info(fn).name, compute);
-  return loops.i64;
+  function_ = compute == DType::f32 ? loops.f32 : (compute == DType::f64 ? loops.f64 : loops.i64);
+  if (function_ == nullptr) fail("{}: not defined for {}; convert to a floating dtype", info(fn).name, compute);
+}
+
+// The C library's vector and scalar functions differ in the last bit, so the last few elements go through vectors too.
+void MapLoop::operator()(void* out, const MapOperands& operands, int64_t count) const {
+  const int64_t done = count / group * group;
+  function_(out, operands, done);
+  if (done == count) return;
+  const auto bytes = static_cast<size_t>((count - done) * element_bytes_);
+  std::array<std::array<double, group>, op::Map::max_operands> padded{};
+  for (int i = 0; i < operands_; ++i) {
+    std::memcpy(padded[i].data(), static_cast<const std::byte*>(operands[i]) + done * element_bytes_, bytes);
+  }
+  function_(padded[0].data(), {padded[0].data(), padded[1].data(), padded[2].data(), padded[3].data()}, group);
+  std::memcpy(static_cast<std::byte*>(out) + done * element_bytes_, padded[0].data(), bytes);
+}
+
+void store_constant(void* element, DType compute, Scalar value) {
+  if (value.dtype() == DType::f64) {
+    store_as(element, compute, 0, value.to<double>());
+  } else {
+    store_as(element, compute, 0, value.to<int64_t>());
+  }
 }
 
 }  // namespace tessera::detail::cpu

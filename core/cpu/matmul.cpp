@@ -1,6 +1,7 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn.h"
-#include "core/cpu/parallel.h"
+#include "core/cpu/packed_gemm.h"
+#include "core/cpu/scratch.h"
 #include "core/cpu/small_gemm.h"
 #include "core/cpu/widen.h"
 
@@ -9,6 +10,7 @@ namespace {
 
 /// `small_gemm` adds its terms one by one, so longer sums go to Eigen, which blocks them.
 constexpr int64_t longest_plain_sum = 1024;
+constexpr int64_t thinnest_packed_slice = 96;
 
 /// One of `parts` slices of the output, along its longer side.
 template <class T>
@@ -28,25 +30,35 @@ Product<T> slice(Product<T> product, int64_t part, int64_t parts) {
   return product;
 }
 
+/// Calls `run(thread, slice)` for slices that make up the products.
+template <class T, class Run>
+void for_each_slice(const Products<T>& products, int threads, const Run& run) {
+  const Product<T>& first = products.first;
+  const int64_t parts =
+      products.count >= 4 * int64_t{threads} ? 1 : std::min<int64_t>(threads, std::max(first.m, first.n));
+  for_each_part(threads, products.count * parts, [&](int thread, int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) run(thread, slice(products[job / parts], job % parts, parts));
+  });
+}
+
 template <class T>
 void multiply(const Products<T>& products) {
   const Product<T>& first = products.first;
   const int64_t multiply_adds = products.count * first.m * first.n * first.k;
+  const int threads = threads_for(multiply_adds, multiply_adds_per_thread);
   if constexpr (std::is_same_v<T, float>) {
+    // Each thread packs all of one operand, which many threads with thin slices would not repay.
+    if (suits_packing(first) && std::max(first.m, first.n) >= thinnest_packed_slice * threads) {
+      const ThreadScratch<float> scratch(threads, packed_gemm_scratch());
+      return for_each_slice(products, threads,
+                            [&](int thread, const Product<T>& part) { packed_gemm(part, scratch[thread]); });
+    }
     if (multiply_adds >= onednn::least_multiply_adds && onednn::try_run(products)) return;
   }
   const bool is_small =
       first.b.column_stride == 1 && first.k * first.n <= small_operand && first.k <= longest_plain_sum;
-  const int threads = threads_for(multiply_adds, multiply_adds_per_thread);
-  const int64_t parts =
-      products.count >= 4 * int64_t{threads} ? 1 : std::min<int64_t>(threads, std::max(first.m, first.n));
-  const int64_t jobs = products.count * parts;
-  parallel_for(jobs, std::max<int64_t>(jobs / threads, 1), [&](int64_t begin, int64_t end) {
-    for (int64_t job = begin; job < end; ++job) {
-      const Product<T> product = slice(products[job / parts], job % parts, parts);
-      is_small ? small_gemm(product) : gemm(product);
-    }
-  });
+  for_each_slice(products, threads,
+                 [&](int /*thread*/, const Product<T>& part) { is_small ? small_gemm(part) : gemm(part); });
 }
 
 /// Replaces the arbitrary strides of dimensions of size 1.

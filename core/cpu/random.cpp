@@ -91,12 +91,14 @@ void fill_batch(const Sampler sampler, Distribution distribution, int64_t first,
 
 void run(const op::Random& attributes, const Launch& work) {
   const Array& out = work.outputs[0];
-  const Sampler sampler(attributes, out.dtype());
+  Sampler sampler(attributes, out.dtype());
+  const int64_t first_index =
+      work.inputs.empty() ? attributes.first_index : sampler.move_to(work.inputs[0].data<int64_t>());
   const LoopPlan plan = plan_sampling(attributes, out);
   const int64_t stride = plan.strides[1][0];
   const auto fill_run = [&](const std::array<int64_t, 2>& offsets, int64_t count) {
     for (int64_t done = 0; done < count; done += batch) {
-      fill_batch(sampler, attributes.distribution, attributes.first_index + offsets[1] + done * stride, stride,
+      fill_batch(sampler, attributes.distribution, first_index + offsets[1] + done * stride, stride,
                  std::min(batch, count - done), out, offsets[0] + done);
     }
   };

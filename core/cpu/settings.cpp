@@ -10,6 +10,9 @@ namespace tessera {
 void set_deterministic(bool enabled) { detail::context().deterministic = enabled; }
 bool is_deterministic() { return detail::context().deterministic; }
 
+void set_autotune(bool enabled) { detail::context().autotune = enabled; }
+bool is_autotune_enabled() { return detail::context().autotune; }
+
 void set_num_threads(int count) {
   constexpr int most = 4096;
   if (count < 1 || count > most) detail::fail("set_num_threads: the count is {}; it must be from 1 to {}", count, most);

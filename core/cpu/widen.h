@@ -42,4 +42,13 @@ void run_widened(const Attributes& attributes, const Launch& work, Kernel<Attrib
   round_outputs(wide, work);
 }
 
+/// For a fused kernel that does not round between its parts, and so leaves 16-bit arrays to its composed form.
+template <class Attributes>
+bool run_unless_narrow(const Attributes& attributes, const Launch& work, Kernel<Attributes> f32,
+                       Kernel<Attributes> f64) {
+  if (needs_widening(work.inputs[0])) return false;
+  run_widened(attributes, work, f32, f64);
+  return true;
+}
+
 }  // namespace tessera::detail::cpu

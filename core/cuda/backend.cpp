@@ -1,13 +1,19 @@
 #include "core/backend.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <cstring>
 #include <variant>
 
+#include "core/cuda/capture.h"
 #include "core/cuda/kernels.h"
 #include "core/cuda/libraries.h"
 #include "core/cuda/runtime.h"
 #include "core/cuda/staging_pool.h"
+#include "core/cuda/tuning.h"
 #include "core/fail.h"
+#include "core/graph/composed.h"
+#include "core/settings.h"
 
 namespace tessera::detail::cuda {
 namespace {
@@ -27,13 +33,6 @@ void release_quietly(int device, const Release& release) noexcept {
 
 std::string version_text(int version) { return text("{}.{}", version / 1000, version % 1000 / 10); }
 
-std::string describe_device(int device) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
-  return text("{}, {:.1f} GiB, compute capability {}.{}", std::string(properties.name),
-              static_cast<double>(properties.totalGlobalMem) / (1 << 30), properties.major, properties.minor);
-}
-
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int device_count) : device_count_(device_count) {}
@@ -49,7 +48,8 @@ class CudaBackend final : public Backend {
         {"CUDA", text("{} (the driver supports {})", version_text(runtime), version_text(driver))},
         {"cuBLASLt", describe_cublas()},
         {"cuDNN", describe_cudnn()},
-        {"cudnn-frontend", describe_cudnn_frontend()}};
+        {"cudnn-frontend", describe_cudnn_frontend()},
+        {"NVRTC", describe_nvrtc()}};
     for (int device = 0; device < device_count_; ++device) {
       facts.emplace_back(to_string(Device::cuda(device)), describe_device(device));
     }
@@ -148,7 +148,9 @@ class CudaBackend final : public Backend {
 
   bool supports(const Launch& work) override {
     const auto* attention = std::get_if<op::Attention>(&work.op);
-    if (attention == nullptr) return false;
+    // Fused kernels may round otherwise than their parts, and which steps are replayed depends on where a run resumed.
+    if (attention == nullptr)
+      return !is_deterministic() && (!holds_any_of<op::FusedMap>(work.op) || can_compile_maps());
     use_device(work.stream.device().index());
     return cuda::supports(*attention, work);
   }
@@ -160,10 +162,29 @@ class CudaBackend final : public Backend {
     if (status != cudaSuccess) check(status, name_of(work.op).c_str());
   }
 
+  std::unique_ptr<Capture> capture(std::span<const Launch> launches) override {
+    use_device(launches.front().stream.device().index());
+    return capture_graph(*this, launches);
+  }
+
+  void begin_range(const char* name) override { nvtxRangePushA(name); }
+  void end_range() override { nvtxRangePop(); }
+
  private:
   template <class Attributes>
-  static void dispatch(const Attributes& attributes, const Launch& work) {
-    cuda::run(attributes, work);
+  void dispatch(const Attributes& attributes, const Launch& work) {
+    if constexpr (graphs::Composable<Attributes>) {
+      const auto fused = [&](const Launch& trial) { return cuda::try_run(attributes, trial); };
+      const auto composed = [this](const Launch& trial) {
+        graphs::run_composed(*this, trial);
+        return true;
+      };
+      // An epilogue can narrow cuBLASLt's choice to slower kernels.
+      const bool has_epilogue = holds_any_of<op::MatmulActivation, op::MatmulGeluGrad, op::MatmulAndSums>(work.op);
+      if ((has_epilogue && is_faster(composed, fused, work, {})) || !fused(work)) composed(work);
+    } else {
+      cuda::run(attributes, work);
+    }
   }
 
   static void dispatch(const op::Custom& custom, const Launch& work) { custom.run(work); }

@@ -6,20 +6,23 @@
 #include <memory>
 #include <utility>
 
+#include "core/cuda/libraries.h"
 #include "core/cuda/per_thread.h"
 #include "core/cuda/runtime.h"
 #include "core/cuda/steps.h"
+#include "core/cuda/tuning.h"
 #include "core/settings.h"
+#include "core/tuner.h"
 
 namespace tessera::detail::cuda {
 namespace {
 
 /// Engines that want more, such as those that work by FFT, are passed over.
 constexpr int64_t workspace_limit = int64_t{1} << 30;
+constexpr size_t tuning_candidates = 6;
 
 struct Plan {
   Descriptor descriptor;
-  int64_t workspace_bytes;
   bool refused = false;  ///< Some engines find out only when they are run that they cannot do the job.
 };
 
@@ -149,42 +152,51 @@ std::vector<Descriptor> CudnnCall::engines(const CudnnTarget& target, bool deter
   return acceptable;
 }
 
-std::optional<Descriptor> CudnnCall::plan(const CudnnTarget& target, bool deterministic) const {
+std::vector<Descriptor> CudnnCall::plans(const CudnnTarget& target, bool deterministic, size_t count) const {
+  std::vector<Descriptor> built;
   for (const Descriptor& config : engines(target, deterministic)) {
     Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
     plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
-    if (plan.try_finalize() && workspace_bytes(plan) <= workspace_limit) return plan;
+    if (plan.try_finalize() && workspace_bytes(plan) <= workspace_limit) built.push_back(plan);
+    if (built.size() == count) break;
   }
-  return std::nullopt;
+  return built;
 }
 
-bool CudnnCall::try_run(const Launch& work) {
-  cudnnHandle_t handle = cudnn_handle(work);
+bool CudnnCall::try_run(const Launch& work, bool is_repeatable) {
   const bool deterministic = is_deterministic();
-  auto& plans = per_thread<Cudnn>(work.stream.device().index()).plans;
-  Plan* plan = plans.find_or_build(PlanKey(key_).add(deterministic), [&] {
-    const std::optional<Descriptor> built = this->plan({.handle = handle}, deterministic);
-    return built ? std::make_unique<Plan>(Plan{*built, workspace_bytes(*built)}) : nullptr;
+  const bool tunes = is_repeatable && should_tune();
+  const PlanKey key = PlanKey(key_).add(deterministic, tunes);
+  Plan* plan = per_thread<Cudnn>(work.stream.device().index()).plans.find_or_build(key, [&]() -> std::unique_ptr<Plan> {
+    const std::vector<Descriptor> built =
+        plans({.handle = cudnn_handle(work)}, deterministic, tunes ? tuning_candidates : 1);
+    if (built.empty()) return nullptr;
+    const auto run = [&](size_t candidate) { return execute(work, built[candidate]) == CUDNN_STATUS_SUCCESS; };
+    return std::make_unique<Plan>(
+        Plan{built[tunes ? fastest_kernel(work, "cuDNN " + describe_cudnn(), key, built.size(), run) : 0]});
   });
   if (plan == nullptr || plan->refused) return false;
 
+  const cudnnStatus_t status = execute(work, plan->descriptor);
+  plan->refused = CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED;
+  if (status != CUDNN_STATUS_SUCCESS && !plan->refused) check_cudnn(status, name_of(work.op).c_str());
+  return !plan->refused;
+}
+
+cudnnStatus_t CudnnCall::execute(const Launch& work, const Descriptor& plan) {
   std::vector<int64_t> ids;
   std::vector<void*> pointers;
   for (Argument& argument : arguments_) {
     ids.push_back(id_of(ids.size()));
     pointers.push_back(argument.data != nullptr ? argument.data : &argument.value);
   }
-  const Array scratch = workspace(work, plan->workspace_bytes);
+  const Array scratch = workspace(work, workspace_bytes(plan));
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
   pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids.data(), ids.size())
       .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers.data(), pointers.size())
       .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, scratch.data())
       .finalize();
-
-  const cudnnStatus_t status = cudnnBackendExecute(handle, plan->descriptor.get(), pack.get());
-  plan->refused = CUDNN_STATUS_CATEGORY(status) == CUDNN_STATUS_NOT_SUPPORTED;
-  if (status != CUDNN_STATUS_SUCCESS && !plan->refused) check_cudnn(status, name_of(work.op).c_str());
-  return !plan->refused;
+  return cudnnBackendExecute(cudnn_handle(work), plan.get(), pack.get());
 }
 
 }  // namespace tessera::detail::cuda

@@ -38,7 +38,8 @@ class CudnnCall {
   /// The engine configurations that cuDNN suggests and the contract allows, the most promising first.
   std::vector<Descriptor> engines(const CudnnTarget& target, bool deterministic) const;
   /// Returns false, having done nothing, where cuDNN has no acceptable engine.
-  bool try_run(const Launch& work);
+  /// A call that `is_repeatable` may be run many times, to time its engines.
+  bool try_run(const Launch& work, bool is_repeatable = false);
 
  private:
   struct Argument {
@@ -51,8 +52,9 @@ class CudnnCall {
   };
 
   std::optional<Descriptor> describe() const;
-  /// The execution plan of the first engine that gives one. Nothing is timed, so every run makes the same choice.
-  std::optional<Descriptor> plan(const CudnnTarget& target, bool deterministic) const;
+  /// The execution plans of the first `count` engines that give one.
+  std::vector<Descriptor> plans(const CudnnTarget& target, bool deterministic, size_t count) const;
+  cudnnStatus_t execute(const Launch& work, const Descriptor& plan);
 
   cudnnBackendDescriptorType_t type_;
   PlanKey key_;

@@ -81,7 +81,7 @@ bool run_on_cudnn(const op::Conv2d& attributes, const Launch& work) {
   const Array& y = work.outputs[0];
   if (!has_engines(x)) return false;
   const Array filter = filter_from(work, work.inputs[1]);
-  if (!conv_call(ConvResult::y, attributes, x, filter, y).try_run(work)) return false;
+  if (!conv_call(ConvResult::y, attributes, x, filter, y).try_run(work, true)) return false;
   if (bias.defined()) add_step(work, y, along_channels(bias));
   return true;
 }
@@ -90,7 +90,7 @@ bool run_on_cudnn(const op::Conv2dInputGrad& attributes, const Launch& work) {
   const Array& dy = work.inputs[0];
   if (!has_engines(dy)) return false;
   const Array filter = filter_from(work, work.inputs[1]);
-  return conv_call(ConvResult::x, attributes, work.outputs[0], filter, dy).try_run(work);
+  return conv_call(ConvResult::x, attributes, work.outputs[0], filter, dy).try_run(work, true);
 }
 
 bool run_on_cudnn(const op::Conv2dWeightGrad& attributes, const Launch& work) {
@@ -99,7 +99,7 @@ bool run_on_cudnn(const op::Conv2dWeightGrad& attributes, const Launch& work) {
   const Array& dbias = work.outputs[1];
   if (!has_engines(dy)) return false;
   const Array dfilter = filter_for(dweight, dy.dtype());
-  if (!conv_call(ConvResult::filter, attributes, work.inputs[1], dfilter, dy).try_run(work)) return false;
+  if (!conv_call(ConvResult::filter, attributes, work.inputs[1], dfilter, dy).try_run(work, true)) return false;
   if (dfilter.storage() != dweight.storage()) copy_step(work, dweight, dfilter);
   if (dbias.defined()) sum_step(work, along_channels(dbias), dy);
   return true;

@@ -14,4 +14,8 @@ void run_direct(const op::Pool2dGrad& attributes, const Launch& work);
 void run_direct(const op::BatchNorm& attributes, const Launch& work);
 void run_direct(const op::BatchNormGrad& attributes, const Launch& work);
 
+// What `run_direct` tries first. They return false, having done nothing, for a case that is not theirs.
+bool try_few_channels(const op::Conv2d& attributes, const Launch& work);
+bool try_few_channels(const op::Conv2dInputGrad& attributes, const Launch& work);
+
 }  // namespace tessera::detail::cuda

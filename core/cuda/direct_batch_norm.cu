@@ -1,5 +1,6 @@
 // Channels-last images are a matrix with a column per channel.
 
+#include "core/cuda/batch_statistics.h"
 #include "core/cuda/direct.h"
 #include "core/cuda/norm_sums.cuh"
 #include "core/cuda/offsets.cuh"
@@ -80,30 +81,41 @@ __global__ void input_grad_kernel(Pixels vectors, const T* dy, const T* x, const
 
 }  // namespace
 
+void find_batch_statistics(const op::BatchNorm& norm, const Launch& work) {
+  const Array& x = work.inputs[0];
+  const Array& mean = work.outputs[1];
+  const Array& rstd = work.outputs[2];
+  const int64_t channels = x.size(1);
+  const int64_t count = x.numel() / channels;
+  const double share = 1 / static_cast<double>(count);
+  sum_pixels(work, x, mean, share);
+  with_vectors(x.dtype(), channels, {x.data()}, [&]<class T, int Width>() {
+    using A = Wide<T>;
+    reduce(work, CentredSquares<T, Width>{x.data<T>(), mean.data<A>(), channels}, {channels / Width, count, false},
+           {rstd.data(), rstd.dtype(), share});
+    launch_kernel(statistics_kernel<A>, grid_for(channels), work, channels, norm, count, mean.data<A>(), rstd.data<A>(),
+                  rstd.data<A>(), work.outputs[3].data<A>(), work.outputs[4].data<A>());
+  });
+}
+
 void run_direct(const op::BatchNorm& attributes, const Launch& work) {
   const Array& x = work.inputs[0];
   const Array& weight = work.inputs[1];
   const Array& bias = work.inputs[2];
   const Array& y = work.outputs[0];
   const int64_t channels = x.size(1);
-  const int64_t count = x.numel() / channels;
   const bool training = attributes.training;
   const Array mean = training ? work.outputs[1] : work.inputs[3];
   const Array rstd = training ? work.outputs[2] : scratch(work, {channels}, compute_type(x.dtype()));
-  const Array variance = training ? rstd : work.inputs[4];
+  if (training) find_batch_statistics(attributes, work);
 
   const auto arrays = {x.data(), weight.data(), bias.data(), mean.data(), rstd.data(), y.data()};
   with_vectors(x.dtype(), channels, arrays, [&]<class T, int Width>() {
     using A = Wide<T>;
-    if (training) {
-      const double share = 1 / static_cast<double>(count);
-      sum_pixels(work, x, mean, share);
-      reduce(work, CentredSquares<T, Width>{x.data<T>(), mean.data<A>(), channels}, {channels / Width, count, false},
-             {variance.data(), variance.dtype(), share});
+    if (!training) {
+      launch_kernel(statistics_kernel<A>, grid_for(channels), work, channels, attributes, x.numel() / channels,
+                    mean.data<A>(), work.inputs[4].data<A>(), rstd.data<A>(), nullptr, nullptr);
     }
-    launch_kernel(statistics_kernel<A>, grid_for(channels), work, channels, attributes, count, mean.data<A>(),
-                  variance.data<A>(), rstd.data<A>(), training ? work.outputs[3].data<A>() : nullptr,
-                  training ? work.outputs[4].data<A>() : nullptr);
     const Pixels vectors = channel_vectors(x, Width);
     launch_kernel(normalise_kernel<T, Width>, grid_for(vectors.count()), work, vectors, x.data<T>(), weight.data<A>(),
                   bias.data<A>(), mean.data<A>(), rstd.data<A>(), y.data<T>());

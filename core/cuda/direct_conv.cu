@@ -136,6 +136,7 @@ struct WeightGradient {
 }  // namespace
 
 void run_direct(const op::Conv2d& attributes, const Launch& work) {
+  if (try_few_channels(attributes, work)) return;
   const Array& x = work.inputs[0];
   const Array& weight = work.inputs[1];
   const Array& y = work.outputs[0];
@@ -146,6 +147,7 @@ void run_direct(const op::Conv2d& attributes, const Launch& work) {
 }
 
 void run_direct(const op::Conv2dInputGrad& attributes, const Launch& work) {
+  if (try_few_channels(attributes, work)) return;
   const Array& dy = work.inputs[0];
   const Array& weight = work.inputs[1];
   const Array& dx = work.outputs[0];

@@ -4,13 +4,17 @@
 
 #include "core/launch.h"
 
-// What the backend asks of NVIDIA's libraries. The build picks no_cudnn.cpp or no_flash_graph.cpp for an absent one.
+// What the backend asks of NVIDIA's libraries. The build picks a no_*.cpp file for an absent one.
 namespace tessera::detail::cuda {
 
 // Each gives the version in use, or what the library's absence costs.
 std::string describe_cublas();
 std::string describe_cudnn();
 std::string describe_cudnn_frontend();
+std::string describe_nvrtc();
+
+/// Whether there is a compiler for op::FusedMap.
+bool can_compile_maps();
 
 #define TESSERA_CUDNN_OPS(X) \
   X(Conv2d) X(Conv2dInputGrad) X(Conv2dWeightGrad) X(Pool2d) X(Pool2dGrad) X(BatchNorm) X(BatchNormGrad)

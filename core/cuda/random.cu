@@ -18,7 +18,8 @@ __device__ __forceinline__ uint32_t pick(const PhiloxWords& words, int64_t index
 /// A thread fills four adjacent elements, which in a whole tensor are the four words of one Philox block.
 template <Distribution Kind>
 __global__ void random_kernel(const __grid_constant__ Offsets<2> offsets, Sampler sampler, int64_t first_index,
-                              void* out, DType dtype) {
+                              const int64_t* place, void* out, DType dtype) {
+  if (place != nullptr) first_index = sampler.move_to(place);
   const int64_t first = thread_index() * words_per_block;
   int64_t block = -1;
   PhiloxWords words{};
@@ -55,7 +56,7 @@ void run(const op::Random& attributes, const Launch& work) {
   const Array& out = work.outputs[0];
   launch_kernel(kernel_for(attributes.distribution), grid_for(ceil_div(out.numel(), words_per_block)), work,
                 Offsets<2>(plan_sampling(attributes, out)), Sampler(attributes, out.dtype()), attributes.first_index,
-                out.data(), out.dtype());
+                work.inputs.empty() ? nullptr : work.inputs[0].data<int64_t>(), out.data(), out.dtype());
 }
 
 }  // namespace tessera::detail::cuda

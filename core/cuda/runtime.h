@@ -13,5 +13,9 @@ inline cudaStream_t stream_of(const Launch& work) { return static_cast<cudaStrea
 
 /// Of the current device, which the backend has set by the time a kernel runs.
 int multiprocessor_count();
+/// Likewise, without its dot: 90 for an H100.
+int compute_capability();
+
+std::string describe_device(int device);
 
 }  // namespace tessera::detail::cuda

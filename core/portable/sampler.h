@@ -23,6 +23,12 @@ class Sampler {
   using Distribution = op::Random::Distribution;
   static constexpr int words_per_block = 4;
 
+  /// Takes the key from op::Random's `place`, and returns the first index.
+  TESSERA_HOST_DEVICE int64_t move_to(const int64_t* place) {
+    key_ = {static_cast<uint64_t>(place[0]), static_cast<uint64_t>(place[1])};
+    return place[2];
+  }
+
   Sampler(const op::Random& random, DType dtype) : key_(random.key), mean_(random.mean), stddev_(random.stddev) {
     const auto low = random.low.to<double>();
     const auto high = random.high.to<double>();

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "core/array_ops.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 #include "core/storage.h"
 
 namespace tessera::detail {
@@ -79,6 +81,13 @@ void PendingWork::compare_heading() const {
 }
 
 bool PendingWork::wait_until(Clock::time_point deadline) {
+  if (!finish(deadline)) return false;
+  if (const auto note = std::exchange(after_waiting_, nullptr)) note();
+  return true;
+}
+
+bool PendingWork::finish(Clock::time_point deadline) {
+  const graphs::Pause recorded_as_a_whole;
   if (heading_ != nullptr) {
     if (!heading_->wait_until(deadline)) return false;
     compare_heading();

@@ -21,6 +21,9 @@ class PendingWork {
   /// The handle has moved, so it may now be in a container, whose destructor must not throw.
   void note_stored() { is_stored_ = true; }
 
+  /// Calls `note` when a wait has succeeded.
+  void after_waiting(std::function<void()> note) { after_waiting_ = std::move(note); }
+
   /// For the checking mode: `heading` carries the sender's description of this message, into `text` on the receiver.
   void follow(std::unique_ptr<PendingWork> heading, Array text);
 
@@ -32,6 +35,7 @@ class PendingWork {
   };
 
   bool wait_until(Clock::time_point deadline);
+  bool finish(Clock::time_point deadline);
   void compare_heading() const;
 
   std::shared_ptr<Communicator> group_;
@@ -42,6 +46,7 @@ class PendingWork {
   std::shared_ptr<Posted> posted_ = std::make_shared<Posted>();
   std::unique_ptr<PendingWork> heading_;
   Array heading_text_;
+  std::function<void()> after_waiting_;
   int exceptions_at_start_ = std::uncaught_exceptions();
   bool is_stored_ = false;
 };

@@ -4,6 +4,7 @@
 
 #include "autograd/ops/creation.h"
 #include "core/fail.h"
+#include "core/graph/recording.h"
 
 namespace tessera::detail {
 
@@ -41,6 +42,8 @@ const MessageFormat& Mailbox::receive_format(const Action& receiver, int peer) {
   if (formats_.predict) return format = formats_.predict(receiver);
   if (stages_.device().is_meta())
     fail("pipeline: a simulated stage has no neighbour to send it shapes; use dist::estimate_layout");
+  const graphs::Pause only_while_setting_up(
+      "the pipeline's stages exchange shapes in each call; turn dynamic_shapes off");
   const Tensor count = empty({1}, {.dtype = DType::i64});
   stages_.recv(count, peer).wait();
   const Tensor words = empty({count.item<int64_t>()}, {.dtype = DType::i64});

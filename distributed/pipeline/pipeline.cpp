@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/fail.h"
+#include "core/graph/recording.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/module_state.h"
 
@@ -24,8 +25,8 @@ Pipeline::Pipeline(const ParallelState& state)
     formats_.always_exchanges = state.options.pipeline.dynamic_shapes;
   } else if (state.mesh.data().size() > 1 && !model_.buffers().empty()) {
     // Users may train by calling the model themselves.
-    training_watch_ = model_.register_forward_pre_hook(
-        [this](const nn::ModuleBase& model, std::vector<Tensor>&) { buffers_changed_ |= model.is_training(); });
+    training_watch_ =
+        model_.register_forward_pre_hook([this](const nn::ModuleBase&, std::vector<Tensor>&) { note_forward(); });
   }
 }
 
@@ -45,7 +46,7 @@ void Pipeline::assign_chunks(LayoutMap& layouts) const {
 }
 
 std::vector<Tensor> Pipeline::run_chunk(int chunk, std::vector<Tensor> tensors) {
-  buffers_changed_ |= model_.is_training();
+  note_forward();
   const ModuleCallGuard call(model_);
   for (size_t segment = bounds_[chunk]; segment < bounds_[chunk + 1]; ++segment) {
     tensors = segmented_->segments()[segment].run(tensors);
@@ -68,7 +69,19 @@ const TensorOptions& Pipeline::loss_options() {
   return loss_options_.emplace(TensorOptions{.dtype = is_wide ? DType::f64 : DType::f32, .device = device});
 }
 
-bool Pipeline::take_buffers_changed() { return std::exchange(buffers_changed_, false); }
+void Pipeline::note_forward() {
+  if (!model_.is_training()) return;
+  *buffers_changed_ = true;
+  graphs::after_each_replay([changed = buffers_changed_] { *changed = true; });
+}
+
+bool Pipeline::take_buffers_changed() {
+  graphs::watch(buffers_changed_, [&changed = *buffers_changed_] {
+    return graphs::HostState{[&changed](graphs::Fingerprint& now) { now.add(changed); },
+                             [&changed] { return [&changed, kept = changed] { changed = kept; }; }};
+  });
+  return std::exchange(*buffers_changed_, false);
+}
 
 std::shared_ptr<Pipeline> cut_into_stages(const ParallelState& state, LayoutMap& layouts) {
   auto pipeline = std::make_shared<Pipeline>(state);

@@ -36,6 +36,8 @@ class Pipeline {
   bool take_buffers_changed();
 
  private:
+  void note_forward();
+
   nn::ModuleBase& model_;
   const nn::Segmented* segmented_;
   dist::ProcessGroup all_ranks_;
@@ -46,7 +48,7 @@ class Pipeline {
   std::optional<Schedule> schedule_;
   FormatBook formats_;
   std::optional<TensorOptions> loss_options_;
-  bool buffers_changed_ = false;
+  std::shared_ptr<bool> buffers_changed_ = std::make_shared<bool>();  ///< Shared with recorded steps.
   HookHandle training_watch_;
 };
 

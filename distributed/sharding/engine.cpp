@@ -80,6 +80,7 @@ void ShardEngine::install_hooks(std::vector<HookHandle>& hooks) {
 void ShardEngine::hook_unit(Unit& unit, std::vector<HookHandle>& hooks) {
   nn::ModuleBase& module = *unit.module;
   hooks.push_back(module.register_forward_pre_hook([this, &unit](nn::ModuleBase&, std::vector<Tensor>&) {
+    join_recording();
     if (is_recomputing()) {
       join_backward();
       gatherer_->acquire(unit);
@@ -100,15 +101,44 @@ void ShardEngine::hook_unit(Unit& unit, std::vector<HookHandle>& hooks) {
   hooks.push_back(module.register_backward_hook([this, &unit](nn::ModuleBase&) { gatherer_->leave(unit); }));
 }
 
-void ShardEngine::begin_forward(int chunk) { gatherer_->begin_forward(chunk); }
+void ShardEngine::join_recording() {
+  if (!graphs::is_recording()) return;
+  if (state_.options.offload) graphs::refuse("offload", "each update waits for the host; run the step eagerly");
+  graphs::watch(shared_from_this(), [this] {
+    const auto describe = [this](graphs::Fingerprint& now) {
+      now.add(state_.defers_sync);
+      gatherer_->describe(now);
+      reducer_->describe(now);
+    };
+    const auto keep = [this] {
+      return [weights = gatherer_->keep(), gradients = reducer_->keep()] {
+        weights();
+        gradients();
+      };
+    };
+    const auto settle = [this] {
+      reducer_->drain();
+      gatherer_->settle();
+    };
+    return graphs::HostState{describe, keep, settle};
+  });
+}
+
+void ShardEngine::begin_forward(int chunk) {
+  join_recording();
+  gatherer_->begin_forward(chunk);
+}
+
 void ShardEngine::end_forward() { gatherer_->end_pass(); }
 
 void ShardEngine::prepare_backward(int chunk, bool is_last) {
+  join_recording();
   prepared_ = {chunk, is_last};
   reducer_->mark_unfinished();
 }
 
 void ShardEngine::join_backward() {
+  join_recording();
   if (const auto joined = joined_pass_.lock()) {
     if (*joined == context().backward_pass) return;
     fail("backward: it was called inside another backward pass through this parallel model; use recompute instead");
@@ -140,6 +170,7 @@ void ShardEngine::provide_gradient_buffer(size_t index) { reducer_->provide_buff
 void ShardEngine::gradient_complete(size_t index) { reducer_->complete(flat_.members[index]); }
 
 void ShardEngine::finish_gradients() {
+  join_recording();
   if (!joined_pass_.expired()) {
     fail("parallelize: gradients are reduced only when backward ends; step, clip and call full_grad after it");
   }

@@ -10,7 +10,7 @@
 namespace tessera::detail {
 
 /// Data parallelism and every ZeRO stage: joins the model's hooks and autograd's events to the gatherer and reducer.
-class ShardEngine final : public ShardOwner {
+class ShardEngine final : public ShardOwner, public std::enable_shared_from_this<ShardEngine> {
  public:
   /// Takes the model's parameters over and installs hooks in `state`. On one rank with nothing to shard or offload it
   /// takes none, and does nothing.
@@ -29,6 +29,7 @@ class ShardEngine final : public ShardOwner {
   void expect_gradient(size_t index) override;
   void provide_gradient_buffer(size_t index) override;
   void gradient_complete(size_t index) override;
+  void join_recording() override;
   void finish_gradients() override;
   void absorb_edits() override;
   void publish_weights() override;

@@ -35,10 +35,15 @@ void await(Bucket& bucket) {
   bucket.set_awaited(false);
 }
 
+bool has_edits(const Bucket& bucket) {
+  const Storage& storage = *bucket.values.storage();
+  return storage.is_resident() && bucket.values_version != storage.version();
+}
+
 void keep_edits(Bucket& bucket) {
   finish_gather(bucket);
-  const Storage& storage = *bucket.values.storage();
-  if (!storage.is_resident() || std::exchange(bucket.values_version, storage.version()) == storage.version()) return;
+  if (!has_edits(bucket)) return;
+  bucket.values_version = bucket.values.storage()->version();
   if (bucket.kind.unit != nullptr) {
     copy_into(bucket.value_shard, bucket.values.narrow(0, bucket.shard_begin, bucket.shard_size));
   }
@@ -81,6 +86,34 @@ void Gatherer::publish(bool rounds) {
 }
 
 void Gatherer::absorb_edits() { std::for_each(flat_.buckets.begin(), flat_.buckets.end(), keep_edits); }
+
+void Gatherer::describe(graphs::Fingerprint& now) const {
+  for (const Unit& unit : flat_.units) now.add(unit.resident, unit.borrowed, unit.is_unplaced);
+  for (const Bucket& bucket : flat_.buckets) {
+    now.add(has_edits(bucket));
+    now.add_memory(bucket.values);
+    now.add_memory(bucket.grads);
+  }
+}
+
+std::function<void()> Gatherer::keep() {
+  std::vector<Bucket*> unedited;
+  for (Bucket& bucket : flat_.buckets) {
+    if (!has_edits(bucket)) unedited.push_back(&bucket);
+  }
+  std::vector<std::pair<Unit*, bool>> borrowed;
+  for (Unit& unit : flat_.units) borrowed.emplace_back(&unit, unit.borrowed);
+  return [unedited, borrowed] {
+    for (Bucket* bucket : unedited) bucket->values_version = bucket->values.storage()->version();
+    for (const auto& [unit, is_borrowed] : borrowed) unit->borrowed = is_borrowed;
+  };
+}
+
+void Gatherer::settle() {
+  for (Bucket& bucket : flat_.buckets) {
+    if (bucket.gathering) bucket.kind.unit == nullptr ? await(bucket) : finish_gather(bucket);
+  }
+}
 
 void Gatherer::provide_value(const Member& member) {
   const auto name = [&] { return path_of(member.leaf().scope.get()); };

@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "core/graph/recording.h"
 #include "distributed/sharding/flat_model.h"
 
 namespace tessera::detail {
@@ -34,6 +35,11 @@ class Gatherer {
   void leave(Unit& unit);
   /// Makes the unit's weights whole, until someone leaves it or the pass ends.
   void acquire(Unit& unit);
+
+  // For recorded steps: see graphs::HostState.
+  void describe(graphs::Fingerprint& now) const;
+  std::function<void()> keep();
+  void settle();
 
   /// The units as forward reaches them. It starts as the model's order, and is corrected after the first pass.
   const std::vector<Unit*>& order() const { return order_; }

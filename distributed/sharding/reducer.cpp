@@ -25,6 +25,20 @@ bool has_reached_every_unit(const FlatModel& flat) {
   return std::none_of(flat.units.begin(), flat.units.end(), [](const Unit& unit) { return unit.is_ahead; });
 }
 
+/// The rest of the step follows from the answer, so a replay checks that it is still the same.
+std::vector<int32_t> read_use(const Tensor& flags) {
+  std::vector<int32_t> used;
+  {
+    const graphs::Pause checked_instead;
+    used = flags.to_vector<int32_t>();
+  }
+  graphs::add_host_step("the check of unused parameters", {array_of(flags)}, {}, [used](const Launch& work) {
+    if (wrap(work.inputs[0]).to_vector<int32_t>() == used) return;
+    fail("graph: another rank now uses other parameters than when this rank recorded its step; run the step eagerly");
+  });
+  return used;
+}
+
 }  // namespace
 
 Reducer::Reducer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overlaps) {
@@ -192,6 +206,28 @@ void Reducer::drain() {
   while (!in_flight_.empty()) retire_oldest();
 }
 
+void Reducer::describe(graphs::Fingerprint& now) const {
+  now.add(unfinished_);
+  for (const Bucket* bucket : order_) {
+    const auto found = progress_.find(bucket);
+    const Progress progress = found == progress_.end() ? Progress() : found->second;
+    now.add(progress.phase, progress.empty);
+    for (const Member* member : bucket->members) now.add(member->used);
+  }
+}
+
+std::function<void()> Reducer::keep() {
+  std::vector<std::pair<Member*, bool>> used;
+  for (const Bucket* bucket : order_) {
+    for (Member* member : bucket->members) used.emplace_back(member, member->used);
+  }
+  return [this, used, progress = progress_, unfinished = unfinished_] {
+    for (const auto& [member, is_used] : used) member->used = is_used;
+    progress_ = progress;
+    unfinished_ = unfinished;
+  };
+}
+
 void Reducer::finish() {
   if (!std::exchange(unfinished_, false)) return;
   for (Bucket* bucket : order_) {
@@ -257,7 +293,7 @@ void Reducer::settle_use() {
   if (group.size() > 1) {
     const Tensor anywhere = from_vector(used).to(group.device());
     group.all_reduce(anywhere, ReduceOp::max);
-    if (must_ask && !group.device().is_meta()) used = anywhere.to_vector<int32_t>();
+    if (must_ask && !group.device().is_meta()) used = read_use(anywhere);
   }
   for (size_t index = 0; index < members.size(); ++index) {
     members[index]->used = used[index] != 0;

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/graph/recording.h"
 #include "distributed/sharding/flat_model.h"
 
 namespace tessera::detail {
@@ -34,6 +35,10 @@ class Reducer {
   void finish();
   /// Waits for the reductions in flight.
   void drain();
+
+  // For recorded steps: see graphs::HostState.
+  void describe(graphs::Fingerprint& now) const;
+  std::function<void()> keep();
 
  private:
   enum class Phase : uint8_t {

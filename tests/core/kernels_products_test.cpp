@@ -57,6 +57,22 @@ TEST_CASE_METHOD(KernelTest, "Matmul handles every operand layout", "[device][ma
   }
 }
 
+TEST_CASE_METHOD(KernelTest, "Matmul handles long sums over several blocks, with ragged edges", "[device]") {
+  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{451, 515, 67}, {65, 513, 1043}}));
+  const ScopedValue threads(context().threads, m < n ? 1 : 3);
+  const Array b = random({1, k, n + 1}, DType::f32).narrow(2, 1, n);
+  const Array rows = random({1, m, k}, DType::f32);
+  Doubles expected(m * n);
+  add_products(expected, rows, b);
+  const Array out = blank({1, m, n}, DType::f32);
+  matmul_into(out, rows, b);
+  REQUIRE_NEAR(out, expected, tolerance_of(DType::f32));
+
+  matmul_into(out, contiguous(rows.transpose(1, 2)).transpose(1, 2), b, {}, true);
+  for (double& sum : expected) sum *= 2;
+  REQUIRE_NEAR(out, expected, tolerance_of(DType::f32));
+}
+
 TEST_CASE_METHOD(KernelTest, "Ranks multiply at the same time and get the same bits", "[math]") {
   const Array a = to_device(random({150, 300}, DType::f32), Device::cpu());
   const bool use_onednn = context().use_onednn;

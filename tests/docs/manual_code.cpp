@@ -325,3 +325,25 @@ void side_by_side(nn::Module& model, Device device, const Tensor& x, const Tenso
   data::DataLoader loader(images, {.batch_size = 128, .shuffle = true});
   save_safetensors(model.state_dict(), path);
 }
+
+// graphs.md
+
+void graphs(nn::Module& model, optim::Optimizer& optimizer, optim::LRScheduler& scheduler, data::DataLoader& loader) {
+  auto step = graph([&](const Tensor& images, const Tensor& labels) {
+    optimizer.zero_grad();
+    Tensor loss = cross_entropy(model(images), labels);
+    loss.backward();
+    optimizer.step();
+    scheduler.step();
+    return loss;
+  });
+  for (const data::Batch& batch : loader) std::cout << step(batch[0], batch[1]).item<double>() << '\n';
+}
+
+void profile(Graph<Tensor(const Tensor&, const Tensor&)>& step, const Tensor& images, const Tensor& labels) {
+  Profiler profiler;
+  step(images, labels);
+  profiler.stop();
+  std::cout << profiler.table();
+  profiler.save_chrome_trace("step.json");
+}

@@ -1,5 +1,5 @@
-// Stands in for libtessera_cuda.so. What that library leaves to cuBLAS and cuDNN goes to the CPU's matrix product and
-// to the direct kernels.
+// Stands in for libtessera_cuda.so. What that library leaves to cuBLAS, NVRTC and cuDNN goes to the CPU's matrix
+// product and fused maps, and to the direct kernels.
 
 #include <algorithm>
 #include <cstdlib>
@@ -11,12 +11,15 @@
 #include "core/cuda/kernels.h"
 #include "core/cuda/runtime.h"
 #include "core/fail.h"
+#include "core/graph/composed.h"
 #include "core/host_backend.h"
+#include "core/storage.h"
 
 namespace tessera::detail::cuda {
 namespace {
 
 struct RunKernel {
+  Backend& backend;
   const Launch& work;
 
   template <class Attributes>
@@ -27,6 +30,16 @@ struct RunKernel {
       run(attributes, work);
     }
   }
+  template <graphs::Composable Attributes>
+  void operator()(const Attributes& attributes) const {
+    using std::is_same_v;
+    if constexpr (!is_same_v<Attributes, op::MatmulActivation> && !is_same_v<Attributes, op::MatmulGeluGrad> &&
+                  !is_same_v<Attributes, op::MatmulAndSums>) {
+      if (try_run(attributes, work)) return;
+    }
+    graphs::run_composed(backend, work);
+  }
+  void operator()(const op::FusedMap& fused) const { cpu::run(fused, work); }
   void operator()(const op::Matmul& matmul) const { cpu::run(matmul, work); }
   void operator()(const op::Custom& custom) const { custom.run(work); }
   void operator()(const op::Transfer& /*transfer*/) const {
@@ -36,6 +49,32 @@ struct RunKernel {
   void operator()(const op::AttentionGrad& /*attention*/) const { refuse(); }
 
   void refuse() const { fail("{}: launched without asking whether the device supports it", name_of(work.op)); }
+};
+
+/// Like a CUDA graph, it keeps the addresses that the arrays had when they were captured.
+class EmulatedCapture final : public Capture {
+ public:
+  EmulatedCapture(Backend& backend, std::span<const Launch> launches)
+      : backend_(backend), launches_(launches.begin(), launches.end()) {
+    for (Launch& work : launches_) {
+      for (auto* arrays : {&work.inputs, &work.outputs}) std::ranges::for_each(*arrays, pin);
+    }
+  }
+
+  void replay(void* /*stream*/) override {
+    for (const Launch& work : launches_) backend_.run(work);
+  }
+
+ private:
+  static void pin(Array& array) {
+    if (!array.defined()) return;
+    const Storage& now = *array.storage();
+    array = {std::make_shared<Storage>(now.data(), now.bytes(), now.device(), nullptr), array.dtype(), array.shape(),
+             array.strides(), array.offset()};
+  }
+
+  Backend& backend_;
+  std::vector<Launch> launches_;
 };
 
 class EmulatedBackend final : public HostBackend {
@@ -55,9 +94,13 @@ class EmulatedBackend final : public HostBackend {
 
   void free(int /*device*/, void* data) noexcept override { std::free(data); }
 
-  bool supports(const Launch& /*work*/) override { return false; }
+  bool supports(const Launch& work) override { return !holds_any_of<op::Attention>(work.op); }
 
-  void run(const Launch& work) override { std::visit(RunKernel{work}, work.op); }
+  void run(const Launch& work) override { std::visit(RunKernel{*this, work}, work.op); }
+
+  std::unique_ptr<Capture> capture(std::span<const Launch> launches) override {
+    return std::make_unique<EmulatedCapture>(*this, launches);
+  }
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ constexpr Bounds in_fp64{1e-8, 1e-8};
 constexpr Bounds in_fp32{1e-4, 1e-2};
 constexpr Bounds in_fp16{1e-2, 0.1};
 
-const std::string one_rank = " --ranks 1 --tp 1 --pp 1 --zero 0";
+const std::string one_rank = " --ranks 1 --tp 1 --pp 1 --zero 0 --mode eager";
 const std::string tiny_vit = " --model vit --width 24 --heads 6 --patch-size 8 --data shapes ";
 const std::vector<std::string> scenarios = {"vit-dp2-tp2-eager", "vit-pp4-eager", "vit-dp2-tp2",
                                             "vit-dp2-pp2",       "vit-dp4-zero3", "vit-dp2-tp2-pp2-zero3"};

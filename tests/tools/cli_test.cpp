@@ -186,7 +186,7 @@ TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {
       {train + "--seed 1e30", "too large"},
       {train + "--epochs 1", "--epochs and --steps"},
       {train + "--model resnet", "use one of mlp, convnet, resnet9, vit, vit-small"},
-      {train + "--mode graph", "'graph' is not available; use eager"},
+      {train + "--mode jit", "'jit' is not available; use one of eager, graph"},
       {train + "--device tpu", "use cpu, cuda or cuda:N"},
       {train + "--device cuda:99", "cuda:99"},
       {train + "--batch-size 10001", "more than the 10000 training images"},

@@ -19,17 +19,26 @@ HERE = Path(__file__).resolve().parent
 
 
 @dataclass
+class Run:
+    step_ms: float
+    startup_s: float
+    tflops: float
+    peak_mib: float | None
+
+
+@dataclass
 class Round:
-    tessera_ms: float
-    torch_ms: float
+    ours: Run
+    theirs: Run
 
 
-def step_ms(command: list[str], environment: dict[str, str]) -> float:
+def run(command: list[str], environment: dict[str, str]) -> Run:
     try:
         result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"compare: {error}")
-    return float(json.loads(result.stdout.splitlines()[-1])["step_ms"])
+    row = json.loads(result.stdout.splitlines()[-1])
+    return Run(row["step_ms"], row["startup_s"], row["tflops"], row.get("peak_mib"))
 
 
 def measure(workload: str, args: argparse.Namespace) -> list[Round]:
@@ -37,42 +46,49 @@ def measure(workload: str, args: argparse.Namespace) -> list[Round]:
     if args.threads:
         environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(args.threads)
     shared = [workload, "--device", args.device]
-    tessera = [str(args.tessera), "bench", *shared, "--mode", args.mode, "--json"]
+    tessera = [str(args.tessera), "bench", *shared, "--mode", args.mode, "--json", *["--autotune"] * args.autotune]
     torch = [args.python, str(HERE / "bench.py"), *shared, "--modes", args.torch_mode]
     rounds = []
     for number in range(1, args.rounds + 1):
         # Swapping the order keeps a steady drift from favouring either side.
         if number % 2:
-            ours, theirs = step_ms(tessera, environment), step_ms(torch, environment)
+            ours, theirs = run(tessera, environment), run(torch, environment)
         else:
-            theirs, ours = step_ms(torch, environment), step_ms(tessera, environment)
+            theirs, ours = run(torch, environment), run(tessera, environment)
         rounds.append(Round(ours, theirs))
-        print(f"{workload} round {number}: Tessera {ours} ms, PyTorch {theirs} ms", file=sys.stderr)
+        print(f"{workload} round {number}: Tessera {ours.step_ms} ms, PyTorch {theirs.step_ms} ms", file=sys.stderr)
     return rounds
 
 
+def medians(rounds: list[Round], field: str, digits: int) -> str:
+    ours = statistics.median(getattr(each.ours, field) for each in rounds)
+    theirs = statistics.median(getattr(each.theirs, field) for each in rounds)
+    return f"{ours:.{digits}f} / {theirs:.{digits}f}"
+
+
 def table(results: dict[str, list[Round]], args: argparse.Namespace) -> str:
-    lines = [
-        f"| Workload | Tessera {args.mode} (ms) | PyTorch {args.torch_mode} (ms) | Median ratio | Range |",
-        "|---|---|---|---|---|",
-    ]
-    medians = []
+    """Each pair of figures is Tessera's and then PyTorch's."""
+    columns = {"Step (ms)": ("step_ms", 3), "TFLOP/s": ("tflops", 3), "Start-up (s)": ("startup_s", 2)}
+    if args.device == "cuda":
+        columns["Peak (MiB)"] = ("peak_mib", 0)
+    rows = [[f"Tessera {args.mode} / PyTorch {args.torch_mode}", "Median ratio", "Range", *columns]]
+    rows.append(["---"] * len(rows[0]))
+    middles = []
     for workload, rounds in results.items():
-        ours = statistics.median(each.tessera_ms for each in rounds)
-        theirs = statistics.median(each.torch_ms for each in rounds)
-        ratios = [each.torch_ms / each.tessera_ms for each in rounds]
-        medians.append(statistics.median(ratios))
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        lines.append(f"| `{workload}` | {ours:.3f} | {theirs:.3f} | {medians[-1]:.2f} | {spread} |")
-    lines.append(f"| Geometric mean | | | {statistics.geometric_mean(medians):.2f} | |")
-    return "\n".join(lines)
+        ratios = [each.theirs.step_ms / each.ours.step_ms for each in rounds]
+        middles.append(statistics.median(ratios))
+        pairs = [medians(rounds, field, digits) for field, digits in columns.values()]
+        rows.append([f"`{workload}`", f"{middles[-1]:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", *pairs])
+    rows.append(["Geometric mean", f"{statistics.geometric_mean(middles):.2f}", *[""] * (len(columns) + 1)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", metavar="MODEL:BATCH")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--mode", default="eager", help="Tessera's mode")
+    parser.add_argument("--mode", choices=["eager", "graph"], default="graph", help="Tessera's mode")
+    parser.add_argument("--autotune", action="store_true", help="let Tessera time its GPU kernels, as PyTorch does")
     parser.add_argument("--torch-mode", choices=["eager", "graph", "compile", "autotune"], default="eager")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, help="CPU threads for both programs")

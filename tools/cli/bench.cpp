@@ -14,6 +14,7 @@
 #include "optim/sgd.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/models.h"
+#include "tools/cli/profile.h"
 #include "tools/cli/recipes.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/words.h"
@@ -35,6 +36,7 @@ struct Measurement {
   double startup_seconds = 0;
   double tflops = 0;
   int64_t peak_mib = 0;
+  std::string profile;
 };
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
@@ -93,6 +95,8 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   Measurement result;
   seconds_per_step(1);
   result.startup_seconds = seconds_since(start);
+  // Until a step has been replayed twice: the second time captures it.
+  while (mode_of(settings) == train::Mode::graph && step.graph_stats().replays < 2) seconds_per_step(1);
   const int64_t count = std::max<int64_t>(1, static_cast<int64_t>(0.25 / seconds_per_step(3)));
   std::array<double, 5> rounds{};
   for (double& seconds : rounds) seconds = seconds_per_step(count);
@@ -101,6 +105,16 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   const double flops = flops_per_image(*workload.model, settings) * static_cast<double>(workload.batch);
   result.tflops = flops / result.step_seconds / 1e12;
   result.peak_mib = memory_stats(device).peak_allocated_bytes / (int64_t{1} << 20U);
+  if (!settings.profile) return result;
+
+  StepProfile profile;
+  const train::RunPlan plan{.steps = StepProfile::warm_up_steps + StepProfile::profiled_steps};
+  profile.on_begin(plan);
+  for (int64_t done = 1; done <= plan.steps; ++done) {
+    seconds_per_step(1);
+    profile.on_update(done);
+  }
+  result.profile = profile.report(detail::text("{}-{}.profile.json", workload.model->name, workload.batch));
   return result;
 }
 
@@ -138,9 +152,10 @@ void run_bench(const Arguments& arguments) {
     assign(options_of(in_bench, own), model_values(own.model));
     assign(options_of(in_bench, own), arguments.flags);
     const Measurement result = measure(workload, own, device);
-    std::cout << (settings.json ? json_row(workload, result, settings.mode, device)
-                                : table_row(workload, result, settings.mode))
+    const std::string mode = mode_of(own) == train::Mode::graph ? "graph" : "eager";
+    std::cout << (settings.json ? json_row(workload, result, mode, device) : table_row(workload, result, mode))
               << std::flush;
+    (settings.json ? std::cerr : std::cout) << result.profile << std::flush;
   }
 }
 

@@ -19,9 +19,9 @@ using detail::text;
 
 /// A resumed run takes the same steps, up to rounding, whatever these options and sections say.
 constexpr std::array free_settings = {
-    "Ranks",         "Checkpoints",    "Evaluation",   "micro-batch-size", "config",  "out",
-    "init",          "device",         "mode",         "recompute",        "threads", "recipe",
-    "deterministic", "detect-anomaly", "nan-patience", "save-precision",   "workers", "cache-gb"};
+    "Ranks",        "Checkpoints",    "Evaluation", "micro-batch-size", "config",   "out",           "init",
+    "device",       "mode",           "recompute",  "threads",          "recipe",   "deterministic", "detect-anomaly",
+    "nan-patience", "save-precision", "workers",    "cache-gb",         "autotune", "profile"};
 /// These change the run in ways that people intend. Any other change is refused.
 constexpr std::array named_settings = {"steps", "epochs", "data", "sync-batch-norm"};
 

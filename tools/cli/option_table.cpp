@@ -203,7 +203,10 @@ void add_execution(Table& t, Settings& s) {
   t.add("half-weights", &s.trainer.half_weights, "", "Store 16-bit weights beside fp32 masters", {}, in_models, half);
   t.add("save-precision", &s.save_precision, "fp64|fp32|bf16|fp16", "The type of the saved weights", {},
         in_train | in_export);
-  t.add("mode", &s.mode, "eager", "How a step runs", {}, in_steps);
+  t.add("mode", &s.mode, "eager|graph",
+        "graph records the step and replays it fused (default: graph on a CPU, eager on a GPU)", {}, in_steps);
+  t.add("autotune", &s.autotune, "", "Time the GPU libraries' kernels, and remember the fastest", {}, in_runs);
+  t.add("profile", &s.profile, "", "Time ten steps by operation and module, and save their Chrome trace", {}, in_steps);
   t.add("recompute", &s.trainer.recompute, "", "Save memory by running each block again in backward", {}, in_steps);
   t.add("threads", &s.threads, "N", "CPU threads of each rank (default: OMP_NUM_THREADS, or its share of the cores)",
         {.low = 1, .high = 1024}, in_runs | in_report);

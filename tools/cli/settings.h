@@ -105,12 +105,14 @@ struct Settings {
 
   std::string device;
   std::string precision;
-  std::string mode = "eager";
+  std::string mode;
   std::string save_precision = "fp32";
   std::vector<std::string> layer_scales;
   std::optional<int64_t> threads;
   int64_t seed = 0;
   bool deterministic = false;
+  bool autotune = false;
+  bool profile = false;
   LayoutSettings layout;
   PlanSettings plan;
 

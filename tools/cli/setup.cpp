@@ -63,6 +63,7 @@ Device start_device(Settings& settings) {
 void start_rank(const Settings& settings) {
   if (settings.threads) set_num_threads(static_cast<int>(*settings.threads));
   set_deterministic(settings.deterministic);
+  set_autotune(settings.autotune);
   manual_seed(static_cast<uint64_t>(settings.seed));
 }
 
@@ -77,9 +78,21 @@ train::Precision precision_named(const std::string& name) {
   return name == "bf16" ? train::Precision::bf16 : train::Precision::fp16;
 }
 
+train::Mode mode_of(const Settings& settings) {
+  const bool offloads = settings.layout.parallel.offload;
+  if (settings.mode == "graph" && (offloads || settings.trainer.detect_anomaly)) {
+    fail<InputError>("--mode: graph cannot be used with {}, which waits for the host in every step; use eager",
+                     offloads ? "--offload" : "--detect-anomaly");
+  }
+  // Graphs have not been run on a GPU, so there they must be asked for.
+  const bool suits_graphs = settings.device == "cpu" && !offloads && !settings.trainer.detect_anomaly;
+  return settings.mode == "graph" || (settings.mode.empty() && suits_graphs) ? train::Mode::graph : train::Mode::eager;
+}
+
 train::TrainerOptions trainer_options(const Settings& settings) {
   train::TrainerOptions options = settings.trainer;
   options.precision = precision_named(settings.precision);
+  options.mode = mode_of(settings);
   options.half_weights = options.half_weights && settings.precision.ends_with("16");
   if (settings.clip_norm > 0) options.clip_norm = settings.clip_norm;
   if (options.eval_every == 0) options.eval_every.reset();

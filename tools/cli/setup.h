@@ -12,6 +12,8 @@ void start_rank(const Settings& settings);
 
 void require_model(const char* command, const Settings& settings);
 
+/// Of a started device. An unset mode stays unset, so that a saved configuration suits any device.
+train::Mode mode_of(const Settings& settings);
 train::Precision precision_named(const std::string& name);
 
 /// All but the schedule, which depends on the data.

@@ -12,6 +12,7 @@
 #include "tools/cli/loaders.h"
 #include "tools/cli/models.h"
 #include "tools/cli/optimization.h"
+#include "tools/cli/profile.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/speedrun.h"
 #include "tools/cli/train_settings.h"
@@ -160,11 +161,13 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
   trainer.add_callback(run);
   const bool is_first = mesh.all().rank() == 0;
   std::optional<train::TensorBoard> board;
+  StepProfile profile;
   if (is_first) {
     trainer.add_callback(board.emplace(run.path()));
     detail::write_file_atomically(config_path(run.path()), repeatable_config(settings));
     announce(job, mesh, resumed);
     trainer.add_callback(progress);
+    if (settings.profile) trainer.add_callback(profile);
   }
 
   WallClock clock = job.clock;
@@ -176,7 +179,9 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
   save_weights(run, parallel, trainer.average(), settings);
   run.save_summary(result);
   clock.lap("saving");
-  if (is_first) std::cout << clock.line() << closing_line(result, settings.out) << std::flush;
+  if (is_first)
+    std::cout << profile.report(run.path() / "profile.json") << clock.line() << closing_line(result, settings.out)
+              << std::flush;
   return result;
 }
 

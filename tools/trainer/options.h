@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "../../autograd/graph.h"
 #include "../../optim/grad_scaler.h"
 #include "../../optim/schedule.h"
 
@@ -12,6 +13,9 @@ namespace tessera::train {
 
 /// fp64 and fp32 use that type throughout. bf16 and fp16 are autocast over f32 weights, and fp16 also scales the loss.
 enum class Precision : uint8_t { fp64, fp32, bf16, fp16 };
+
+/// graph records the step and replays it, as `tessera::graph` does.
+enum class Mode : uint8_t { eager, graph };
 
 struct CheckpointOptions {
   std::filesystem::path folder{};  ///< Empty: no checkpoints.
@@ -59,6 +63,9 @@ struct TrainerOptions {
   CheckpointOptions checkpoints{};
   /// During `fit`, SIGINT and SIGTERM end the run at the next report, with a checkpoint and without an evaluation.
   bool stop_on_signal = false;
+
+  Mode mode = Mode::eager;  ///< `detect_anomaly` overrides it.
+  GraphOptions graph{};
 };
 
 }  // namespace tessera::train

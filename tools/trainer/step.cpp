@@ -37,21 +37,24 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
   scaler_ = make_scaler(model, options);
   pass_.micro_batch_size = options.micro_batch_size;
   pass_.scaler = scaler_.get();
+  if (options.mode == train::Mode::graph && !options.detect_anomaly)
+    graph_.emplace([this](const Batch& batch) { return run(batch); }, options.graph);
 }
 
 StepOutput TrainStep::operator()(const Batch& batch) {
-  optimizer_->zero_grad();
-  StepOutput output{.loss = forward_backward(place_batch(batch, device_, options_.precision))};
+  const Batch placed = place_batch(batch, device_, options_.precision);
+  const auto [loss, skipped, grad_norm, loss_scale] = graph_ ? (*graph_)(placed) : run(placed);
+  return {loss, skipped, grad_norm, loss_scale};
+}
 
+TrainStep::Outputs TrainStep::run(const Batch& batch) {
+  optimizer_->zero_grad();
+  const Tensor loss = forward_backward(batch);
   const optim::StepOptions how{.clip_norm = options_.clip_norm, .clip_per_group = options_.clip_per_group};
   const optim::StepResult result = scaler_ ? scaler_->step(*optimizer_, how) : optimizer_->step(how);
-  if (scaler_) {
-    output.loss_scale = scaler_->loss_scale();
-    scaler_->update();
-  }
-  output.skipped = result.skipped;
-  output.grad_norm = result.grad_norm;
-  return output;
+  const Tensor loss_scale = scaler_ ? scaler_->loss_scale() : Tensor();
+  if (scaler_) scaler_->update();
+  return {loss, result.skipped, result.grad_norm, loss_scale};
 }
 
 Tensor TrainStep::forward_backward(const Batch& batch) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <memory>
+#include <optional>
 
 #include "distributed/parallel.h"
 #include "tools/trainer/options.h"
@@ -22,14 +24,21 @@ class TrainStep {
   /// Gives the model the precision and the recomputation that the options ask for.
   TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, const train::Task& task,
             const train::TrainerOptions& options);
+  TrainStep(const TrainStep&) = delete;
+  TrainStep& operator=(const TrainStep&) = delete;
 
   StepOutput operator()(const data::Batch& batch);
 
   Device device() const { return device_; }
+  /// All zero in eager mode.
+  GraphStats graph_stats() const { return graph_ ? graph_->stats() : GraphStats(); }
   /// Null where nothing is scaled.
   optim::GradScaler* scaler() const { return scaler_.get(); }
 
  private:
+  using Outputs = std::array<Tensor, 4>;  ///< The fields of a StepOutput.
+
+  Outputs run(const data::Batch& batch);
   Tensor forward_backward(const data::Batch& batch);
 
   dist::Parallel* parallel_;
@@ -39,6 +48,7 @@ class TrainStep {
   Device device_;
   std::unique_ptr<optim::GradScaler> scaler_;
   dist::PassOptions pass_;
+  std::optional<Graph<Outputs(const data::Batch&)>> graph_;
 };
 
 }  // namespace tessera::detail

@@ -16,6 +16,7 @@
 #define __host__
 #define __grid_constant__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 // One block runs at a time.
 #define __shared__ static

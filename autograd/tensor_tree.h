@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "../autograd/tensor.h"
+#include "tensor.h"
 
-// Finds the tensors in a module's arguments and results, so that hooks work on any signature.
+// Finds the tensors in arguments and results, so that module hooks and graphs work on any signature.
 namespace tessera::detail {
 
 template <class T, template <class...> class Template>

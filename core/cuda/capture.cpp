@@ -1,0 +1,84 @@
+#include "core/cuda/capture.h"
+
+#include "core/context.h"
+#include "core/cuda/runtime.h"
+#include "core/fail.h"
+#include "core/graph/scratch_pool.h"
+
+namespace tessera::detail::cuda {
+namespace {
+
+using GraphHandle = std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)>;
+using ExecutableHandle = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
+
+/// Ends a capture however its launches end, since a stream that is left capturing can never be used or destroyed.
+class Capturing {
+ public:
+  explicit Capturing(const Stream& stream) : stream_(static_cast<cudaStream_t>(stream.native_handle())) {
+    // Relaxed, as the allocator may call cudaMalloc, and other threads load data and watch collectives meanwhile.
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "beginning a CUDA graph");
+  }
+  ~Capturing() {
+    if (stream_ == nullptr) return;
+    cudaGraph_t unfinished = nullptr;
+    if (cudaStreamEndCapture(stream_, &unfinished) == cudaSuccess) cudaGraphDestroy(unfinished);
+    cudaGetLastError();
+  }
+  Capturing(const Capturing&) = delete;
+  Capturing& operator=(const Capturing&) = delete;
+
+  GraphHandle end() {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(std::exchange(stream_, nullptr), &graph), "ending a CUDA graph");
+    return {graph, cudaGraphDestroy};
+  }
+
+ private:
+  cudaStream_t stream_;
+};
+
+class CudaGraph final : public Capture {
+ public:
+  CudaGraph(Backend& backend, std::span<const Launch> launches)
+      : device_(launches.front().stream.device()), scratch_(launches.front().stream) {
+    // The default stream cannot capture.
+    const Stream stream(device_);
+    const StreamGuard current(stream);
+    const ScopedValue private_scratch(context().capture_allocator, scratch_.allocator());
+    Capturing capturing(stream);
+    for (Launch work : launches) {
+      work.stream = stream;
+      try {
+        backend.run(work);
+      } catch (const OutOfMemoryError&) {
+        throw;
+      } catch (const Error& error) {
+        fail(
+            "graph: {} cannot be part of a CUDA graph ({}); a custom kernel must only queue work on the stream that it "
+            "is given, or else GraphOptions::capture must be off",
+            name_of(work.op), error.what());
+      }
+    }
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, capturing.end().get(), 0), "instantiating a CUDA graph");
+    executable_.reset(executable);
+  }
+
+  void replay(void* stream) override {
+    check(cudaSetDevice(device_.index()), "cudaSetDevice");
+    check(cudaGraphLaunch(executable_.get(), static_cast<cudaStream_t>(stream)), "replaying a CUDA graph");
+  }
+
+ private:
+  Device device_;
+  graphs::ScratchPool scratch_;
+  ExecutableHandle executable_{nullptr, cudaGraphExecDestroy};
+};
+
+}  // namespace
+
+std::unique_ptr<Capture> capture_graph(Backend& backend, std::span<const Launch> launches) {
+  return std::make_unique<CudaGraph>(backend, launches);
+}
+
+}  // namespace tessera::detail::cuda

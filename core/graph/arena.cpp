@@ -1,0 +1,152 @@
+#include "core/graph/arena.h"
+
+#include <algorithm>
+
+#include "core/graph/dataflow.h"
+#include "core/memory.h"
+
+namespace tessera::detail::graphs {
+namespace {
+
+/// The allocator's, which libraries' choices of kernel depend on.
+constexpr int64_t alignment = 512;
+
+/// Bytes that are needed from one step to another, both included.
+struct Lease {
+  Device device;
+  int64_t bytes = 0;
+  size_t first = 0;
+  size_t last = 0;
+  int64_t offset = 0;
+};
+
+bool is_whole(const Array& array) {
+  return array.defined() && array.is_dense() && array.nbytes() == array.storage()->bytes();
+}
+
+/// Whether a step that is the last to need an input's buffer can write an output there.
+bool can_overwrite(const Launch& work, size_t output, size_t input) {
+  const Array& out = work.outputs[output];
+  const Array& in = work.inputs[input];
+  const auto is_read_elsewhere = [&](size_t other) {
+    const Array& array = work.inputs[other];
+    return array.storage() == in.storage() && !(may_alias(work.op, output, other) && is_same_view(array, in));
+  };
+  if (!is_whole(out) || !is_whole(in) || out.dtype() != in.dtype() || out.shape() != in.shape() ||
+      !is_same_view(laid_out_like(in, out), in) ||
+      std::ranges::count(work.outputs, in.storage(), &Array::storage) > 0) {
+    return false;
+  }
+  for (size_t other = 0; other < work.inputs.size(); ++other) {
+    if (is_read_elsewhere(other)) return false;
+  }
+  return true;
+}
+
+class Leases {
+ public:
+  explicit Leases(const Trace& trace)
+      : trace_(trace), last_use_(trace.buffers.size()), of_buffer_(trace.buffers.size()) {
+    for (size_t step = 0; step < trace.steps.size(); ++step) {
+      for_each_array(trace.steps[step].launch,
+                     [&](const Array& array, bool) { last_use_[trace.index_of(array)] = step; });
+    }
+    for (size_t step = 0; step < trace.steps.size(); ++step) {
+      const Launch& work = trace.steps[step].launch;
+      hand_over_inputs(work, step);
+      for_each_array(work, [&](const Array& array, bool) { begin(trace.index_of(array), step); });
+    }
+  }
+
+  std::vector<Lease>& all() { return leases_; }
+  int64_t offset_of(size_t buffer) const {
+    const std::optional<size_t> lease = of_buffer_[buffer];
+    return lease ? leases_[*lease].offset : 0;
+  }
+
+ private:
+  void begin(size_t buffer, size_t step) {
+    if (of_buffer_[buffer] || trace_.buffers[buffer].role != Buffer::Role::temporary) return;
+    const Storage& storage = *trace_.buffers[buffer].stand_in;
+    const int64_t bytes = (static_cast<int64_t>(storage.bytes()) + alignment - 1) / alignment * alignment;
+    of_buffer_[buffer] = leases_.size();
+    leases_.push_back({storage.device(), bytes, step, last_use_[buffer]});
+  }
+
+  /// Working in place saves memory, and keeps the cache from fetching what is about to be overwritten.
+  void hand_over_inputs(const Launch& work, size_t step) {
+    std::vector<size_t> taken;
+    for (size_t output = 0; output < work.outputs.size(); ++output) {
+      for (size_t input = 0; input < work.inputs.size(); ++input) {
+        if (!may_alias(work.op, output, input) || !can_overwrite(work, output, input)) continue;
+        const size_t heir = trace_.index_of(work.outputs[output]);
+        const size_t dying = trace_.index_of(work.inputs[input]);
+        const std::optional<size_t> lease = of_buffer_[dying];
+        if (!lease || last_use_[dying] != step || of_buffer_[heir] || std::ranges::count(taken, dying) > 0 ||
+            trace_.buffers[heir].role != Buffer::Role::temporary) {
+          continue;
+        }
+        taken.push_back(dying);
+        of_buffer_[heir] = lease;
+        leases_[*lease].last = last_use_[heir];
+      }
+    }
+  }
+
+  const Trace& trace_;
+  std::vector<size_t> last_use_;
+  std::vector<std::optional<size_t>> of_buffer_;
+  std::vector<Lease> leases_;
+};
+
+/// Largest first, each at the lowest offset that is free throughout (Pisarchyk and Lee, 2020). Returns the size.
+int64_t place(std::vector<Lease*> leases) {
+  std::ranges::stable_sort(leases, std::greater(), &Lease::bytes);
+  std::vector<Lease> placed;  // By offset.
+  int64_t size = 0;
+  for (Lease* lease : leases) {
+    for (const Lease& other : placed) {
+      if (other.offset >= lease->offset + lease->bytes) break;
+      if (other.first <= lease->last && lease->first <= other.last) {
+        lease->offset = std::max(lease->offset, other.offset + other.bytes);
+      }
+    }
+    placed.insert(std::ranges::upper_bound(placed, lease->offset, {}, &Lease::offset), *lease);
+    size = std::max(size, lease->offset + lease->bytes);
+  }
+  return size;
+}
+
+}  // namespace
+
+ArenaLayout::ArenaLayout(const Trace& trace) {
+  Leases leases(trace);
+  for (const Lease& lease : leases.all()) {
+    if (std::ranges::count(sizes, lease.device, &std::pair<Device, int64_t>::first) > 0) continue;
+    std::vector<Lease*> on_device;
+    for (Lease& other : leases.all()) {
+      if (other.device == lease.device) on_device.push_back(&other);
+    }
+    sizes.emplace_back(lease.device, place(std::move(on_device)));
+  }
+  for (size_t buffer = 0; buffer < trace.buffers.size(); ++buffer) offsets.push_back(leases.offset_of(buffer));
+}
+
+const Array& Arenas::reserve(Device device, int64_t bytes) {
+  const Stream stream = Stream::current(device);
+  const auto found = std::ranges::find(arenas_, stream, &Arena::stream);
+  Arena& arena = found != arenas_.end() ? *found : arenas_.emplace_back(Arena{stream});
+  if (bytes > arena.bytes) {
+    arena = {stream, bytes};
+    // What the recorded calls left in the cache is in pieces, and would stay reserved beside the arena.
+    empty_cache(device);
+  }
+  if (!arena.memory.defined()) arena.memory = Array::empty({arena.bytes}, DType::u8, device);
+  return arena.memory;
+}
+
+void Arenas::release() {
+  for (Arena& arena : arenas_) arena.memory = {};
+}
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,200 @@
+#include "core/graph/dataflow.h"
+
+#include <algorithm>
+
+#include "core/array_ops.h"
+#include "core/backend.h"
+#include "core/geometry.h"
+
+namespace tessera::detail::graphs {
+namespace {
+
+/// Moving a step keeps its arrays alive for longer, so it moves past only so many others.
+constexpr size_t farthest_move = 48;
+
+int64_t first_byte(const Array& array) { return array.offset() * static_cast<int64_t>(element_size(array.dtype())); }
+
+int64_t end_byte(const Array& array) {
+  return first_byte(array) +
+         extent_of(array.shape(), array.strides()) * static_cast<int64_t>(element_size(array.dtype()));
+}
+
+bool covers(const Array& whole, const Array& part) {
+  return whole.is_dense() && first_byte(whole) <= first_byte(part) && end_byte(whole) >= end_byte(part);
+}
+
+bool keeps_aliasing_contract(const Launch& work) {
+  for (size_t output = 0; output < work.outputs.size(); ++output) {
+    const Array& out = work.outputs[output];
+    for (size_t input = 0; input < work.inputs.size(); ++input) {
+      const Array& in = work.inputs[input];
+      if (overlap(out, in) && !(may_alias(work.op, output, input) && is_same_view(out, in))) return false;
+    }
+    for (size_t other = 0; other < output; ++other) {
+      if (overlap(out, work.outputs[other])) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+bool overlap(const Array& a, const Array& b) {
+  return a.defined() && a.storage() == b.storage() && a.numel() > 0 && b.numel() > 0 && first_byte(a) < end_byte(b) &&
+         first_byte(b) < end_byte(a);
+}
+
+bool is_same_view(const Array& a, const Array& b) {
+  return a.storage() == b.storage() && a.dtype() == b.dtype() && a.offset() == b.offset() && a.shape() == b.shape() &&
+         same_strides(a, b);
+}
+
+bool is_same_memory(const Array& a, const Array& b) {
+  return a.defined() && a.storage() == b.storage() && a.dtype() == b.dtype() && a.offset() == b.offset() &&
+         a.numel() == b.numel() && a.is_dense() && b.is_dense();
+}
+
+Array laid_out_like(const Array& dense, const Array& like) {
+  return dense.as_strided(like.shape(), like.strides(), dense.offset());
+}
+
+bool reads_outputs(const Op& op) {
+  if (const auto* product = std::get_if<op::Matmul>(&op)) return product->accumulate;
+  if (const auto* product = std::get_if<op::MatmulAndSums>(&op)) return product->accumulate;
+  return holds_any_of<op::ScatterAdd, op::SgdUpdate, op::AdamUpdate, op::Custom>(op);
+}
+
+bool may_alias(const Op& op, size_t output, size_t input) {
+  if (holds_any_of<op::AddLayerNorm>(op)) return output == 3 && (input == 0 || input == 3);
+  if (holds_any_of<op::LayerNormGradAdd>(op)) return output == 0 && input == 5;
+  if (holds_any_of<op::BatchNorm, op::BatchNormTail>(op)) return output >= 3 && input == output;
+  return holds_any_of<op::Map, op::FusedMap>(op);
+}
+
+Dataflow::Dataflow(Trace& trace) : trace_(trace), removed_(trace.steps.size()) {
+  for (size_t step = 0; step < size(); ++step) enter(step);
+}
+
+Dataflow::~Dataflow() {
+  const Step* first = trace_.steps.data();
+  std::erase_if(trace_.steps, [&](const Step& step) { return removed_[&step - first]; });
+}
+
+void Dataflow::enter(size_t step) {
+  users_.resize(trace_.buffers.size());
+  removed_[step] = false;
+  for_each_array((*this)[step], [&](const Array& array, bool) { users_[trace_.index_of(array)].insert(step); });
+}
+
+void Dataflow::remove(size_t step) {
+  removed_[step] = true;
+  for_each_array((*this)[step], [&](const Array& array, bool) { users_[trace_.index_of(array)].erase(step); });
+}
+
+void Dataflow::replace(size_t step, Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
+  remove(step);
+  Launch& work = trace_.steps[step].launch;
+  work.op = std::move(op);
+  work.inputs = std::move(inputs);
+  work.outputs = std::move(outputs);
+  enter(step);
+}
+
+std::optional<Fn> Dataflow::plain_map(std::optional<size_t> step) const {
+  const auto* map = as<op::Map>(step);
+  if (!step || map == nullptr) return std::nullopt;
+  const Launch& work = (*this)[*step];
+  const Array& out = work.outputs[0];
+  const auto is_like_out = [&](const Array& input) {
+    return input.defined() && input.dtype() == out.dtype() && same_strides(input, out);
+  };
+  const bool is_plain = is_floating_point(out.dtype()) && map->compute == compute_type(out.dtype()) && out.is_dense() &&
+                        std::ranges::all_of(work.inputs, is_like_out);
+  return is_plain ? std::optional(map->fn) : std::nullopt;
+}
+
+Dataflow::Use Dataflow::use_by(size_t step, const Array& array) const {
+  const Launch& work = (*this)[step];
+  Use use;
+  for_each_array(work, [&](const Array& used, bool is_output) {
+    if (!overlap(used, array)) return;
+    use.reads |= !is_output || reads_outputs(work.op);
+    use.writes |= is_output;
+    use.overwrites_all |= is_output && !reads_outputs(work.op) && covers(used, array);
+  });
+  return use;
+}
+
+std::vector<size_t> Dataflow::users_between(const Array& array, size_t first, size_t last) const {
+  if (!array.defined() || first == last) return {};
+  const std::set<size_t>& users = users_[trace_.index_of(array)];
+  return {users.upper_bound(std::min(first, last)), users.lower_bound(std::max(first, last))};
+}
+
+std::optional<size_t> Dataflow::writer(const Array& array, size_t step) const {
+  if (!array.defined()) return std::nullopt;
+  const std::set<size_t>& users = users_[trace_.index_of(array)];
+  const auto found = std::find_if(std::make_reverse_iterator(users.lower_bound(step)), users.rend(),
+                                  [&](size_t user) { return use_by(user, array).writes; });
+  return found == users.rend() ? std::nullopt : std::optional(*found);
+}
+
+std::vector<size_t> Dataflow::readers(const Array& array, size_t step) const {
+  std::vector<size_t> found;
+  for (const size_t user : users_between(array, step, size())) {
+    const Use use = use_by(user, array);
+    if (use.reads) found.push_back(user);
+    if (use.overwrites_all) return found;
+  }
+  if (trace_.buffer_of(array).role == Buffer::Role::outside) found.push_back(size());
+  return found;
+}
+
+bool Dataflow::is_read_only_by(const Array& array, size_t step, std::initializer_list<size_t> allowed) const {
+  return std::ranges::all_of(readers(array, step), [&](size_t reader) { return std::ranges::count(allowed, reader); });
+}
+
+bool Dataflow::is_unchanged(const Array& array, size_t first, size_t last) const {
+  return std::ranges::none_of(users_between(array, first, last),
+                              [&](size_t user) { return use_by(user, array).writes; });
+}
+
+bool Dataflow::is_unused(const Array& array, size_t first, size_t last) const {
+  return std::ranges::none_of(users_between(array, first, last), [&](size_t user) {
+    const Use use = use_by(user, array);
+    return use.reads || use.writes;
+  });
+}
+
+bool Dataflow::can_meet_at(const std::vector<size_t>& parts, size_t place) const {
+  bool is_clear = true;
+  for (const size_t part : parts) {
+    for_each_array((*this)[part], [&](const Array& array, bool is_output) {
+      for (const size_t passed : users_between(array, part, place)) {
+        if (std::ranges::count(parts, passed) > 0) continue;
+        const Use use = use_by(passed, array);
+        is_clear = is_clear && !use.writes && !(is_output && use.reads);
+      }
+    });
+  }
+  return is_clear;
+}
+
+std::optional<size_t> Dataflow::merge(const std::vector<size_t>& parts, Op op, std::vector<Array> inputs,
+                                      std::vector<Array> outputs) {
+  const Stream stream = (*this)[parts.front()].stream;
+  Launch fused{.op = std::move(op), .inputs = std::move(inputs), .outputs = std::move(outputs), .stream = stream};
+  if (parts.back() - parts.front() > farthest_move || !keeps_aliasing_contract(fused) ||
+      !backend_for(stream.device()).supports(fused)) {
+    return std::nullopt;
+  }
+  for (const size_t place : {parts.back(), parts.front()}) {
+    if (!can_meet_at(parts, place)) continue;
+    for (const size_t part : parts) remove(part);
+    replace(place, std::move(fused.op), std::move(fused.inputs), std::move(fused.outputs));
+    return place;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tessera::detail::graphs

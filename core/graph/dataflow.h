@@ -1,0 +1,81 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "core/graph/trace.h"
+
+namespace tessera::detail::graphs {
+
+/// Whether the ranges from the arrays' first to their last bytes meet.
+bool overlap(const Array& a, const Array& b);
+/// Whether each position names the same element in both.
+bool is_same_view(const Array& a, const Array& b);
+/// Whether both are dense over the same elements, in whatever shapes.
+bool is_same_memory(const Array& a, const Array& b);
+/// The memory of `dense` under the sizes and strides of `like`, which is dense too and as large.
+Array laid_out_like(const Array& dense, const Array& like);
+
+/// Whether an operation's outputs are updated rather than overwritten.
+bool reads_outputs(const Op& op);
+/// Whether the operation's contract lets this output be exactly this input.
+bool may_alias(const Op& op, size_t output, size_t input);
+
+/// Who writes and reads what in a trace, kept up to date as it is rewritten. Steps keep their numbers meanwhile.
+class Dataflow {
+ public:
+  explicit Dataflow(Trace& trace);
+  /// Closes the gaps that removed steps have left.
+  ~Dataflow();
+  Dataflow(const Dataflow&) = delete;
+  Dataflow& operator=(const Dataflow&) = delete;
+
+  Trace& trace() const { return trace_; }
+  size_t size() const { return trace_.steps.size(); }
+  const Launch& operator[](size_t step) const { return trace_.steps[step].launch; }
+  /// Null for another operation, and for a removed step.
+  template <class Attributes>
+  const Attributes* as(std::optional<size_t> step) const {
+    return step && !removed_[*step] ? std::get_if<Attributes>(&(*this)[*step].op) : nullptr;
+  }
+  /// The step's function, if it is a map of arrays of one floating dtype that are all dense in one order.
+  std::optional<Fn> plain_map(std::optional<size_t> step) const;
+
+  /// The last step before `step` to write any of the array.
+  std::optional<size_t> writer(const Array& array, size_t step) const;
+  /// The steps that read what the array holds after `step`. `size()` is among them if it outlives the trace.
+  std::vector<size_t> readers(const Array& array, size_t step) const;
+  bool is_read_only_by(const Array& array, size_t step, std::initializer_list<size_t> allowed) const;
+  /// Whether no step between the two writes the array, or uses it at all.
+  bool is_unchanged(const Array& array, size_t first, size_t last) const;
+  bool is_unused(const Array& array, size_t first, size_t last) const;
+
+  /// Replaces steps, in rising order, by one operation at the place of the last or else the first. Returns that place;
+  /// or nothing, having changed nothing, if other steps are in the way or the device has no such kernel.
+  std::optional<size_t> merge(const std::vector<size_t>& parts, Op op, std::vector<Array> inputs,
+                              std::vector<Array> outputs);
+  /// Unchecked.
+  void replace(size_t step, Op op, std::vector<Array> inputs, std::vector<Array> outputs);
+  void remove(size_t step);
+
+ private:
+  struct Use {
+    bool reads = false;
+    bool writes = false;
+    bool overwrites_all = false;
+  };
+
+  Use use_by(size_t step, const Array& array) const;
+  /// The steps between the two, in either order, that use the array's buffer.
+  std::vector<size_t> users_between(const Array& array, size_t first, size_t last) const;
+  bool can_meet_at(const std::vector<size_t>& parts, size_t place) const;
+  void enter(size_t step);
+
+  Trace& trace_;
+  std::vector<bool> removed_;
+  std::vector<std::set<size_t>> users_;  ///< By buffer.
+};
+
+}  // namespace tessera::detail::graphs

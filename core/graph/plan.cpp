@@ -1,0 +1,144 @@
+#include "core/graph/plan.h"
+
+#include <algorithm>
+
+#include "core/array_ops.h"
+#include "core/context.h"
+#include "core/graph/rewrite.h"
+
+namespace tessera::detail::graphs {
+namespace {
+
+constexpr int64_t words_per_place = 3;
+
+Trace optimized(Trace trace, bool fuses) {
+  optimize(trace, fuses);
+  return trace;
+}
+
+}  // namespace
+
+Plan::Plan(Trace trace, bool fuses, bool captures) : trace_(optimized(std::move(trace), fuses)), layout_(trace_) {
+  for (Step& step : trace_.steps) {
+    Launch& work = launches_.emplace_back(std::move(step.launch));
+    work.origin = &step.origin;
+    if (!work.stream.device().is_cuda()) work.errors = &host_errors_;
+  }
+  prepare_draws();
+  cut_into_segments(captures);
+}
+
+int64_t Plan::arena_bytes() const {
+  int64_t total = 0;
+  for (const auto& [device, bytes] : layout_.sizes) total += bytes;
+  return total;
+}
+
+void Plan::prepare_draws() {
+  const auto count = std::ranges::count_if(trace_.steps, [](const Step& step) { return step.draw.has_value(); });
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    const std::optional<Draw>& draw = trace_.steps[index].draw;
+    if (!draw) continue;
+    const Device device = launches_[index].stream.device();
+    auto places = std::ranges::find_if(places_, [&](const Places& each) { return each.words.device() == device; });
+    if (places == places_.end()) {
+      places = places_.insert(places, {{}, Array::empty({count, words_per_place}, DType::i64, device)});
+    }
+    launches_[index].inputs = {places->words.select(0, std::ssize(places->draws))};
+    places->draws.push_back(*draw);
+  }
+}
+
+void Plan::cut_into_segments(bool captures) {
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    const Launch& work = launches_[index];
+    const bool can_be_captured =
+        captures && !trace_.steps[index].is_on_host && !std::holds_alternative<op::Transfer>(work.op);
+    if (segments_.empty() || segments_.back().can_be_captured != can_be_captured ||
+        launches_[index - 1].stream != work.stream) {
+      segments_.push_back({index, index, can_be_captured});
+    }
+    ++segments_.back().end;
+  }
+}
+
+void Plan::borrow_memory(Arenas& arenas) {
+  std::vector<void*> addresses;
+  for (const auto& [device, bytes] : layout_.sizes) {
+    const Array& arena = arenas.reserve(device, bytes);
+    lenders_->push_back(arena.storage());
+    addresses.push_back(arena.data());
+  }
+  for (const Buffer& buffer : trace_.buffers) {
+    if (buffer.role != Buffer::Role::outside) continue;
+    Storage& source = *lenders_->emplace_back(buffer.source.lock());
+    source.used_on(Stream::current(source.device()));
+    if (buffer.is_written) source.bump_version();
+  }
+  if (is_bound_ && addresses == arena_addresses_) return;
+
+  for (size_t index = 0; index < trace_.buffers.size(); ++index) {
+    Buffer& buffer = trace_.buffers[index];
+    const auto arena = std::ranges::find(layout_.sizes, buffer.stand_in->device(), &std::pair<Device, int64_t>::first);
+    void* data = nullptr;
+    if (buffer.role == Buffer::Role::outside) {
+      data = buffer.source.lock()->data();
+    } else if (buffer.role == Buffer::Role::constant) {
+      data = buffer.values.data();
+    } else if (arena != layout_.sizes.end()) {
+      data = static_cast<std::byte*>(addresses[arena - layout_.sizes.begin()]) + layout_.offsets[index];
+    }
+    buffer.stand_in->borrow(data, lenders_);
+  }
+  for (Segment& segment : segments_) segment.capture.reset();
+  arena_addresses_ = std::move(addresses);
+  is_bound_ = true;
+  is_warm_ = false;
+}
+
+void Plan::upload_places(SamplePosition position) {
+  Generator& generator = context().random.generator;
+  for (const Places& places : places_) {
+    host_words_.clear();
+    for (const Draw& draw : places.draws) {
+      const uint64_t stream = draw.module ? sample_stream(position.step + draw.steps_ahead, draw.count, *draw.module)
+                                          : generator.offset() + draw.count;
+      host_words_.insert(host_words_.end(), {static_cast<int64_t>(generator.seed()), static_cast<int64_t>(stream),
+                                             draw.first_index + position.first_sample * draw.sample_size});
+    }
+    const Array used = places.words.narrow(0, 0, std::ssize(places.draws));
+    copy_into(used, Array::borrow(host_words_.data(), used.shape(), DType::i64));
+  }
+  generator = Generator(generator.seed(), generator.offset() + trace_.generator_draws);
+}
+
+void Plan::run_segment(Segment& segment) {
+  const std::span<const Launch> launches(launches_.data() + segment.begin, segment.end - segment.begin);
+  const Stream& stream = launches.front().stream;
+  // An observer must see each launch.
+  if (segment.can_be_captured && is_warm_ && context().observer == nullptr) {
+    if (segment.capture == nullptr) segment.capture = backend_for(stream.device()).capture(launches);
+    segment.can_be_captured = segment.capture != nullptr;
+    if (segment.can_be_captured) return segment.capture->replay(stream.native_handle());
+  }
+  for (size_t index = segment.begin; index < segment.end; ++index) {
+    const Launch& work = launches_[index];
+    trace_.steps[index].is_on_host ? std::get<op::Custom>(work.op).run(work) : submit(work);
+  }
+}
+
+std::vector<Array> Plan::run(Arenas& arenas, SamplePosition position) {
+  borrow_memory(arenas);
+  upload_places(position);
+  for (Segment& segment : segments_) run_segment(segment);
+  is_warm_ = true;
+
+  std::vector<Array> results = launches_.back().inputs;
+  for (Array& result : results) {
+    if (result.defined()) result = clone(result);
+  }
+  lenders_->clear();
+  return results;
+}
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,155 @@
+#include "core/graph/recorder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/fail.h"
+#include "core/geometry.h"
+
+namespace tessera::detail::graphs {
+
+Recorder::Recorder(SamplePosition position, OriginSource origin) : position_(position), origin_(origin) {}
+
+void Recorder::on_launch(const Launch& work) {
+  if (context().recorder == this) {
+    check_stream(work);
+    if (std::holds_alternative<op::Transfer>(work.op) && work.outputs[0].device().is_cpu()) {
+      refuse("to", "a copy to the host waits for the device; return the tensor and move it outside");
+    }
+    add_step(work, false);
+  }
+  // A user's kernel may do as it likes; it is run again as a whole.
+  const Pause inside_kernel;
+  proceed(work);
+}
+
+void Recorder::check_stream(const Launch& work) const {
+  const auto chosen = std::ranges::find(streams_, work.stream.device(), &Stream::device);
+  if (work.stream != (chosen == streams_.end() ? Stream::default_for(work.stream.device()) : *chosen)) {
+    refuse(name_of(work.op), "it runs on another stream than the call; put the StreamGuard around the call");
+  }
+}
+
+void Recorder::add_step(const Launch& work, bool is_on_host) {
+  Step step{.launch = work, .origin = origin_(), .is_on_host = is_on_host};
+  for (Array& array : step.launch.inputs) array = stand_in_for(array, false, step);
+  for (Array& array : step.launch.outputs) array = stand_in_for(array, true, step);
+  relate_draw(step);
+  record_.trace.steps.push_back(std::move(step));
+}
+
+Array Recorder::stand_in_for(const Array& array, bool is_written, const Step& step) {
+  if (!array.defined()) return {};
+  Trace& trace = record_.trace;
+  const Storage& storage = *array.storage();
+  const auto [entry, is_new] = buffers_.try_emplace(storage.generation(), trace.buffers.size());
+  if (is_new) {
+    Buffer& buffer = trace.buffers[trace.add_buffer(storage.bytes(), storage.device())];
+    buffer.source = array.storage();
+    buffer.generation = storage.generation();
+    buffer.was_there = storage.bytes() > 0 && storage.generation() <= last_earlier_generation_;
+    if (buffer.was_there) {
+      buffer.role = Buffer::Role::outside;
+    } else if (storage.is_borrowed() && !is_written) {
+      buffer.role = Buffer::Role::constant;
+      buffer.values.assign(reinterpret_cast<const char*>(storage.data()), storage.bytes());
+    } else if (!is_written && array.numel() > 0) {
+      note_obstacle(text("{} reads a {} tensor that no operation of the step has filled; pass it as an argument",
+                         describe(step), array.shape()));
+    }
+  }
+  Buffer& buffer = trace.buffers[entry->second];
+  buffer.is_written |= is_written;
+  return {buffer.stand_in, array.dtype(), array.shape(), array.strides(), array.offset()};
+}
+
+void Recorder::relate_draw(Step& step) const {
+  auto* random = std::get_if<op::Random>(&step.launch.op);
+  if (random == nullptr) return;
+  const auto noted = draws_.find({random->key.seed, random->key.stream});
+  if (noted == draws_.end()) return;
+  Draw& draw = step.draw.emplace(noted->second);
+  const Array& out = step.launch.outputs[0];
+  if (draw.module && out.rank() > 0) draw.sample_size = with_erased(out.shape(), 0).numel();
+  draw.first_index = std::exchange(random->first_index, 0) - position_.first_sample * draw.sample_size;
+  random->key = {};
+}
+
+void Recorder::note_generator_draw(PhiloxKey key) {
+  draws_[{key.seed, key.stream}] = {.count = key.stream - first_offset_};
+}
+
+void Recorder::note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path) {
+  const int64_t step = context().random.position.value_or(SamplePosition()).step;
+  draws_[{key.seed, key.stream}] = {.count = count, .module = path, .steps_ahead = step - position_.step};
+}
+
+void Recorder::note_obstacle(std::string why) {
+  if (record_.trace.obstacle.empty()) record_.trace.obstacle = std::move(why);
+}
+
+std::shared_ptr<void> Recorder::begin_unfinished_work(std::string why) {
+  auto token = std::make_shared<std::string>(std::move(why));
+  unfinished_.push_back(token);
+  return token;
+}
+
+void Recorder::watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make) {
+  if (!owners_.insert(owner).second) return;
+  const Pause before_the_step;
+  WatchedState watched{.owner = owner, .state = make(), .before = {}};
+  if (watched.state.settle) watched.state.settle();
+  watched.state.describe(watched.before);
+  record_.states.push_back(std::move(watched));
+}
+
+void Recorder::end(const std::vector<Array>& results) {
+  // Settling may add states.
+  for (size_t index = 0; index < record_.states.size(); ++index) {  // NOLINT(modernize-loop-convert)
+    const std::function<void()> settle = record_.states[index].state.settle;
+    if (settle && !record_.states[index].owner.expired()) settle();
+  }
+  add_host_step("the end of the step", results, {}, [](const Launch&) {});
+  for (const auto& work : unfinished_) {
+    if (const auto why = work.lock()) note_obstacle(*why);
+  }
+  record_.trace.generator_draws = context().random.generator.offset() - first_offset_;
+}
+
+std::set<uint64_t> Recorder::close_states() {
+  std::erase_if(record_.states, [](const WatchedState& watched) { return watched.owner.expired(); });
+  // Memory can be the step's own by the time that a state is first used, as when weights have just been gathered.
+  const auto is_unused = [this](uint64_t generation) {
+    return generation > last_earlier_generation_ || !buffers_.contains(generation);
+  };
+  Fingerprint after;
+  for (WatchedState& watched : record_.states) {
+    std::ranges::replace_if(watched.before.generations, is_unused, WatchedState::unused);
+    watched.state.describe(after);
+    if (watched.state.keep) watched.restore = watched.state.keep();
+  }
+  return {after.generations.begin(), after.generations.end()};
+}
+
+Record Recorder::take_record() {
+  const Pause after_the_step;
+  const std::set<uint64_t> in_states = close_states();
+  for (Buffer& buffer : record_.trace.buffers) {
+    const std::shared_ptr<Storage> source = buffer.source.lock();
+    if (buffer.was_there || source == nullptr || source->generation() != buffer.generation || source->bytes() == 0) {
+      continue;
+    }
+    buffer.role = Buffer::Role::outside;
+    if (in_states.contains(buffer.generation)) continue;
+    const auto maker = std::ranges::find_if(record_.trace.steps, [&](const Step& step) {
+      return std::ranges::count(step.launch.outputs, buffer.stand_in, &Array::storage) > 0;
+    });
+    note_obstacle(
+        text("a tensor{} is kept beyond the step, as by `kept = x` or push_back; return it, or copy_ it into "
+             "a tensor made outside",
+             maker == record_.trace.steps.end() ? "" : " from " + describe(*maker)));
+  }
+  return std::move(record_);
+}
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "core/graph/recording.h"
+#include "core/graph/trace.h"
+
+namespace tessera::detail::graphs {
+
+struct WatchedState {
+  /// In place of a generation that the step does not depend on.
+  static constexpr uint64_t unused = ~uint64_t{0};
+
+  std::weak_ptr<const void> owner;
+  HostState state;
+  Fingerprint before;
+  std::function<void()> restore{};
+};
+
+/// What a step did, and what it takes to repeat it.
+struct Record {
+  Trace trace;
+  std::vector<WatchedState> states;
+  std::vector<std::function<void()>> effects;
+};
+
+/// Follows one call of a step, which runs as it would without it. It keeps no memory alive.
+class Recorder final : public LaunchObserver {
+ public:
+  using OriginSource = Origin (*)();
+
+  /// Draws by position are recorded relative to `position`.
+  Recorder(SamplePosition position, OriginSource origin);
+
+  void on_launch(const Launch& work) override;
+  /// Finishes work in flight, and adds the step that holds the results.
+  void end(const std::vector<Array>& results);
+  /// Call once nothing holds the results any more: what then still has memory has outlived the step.
+  Record take_record();
+
+  // As in recording.h.
+  void add_step(const Launch& work, bool is_on_host);
+  void add_effect(std::function<void()> effect) { record_.effects.push_back(std::move(effect)); }
+  void note_obstacle(std::string why);
+  std::shared_ptr<void> begin_unfinished_work(std::string why);
+  void note_generator_draw(PhiloxKey key);
+  void note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path);
+  void watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make);
+
+ private:
+  Array stand_in_for(const Array& array, bool is_written, const Step& step);
+  void check_stream(const Launch& work) const;
+  void relate_draw(Step& step) const;
+  /// Returns the generations that the states hold now.
+  std::set<uint64_t> close_states();
+
+  SamplePosition position_;
+  OriginSource origin_;
+  uint64_t last_earlier_generation_ = Storage::latest_generation();
+  uint64_t first_offset_ = context().random.generator.offset();
+  std::vector<Stream> streams_ = context().current_streams;
+
+  Record record_;
+  std::unordered_map<uint64_t, size_t> buffers_;  ///< By generation.
+  std::map<std::pair<uint64_t, uint64_t>, Draw> draws_;
+  std::set<std::weak_ptr<const void>, std::owner_less<>> owners_;
+  std::vector<std::weak_ptr<std::string>> unfinished_;
+  ScopedValue<Recorder*> recording_{context().recorder, this};
+};
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,60 @@
+#include "core/graph/recording.h"
+
+#include "core/fail.h"
+#include "core/graph/recorder.h"
+
+namespace tessera::detail::graphs {
+namespace {
+
+Recorder* with_obstacle(std::string_view why) {
+  if (Recorder* recorder = context().recorder) recorder->note_obstacle(std::string(why));
+  return nullptr;
+}
+
+}  // namespace
+
+void refuse(std::string_view op, std::string_view why) {
+  if (is_recording()) fail("{}: this cannot be part of a graph, as {}", op, why);
+}
+
+Pause::Pause(std::string_view why) : paused_(context().recorder, with_obstacle(why)) {}
+
+void add_host_step(std::string name, const std::vector<Array>& inputs, const std::vector<Array>& outputs,
+                   std::function<void(const Launch&)> run) {
+  if (Recorder* recorder = context().recorder) {
+    recorder->add_step({.op = op::Custom{std::move(name), std::move(run)}, .inputs = inputs, .outputs = outputs}, true);
+  }
+}
+
+void repeat_on_host(std::string name, const std::vector<Array>& outputs, const std::function<void()>& run) {
+  add_host_step(std::move(name), {}, outputs, [run](const Launch&) { run(); });
+  const Pause unrecorded;
+  run();
+}
+
+void after_each_replay(std::function<void()> effect) {
+  if (Recorder* recorder = context().recorder) recorder->add_effect(std::move(effect));
+}
+
+std::shared_ptr<void> begin_unfinished_work(std::string why) {
+  Recorder* recorder = context().recorder;
+  return recorder == nullptr ? nullptr : recorder->begin_unfinished_work(std::move(why));
+}
+
+void note_generator_draw(PhiloxKey key) {
+  if (Recorder* recorder = context().recorder) recorder->note_generator_draw(key);
+}
+
+void note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path) {
+  if (Recorder* recorder = context().recorder) recorder->note_sample_draw(key, count, path);
+}
+
+void Fingerprint::add_memory(const Array& array) {
+  generations.push_back(array.defined() ? array.storage()->generation() : 0);
+}
+
+void watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make) {
+  if (Recorder* recorder = context().recorder) recorder->watch(owner, make);
+}
+
+}  // namespace tessera::detail::graphs

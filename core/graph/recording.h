@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/context.h"
+#include "core/launch.h"
+
+// How the rest of the library takes part in a recorded step. A replay runs none of the step's C++, so whatever that
+// reads or changes besides tensors is declared here. Unless they say otherwise, these do nothing outside a recording.
+namespace tessera::detail::graphs {
+
+inline bool is_recording() { return context().recorder != nullptr; }
+
+/// Throws "`op`: this cannot be part of a graph, as `why`".
+void refuse(std::string_view op, std::string_view why);
+
+/// Hides what happens during its lifetime from the recording.
+class Pause {
+ public:
+  Pause() = default;
+  /// For set-up that only a step's first calls do. If it never stops, the graph throws and gives `why`.
+  explicit Pause(std::string_view why);
+
+ private:
+  ScopedValue<Recorder*> paused_{context().recorder, nullptr};
+};
+
+/// Has each replay call `run` at this point, on the host, with its stand-ins for the arrays. `run` may launch work.
+void add_host_step(std::string name, const std::vector<Array>& inputs, const std::vector<Array>& outputs,
+                   std::function<void(const Launch&)> run);
+/// Calls `run` now, unrecorded, and adds it as a host step. It finds the arrays by itself.
+void repeat_on_host(std::string name, const std::vector<Array>& outputs, const std::function<void()>& run);
+/// Has each replay end by calling `effect`.
+void after_each_replay(std::function<void()> effect);
+
+/// The step cannot be replayed if it ends while the returned token lives.
+std::shared_ptr<void> begin_unfinished_work(std::string why);
+
+/// Say where a key that is about to be used came from, so that each replay can make its own.
+void note_generator_draw(PhiloxKey key);
+void note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path);
+
+/// All that a step's course depends on in some state.
+struct Fingerprint {
+  std::vector<int64_t> values;
+  std::vector<uint64_t> generations;  ///< Of its arrays' memory, which matter only where the step uses that memory.
+
+  template <class... Values>
+  void add(Values... more) {
+    (values.push_back(static_cast<int64_t>(more)), ...);
+  }
+  void add_memory(const Array& array);
+};
+
+/// State on the host that a step reads or changes. The functions are called only while its owner lives.
+struct HostState {
+  /// A recording is replayed only from a state that gives the values with which it began.
+  std::function<void(Fingerprint&)> describe;
+  /// Called as the step ends. Returns what puts the state as it then is, after each replay.
+  std::function<std::function<void()>()> keep{};
+  /// Finishes work in flight, on either side of the step.
+  std::function<void()> settle{};
+};
+
+/// Call before the state is first read or changed. `make` is called once for each owner.
+void watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make);
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,236 @@
+#include "core/graph/step_cache.h"
+
+#include <algorithm>
+#include <bit>
+#include <exception>
+
+#include "core/array_ops.h"
+#include "core/fail.h"
+#include "core/geometry.h"
+#include "core/graph/dataflow.h"
+
+namespace tessera::detail::graphs {
+namespace {
+
+/// Set-up takes a call or two, and one more where a step follows another that is still being recorded.
+constexpr int most_recordings_in_a_row = 5;
+
+/// What per-sample draws are recorded relative to.
+SamplePosition position_of(const StepCache::Call& call) {
+  return call.positions.empty() ? context().random.position.value_or(SamplePosition()) : call.positions.front();
+}
+
+void describe_context(Fingerprint& signature) {
+  const Context& rank = context();
+  signature.add(rank.grad_enabled, rank.autocast.has_value(), rank.autocast.value_or(DType::f32), rank.deterministic,
+                rank.autotune, rank.threads, rank.use_onednn, std::bit_cast<intptr_t>(rank.resources.get()));
+  for (const Stream& stream : rank.current_streams) {
+    if (stream.native_handle() != nullptr) signature.add(std::bit_cast<intptr_t>(stream.native_handle()));
+  }
+  signature.add(rank.random.position.has_value());
+  for (const auto& [path, count] : rank.random.draws_by_module) signature.add(std::hash<std::string>()(path), count);
+}
+
+/// All that a step may depend on, but for the values of tensors and the state that it watches.
+std::vector<int64_t> signature_of(const StepCache::Call& call) {
+  Fingerprint signature{.values = call.values, .generations = {}};
+  for (const Array& argument : call.arguments) {
+    signature.add(argument.defined() ? argument.rank() : -1);
+    if (!argument.defined()) continue;
+    const Division& division = argument.storage()->division();
+    signature.add(argument.dtype(), argument.device().type(), argument.device().index(), division.rank.value_or(-1),
+                  division.tokens.value_or(-1));
+    for (const int64_t size : argument.shape()) signature.add(size);
+    for (const int64_t dim : memory_order(argument.shape(), argument.strides())) signature.add(dim);
+  }
+  std::vector<SamplePosition> positions = call.positions;
+  if (const std::optional<SamplePosition>& guarded = context().random.position) positions.push_back(*guarded);
+  for (const SamplePosition& position : positions) {
+    signature.add(position.step - positions.front().step, position.first_sample - positions.front().first_sample);
+  }
+  describe_context(signature);
+  return std::move(signature.values);
+}
+
+std::vector<Array> buffers_for(const std::vector<Array>& arguments) {
+  std::vector<Array> buffers(arguments.size());
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    if (!arguments[index].defined()) continue;
+    buffers[index] = Array::empty_like(arguments[index]);
+    buffers[index].storage()->set_division(arguments[index].storage()->division());
+  }
+  return buffers;
+}
+
+/// Copies the arguments in, and when `finish` is called copies those that were edited back.
+class ArgumentCopies {
+ public:
+  ArgumentCopies(const std::vector<Array>& given, const std::vector<Array>& copies) : given_(given), copies_(copies) {
+    for (size_t index = 0; index < given.size(); ++index) {
+      if (given[index].defined()) copy_into(copies[index], given[index]);
+      versions_.push_back(versions_of(index));
+    }
+  }
+
+  void finish(const Trace& trace) const {
+    for (size_t index = 0; index < given_.size(); ++index) {
+      const auto [given, copy] = versions_of(index);
+      const bool is_edited = copy != versions_[index].second;
+      if (given != versions_[index].first || (is_edited && is_shared(index, trace))) {
+        fail(
+            "graph: argument {} shares its memory with another tensor that the step uses, and one of them is edited in "
+            "place; the step worked on a copy, so pass a clone() or capture the tensor",
+            index);
+      }
+    }
+    for (size_t index = 0; index < given_.size(); ++index) {
+      if (versions_of(index).second != versions_[index].second) copy_into(given_[index], copies_[index]);
+    }
+  }
+
+ private:
+  std::pair<uint64_t, uint64_t> versions_of(size_t index) const {
+    if (!given_[index].defined()) return {};
+    return {given_[index].storage()->version(), copies_[index].storage()->version()};
+  }
+
+  bool is_shared(size_t index, const Trace& trace) const {
+    const Array& edited = given_[index];
+    return edited.is_broadcast() ||
+           std::ranges::count_if(given_, [&](const Array& other) { return overlap(edited, other); }) > 1 ||
+           std::ranges::count(trace.buffers, edited.storage()->generation(), &Buffer::generation) > 0;
+  }
+
+  const std::vector<Array>& given_;
+  const std::vector<Array>& copies_;
+  std::vector<std::pair<uint64_t, uint64_t>> versions_;
+};
+
+/// Calls a function if it is destroyed by an exception.
+class OnFailure {
+ public:
+  explicit OnFailure(std::function<void()> undo) : undo_(std::move(undo)) {}
+  ~OnFailure() {
+    if (std::uncaught_exceptions() > exceptions_) undo_();
+  }
+  OnFailure(const OnFailure&) = delete;
+  OnFailure& operator=(const OnFailure&) = delete;
+
+ private:
+  std::function<void()> undo_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+}  // namespace
+
+StepCache::Outcome StepCache::operator()(const Call& call, const Function& function) {
+  const Fit fit = find(call);
+  // During the unwinding, so that collectives in flight give up on their peers as they do outside a graph.
+  const OnFailure forget([this] { recordings_.pop_front(); });
+  Recording& recording = recordings_.front();
+  const bool can_replay = fit == Fit::current && recording.is_confirmed;
+  if (!can_replay || (options_.check_every > 0 && recording.replays_in_a_row >= options_.check_every)) {
+    return {record(call, function, can_replay)};
+  }
+  Results results = replay(call);
+  return {std::move(results), recording.plan.get(), std::ssize(recording.record.trace.steps) - 1};
+}
+
+void StepCache::clear() {
+  recordings_.clear();
+  arenas_ = {};
+}
+
+StepCache::Fit StepCache::fit_of(const Recording& recording) {
+  bool has_same_memory = true;
+  for (const WatchedState& watched : recording.record.states) {
+    if (watched.owner.expired()) return Fit::none;
+    if (watched.state.settle) watched.state.settle();
+    now_.values.clear();
+    now_.generations.clear();
+    watched.state.describe(now_);
+    if (now_.values != watched.before.values) return Fit::none;
+    has_same_memory = has_same_memory && std::ranges::equal(watched.before.generations, now_.generations,
+                                                            [](uint64_t before, uint64_t now) {
+                                                              return before == WatchedState::unused || before == now;
+                                                            });
+  }
+  return has_same_memory && recording.record.trace.is_current() ? Fit::current : Fit::stale;
+}
+
+StepCache::Fit StepCache::find(const Call& call) {
+  Recording blank{.signature = signature_of(call), .arguments = {}};
+  for (auto recording = recordings_.begin(); recording != recordings_.end(); ++recording) {
+    if (recording->signature != blank.signature) continue;
+    if (const Fit fit = fit_of(*recording); fit != Fit::none) {
+      recordings_.splice(recordings_.begin(), recordings_, recording);
+      return fit;
+    }
+    blank.arguments = recording->arguments;
+  }
+  if (std::ssize(recordings_) == options_.max_recordings) recordings_.pop_back();
+  if (blank.arguments.empty()) blank.arguments = buffers_for(call.arguments);
+  recordings_.push_front(std::move(blank));
+  return Fit::none;
+}
+
+StepCache::Results StepCache::record(const Call& call, const Function& function, bool is_check) {
+  Recording& recording = recordings_.front();
+  recording.plan.reset();
+  arenas_.release();
+  const ArgumentCopies copies(call.arguments, recording.arguments);
+  Results results;
+  Record latest;
+  {
+    Recorder recorder(position_of(call), options_.origin);
+    results = function(recording.arguments);
+    recorder.end(results.arrays);
+    {
+      const Pause after_the_step;
+      for (Array& result : results.arrays) {
+        if (result.defined()) result = clone(result);
+      }
+    }
+    latest = recorder.take_record();
+  }
+  copies.finish(latest.trace);
+
+  std::string problem = latest.trace.obstacle;
+  const Trace& earlier = recording.record.trace;
+  if (problem.empty()) problem = first_difference(earlier, latest.trace);
+  recording.is_confirmed = problem.empty() && !earlier.steps.empty();
+  if (is_check && !recording.is_confirmed) {
+    fail("graph: after {} replays the step no longer does what was replayed: {}. Call reset() after such a change",
+         recording.replays_in_a_row, problem);
+  }
+  if (++recording.recordings_in_a_row >= most_recordings_in_a_row &&
+      (!recording.is_confirmed || recording.recordings_in_a_row > most_recordings_in_a_row)) {
+    fail("graph: the step has run {} times and cannot be replayed: {}", recording.recordings_in_a_row,
+         problem.empty() ? "memory that it uses is replaced between its calls" : problem);
+  }
+  recording.record = std::move(latest);
+  recording.extra = results.extra;
+  recording.draws_by_module = context().random.draws_by_module;
+  recording.replays_in_a_row = 0;
+  return results;
+}
+
+StepCache::Results StepCache::replay(const Call& call) {
+  Recording& recording = recordings_.front();
+  const Record& record = recording.record;
+  if (recording.plan == nullptr)
+    recording.plan = std::make_unique<Plan>(record.trace, options_.fuses, options_.captures);
+  const ArgumentCopies copies(call.arguments, recording.arguments);
+  Results results{recording.plan->run(arenas_, position_of(call)), recording.extra};
+  for (const auto& effect : record.effects) effect();
+  for (const WatchedState& watched : record.states) {
+    if (watched.restore) watched.restore();
+  }
+  context().random.draws_by_module = recording.draws_by_module;
+  copies.finish(record.trace);
+  recording.recordings_in_a_row = 0;
+  ++recording.replays_in_a_row;
+  return results;
+}
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <list>
+
+#include "core/graph/plan.h"
+#include "core/graph/recorder.h"
+
+namespace tessera::detail::graphs {
+
+/// The recordings of one function, and the choice between running it and replaying one. A step is replayed once two
+/// calls in a row have done the same; until then it may be setting things up.
+class StepCache {
+ public:
+  struct Options {
+    bool fuses;
+    bool captures;
+    int64_t check_every;
+    int64_t max_recordings;
+    Recorder::OriginSource origin;
+  };
+
+  struct Call {
+    std::vector<Array> arguments;
+    std::vector<int64_t> values;
+    std::vector<SamplePosition> positions;  ///< That the arguments carry.
+  };
+
+  struct Results {
+    std::vector<Array> arrays;
+    std::shared_ptr<const void> extra;  ///< Replays give that of their recording.
+  };
+
+  /// Gets copies of the arguments.
+  using Function = std::function<Results(const std::vector<Array>& arguments)>;
+
+  struct Outcome {
+    Results results;
+    const Plan* plan = nullptr;  ///< Null if the function ran.
+    int64_t recorded_launches = 0;
+  };
+
+  explicit StepCache(const Options& options) : options_(options) {}
+
+  Outcome operator()(const Call& call, const Function& function);
+  void clear();
+
+ private:
+  struct Recording {
+    std::vector<int64_t> signature;
+    /// Where the arguments are copied to. Recordings with one signature share them.
+    std::vector<Array> arguments;
+    Record record{};
+    std::shared_ptr<const void> extra{};
+    std::map<std::string, uint64_t> draws_by_module{};  ///< As the step left them.
+    bool is_confirmed = false;
+    std::unique_ptr<Plan> plan{};
+    int recordings_in_a_row = 0;
+    int64_t replays_in_a_row = 0;
+  };
+
+  enum class Fit : uint8_t {
+    none,   ///< It is of another step.
+    stale,  ///< It is of this step, on memory that has since been replaced.
+    current,
+  };
+
+  Fit fit_of(const Recording& recording);
+  /// Moves this call's recording to the front, or puts a blank one there.
+  Fit find(const Call& call);
+  Results record(const Call& call, const Function& function, bool is_check);
+  Results replay(const Call& call);
+
+  Options options_;
+  std::list<Recording> recordings_;  ///< The latest used first.
+  Arenas arenas_;
+  Fingerprint now_;
+};
+
+}  // namespace tessera::detail::graphs

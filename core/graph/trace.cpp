@@ -1,0 +1,34 @@
+#include "core/graph/trace.h"
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/scope.h"
+
+namespace tessera::detail::graphs {
+
+size_t Trace::add_buffer(size_t bytes, Device device) {
+  buffers.push_back({.stand_in = std::make_shared<Storage>(bytes, device)});
+  return indices_[buffers.back().stand_in.get()] = buffers.size() - 1;
+}
+
+Array Trace::add_temporary_like(const Array& array) {
+  const size_t index = add_buffer(array.nbytes(), array.device());
+  return {buffers[index].stand_in, array.dtype(), array.shape(), array.strides()};
+}
+
+bool Trace::is_current() const {
+  return std::all_of(buffers.begin(), buffers.end(), [](const Buffer& buffer) {
+    if (buffer.role != Buffer::Role::outside) return true;
+    const std::shared_ptr<Storage> source = buffer.source.lock();
+    return source != nullptr && source->generation() == buffer.generation;
+  });
+}
+
+std::string describe(const Step& step) {
+  const std::string module = path_of(step.origin.scope.get());
+  return text("{}{}{}", name_of(step.launch.op), module.empty() ? "" : text(" in module '{}'", module),
+              step.origin.in_backward ? " (backward)" : "");
+}
+
+}  // namespace tessera::detail::graphs

@@ -1,0 +1,81 @@
+// The program in graph mode against itself in eager mode, and its profiles.
+
+#include "autograd/ops/creation.h"
+#include "tests/support/graphs.h"
+#include "tests/tools/sandbox.h"
+
+using namespace tessera;
+using namespace tessera::test;
+
+namespace {
+
+void require_modes_match(const std::string& flags) {
+  INFO(flags);
+  const Sandbox box;
+  for (const std::string mode : {"eager", "graph"}) {
+    box.ok("train --data shapes --eval-batches 0 --checkpoint-every 0 --share-gpus" + Sandbox::on_device() + flags +
+           " --mode " + mode + " --out " + mode);
+  }
+  const auto losses = [&](const std::string& mode) { return from_vector(column(box.metrics(mode), "loss")); };
+  REQUIRE_AS_EAGER(losses("graph"), losses("eager"), 2e-2);
+  const StateDict eager = box.weights("eager");
+  for (const auto& [name, weights] : box.weights("graph")) {
+    INFO(name);
+    if (device().is_cpu() || weights.dim() > 1) REQUIRE_AS_EAGER(weights, eager.at(name), 0.1);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("Every bundled model trains alike in both modes", "[device]") {
+  for (const std::string model :
+       {"mlp", "convnet --precision bf16 --autotune", "resnet9", "resnet18 --image-size 32", "speedrun",
+        "vit --depth 2 --dropout 0.1 --precision fp16 --loss-scale 64 --layer-scale auto",
+        "vit-small --depth 1 --image-size 32 --recipe deit --precision bf16 --half-weights",
+        "vit-base --depth 1 --image-size 32"}) {
+    require_modes_match("--steps 6 --batch-size 4 --model " + model);
+  }
+}
+
+TEST_CASE("The shipped graph configurations train alike in both modes", "[device]") {
+  for (const std::string name : {"vit-dp2-tp2", "vit-dp2-pp2", "vit-dp4-zero3", "vit-dp2-tp2-pp2-zero3"}) {
+    const Sandbox box;
+    std::filesystem::copy_file(source_dir() / "examples/configs" / (name + ".toml"), box / "run.toml");
+    REQUIRE(contains(box.read("run.toml"), "mode = \"graph\""));
+    require_modes_match("--config " + (box / "run.toml").string() + " --model vit --width 24 --heads 6 --patch-size 8");
+  }
+}
+
+TEST_CASE("The default mode is graph on a CPU, unless a flag needs the host") {
+  const Sandbox box;
+  const auto mode = [&](const std::string& flags) {
+    return json::parse(box.ok("bench convnet:2 --device cpu --json " + flags))["mode"];
+  };
+  CHECK(mode("") == "graph");
+  CHECK(mode("--mode eager") == "eager");
+  for (const std::string flag : {"--offload", "--detect-anomaly"}) {
+    const Result refused = box.run(Sandbox::training("refused", "--model convnet --mode graph " + flag));
+    CHECK(refused.status == 2);
+    CHECK(contains(refused.err, "graph cannot be used with " + flag));
+    box.train(flag.substr(2), "--model convnet --steps 6 " + flag);
+  }
+}
+
+TEST_CASE("--profile prints tables and saves a trace, for a run of any length", "[device]") {
+  const Sandbox box;
+  const auto [steps, covered, count] =
+      GENERATE(table<std::string, std::string, int>({{"1", "1 to 1", 1}, {"8", "7 to 8", 2}, {"20", "7 to 16", 10}}));
+  const std::string out = box.ok(Sandbox::training("run", "--model convnet --profile --steps " + steps));
+  CHECK(contains(out, "The profile of steps " + covered));
+  CHECK(contains(out, "conv2 (backward)"));
+  const json events = json::parse(box.read("run/profile.json"))["traceEvents"];
+  CHECK(std::ranges::count_if(events, [](const json& event) { return event["name"] == "Conv2d"; }) == 2 * count);
+}
+
+TEST_CASE("bench --profile keeps its JSON apart from the tables", "[device]") {
+  const Sandbox box;
+  const Result result = box.run("bench convnet:2 --json --profile" + Sandbox::on_device());
+  CHECK(json::parse(result.out)["model"] == "convnet");
+  CHECK(contains(result.err, "Conv2dWeightGrad"));
+  CHECK(json::parse(box.read("convnet-2.profile.json"))["traceEvents"].size() > 100);
+}
