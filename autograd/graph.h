@@ -13,8 +13,8 @@ namespace tessera {
 struct GraphOptions {
   bool fuse = true;     ///< Replaces chains of operations by fused kernels.
   bool capture = true;  ///< On a GPU, replays as CUDA graphs.
-  /// After this many replays the function runs again, and the call throws if it no longer does what was being
-  /// replayed. 0 never checks.
+  /// After 8 replays, then 16 more and so on up to this many, the function runs again, and the call throws if it no
+  /// longer does what was being replayed. 0 never checks.
   int64_t check_every = 1000;
   int64_t max_recordings = 16;  ///< Past this many shapes and modes, the one unused for longest is forgotten.
 };

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "autograd/leaf_watch.h"
 #include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
@@ -34,14 +35,9 @@ void overwrite(TensorImpl& impl, const Write& write) {
 
 Array converted(const Array& source, Device device, DType dtype) { return cast(to_device(source, device), dtype); }
 
-Array new_gradient(TensorImpl& impl) {
-  const Shape& shape = impl.value.shape();
-  const DType dtype = compute_type(impl.value.dtype());
-  if (!graphs::is_recording()) return Array::empty(shape, dtype, impl.value.device());
-  if (auto kept = impl.leaf->recorded_grad.lock()) return {std::move(kept), dtype, shape, contiguous_strides(shape)};
-  Array grad = Array::empty(shape, dtype, impl.value.device());
-  impl.leaf->recorded_grad = grad.storage();
-  return grad;
+Array new_gradient(const TensorImpl& impl) {
+  if (Array home = home_of_gradient(impl); home.defined()) return home;
+  return Array::empty(impl.value.shape(), compute_type(impl.value.dtype()), impl.value.device());
 }
 
 }  // namespace
@@ -114,7 +110,7 @@ void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   leaf.master = std::move(master);
   leaf.grad = std::move(grad);
   leaf.accumulator.reset();
-  leaf.recorded_grad.reset();
+  leaf.gradient_home.reset();
   mark_master_current(impl);
 }
 
@@ -172,7 +168,7 @@ void accumulate_gradient(TensorImpl& impl, Array grad, const Array& scale) {
     if (!is_same_scale(scale, leaf.grad_scale)) grad = rescale(grad, scale, leaf.grad_scale, dtype);
     map_into(leaf.grad, Fn::add, {leaf.grad, grad}, dtype);
   } else if (!leaf.grad_is_fixed && grad.dtype() == dtype && grad.is_contiguous() && is_sole_owner(grad) &&
-             !graphs::is_recording()) {
+             !home_of_gradient(impl).defined()) {
     leaf.grad = std::move(grad);
     leaf.has_grad = true;
     leaf.grad_scale = scale;

@@ -18,7 +18,7 @@ namespace detail {
 TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
   if (!tensor.defined()) fail("{}: the tensor is undefined", op);
   const std::shared_ptr<TensorImpl>& impl = TensorAccess::pointer(tensor);
-  if (impl->leaf != nullptr && graphs::is_recording()) watch_leaf(impl);
+  if (impl->history.node == nullptr && graphs::is_recording()) watch_leaf(impl);
   return *impl;
 }
 
@@ -115,7 +115,9 @@ Tensor Tensor::grad() const {
     fail("grad: the gradient of '{}' is spread over ranks; read it with Parallel::full_grad",
          path_of(leaf->scope.get()));
   }
-  return leaf != nullptr && leaf->has_grad ? wrap(leaf->grad) : Tensor();
+  if (leaf == nullptr || !leaf->has_grad) return {};
+  note_exposed_gradient(*leaf);
+  return wrap(leaf->grad);
 }
 
 void Tensor::set_grad(const Tensor& grad) const {

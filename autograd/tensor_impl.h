@@ -14,6 +14,7 @@
 namespace tessera::detail {
 
 class Node;
+struct GradientHome;
 struct Shard;
 
 /// Where a tensor's gradient goes: one output of a node. A null node means nowhere.
@@ -34,8 +35,7 @@ struct LeafState {
   bool has_grad = false;
   /// `grad` is a buffer that someone else laid out, such as a slice of a bucket, so clearing keeps it.
   bool grad_is_fixed = false;
-  /// The buffer that recorded steps give the gradient, so that they all agree on where it is.
-  std::weak_ptr<Storage> recorded_grad;
+  std::weak_ptr<GradientHome> gradient_home;
   /// The f64 scalar that `grad` is multiplied by; undefined for 1.
   Array grad_scale;
 

@@ -205,7 +205,10 @@ std::vector<Tensor> Optimizer::parameters() const {
   return all;
 }
 
-double Optimizer::lr(size_t group) const { return state_->groups[checked_group("lr", *state_, group)].lr.value(); }
+double Optimizer::lr(size_t group) const {
+  graphs::refuse("lr", "a replay would keep this rate; read it outside, and pass it as a tensor");
+  return state_->groups[checked_group("lr", *state_, group)].lr.value();
+}
 
 void Optimizer::set_lr(double lr, std::optional<size_t> group) {
   graphs::refuse("set_lr", "a replay would keep this rate; call it between steps, or call LRScheduler::step");

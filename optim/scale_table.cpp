@@ -8,6 +8,7 @@
 #include "core/array_ops.h"
 #include "core/graph/recording.h"
 #include "core/launch.h"
+#include "core/storage.h"
 #include "optim/gradient_norms.h"
 
 namespace tessera::detail {
@@ -56,24 +57,42 @@ int64_t ScaleTable::entry_of(const Scope* scope) const {
 void ScaleTable::watch() {
   graphs::watch(round_, [&round = *round_] {
     const auto describe = [&round](graphs::Fingerprint& now) {
-      now.add(round.peaks.defined(), round.has_stepped);
-      for (const Array* array : {&round.loss_scale, &round.layer_scales, &round.peaks}) now.add_memory(*array);
+      now.add(round.has_begun, round.has_stepped, round.copies != nullptr);
+      if (round.copies == nullptr) return;
+      for (const Array* array : {&round.copies->loss_scale, &round.copies->layer_scales, &round.peaks})
+        now.add_memory(*array);
     };
-    return graphs::HostState{describe, [&round] { return [&round, kept = round] { round = kept; }; }};
+    const auto keep = [&round, first = round.copies] {
+      return [&round, kept = round, has_new_copies = round.copies != first] {
+        if (has_new_copies) round.copies = kept.copies;
+        round.has_begun = kept.has_begun;
+        round.has_stepped = kept.has_stepped;
+      };
+    };
+    return graphs::HostState{describe, keep};
   });
 }
 
 ScaleTable::Round& ScaleTable::round(Device device) {
   watch();
-  if (!round_->peaks.defined()) {
-    loss_.move_to(device);
-    layer_scales_.move_to(device);
-    if (is_automatic_.defined()) is_automatic_ = is_automatic_.to(device);
-    *round_ = {.loss_scale = clone(array_of(loss_.scales)),
-               .layer_scales = clone(array_of(layer_scales_.scales)),
-               .peaks = full_array({static_cast<int64_t>(layers_.size()) + 1}, -1, DType::f64, device)};
+  Round& round = *round_;
+  if (round.has_begun) return round;
+  loss_.move_to(device);
+  layer_scales_.move_to(device);
+  if (is_automatic_.defined()) is_automatic_ = is_automatic_.to(device);
+  if (!round.peaks.defined() || round.peaks.device() != device) {
+    round = {.copies = nullptr, .peaks = Array::empty({std::ssize(layers_) + 1}, DType::f64, device)};
   }
-  return *round_;
+  const Array& loss_scale = array_of(loss_.scales);
+  const Array& layer_scales = array_of(layer_scales_.scales);
+  if (round.copies == nullptr || round.copies->are_in_use()) {
+    round.copies = std::make_shared<Copies>(Copies{Array::empty_like(loss_scale), Array::empty_like(layer_scales)});
+  }
+  copy_into(round.copies->loss_scale, loss_scale);
+  copy_into(round.copies->layer_scales, layer_scales);
+  fill(round.peaks, -1);
+  round.has_begun = true;
+  return round;
 }
 
 ScaleTable::Kind ScaleTable::kind_of(const Scope* scope) const {
@@ -82,7 +101,7 @@ ScaleTable::Kind ScaleTable::kind_of(const Scope* scope) const {
 }
 
 Array ScaleTable::scale_of(const Scope* scope, Device device) {
-  const Round& now = round(device);
+  const Copies& now = *round(device).copies;
   const int64_t entry = entry_of(scope);
   if (entry > 0) return now.layer_scales.select(0, entry - 1);
   return loss_is_dynamic_ ? now.loss_scale.select(0, 0) : Array();
@@ -130,14 +149,14 @@ void ScaleTable::update() {
   const Tensor overflowed = logical_not(isfinite(seen));
   if (loss_is_dynamic_) loss_.update(overflowed.slice(0, 0, 1));
   if (!layers_.empty()) {
-    const Tensor before = wrap(round_->layer_scales);
+    const Tensor before = wrap(round_->copies->layer_scales);
     layer_scales_.update(overflowed.slice(0, 1));
     if (is_automatic_.defined()) {
       const Tensor chosen = scales_from_ranges(before, seen.slice(0, 1), overflowed.slice(0, 1), layer_scales_.policy);
       layer_scales_.scales.copy_(where(is_automatic_, chosen, layer_scales_.scales));
     }
   }
-  *round_ = {};
+  round_->has_begun = round_->has_stepped = false;
 }
 
 StateDict ScaleTable::layer_scales() const {
@@ -168,7 +187,7 @@ void ScaleTable::load_state_dict(const StateDict& state) {
   reader.require_all_taken();
   loss_ = std::move(loss);
   layer_scales_ = std::move(layers);
-  *round_ = {};
+  round_->has_begun = round_->has_stepped = false;
 }
 
 }  // namespace tessera::detail

@@ -39,13 +39,20 @@ class ScaleTable final : public GradientScaling {
   void load_state_dict(const StateDict& state);
 
  private:
-  /// What lasts from one update to the next.
-  struct Round {
-    /// Copies, so that gradients can keep referring to the scales that they were made with.
+  /// So that gradients can keep referring to the scales that they were made with.
+  struct Copies {
     Array loss_scale;
     Array layer_scales;
+
+    bool are_in_use() const { return loss_scale.storage().use_count() > 1 || layer_scales.storage().use_count() > 1; }
+  };
+
+  /// What lasts from one update to the next. It keeps its memory where it can, which recorded steps depend on.
+  struct Round {
+    std::shared_ptr<Copies> copies;
     /// Per entry: the largest squared norm of a 16-bit gradient, -1 for none, and not finite after any overflow.
     Array peaks;
+    bool has_begun = false;
     bool has_stepped = false;
   };
 

@@ -78,7 +78,13 @@ LRScheduler::LRScheduler(Optimizer& optimizer, Schedule schedule)
   set_step(0);
 }
 
+int64_t LRScheduler::current_step() const {
+  graphs::refuse("current_step", "a replay would keep this count; read it outside, and pass it as a tensor");
+  return step_;
+}
+
 void LRScheduler::step() {
+  graphs::watch(lifetime_.token, [] { return graphs::HostState{[](graphs::Fingerprint&) {}}; });
   graphs::repeat_on_host("LRScheduler::step", OptimizerAccess::state(*optimizer_).device_lrs,
                          [this] { set_step(step_ + 1); });
 }

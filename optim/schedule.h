@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "optimizer.h"
@@ -26,13 +27,26 @@ class LRScheduler {
   LRScheduler(Optimizer& optimizer, Schedule schedule);
 
   void step();
-  int64_t current_step() const { return step_; }
+  int64_t current_step() const;
   void set_step(int64_t step);
 
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);
 
  private:
+  /// Ends with this very object, as recorded steps point to it. A copy gets its own.
+  struct Lifetime {
+    Lifetime() = default;
+    Lifetime(const Lifetime& /*other*/) {}
+    Lifetime& operator=(Lifetime other) {
+      token.swap(other.token);
+      return *this;
+    }
+
+    std::shared_ptr<char> token = std::make_shared<char>();
+  };
+
+  Lifetime lifetime_;
   Optimizer* optimizer_;
   Schedule schedule_;
   std::vector<double> base_lrs_;

@@ -70,9 +70,11 @@ class CudaBackend final : public Backend {
   }
 
   void free(int device, void* data) noexcept override {
-    release_quietly(device, [&] {
-      cudaDeviceSynchronize();  // cudaFree is allowed to wait, but does not promise to.
-      return cudaFree(data);
+    now_or_after_captures([device, data] {
+      release_quietly(device, [data] {
+        cudaDeviceSynchronize();  // cudaFree is allowed to wait, but does not promise to.
+        return cudaFree(data);
+      });
     });
   }
 
@@ -104,7 +106,7 @@ class CudaBackend final : public Backend {
 
   void synchronize_device(int device) override {
     use_device(device);
-    check(cudaDeviceSynchronize(), "synchronize");
+    between_captures([] { check(cudaDeviceSynchronize(), "synchronize"); });
   }
 
   void* record_event(int device, void* stream) override {

@@ -23,18 +23,20 @@ struct Activation {
 
   template <class A>
   __device__ __forceinline__ A value(A y) const {
-    if constexpr (IsRelu)
+    if constexpr (IsRelu) {
       return Elementwise<Fn::relu>::apply(y, y, y, y);
-    else
+    } else {
       return smooth<Fn::gelu, Fn::gelu_tanh, Fn::silu>(y, y);
+    }
   }
 
   template <class A>
   __device__ __forceinline__ A gradient(A grad, A y) const {
-    if constexpr (IsRelu)
+    if constexpr (IsRelu) {
       return Elementwise<Fn::relu_grad>::apply(grad, y, y, y);
-    else
+    } else {
       return smooth<Fn::gelu_grad, Fn::gelu_tanh_grad, Fn::silu_grad>(grad, y);
+    }
   }
 };
 

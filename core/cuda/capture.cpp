@@ -1,5 +1,9 @@
 #include "core/cuda/capture.h"
 
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+
 #include "core/context.h"
 #include "core/cuda/runtime.h"
 #include "core/fail.h"
@@ -10,6 +14,37 @@ namespace {
 
 using GraphHandle = std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)>;
 using ExecutableHandle = std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)>;
+
+struct Captures {
+  static Captures& instance() {
+    static Captures& captures = *new Captures;
+    return captures;
+  }
+
+  std::mutex mutex;
+  std::condition_variable ended;
+  int under_way = 0;
+  std::vector<std::function<void()>> deferred;
+};
+
+class CountedCapture {
+ public:
+  CountedCapture() {
+    const std::lock_guard lock(all_.mutex);
+    ++all_.under_way;
+  }
+  ~CountedCapture() {
+    const std::lock_guard lock(all_.mutex);
+    if (--all_.under_way > 0) return;
+    for (const auto& action : std::exchange(all_.deferred, {})) action();
+    all_.ended.notify_all();
+  }
+  CountedCapture(const CountedCapture&) = delete;
+  CountedCapture& operator=(const CountedCapture&) = delete;
+
+ private:
+  Captures& all_ = Captures::instance();
+};
 
 /// Ends a capture however its launches end, since a stream that is left capturing can never be used or destroyed.
 class Capturing {
@@ -45,6 +80,7 @@ class CudaGraph final : public Capture {
     const Stream stream(device_);
     const StreamGuard current(stream);
     const ScopedValue private_scratch(context().capture_allocator, scratch_.allocator());
+    const CountedCapture counted;
     Capturing capturing(stream);
     for (Launch work : launches) {
       work.stream = stream;
@@ -79,6 +115,19 @@ class CudaGraph final : public Capture {
 
 std::unique_ptr<Capture> capture_graph(Backend& backend, std::span<const Launch> launches) {
   return std::make_unique<CudaGraph>(backend, launches);
+}
+
+void now_or_after_captures(std::function<void()> action) noexcept {
+  Captures& all = Captures::instance();
+  const std::lock_guard lock(all.mutex);
+  all.under_way == 0 ? action() : all.deferred.push_back(std::move(action));
+}
+
+void between_captures(const std::function<void()>& action) {
+  Captures& all = Captures::instance();
+  std::unique_lock lock(all.mutex);
+  all.ended.wait(lock, [&] { return all.under_way == 0; });
+  action();
 }
 
 }  // namespace tessera::detail::cuda

@@ -6,10 +6,16 @@
 
 namespace tessera::detail::graphs {
 
-#define TESSERA_IS_SAME(Name) std::is_same_v<Attributes, op::Name> ||
 template <class Attributes>
-concept Composable = TESSERA_COMPOSABLE_OPS(TESSERA_IS_SAME) false;
-#undef TESSERA_IS_SAME
+inline constexpr bool has_composed_form = false;
+#define TESSERA_MARK(Name) \
+  template <>              \
+  inline constexpr bool has_composed_form<op::Name> = true;
+TESSERA_COMPOSABLE_OPS(TESSERA_MARK)
+#undef TESSERA_MARK
+
+template <class Attributes>
+concept Composable = has_composed_form<Attributes>;
 
 /// Runs one of TESSERA_COMPOSABLE_OPS as the operations that it stands for. This is what defines it.
 void run_composed(Backend& backend, const Launch& work);

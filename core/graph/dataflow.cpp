@@ -190,6 +190,9 @@ std::optional<size_t> Dataflow::merge(const std::vector<size_t>& parts, Op op, s
   }
   for (const size_t place : {parts.back(), parts.front()}) {
     if (!can_meet_at(parts, place)) continue;
+    const auto is_heavy = [&](size_t part) { return !holds_any_of<op::Map, op::FusedMap>((*this)[part].op); };
+    const auto main = std::ranges::find_if(parts, is_heavy);
+    if (main != parts.end()) trace_.steps[place].origin = trace_.steps[*main].origin;
     for (const size_t part : parts) remove(part);
     replace(place, std::move(fused.op), std::move(fused.inputs), std::move(fused.outputs));
     return place;

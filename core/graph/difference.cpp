@@ -122,7 +122,8 @@ class Comparison {
       return text("used another {} tensor than before; pass it as an argument, or change it in place with copy_",
                   now.shape());
     }
-    if (old.values != buffer.values) return "took other values from the host; pass them in a tensor argument";
+    if (old.values != buffer.values)
+      return "took other values from the host; pass them as a tensor, in an argument or the batch";
     if (before.dtype() != now.dtype() || before.shape() != now.shape() || before.strides() != now.strides() ||
         before.offset() != now.offset()) {
       return text("used another part of a tensor than before, now {}; take the part outside and pass it", now.shape());

@@ -6,8 +6,7 @@
 
 #include "core/array_ops.h"
 #include "core/fail.h"
-#include "core/geometry.h"
-#include "core/graph/dataflow.h"
+#include "core/graph/arguments.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -41,7 +40,7 @@ std::vector<int64_t> signature_of(const StepCache::Call& call) {
     signature.add(argument.dtype(), argument.device().type(), argument.device().index(), division.rank.value_or(-1),
                   division.tokens.value_or(-1));
     for (const int64_t size : argument.shape()) signature.add(size);
-    for (const int64_t dim : memory_order(argument.shape(), argument.strides())) signature.add(dim);
+    for (const int64_t stride : strides_of_copy(argument)) signature.add(stride);
   }
   std::vector<SamplePosition> positions = call.positions;
   if (const std::optional<SamplePosition>& guarded = context().random.position) positions.push_back(*guarded);
@@ -51,60 +50,6 @@ std::vector<int64_t> signature_of(const StepCache::Call& call) {
   describe_context(signature);
   return std::move(signature.values);
 }
-
-std::vector<Array> buffers_for(const std::vector<Array>& arguments) {
-  std::vector<Array> buffers(arguments.size());
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    if (!arguments[index].defined()) continue;
-    buffers[index] = Array::empty_like(arguments[index]);
-    buffers[index].storage()->set_division(arguments[index].storage()->division());
-  }
-  return buffers;
-}
-
-/// Copies the arguments in, and when `finish` is called copies those that were edited back.
-class ArgumentCopies {
- public:
-  ArgumentCopies(const std::vector<Array>& given, const std::vector<Array>& copies) : given_(given), copies_(copies) {
-    for (size_t index = 0; index < given.size(); ++index) {
-      if (given[index].defined()) copy_into(copies[index], given[index]);
-      versions_.push_back(versions_of(index));
-    }
-  }
-
-  void finish(const Trace& trace) const {
-    for (size_t index = 0; index < given_.size(); ++index) {
-      const auto [given, copy] = versions_of(index);
-      const bool is_edited = copy != versions_[index].second;
-      if (given != versions_[index].first || (is_edited && is_shared(index, trace))) {
-        fail(
-            "graph: argument {} shares its memory with another tensor that the step uses, and one of them is edited in "
-            "place; the step worked on a copy, so pass a clone() or capture the tensor",
-            index);
-      }
-    }
-    for (size_t index = 0; index < given_.size(); ++index) {
-      if (versions_of(index).second != versions_[index].second) copy_into(given_[index], copies_[index]);
-    }
-  }
-
- private:
-  std::pair<uint64_t, uint64_t> versions_of(size_t index) const {
-    if (!given_[index].defined()) return {};
-    return {given_[index].storage()->version(), copies_[index].storage()->version()};
-  }
-
-  bool is_shared(size_t index, const Trace& trace) const {
-    const Array& edited = given_[index];
-    return edited.is_broadcast() ||
-           std::ranges::count_if(given_, [&](const Array& other) { return overlap(edited, other); }) > 1 ||
-           std::ranges::count(trace.buffers, edited.storage()->generation(), &Buffer::generation) > 0;
-  }
-
-  const std::vector<Array>& given_;
-  const std::vector<Array>& copies_;
-  std::vector<std::pair<uint64_t, uint64_t>> versions_;
-};
 
 /// Calls a function if it is destroyed by an exception.
 class OnFailure {
@@ -129,9 +74,14 @@ StepCache::Outcome StepCache::operator()(const Call& call, const Function& funct
   const OnFailure forget([this] { recordings_.pop_front(); });
   Recording& recording = recordings_.front();
   const bool can_replay = fit == Fit::current && recording.is_confirmed;
-  if (!can_replay || (options_.check_every > 0 && recording.replays_in_a_row >= options_.check_every)) {
-    return {record(call, function, can_replay)};
+  if (!can_replay) return {record(call, function, false)};
+  if (options_.check_every > 0 && unchecked_replays_ >= std::min(next_check_, options_.check_every)) {
+    next_check_ = 2 * unchecked_replays_;
+    Results results = record(call, function, true);
+    unchecked_replays_ = 0;
+    return {std::move(results)};
   }
+  ++unchecked_replays_;
   Results results = replay(call);
   return {std::move(results), recording.plan.get(), std::ssize(recording.record.trace.steps) - 1};
 }
@@ -139,12 +89,14 @@ StepCache::Outcome StepCache::operator()(const Call& call, const Function& funct
 void StepCache::clear() {
   recordings_.clear();
   arenas_ = {};
+  unchecked_replays_ = 0;
 }
 
 StepCache::Fit StepCache::fit_of(const Recording& recording) {
   bool has_same_memory = true;
   for (const WatchedState& watched : recording.record.states) {
-    if (watched.owner.expired()) return Fit::none;
+    has_same_memory = has_same_memory && !watched.owner.expired();
+    if (watched.owner.expired()) continue;
     if (watched.state.settle) watched.state.settle();
     now_.values.clear();
     now_.generations.clear();
@@ -176,7 +128,6 @@ StepCache::Fit StepCache::find(const Call& call) {
 
 StepCache::Results StepCache::record(const Call& call, const Function& function, bool is_check) {
   Recording& recording = recordings_.front();
-  recording.plan.reset();
   arenas_.release();
   const ArgumentCopies copies(call.arguments, recording.arguments);
   Results results;
@@ -195,23 +146,29 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
   }
   copies.finish(latest.trace);
 
-  std::string problem = latest.trace.obstacle;
   const Trace& earlier = recording.record.trace;
-  if (problem.empty()) problem = first_difference(earlier, latest.trace);
+  // A step that takes a new turn may set things up there, which is then not the cause.
+  const std::string difference = first_difference(earlier, latest.trace);
+  const bool blames_obstacle = !latest.trace.obstacle.empty() && (!is_check || difference.empty());
+  const std::string& problem = blames_obstacle ? latest.trace.obstacle : difference;
   recording.is_confirmed = problem.empty() && !earlier.steps.empty();
   if (is_check && !recording.is_confirmed) {
-    fail("graph: after {} replays the step no longer does what was replayed: {}. Call reset() after such a change",
-         recording.replays_in_a_row, problem);
+    fail(
+        "graph: the step no longer does what was replayed, up to {} times since it last ran: {}. Call reset() after "
+        "such a change",
+        unchecked_replays_, problem);
   }
-  if (++recording.recordings_in_a_row >= most_recordings_in_a_row &&
-      (!recording.is_confirmed || recording.recordings_in_a_row > most_recordings_in_a_row)) {
-    fail("graph: the step has run {} times and cannot be replayed: {}", recording.recordings_in_a_row,
+  const int tries = is_check ? 0 : ++recording.recordings_in_a_row;
+  if (tries >= most_recordings_in_a_row + (recording.is_confirmed ? 1 : 0)) {
+    fail("graph: the step has run {} times and cannot be replayed: {}", tries,
          problem.empty() ? "memory that it uses is replaced between its calls" : problem);
   }
+  // After a check the plan still holds, unless the step has left the host holding new memory.
+  const auto is_new = [](const Buffer& buffer) { return buffer.role == Buffer::Role::outside && !buffer.was_there; };
+  if (!is_check || std::ranges::any_of(latest.trace.buffers, is_new)) recording.plan.reset();
   recording.record = std::move(latest);
   recording.extra = results.extra;
   recording.draws_by_module = context().random.draws_by_module;
-  recording.replays_in_a_row = 0;
   return results;
 }
 
@@ -229,7 +186,6 @@ StepCache::Results StepCache::replay(const Call& call) {
   context().random.draws_by_module = recording.draws_by_module;
   copies.finish(record.trace);
   recording.recordings_in_a_row = 0;
-  ++recording.replays_in_a_row;
   return results;
 }
 

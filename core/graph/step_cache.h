@@ -55,7 +55,6 @@ class StepCache {
     bool is_confirmed = false;
     std::unique_ptr<Plan> plan{};
     int recordings_in_a_row = 0;
-    int64_t replays_in_a_row = 0;
   };
 
   enum class Fit : uint8_t {
@@ -74,6 +73,9 @@ class StepCache {
   std::list<Recording> recordings_;  ///< The latest used first.
   Arenas arenas_;
   Fingerprint now_;
+  int64_t unchecked_replays_ = 0;
+  /// Checks come often at first: a counter in the function advances only in them, and may soon take another branch.
+  int64_t next_check_ = 8;
 };
 
 }  // namespace tessera::detail::graphs

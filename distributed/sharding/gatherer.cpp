@@ -102,6 +102,7 @@ std::function<void()> Gatherer::keep() {
     if (!has_edits(bucket)) unedited.push_back(&bucket);
   }
   std::vector<std::pair<Unit*, bool>> borrowed;
+  borrowed.reserve(flat_.units.size());
   for (Unit& unit : flat_.units) borrowed.emplace_back(&unit, unit.borrowed);
   return [unedited, borrowed] {
     for (Bucket* bucket : unedited) bucket->values_version = bucket->values.storage()->version();

@@ -84,7 +84,7 @@ class Expression {
 
   /// Inputs are never edited, as the graph would rightly refuse those that the state aliases.
   Tensor edited() {
-    const Tensor target = any() * 1;
+    Tensor target = any() * 1;
     pool_.push_back(below(2) == 0 ? target : sin(target));
     const int dim = 1 + below(3);
     const Tensor other = any().to(target.dtype());

@@ -16,7 +16,7 @@ namespace {
 /// Enough for any step to be replayed, and on a GPU captured, or else refused.
 constexpr int calls = 7;
 
-Tensor values(std::vector<double> numbers) { return from_vector(numbers).to(test::device()); }
+Tensor values(const std::vector<double>& numbers) { return from_vector(numbers).to(test::device()); }
 
 template <class Step, class... Arguments>
 void call_often(Step& step, const Arguments&... arguments) {
@@ -104,11 +104,67 @@ TEST_CASE("graph: a value that changes late is caught by the next check, and res
   CHECK(step.stats().recordings == 5);
 
   factor = 3;
-  REQUIRE_ERROR(call_often(step, x), "after 4 replays", "the number 3 where it had used 2", "reset()");
+  REQUIRE_ERROR(call_often(step, x), "up to 4 times", "the number 3 where it had used 2", "reset()");
   call_often(step, x);
   factor = 4;
   step.reset();
   for (int call = 0; call < calls; ++call) require_close(step(x), {4});
+}
+
+TEST_CASE("graph: a counter in the function is found out, although replays do not advance it", "[device]") {
+  const Tensor total = values({0});
+  int count = 0;
+  auto step = graph([&](const Tensor& x) {
+    total.add_(x);
+    if (++count % 7 == 0) total.zero_();
+  });
+  const auto run = [&] {
+    for (int call = 0; call < 300; ++call) step(values({1}));
+  };
+  REQUIRE_ERROR(run(), "no longer does what was replayed");
+}
+
+TEST_CASE("graph: checks go on when no one recording lasts long", "[device]") {
+  auto step = graph([](const Tensor& x, int64_t /*epoch*/) { return x + 1; }, {.check_every = 20});
+  for (int call = 0; call < 100; ++call) step(values({1}), call / 5);
+  CHECK(step.stats().recordings == 2 * 20 + 3);
+}
+
+TEST_CASE("graph: a strided or broadcast argument behaves as it does eagerly", "[device]") {
+  const auto function = [](const Tensor& x) {
+    const Tensor doubled = x.contiguous().mul_(2);
+    return doubled + x.sum();
+  };
+  auto step = graph(function);
+  const Tensor whole = randn({40, 50, 6}, {.device = test::device()});
+  const Tensor before = whole.clone();
+  for (int call = 0; call < calls; ++call) {
+    for (const Tensor& x :
+         {whole.slice(1, call, call + 37), whole.select(2, 1), whole.slice(1, 0, 1).expand({40, 3, 6})}) {
+      REQUIRE_AS_EAGER(step(x), function(x), 1e-4);
+    }
+  }
+  CHECK(step.stats().replays > 10);
+  require_close(whole, before, {.atol = 0});
+}
+
+TEST_CASE("graph: two gradients of one step are two tensors, and a tensor may come to need one", "[device]") {
+  const Tensor weight = values({1}).requires_grad_();
+  const Tensor late = values({5});
+  auto step = graph([&](const Tensor& x) {
+    const auto gradient_of = [&](const Tensor& loss) {
+      weight.set_grad({});
+      loss.sum().backward();
+      return weight.grad();
+    };
+    const Tensor first = gradient_of(weight * x * late);
+    return first - gradient_of(weight * x);
+  });
+  for (int call = 0; call < calls; ++call) require_close(step(values({1.0 * call})), {4.0 * call});
+  CHECK(step.stats().replays > 0);
+  late.requires_grad_();
+  step(values({3}));
+  require_close(late.grad(), {3});
 }
 
 TEST_CASE("graph: constants and arguments that are not tensors may steer the step", "[device]") {
@@ -122,7 +178,7 @@ TEST_CASE("graph: constants and arguments that are not tensors may steer the ste
     require_close(step(x, false, {}), {call + 10.0, 20});
     require_close(step(x, false, x), {2.0 * call + 10, 20});
   }
-  CHECK(step.stats().recordings == 6);
+  CHECK(step.stats().recordings == 3 * 2 + 1);
 }
 
 TEST_CASE("graph: another shape, dtype, layout or mode records again", "[device]") {
@@ -138,7 +194,7 @@ TEST_CASE("graph: another shape, dtype, layout or mode records again", "[device]
     const AutocastGuard autocast(DType::bf16);
     REQUIRE_AS_EAGER(step(x), function(x), 2e-2);
   }
-  CHECK(step.stats().recordings == 12);
+  CHECK(step.stats().recordings == 6 * 2 + 2);
 }
 
 TEST_CASE("graph: past max_recordings shapes, results stay right and memory stays bounded", "[device]") {
@@ -174,7 +230,7 @@ TEST_CASE("graph: replays draw what eager calls draw", "[device]") {
   auto step = graph(function);
   const Tensor drawn = draws_of(step);
   REQUIRE_AS_EAGER(drawn, draws_of(function), 1e-6);
-  CHECK(step.stats().replays >= 10);
+  CHECK(step.stats().replays >= 9);
   CHECK_FALSE(equal(drawn[-2], drawn[-3]));
 }
 
@@ -224,7 +280,7 @@ TEST_CASE("graph: a captured tensor that is replaced is used in its new place", 
     weight = values({1.0 * round});
     for (int call = 0; call < 4; ++call) require_close(step(values({10})), {10.0 * round});
   }
-  CHECK(step.stats().replays == 14);
+  CHECK(step.stats().replays >= 12);
 }
 
 TEST_CASE("graph: a tensor that is kept beyond the step is refused", "[device]") {
@@ -293,7 +349,7 @@ TEST_CASE("graph: gradients are there after a replay, and accumulate until they 
       require_close(weight.grad(), {1.0 * part, 1.0 * part * round});
     }
   }
-  CHECK(step.stats().replays >= 15);
+  CHECK(step.stats().replays >= 14);
 
   const HookHandle hook = weight.register_hook([](const Tensor& grad) { return grad * 0; });
   step(values({1, 1}));

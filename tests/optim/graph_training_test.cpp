@@ -144,7 +144,7 @@ Cost cost_of_vit(int64_t batch, int64_t depth) {
 
 TEST_CASE("graph: every optimizer trains as it does eagerly, with dropout and BatchNorm", "[device][math]") {
   const int kind = GENERATE(0, 1, 2, 3);
-  require_as_eager(steps - 3, [&](Run& run) {
+  require_as_eager(steps - 4, [&](Run& run) {
     const std::vector<Tensor> all = run.net->parameters();
     std::unique_ptr<optim::Optimizer> optimizer;
     if (kind == 0) optimizer = std::make_unique<optim::SGD>(all, optim::SGDOptions{.lr = 0.05, .momentum = 0.9});
@@ -162,7 +162,7 @@ TEST_CASE("graph: every optimizer trains as it does eagerly, with dropout and Ba
 
 TEST_CASE("graph: a schedule advances inside the step or outside, and so does a weight average", "[device]") {
   const int place = GENERATE(0, 1, 2);
-  require_as_eager(steps - 3, [&](Run& run) {
+  require_as_eager(steps - 4, [&](Run& run) {
     optim::SGD optimizer(run.net->parameters(), {.lr = 0.1});
     optim::LRScheduler scheduler(optimizer, optim::step_schedule(5, 0.5));
     optim::WeightAverage average(*run.net, {.decay = 0.5});
@@ -189,7 +189,7 @@ TEST_CASE("graph: both scalers skip, back off and grow in replays", "[device]") 
   const int kind = GENERATE(0, 1, 2);
   const bool has_masters = GENERATE(false, true);
   const bool updates_inside = GENERATE(false, true);
-  require_as_eager(2 * steps - 8, [&](Run& run) {
+  require_as_eager(2 * steps - 9, [&](Run& run) {
     if (has_masters) run.net->to(DType::f16, {.master_weights = true});
     run.net->norm.eval();
     optim::SGD optimizer(run.net->parameters(), {.lr = 0.05});
@@ -221,7 +221,7 @@ TEST_CASE("graph: both scalers skip, back off and grow in replays", "[device]") 
 }
 
 TEST_CASE("graph: micro-batches and recomputation work inside the step", "[device]") {
-  require_as_eager(steps - 3, [](Run& run) {
+  require_as_eager(steps - 4, [](Run& run) {
     run.net->set_recompute(true);
     optim::SGD optimizer(run.net->parameters(), {.lr = 0.05});
     const Step step = run.wrap([&](const Tensor& x, const Tensor& y) {
@@ -271,6 +271,81 @@ TEST_CASE("graph: whatever changes the model or the optimizer between steps is t
   });
 }
 
+TEST_CASE("graph: any part of a step may be a graph, beside eager parts and other graphs", "[device]") {
+  const unsigned graphed = GENERATE(1, 2, 4, 3, 6, 7);
+  const bool scales = GENERATE(false, true);
+  CAPTURE(graphed, scales);
+  require_as_eager(steps, [&](Run& run) {
+    optim::SGD optimizer(run.net->parameters(), {.lr = 0.05});
+    optim::GradScaler scaler({.init_scale = 64, .policy = {.growth_interval = 3}, .enabled = scales});
+    const auto part = [&](unsigned bit, const Step& step) { return (graphed & bit) != 0 ? run.wrap(step) : step; };
+    const Step pass = part(1, [&](const Tensor& x, const Tensor& y) {
+      Tensor loss = run.loss(x, y);
+      scaler.backward(loss);
+      return loss;
+    });
+    const Step teacher = part(2, [&](const Tensor& x, const Tensor& /*y*/) {
+      const NoGradGuard no_grad;
+      return run.net->conv(x);
+    });
+    const Step update = part(4, [&](const Tensor& /*x*/, const Tensor& /*y*/) {
+      Tensor norm = scaler.step(optimizer, {.clip_norm = 1}).grad_norm;
+      scaler.update();
+      return norm;
+    });
+    for (int count = 0; count < 2 * steps; ++count) {
+      optimizer.zero_grad();
+      run.take(pass, 1, 4 + count % 2);
+      run.take(teacher, 1);
+      run.take(pass, 1);
+      run.take(update, 1);
+    }
+  });
+}
+
+TEST_CASE("graph: two optimizers may share a scaler, and one's stale gradients keep their scale", "[device]") {
+  require_as_eager(steps, [](Run& run) {
+    optim::SGD first(run.net->conv.parameters(), {.lr = 0.05});
+    optim::SGD second(run.net->head.parameters(), {.lr = 0.05});
+    optim::GradScaler scaler({.init_scale = 4, .policy = {.growth_interval = 2}});
+    const Step step = run.wrap([&](const Tensor& x, const Tensor& y) {
+      for (optim::Optimizer* optimizer : {&first, &second}) {
+        for (nn::ModuleBase* unused : std::array<nn::ModuleBase*, 2>{&run.net->norm, &run.net->hidden})
+          unused->requires_grad_(false);
+        run.net->conv.requires_grad_(optimizer == &first);
+        run.net->head.requires_grad_(optimizer == &second);
+        optimizer->zero_grad();
+        scaler.backward(run.loss(x, y));
+        scaler.step(*optimizer);
+      }
+      scaler.update();
+      return scaler.loss_scale();
+    });
+    for (int count = 0; count < 2 * steps; ++count) run.take(step, 1, 4 + count % 2);
+    scaler.unscale_(second);
+    run.note(run.net->head.weight.grad());
+  });
+}
+
+TEST_CASE("graph: a scheduler may be replaced between steps", "[device]") {
+  require_as_eager(steps, [](Run& run) {
+    optim::SGD optimizer(run.net->parameters(), {.lr = 0.1});
+    std::vector<optim::LRScheduler> schedulers;
+    const Step step = run.wrap([&](const Tensor& x, const Tensor& y) {
+      optimizer.zero_grad();
+      run.loss(x, y).backward();
+      optimizer.step();
+      schedulers.back().step();
+      return x;
+    });
+    for (int round = 0; round < 3; ++round) {
+      schedulers = std::vector{optim::LRScheduler(optimizer, optim::linear_schedule(20))};
+      run.take(step, 8);
+      CHECK(schedulers.back().current_step() == 8);
+    }
+  });
+}
+
 TEST_CASE("graph: an edit of 16-bit weights between replays reaches their masters", "[device]") {
   require_as_eager(steps - 4, [](Run& run) {
     run.net->to(DType::bf16, {.master_weights = true});
@@ -288,6 +363,9 @@ TEST_CASE("graph: a rate, a conversion or a loader inside the step is refused") 
   optim::SGD optimizer(net.parameters());
   data::DataLoader loader(std::make_shared<data::TensorDataset>(std::vector{ones({4})}), {.batch_size = 2});
   REQUIRE_ERROR(graph([&] { optimizer.set_lr(0.1); })(), "set_lr", "LRScheduler::step");
+  const optim::LRScheduler scheduler(optimizer, optim::constant_schedule());
+  REQUIRE_ERROR(graph([&] { optimizer.lr(); })(), "lr", "as a tensor");
+  REQUIRE_ERROR(graph([&] { scheduler.current_step(); })(), "current_step");
   REQUIRE_ERROR(graph([&] { optimizer.set_weight_decay(0.1); })(), "set_weight_decay");
   REQUIRE_ERROR(graph([&] { net.to(DType::f64); })(), "Module::to");
   REQUIRE_ERROR(graph([&] { loader.next(); })(), "pass the batch as an argument");
@@ -319,7 +397,7 @@ TEST_CASE("graph: 10,000 steps take no new memory from the device", "[device]") 
   const MemoryStats before = memory_stats(test::device());
   for (int count = 0; count < 10'000; ++count) step(x);
   const MemoryStats after = memory_stats(test::device());
-  CHECK(step.stats().recordings == 13);
+  CHECK(step.stats().recordings == 3 + 7 + 9);
   CHECK(after.allocated_bytes == before.allocated_bytes);
   CHECK(after.device_allocations == before.device_allocations);
 }

@@ -1,5 +1,7 @@
 // The program in graph mode against itself in eager mode, and its profiles.
 
+#include <fmt/core.h>
+
 #include "autograd/ops/creation.h"
 #include "tests/support/graphs.h"
 #include "tests/tools/sandbox.h"
@@ -13,8 +15,8 @@ void require_modes_match(const std::string& flags) {
   INFO(flags);
   const Sandbox box;
   for (const std::string mode : {"eager", "graph"}) {
-    box.ok("train --data shapes --eval-batches 0 --checkpoint-every 0 --share-gpus" + Sandbox::on_device() + flags +
-           " --mode " + mode + " --out " + mode);
+    box.ok(fmt::format("train --data shapes --eval-batches 0 --checkpoint-every 0 --share-gpus{}{} --mode {} --out {}",
+                       Sandbox::on_device(), flags, mode, mode));
   }
   const auto losses = [&](const std::string& mode) { return from_vector(column(box.metrics(mode), "loss")); };
   REQUIRE_AS_EAGER(losses("graph"), losses("eager"), 2e-2);
@@ -28,13 +30,13 @@ void require_modes_match(const std::string& flags) {
 }  // namespace
 
 TEST_CASE("Every bundled model trains alike in both modes", "[device]") {
-  for (const std::string model :
-       {"mlp", "convnet --precision bf16 --autotune", "resnet9", "resnet18 --image-size 32", "speedrun",
-        "vit --depth 2 --dropout 0.1 --precision fp16 --loss-scale 64 --layer-scale auto",
-        "vit-small --depth 1 --image-size 32 --recipe deit --precision bf16 --half-weights",
-        "vit-base --depth 1 --image-size 32"}) {
+  for (const std::string model : {"mlp", "convnet --precision bf16", "resnet9", "resnet18 --image-size 32", "speedrun",
+                                  "vit --depth 2 --dropout 0.1 --precision fp16 --loss-scale 64 --layer-scale auto",
+                                  "vit-small --depth 1 --image-size 32 --recipe deit --precision bf16 --half-weights",
+                                  "vit-base --depth 1 --image-size 32"}) {
     require_modes_match("--steps 6 --batch-size 4 --model " + model);
   }
+  if (device().is_cuda()) require_modes_match("--steps 6 --batch-size 4 --model convnet --autotune");
 }
 
 TEST_CASE("The shipped graph configurations train alike in both modes", "[device]") {
@@ -68,6 +70,7 @@ TEST_CASE("--profile prints tables and saves a trace, for a run of any length", 
   const std::string out = box.ok(Sandbox::training("run", "--model convnet --profile --steps " + steps));
   CHECK(contains(out, "The profile of steps " + covered));
   CHECK(contains(out, "conv2 (backward)"));
+  CHECK(contains(out, "\nfc1  "));
   const json events = json::parse(box.read("run/profile.json"))["traceEvents"];
   CHECK(std::ranges::count_if(events, [](const json& event) { return event["name"] == "Conv2d"; }) == 2 * count);
 }

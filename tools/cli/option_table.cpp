@@ -35,6 +35,7 @@ constexpr Condition momentum{[](const Settings& s) { return !s.optimizer.starts_
 constexpr Condition adam{[](const Settings& s) { return s.optimizer != "sgd" && !s.uses_speedrun_optimizer(); },
                          "--optimizer adamw, adam or muon"};
 constexpr Condition any_size{[](const Settings& s) { return s.takes_any_image_size(); }, "--model resnet18 or a ViT"};
+constexpr Condition gpu{[](const Settings& s) { return s.device != "cpu"; }, "--device cuda"};
 constexpr Condition pads{[](const Settings& s) { return s.crop_padding > 0; }, "--crop-padding"};
 constexpr Condition flips{[](const Settings& s) { return s.flip; }, "--flip"};
 constexpr Condition decays{[](const Settings& s) { return s.schedule != "constant" && s.schedule != "step"; },
@@ -205,7 +206,7 @@ void add_execution(Table& t, Settings& s) {
         in_train | in_export);
   t.add("mode", &s.mode, "eager|graph",
         "graph records the step and replays it fused (default: graph on a CPU, eager on a GPU)", {}, in_steps);
-  t.add("autotune", &s.autotune, "", "Time the GPU libraries' kernels, and remember the fastest", {}, in_runs);
+  t.add("autotune", &s.autotune, "", "Time the GPU libraries' kernels, and remember the fastest", {}, in_runs, gpu);
   t.add("profile", &s.profile, "", "Time ten steps by operation and module, and save their Chrome trace", {}, in_steps);
   t.add("recompute", &s.trainer.recompute, "", "Save memory by running each block again in backward", {}, in_steps);
   t.add("threads", &s.threads, "N", "CPU threads of each rank (default: OMP_NUM_THREADS, or its share of the cores)",

@@ -179,9 +179,10 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
   save_weights(run, parallel, trainer.average(), settings);
   run.save_summary(result);
   clock.lap("saving");
-  if (is_first)
+  if (is_first) {
     std::cout << profile.report(run.path() / "profile.json") << clock.line() << closing_line(result, settings.out)
               << std::flush;
+  }
   return result;
 }
 
