@@ -49,7 +49,7 @@ void multiply(const Products<T>& products) {
   if constexpr (std::is_same_v<T, float>) {
     // Each thread packs all of one operand, which many threads with thin slices would not repay.
     if (suits_packing(first) && std::max(first.m, first.n) >= thinnest_packed_slice * threads) {
-      const ThreadScratch<float> scratch(threads, packed_gemm_scratch());
+      const ThreadScratch<float> scratch(threads, packed_gemm_scratch(first));
       return for_each_slice(products, threads,
                             [&](int thread, const Product<T>& part) { packed_gemm(part, scratch[thread]); });
     }

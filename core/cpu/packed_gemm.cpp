@@ -85,12 +85,14 @@ void multiply_slab(const Product<float>& p, float* packed_a, float* packed_b) {
 
 bool suits_packing(const Product<float>& product) {
   constexpr int64_t shortest_sum = 2 * block_depth;
-  constexpr int64_t shortest_side = 64;
+  constexpr int64_t shortest_side = 128;
   return vector_bytes == 32 && product.bias == nullptr && product.b.column_stride == 1 && product.k >= shortest_sum &&
          std::min(product.m, product.n) >= shortest_side;
 }
 
-int64_t packed_gemm_scratch() { return (block_rows + block_columns) * block_depth; }
+int64_t packed_gemm_scratch(const Product<float>& product) {
+  return (block_rows + std::min(block_columns, ceil_div(product.n, tile_columns) * tile_columns)) * block_depth;
+}
 
 void packed_gemm(const Product<float>& product, float* scratch) {
   const int64_t slabs = ceil_div(product.k, block_depth);

@@ -58,7 +58,7 @@ TEST_CASE_METHOD(KernelTest, "Matmul handles every operand layout", "[device][ma
 }
 
 TEST_CASE_METHOD(KernelTest, "Matmul handles long sums over several blocks, with ragged edges", "[device]") {
-  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{451, 515, 67}, {65, 513, 1043}}));
+  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{301, 515, 131}, {129, 513, 1043}}));
   const ScopedValue threads(context().threads, m < n ? 1 : 3);
   const Array b = random({1, k, n + 1}, DType::f32).narrow(2, 1, n);
   const Array rows = random({1, m, k}, DType::f32);
