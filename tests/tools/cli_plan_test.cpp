@@ -25,10 +25,10 @@ TEST_CASE("train takes the flags that plan lists, and measures what it estimated
     const std::string flags = layout["flags"];
     INFO(flags);
     std::filesystem::remove_all(box / "run");
-    box.ok("train --data shapes --device cpu --steps 2 --eval-batches 0 --checkpoint-every 0 --out run " + flags);
+    box.ok("train --data shapes --device cpu --steps 5 --eval-batches 0 --checkpoint-every 0 --out run " + flags);
     const json summary = box.summary("run");
     CHECK(std::abs(layout["estimated_peak_bytes"].get<double>() / most(summary, "peak_bytes") - 1) < 0.1);
-    CHECK(std::abs(2 * layout["estimated_sent_bytes"].get<double>() / most(summary, "sent_bytes") - 1) < 0.1);
+    CHECK(std::abs(5 * layout["estimated_sent_bytes"].get<double>() / most(summary, "sent_bytes") - 1) < 0.1);
   }
 }
 
