@@ -55,6 +55,7 @@ int64_t ScaleTable::entry_of(const Scope* scope) const {
 }
 
 void ScaleTable::watch() {
+  if (!graphs::is_recording()) return;
   graphs::watch(round_, [&round = *round_] {
     const auto describe = [&round](graphs::Fingerprint& now) {
       now.add(round.has_begun, round.has_stepped, round.copies != nullptr);

@@ -20,10 +20,6 @@ struct Lease {
   int64_t offset = 0;
 };
 
-bool is_whole(const Array& array) {
-  return array.defined() && array.is_dense() && array.nbytes() == array.storage()->bytes();
-}
-
 /// Whether a step that is the last to need an input's buffer can write an output there.
 bool can_overwrite(const Launch& work, size_t output, size_t input) {
   const Array& out = work.outputs[output];

@@ -54,6 +54,10 @@ bool is_same_memory(const Array& a, const Array& b) {
          a.numel() == b.numel() && a.is_dense() && b.is_dense();
 }
 
+bool is_whole(const Array& array) {
+  return array.defined() && array.is_dense() && array.nbytes() == array.storage()->bytes();
+}
+
 Array laid_out_like(const Array& dense, const Array& like) {
   return dense.as_strided(like.shape(), like.strides(), dense.offset());
 }

@@ -15,6 +15,8 @@ bool overlap(const Array& a, const Array& b);
 bool is_same_view(const Array& a, const Array& b);
 /// Whether both are dense over the same elements, in whatever shapes.
 bool is_same_memory(const Array& a, const Array& b);
+/// Whether it has every byte of its buffer.
+bool is_whole(const Array& array);
 /// The memory of `dense` under the sizes and strides of `like`, which is dense too and as large.
 Array laid_out_like(const Array& dense, const Array& like);
 

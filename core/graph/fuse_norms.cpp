@@ -40,9 +40,8 @@ void fuse_residual_gradient(Dataflow& flow, size_t step) {
 }
 
 bool halves_by_maximum(const op::PoolGeometry* pool, const Array& x) {
-  const auto is = [](Size2 size, int64_t side) { return size.height == side && size.width == side; };
-  return pool != nullptr && pool->kind == op::PoolGeometry::Kind::max && !pool->adaptive && is(pool->kernel, 2) &&
-         is(pool->stride, 2) && is(pool->padding, 0) && x.size(2) % 2 == 0 && x.size(3) % 2 == 0;
+  return pool != nullptr && pool->kind == op::PoolGeometry::Kind::max && !pool->adaptive && pool->kernel == Size2(2) &&
+         pool->stride == Size2(2) && pool->padding == Size2(0) && x.size(2) % 2 == 0 && x.size(3) % 2 == 0;
 }
 
 /// A BatchNorm in training, and the activation that reads its output first.

@@ -52,9 +52,7 @@ void drop_dead_work(Trace& trace) {
       if (!is_output) return;
       const size_t buffer = trace.index_of(array);
       matters |= is_needed[buffer] || trace.buffers[buffer].role == Buffer::Role::outside;
-      if (!reads_outputs(work.op) && array.is_dense() && array.nbytes() == array.storage()->bytes()) {
-        is_needed[buffer] = false;
-      }
+      if (!reads_outputs(work.op) && is_whole(array)) is_needed[buffer] = false;
     });
     if (!matters) continue;
     for_each_array(work, [&](const Array& array, bool is_output) {
