@@ -38,8 +38,13 @@ class Backend : public MemorySource {
   /// Labelled facts for `tessera info`: devices, library versions, and what any missing library costs.
   virtual std::vector<std::pair<std::string, std::string>> describe() = 0;
 
-  /// Zeroed host memory that every device can write at the same address. Never freed.
-  virtual void* allocate_mapped(size_t bytes) = 0;
+  /// Equal in two processes exactly when they mean the same device, whatever its index in each. Creates no context.
+  virtual std::string device_uuid(int /*device*/) { return {}; }
+
+  /// Zeroed, page-locked host memory that every device can use at the same address. Only `device` is touched.
+  virtual void* allocate_pinned(int device, size_t bytes) = 0;
+  /// Waits for the device's work, which may still use the memory.
+  virtual void free_pinned(int device, void* data) noexcept = 0;
 
   virtual void* create_stream(int device) = 0;
   /// Waits for the stream first.
@@ -47,8 +52,8 @@ class Backend : public MemorySource {
   virtual void synchronize_stream(int device, void* stream) = 0;
   virtual void synchronize_device(int device) = 0;
 
-  /// Creates an event and records it on the stream.
-  virtual void* record_event(int device, void* stream) = 0;
+  /// Creates an event and records it on the stream. Only timed ones can go to `seconds_between`.
+  virtual void* record_event(int device, void* stream, bool is_timed) = 0;
   virtual void destroy_event(int device, void* event) noexcept = 0;
   virtual void wait_for_event(int device, void* stream, void* event) = 0;
   virtual bool is_event_done(void* event) = 0;

@@ -12,7 +12,7 @@ namespace {
 
 thread_local Context* bound_context = nullptr;
 
-/// Mapped memory is never freed, so the words of finished ranks are used again.
+/// Freeing pinned memory waits for the device, so the words of finished ranks are used again.
 class ErrorWordPool {
  public:
   static ErrorWordPool& instance() {
@@ -23,7 +23,9 @@ class ErrorWordPool {
   ErrorWord* take(Device device) {
     const std::lock_guard lock(mutex_);
     const auto spare = spares_.find(device.type());
-    if (spare == spares_.end()) return new (backend_for(device).allocate_mapped(sizeof(ErrorWord))) ErrorWord;
+    if (spare == spares_.end()) {
+      return new (backend_for(device).allocate_pinned(device.index(), sizeof(ErrorWord))) ErrorWord;
+    }
     return new (spares_.extract(spare).mapped()) ErrorWord;
   }
 

@@ -26,12 +26,15 @@ class MetaBackend final : public HostBackend {
 
 }  // namespace
 
-void* HostBackend::allocate_mapped(size_t bytes) { return new std::byte[bytes](); }
+void* HostBackend::allocate_pinned(int /*device*/, size_t bytes) { return new std::byte[bytes](); }
+void HostBackend::free_pinned(int /*device*/, void* data) noexcept { delete[] static_cast<std::byte*>(data); }
 
 void* HostBackend::create_stream(int /*device*/) { return new char; }
 void HostBackend::destroy_stream(int /*device*/, void* stream) noexcept { delete static_cast<char*>(stream); }
 
-void* HostBackend::record_event(int /*device*/, void* /*stream*/) { return new Clock::time_point(Clock::now()); }
+void* HostBackend::record_event(int /*device*/, void* /*stream*/, bool /*is_timed*/) {
+  return new Clock::time_point(Clock::now());
+}
 void HostBackend::destroy_event(int /*device*/, void* event) noexcept { delete static_cast<Clock::time_point*>(event); }
 
 double HostBackend::seconds_between(void* start, void* end) {

@@ -8,14 +8,15 @@ namespace tessera::detail {
 class HostBackend : public Backend {
  public:
   int device_count() override { return 1; }
-  void* allocate_mapped(size_t bytes) override;
+  void* allocate_pinned(int device, size_t bytes) override;
+  void free_pinned(int device, void* data) noexcept override;
 
   void* create_stream(int device) override;
   void destroy_stream(int device, void* stream) noexcept override;
   void synchronize_stream(int /*device*/, void* /*stream*/) override {}
   void synchronize_device(int /*device*/) override {}
 
-  void* record_event(int device, void* stream) override;
+  void* record_event(int device, void* stream, bool is_timed) override;
   void destroy_event(int device, void* event) noexcept override;
   void wait_for_event(int /*device*/, void* /*stream*/, void* /*event*/) override {}
   bool is_event_done(void* /*event*/) override { return true; }

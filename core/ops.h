@@ -39,7 +39,10 @@ struct Map {
 /// Copies a dense array to one of equal dtype, shape and strides on another device. Runs on the stream of the GPU
 /// involved (between GPUs, the target's). From the host it never waits for the device and the source is free on
 /// return; to the host the data has arrived on return.
-struct Transfer {};
+struct Transfer {
+  /// The host's array is pinned memory and the copy is only queued. The caller must wait before it touches that array.
+  bool is_pinned = false;
+};
 
 /// (x) -> (out), of equal rank; the reduced dimensions are those where out has size 1. Any strides for x, dense out,
 /// any dtypes; accumulates in compute_type(out). A floating sum is multiplied by `scale`. max and min pass NaN on.

@@ -61,7 +61,7 @@ void Stream::wait(const Event& event) const {
 }
 
 void Stream::wait(const Stream& other) const {
-  if (other != *this) wait(Event(other));
+  if (other != *this) wait(Event::without_timing(other));
 }
 
 void Stream::synchronize() const {
@@ -70,9 +70,10 @@ void Stream::synchronize() const {
   detail::context().raise_kernel_error(device_);
 }
 
-Event::Event(const Stream& stream)
+Event::Event(const Stream& stream, bool is_timed)
     : device_(stream.device()),
-      handle_(backend_for(device_).record_event(device_.index(), stream.native_handle()),
+      is_timed_(is_timed),
+      handle_(backend_for(device_).record_event(device_.index(), stream.native_handle(), is_timed),
               [device = device_](void* handle) { backend_for(device).destroy_event(device.index(), handle); }) {}
 
 bool Event::is_done() const { return backend_for(device_).is_event_done(native_handle()); }
@@ -85,6 +86,9 @@ void Event::synchronize() const {
 double Event::seconds_since(const Event& start) const {
   if (start.device_ != device_) {
     detail::fail("seconds_since: the events are on {} and {}; they must be on one device", device_, start.device_);
+  }
+  if (!is_timed_ || !start.is_timed_) {
+    detail::fail("seconds_since: an event came from Event::without_timing; construct both with Event(stream)");
   }
   start.synchronize();
   synchronize();

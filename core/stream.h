@@ -44,7 +44,9 @@ class Stream {
 /// The point that a stream's queue had reached when the event was made.
 class Event {
  public:
-  explicit Event(const Stream& stream);
+  explicit Event(const Stream& stream) : Event(stream, true) {}
+  /// An event that only orders work. A GPU records it faster, and `seconds_since` refuses it.
+  static Event without_timing(const Stream& stream) { return {stream, false}; }
 
   bool is_done() const;
   void synchronize() const;
@@ -55,7 +57,10 @@ class Event {
   void* native_handle() const { return handle_.get(); }
 
  private:
+  Event(const Stream& stream, bool is_timed);
+
   Device device_;
+  bool is_timed_;
   std::shared_ptr<void> handle_;
 };
 

@@ -31,6 +31,16 @@ void release_quietly(int device, const Release& release) noexcept {
   if (cudaSetDevice(device) != cudaSuccess || release() != cudaSuccess) cudaGetLastError();
 }
 
+template <class Free>
+void free_when_idle(int device, const Free& free) noexcept {
+  now_or_after_captures([device, free] {
+    release_quietly(device, [&] {
+      cudaDeviceSynchronize();  // cudaFree is allowed to wait, but does not promise to.
+      return free();
+    });
+  });
+}
+
 std::string version_text(int version) { return text("{}.{}", version / 1000, version % 1000 / 10); }
 
 class CudaBackend final : public Backend {
@@ -70,15 +80,22 @@ class CudaBackend final : public Backend {
   }
 
   void free(int device, void* data) noexcept override {
-    now_or_after_captures([device, data] {
-      release_quietly(device, [data] {
-        cudaDeviceSynchronize();  // cudaFree is allowed to wait, but does not promise to.
-        return cudaFree(data);
-      });
-    });
+    free_when_idle(device, [data] { return cudaFree(data); });
   }
 
-  void* allocate_mapped(size_t bytes) override {
+  std::string device_uuid(int device) override {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device), "cudaGetDeviceProperties");
+    std::string digits;
+    for (const char byte : properties.uuid.bytes) digits += text("{:02x}", static_cast<unsigned char>(byte));
+    return digits;
+  }
+
+  void free_pinned(int device, void* data) noexcept override {
+    free_when_idle(device, [data] { return cudaFreeHost(data); });
+  }
+
+  void* allocate_pinned(int /*device*/, size_t bytes) override {
     void* data = nullptr;
     check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "allocating pinned host memory");
     return std::memset(data, 0, bytes);
@@ -109,10 +126,10 @@ class CudaBackend final : public Backend {
     between_captures([] { check(cudaDeviceSynchronize(), "synchronize"); });
   }
 
-  void* record_event(int device, void* stream) override {
+  void* record_event(int device, void* stream, bool is_timed) override {
     use_device(device);
     cudaEvent_t event = nullptr;
-    check(cudaEventCreate(&event), "Event");
+    check(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming), "Event");
     const cudaError_t status = cudaEventRecord(event, as_stream(stream));
     if (status != cudaSuccess) cudaEventDestroy(event);
     check(status, "Event");

@@ -68,6 +68,8 @@ int64_t workspace_bytes(const Descriptor& plan) { return plan.integer(CUDNN_ATTR
 
 }  // namespace
 
+bool has_cudnn() { return true; }
+
 bool is_ruled_out(cudnnBackendNumericalNote_t note, DType dtype, bool deterministic) {
   switch (note) {
     case CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS:

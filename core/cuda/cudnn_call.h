@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/cuda/cudnn_descriptor.h"
+#include "core/cuda/libraries.h"
 #include "core/cuda/plan_cache.h"
 #include "core/launch.h"
 
@@ -71,8 +72,6 @@ std::optional<CudnnCall> pool_call(const op::Pool2dGrad& pool, const Launch& wor
 std::optional<CudnnCall> batch_norm_call(const op::BatchNorm& norm, const Launch& work);
 std::optional<CudnnCall> batch_norm_call(const op::BatchNormGrad& norm, const Launch& work);
 
-/// Which of x, filter and y is computed from the other two, or from their gradients.
-enum class ConvResult : uint8_t { y, x, filter };
 /// All three are channels-last.
 CudnnCall conv_call(ConvResult result, const op::ConvGeometry& geometry, const Array& x, const Array& filter,
                     const Array& y);

@@ -13,6 +13,7 @@ std::string describe_cudnn();
 std::string describe_cudnn_frontend();
 std::string describe_nvrtc();
 
+bool has_cudnn();
 /// Whether there is a compiler for op::FusedMap.
 bool can_compile_maps();
 
@@ -23,6 +24,12 @@ bool can_compile_maps();
 #define TESSERA_DECLARE_ON_CUDNN(Name) bool run_on_cudnn(const op::Name& attributes, const Launch& work);
 TESSERA_CUDNN_OPS(TESSERA_DECLARE_ON_CUDNN)
 #undef TESSERA_DECLARE_ON_CUDNN
+
+/// Which of x, filter and y is computed from the other two, or from their gradients.
+enum class ConvResult : uint8_t { y, x, filter };
+/// One cuDNN convolution, on channels-last arrays of one dtype. False, having done nothing, where it has no engine.
+bool try_convolve(const Launch& work, ConvResult result, const op::ConvGeometry& geometry, const Array& x,
+                  const Array& filter, const Array& y);
 
 /// Whether flash attention can run this forward pass, and its gradient for any strides.
 bool supports(const op::Attention& attributes, const Launch& work);

@@ -4,9 +4,19 @@ namespace tessera::detail::cuda {
 
 std::string describe_cudnn() { return "not in this build; convolution runs on plain kernels, many times slower"; }
 
+bool has_cudnn() { return false; }
+
+bool try_convolve(const Launch& /*work*/, ConvResult /*result*/, const op::ConvGeometry& /*geometry*/,
+                  const Array& /*x*/, const Array& /*filter*/, const Array& /*y*/) {
+  return false;
+}
+
 #define TESSERA_DECLINE(Name) \
   bool run_on_cudnn(const op::Name& /*attributes*/, const Launch& /*work*/) { return false; }
-TESSERA_CUDNN_OPS(TESSERA_DECLINE)
+TESSERA_DECLINE(Pool2d)
+TESSERA_DECLINE(Pool2dGrad)
+TESSERA_DECLINE(BatchNorm)
+TESSERA_DECLINE(BatchNormGrad)
 #undef TESSERA_DECLINE
 
 }  // namespace tessera::detail::cuda

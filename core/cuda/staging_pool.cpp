@@ -11,21 +11,21 @@ void StagingPool::send(int device, void* stream, const void* source, size_t byte
   for (size_t offset = 0; offset < bytes; offset += largest_buffer) {
     const size_t piece = std::min(bytes - offset, largest_buffer);
     const size_t capacity = std::bit_ceil(std::max(piece, smallest_buffer));
-    void* buffer = take(capacity);
+    void* buffer = take(device, capacity);
     std::memcpy(buffer, static_cast<const std::byte*>(source) + offset, piece);
     queue_copy(offset, buffer, piece);
-    void* copied = backend_.record_event(device, stream);
+    void* copied = backend_.record_event(device, stream, /*is_timed=*/false);
 
     const std::lock_guard lock(mutex_);
     busy_[{device, stream}].push_back({buffer, capacity, copied});
   }
 }
 
-void* StagingPool::take(size_t capacity) {
+void* StagingPool::take(int device, size_t capacity) {
   const std::lock_guard lock(mutex_);
   std::vector<void*>& free = free_by_capacity_[capacity];
   if (free.empty()) reclaim();
-  if (free.empty()) return backend_.allocate_mapped(capacity);
+  if (free.empty()) return backend_.allocate_pinned(device, capacity);
   void* buffer = free.back();
   free.pop_back();
   return buffer;

@@ -36,7 +36,7 @@ class StagingPool {
     void* copied;  ///< An event.
   };
 
-  void* take(size_t capacity);
+  void* take(int device, size_t capacity);
   void reclaim();
 
   Backend& backend_;

@@ -65,6 +65,7 @@ struct Settings {
     return words(how.reduction, how.ignore_index, how.label_smoothing);
   }
   Words operator()(const op::AttentionRule& how) const { return words(how.scale, how.causal); }
+  Words operator()(const op::Transfer& how) const { return words(how.is_pinned); }
   Words operator()(const op::Crop& how) const { return words(how.reflect, how.fill); }
   Words operator()(const op::Resize& how) const { return words(how.filter); }
   Words operator()(const op::SgdUpdate& how) const { return words(how.momentum, how.weight_decay, how.nesterov); }

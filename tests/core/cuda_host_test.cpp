@@ -33,8 +33,8 @@ class LateDevice : public HostBackend {
     for (const auto& work : std::exchange(queues_[stream], {})) work();
   }
 
-  void* allocate_mapped(size_t bytes) override { return buffers.emplace_back(bytes).data(); }
-  void* record_event(int /*device*/, void* stream) override {
+  void* allocate_pinned(int /*device*/, size_t bytes) override { return buffers.emplace_back(bytes).data(); }
+  void* record_event(int /*device*/, void* stream, bool /*is_timed*/) override {
     bool* done = &events_.emplace_back(false);
     queue(stream, [done] { *done = true; });
     ++live_events;

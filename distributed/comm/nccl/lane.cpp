@@ -74,7 +74,7 @@ void Lane::launch(const std::shared_ptr<Step>& step) {
     return enqueue(step->call, static_cast<int>(channel_.ranks.size()), communicator_,
                    static_cast<cudaStream_t>(stream_.native_handle()));
   });
-  const Event done(stream_);
+  const Event done = Event::without_timing(stream_);
   const std::lock_guard lock(mutex_);
   step->done = done;
   running_.push_back(step);

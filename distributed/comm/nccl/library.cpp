@@ -65,8 +65,8 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work) override {
     if (call.count == 0) return nullptr;
     const std::shared_ptr<Lane> lane = lanes_->of(*ticket.channel, place_in_channel(call), members());
-    const auto step =
-        std::make_shared<Lane::Step>(Lane::Step{.call = call, .ticket = ticket, .ready = Event(work.stream)});
+    const auto step = std::make_shared<Lane::Step>(
+        Lane::Step{.call = call, .ticket = ticket, .ready = Event::without_timing(work.stream)});
     lane->submit(step);
     return std::make_unique<NcclRequest>(lane, step, work);
   }
