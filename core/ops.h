@@ -116,6 +116,8 @@ struct ConvGeometry {
   int64_t groups = 1;
 };
 
+// On a GPU, the weight and its gradient may be channels-last in place of rows.
+
 /// (x: images, weight: rows [O, C / groups, KH, KW], bias?: dense [O]) -> (y: images)
 struct Conv2d : ConvGeometry {};
 /// (dy: images, weight: rows) -> (dx: images)
@@ -215,7 +217,8 @@ struct SquaredNorms {};
 // An update handles many parameters. Inputs: lr (f64 scalar), skip? (boolean scalar; when true, nothing changes), then
 // per parameter: gradient, multiplier? (f64 scalar that the gradient is multiplied by first). Outputs are updated in
 // place, per parameter: weight, copy? (16-bit; gets the new weight), then the state. A parameter's arrays are rows of
-// one size, and all but the copy have one type, f32 or f64, which may differ between parameters.
+// one size, and all but the copy have one type, f32 or f64, which may differ between parameters. On a GPU the copy may
+// also be a channels-last filter [O, C, KH, KW], in 16 or 32 bits.
 
 /// State: velocity?, absent without momentum.
 struct SgdUpdate {
@@ -265,12 +268,20 @@ struct MatmulGeluGrad {};
 /// (a, b) -> (out, sums: dense [M]), with B = 1 and outputs of type A: a Matmul, and the sums of a's rows. These are
 /// the gradients of a linear layer's weight and bias.
 struct MatmulAndSums : Matmul {};
+/// (dy, x: rows [R, C]) -> (dx: rows, sums: A [C]): dx = slope(dy, x), which may be exactly either, and the sums of its
+/// columns. Those are the gradient of the bias of the layer that made x.
+struct ActivationGradAndSums {
+  Fn slope = Fn::relu_grad;  ///< relu_grad, gelu_grad, gelu_tanh_grad or silu_grad.
+};
+
+/// (any number of channels-last filters [O, C, KH, KW], in 16 or 32 bits) -> (a copy of each: f32 rows)
+struct CopyFilters {};
 
 /// (x, weight?, bias?, residual) -> (y, mean, rstd, sum): a LayerNorm of sum = x + residual, which may be exactly
 /// either.
 struct AddLayerNorm : LayerNorm {};
-/// (dy, x, weight?, mean, rstd, addend) -> (dx, dweight?, dbias?): a LayerNormGrad, with `addend` added to dx, which
-/// may be exactly it.
+/// (dy, x, weight?, mean, rstd, addend?) -> (dx, dweight?, dbias?, sums?: A [C]): a LayerNormGrad, with `addend` added
+/// to dx, which may be exactly it. `sums` gets the sums of the columns of dx.
 struct LayerNormGradAdd {};
 
 /// What follows a BatchNorm in training.
@@ -278,11 +289,12 @@ struct NormTail {
   Fn activation = Fn::relu;  ///< relu, gelu, gelu_tanh or silu.
   bool pools = false;        ///< Then the maximum of each 2 by 2 pixels. H and W are even.
 };
-/// The arrays of a BatchNorm, with the tail's result in place of y.
+/// The arrays of a BatchNorm, with the tail's result in place of y. A last input, residual?, is added to that result.
 struct BatchNormTail : BatchNorm {
   NormTail tail{};
 };
-/// (dresult, x, weight?, mean, rstd, bias?) -> (dx, dweight, dbias). It works the tail out again from x.
+/// (dresult, x, weight?, mean, rstd, bias?, addend?) -> (dx, dweight, dbias). It adds `addend` to dresult first, and
+/// works the tail out again from x.
 struct BatchNormTailGrad : NormTail {};
 
 /// A user's kernel or a collective. Its arrays may be empty. The backend makes its device current and calls `run`.
@@ -303,7 +315,7 @@ struct Custom {
 // These have a composed form, which a backend runs where it has no kernel.
 #define TESSERA_COMPOSABLE_OPS(X)                                                           \
   X(MatmulActivation) X(MatmulGeluGrad) X(MatmulAndSums) X(AddLayerNorm) X(LayerNormGradAdd) \
-  X(BatchNormTail) X(BatchNormTailGrad)
+  X(BatchNormTail) X(BatchNormTailGrad) X(ActivationGradAndSums) X(CopyFilters)
 // clang-format on
 
 #define TESSERA_ALTERNATIVE(Name) op::Name,

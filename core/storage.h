@@ -54,6 +54,11 @@ class Storage {
   /// For a write that put back the values that the storage had at `version`.
   void restore_version(uint64_t version) { version_.store(version, std::memory_order_relaxed); }
 
+  /// Notes that a user holds the address, and so may write here at any time without a launch.
+  void expose() { is_exposed_.store(true, std::memory_order_relaxed); }
+  /// Whether the values stay the same for as long as the version does.
+  bool counts_all_writes() const { return !is_borrowed() && !is_exposed_.load(std::memory_order_relaxed); }
+
   /// Notes a use, so that the memory is not reused before `stream` is done with it.
   void used_on(const Stream& stream) {
     if (stream != home_stream_) note_other_stream(stream);
@@ -73,6 +78,7 @@ class Storage {
   Device device_;
   std::byte* data_ = nullptr;
   bool resident_ = false;
+  std::atomic<bool> is_exposed_ = false;
   uint64_t generation_ = 0;
   std::atomic<uint64_t> version_ = 0;
   std::shared_ptr<Allocator> allocator_;

@@ -105,7 +105,9 @@ Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
 
 void* Tensor::data_ptr() const {
   graphs::refuse("data_ptr", "a replay would not repeat what is done with the pointer; use custom_launch");
-  return array_of(*this, "data_ptr").data();
+  const Array& array = array_of(*this, "data_ptr");
+  array.storage()->expose();
+  return array.data();
 }
 
 void detail::throw_ragged_rows(size_t first, size_t other) {

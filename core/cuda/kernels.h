@@ -13,6 +13,8 @@ TESSERA_KERNEL_OPS(TESSERA_DECLARE_KERNEL)
 bool try_run(const op::MatmulActivation& attributes, const Launch& work);
 bool try_run(const op::MatmulGeluGrad& attributes, const Launch& work);
 bool try_run(const op::MatmulAndSums& attributes, const Launch& work);
+bool try_run(const op::ActivationGradAndSums& attributes, const Launch& work);
+bool try_run(const op::CopyFilters& attributes, const Launch& work);
 bool try_run(const op::AddLayerNorm& attributes, const Launch& work);
 bool try_run(const op::LayerNormGradAdd& attributes, const Launch& work);
 bool try_run(const op::BatchNormTail& attributes, const Launch& work);

@@ -31,6 +31,12 @@ __device__ __forceinline__ Vector<To, Width> convert_each(const Vector<From, Wid
   return result;
 }
 
+/// The values that an array of T would hold, had they been stored there.
+template <class T, class A, int Width>
+__device__ __forceinline__ Vector<A, Width> rounded_to(const Vector<A, Width>& values) {
+  return convert_each<A>(convert_each<T>(values));
+}
+
 template <int Width, class T>
 __device__ __forceinline__ Vector<T, Width> repeated(T value) {
   Vector<T, Width> result;

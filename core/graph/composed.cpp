@@ -27,7 +27,16 @@ class Composer {
 
   void operator()(const op::MatmulAndSums& how) const {
     run(op::Matmul{how.accumulate}, {in_[0], in_[1], {}}, {out_[0]});
-    run(op::Reduce{}, {in_[0].select(0, 0).transpose(0, 1)}, {out_[1].unsqueeze(0)});
+    sum_columns(in_[0].select(0, 0).transpose(0, 1), out_[1]);
+  }
+
+  void operator()(const op::ActivationGradAndSums& how) const {
+    map(how.slope, in_, out_[0]);
+    sum_columns(out_[0], out_[1]);
+  }
+
+  void operator()(const op::CopyFilters& /*how*/) const {
+    for (size_t index = 0; index < in_.size(); ++index) map(Fn::copy, {in_[index]}, out_[index]);
   }
 
   void operator()(const op::AddLayerNorm& how) const {
@@ -78,6 +87,8 @@ class Composer {
   void map(Fn fn, std::vector<Array> operands, const Array& out) const {
     run(op::Map{.fn = fn, .compute = compute_type(out.dtype())}, std::move(operands), {out});
   }
+
+  void sum_columns(const Array& matrix, const Array& sums) const { run(op::Reduce{}, {matrix}, {sums.unsqueeze(0)}); }
 
   static Array images_like(const Array& images) {
     return Array::empty_channels_last(images.shape(), images.dtype(), images.device());
