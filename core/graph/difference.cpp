@@ -76,6 +76,7 @@ struct Settings {
   Words operator()(const op::Custom& /*opaque*/) const { return {}; }
   Words operator()(const op::FusedMap& /*fused*/) const { return {}; }
   Words operator()(const op::MatmulActivation& /*fused*/) const { return {}; }
+  Words operator()(const op::ActivationGradAndSums& /*fused*/) const { return {}; }
   Words operator()(const op::NormTail& /*fused*/) const { return {}; }
 };
 
