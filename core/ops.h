@@ -185,14 +185,17 @@ struct CrossEntropyGrad : CrossEntropyRule {};
 
 struct AttentionRule {
   double scale = 1;
-  bool causal = false;  ///< Query i sees keys 0 to i.
+  bool causal = false;       ///< Query i sees keys 0 to i.
+  double dropout_scale = 1;  ///< Multiplies the weights that dropout keeps.
 };
 
-/// (q: [B, H, L, D], k: [B, H, S, D], v: [B, H, S, E], mask?: T [B, H, L, S], added to the scores) -> (out: [B, H, L,
-/// E], logsumexp: rows A [B, H, L]). The last stride of q, k, v and out is 1, and other strides are free. A query that
-/// sees no key gives zeros. Optional: used only where `Backend::supports` it, which then covers the gradient too.
+/// (q: [B, H, L, D], k: [B, G, S, D], v: [B, G, S, E], mask?: T [B, H, L, S], added to the scores, kept?: rows T [B, H,
+/// L, S], 0 where dropout clears a weight and 1 elsewhere) -> (out: [B, H, L, E], logsumexp: rows A [B, H, L]). G
+/// divides H, and each head of k and v serves H / G consecutive heads of q. The last stride of q, k, v and out is 1,
+/// and other strides are free. A query that sees no key gives zeros, with a logsumexp of 0. Optional: used only where
+/// `Backend::supports` it, which then covers the gradient too.
 struct Attention : AttentionRule {};
-/// (dout, q, k, v, mask?, out, logsumexp) -> (dq, dk, dv), with strides as above.
+/// (dout, q, k, v, mask?, out, logsumexp, kept?) -> (dq, dk, dv), with strides as above.
 struct AttentionGrad : AttentionRule {};
 
 /// (x: [N, C, H, W], windows: i64 rows [N, 3]) -> (y: [N, C, h, w]), of any one dtype and any strides. A window is

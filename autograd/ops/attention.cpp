@@ -1,6 +1,7 @@
 #include "autograd/ops/attention.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
@@ -8,6 +9,8 @@
 #include "autograd/ops/join.h"
 #include "autograd/ops/linear.h"
 #include "autograd/ops/support.h"
+#include "core/fallbacks.h"
+#include "core/storage.h"
 
 namespace tessera {
 
@@ -50,25 +53,53 @@ std::vector<Array> empty_grads(const Array& q, const Array& k, const Array& v) {
   return {empty_heads(q.shape(), q), empty_heads(k.shape(), k), empty_heads(v.shape(), v)};
 }
 
-/// Undefined where the device has no kernel for these arguments.
-Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule) {
-  if (query.numel() == 0 || value.numel() == 0 || tracks(mask)) return {};
+/// The tensor rank whose part the weights are, as the composed form's would inherit it, so that both draw alike.
+std::optional<int> tensor_rank_of(std::initializer_list<Tensor> sources) {
+  Storage weights(0, Device::cpu());
+  for (const Tensor& source : sources) {
+    if (source.defined()) weights.inherit_division(*array_of(source).storage());
+  }
+  return weights.division().rank;
+}
+
+/// Undefined, having drawn nothing, where the device has no kernel for these arguments.
+Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
+             double dropout_p) {
+  if (query.numel() == 0 || value.numel() == 0) return {};
+  Array kept;
+  if (dropout_p > 0) kept = Array::unallocated(with_size(query.shape(), 3, key.size(2)), query.dtype(), query.device());
   const std::vector<Array> inputs{with_unit_last_stride(array_of(query)), with_unit_last_stride(array_of(key)),
-                                  with_unit_last_stride(array_of(value)), array_or_none(mask)};
+                                  with_unit_last_stride(array_of(value)), array_or_none(mask), kept};
+  if (tracks(mask)) {
+    if (query.device().is_cuda()) {
+      note_fallback({op::Attention{rule}, inputs}, "the mask requires a gradient; products and softmax run instead");
+    }
+    return {};
+  }
   const Array out = empty_heads(with_size(query.shape(), 3, value.size(3)), inputs[0]);
   const Array logsumexp = Array::empty(with_erased(query.shape(), 3), compute_type(query.dtype()), query.device());
   if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) return {};
+  if (kept.defined()) {
+    kept.storage()->acquire();
+    fill_dropout_mask(kept, dropout_p, tensor_rank_of({query, key, mask}));
+  }
   launch(op::Attention{rule}, inputs, {out, logsumexp});
 
-  return record(name, {query, key, value}, out, {inputs[0], inputs[1], inputs[2], inputs[3], out, logsumexp},
+  return record(name, {query, key, value}, out, {inputs[0], inputs[1], inputs[2], inputs[3], out, logsumexp, kept},
                 [rule](Backward& pass) {
                   std::vector<Array> arguments{pass.grad().is_broadcast() ? contiguous(pass.grad())
                                                                           : with_unit_last_stride(pass.grad())};
-                  for (size_t index = 0; index < 6; ++index) arguments.push_back(pass.saved(index));
+                  for (size_t index = 0; index < 7; ++index) arguments.push_back(pass.saved(index));
                   const std::vector<Array> grads = empty_grads(arguments[1], arguments[2], arguments[3]);
                   launch(op::AttentionGrad{rule}, std::move(arguments), grads);
                   for (size_t input = 0; input < grads.size(); ++input) pass.set(input, grads[input]);
                 });
+}
+
+/// Repeats each head, in dimension -3, so that there are `heads`.
+Tensor with_heads(const Tensor& x, int64_t heads) {
+  if (x.size(-3) == heads) return x;
+  return x.unsqueeze(-3).expand(with_inserted(x.shape(), x.dim() - 2, heads / x.size(-3))).flatten(-4, -3);
 }
 
 /// Scores and weights are f32 or wider, as in the fused kernels.
@@ -76,13 +107,13 @@ Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, con
                 double dropout_p) {
   const AutocastGuard exact_types(std::nullopt);
   const DType wide = compute_type(query.dtype());
-  Tensor scores = matmul(query.to(wide) * rule.scale, key.to(wide).transpose(-2, -1));
+  Tensor scores = matmul(query.to(wide) * rule.scale, with_heads(key, query.size(1)).to(wide).transpose(-2, -1));
   if (mask.defined()) scores = scores + mask;
   if (rule.causal) {
     const TensorOptions here{.device = query.device()};
     scores = where(arange(key.size(2), here) <= arange(query.size(2), here).unsqueeze(1), scores, -HUGE_VAL);
   }
-  return matmul(dropout(masked_softmax(scores), dropout_p).to(value.dtype()), value);
+  return matmul(dropout(masked_softmax(scores), dropout_p).to(value.dtype()), with_heads(value, query.size(1)));
 }
 
 Tensor additive_mask(const Tensor& mask, const Tensor& query, const Shape& scores, DType dtype) {
@@ -96,14 +127,19 @@ Tensor additive_mask(const Tensor& mask, const Tensor& query, const Shape& score
   return mask.to(dtype);
 }
 
-Tensor with_query_heads(const Tensor& x, const Tensor& query) {
+/// The batch of keys or values, as if each query head had its own.
+Shape ungrouped_batch(const Tensor& x, const Tensor& query) {
   if (x.dim() < 3 || query.dim() < 3 || x.size(-3) == 0 || query.size(-3) % x.size(-3) != 0) {
     fail("{}: with enable_gqa, the heads of {}, in dimension -3, must divide those of query {}", name, x.shape(),
          query.shape());
   }
-  const int64_t group = query.size(-3) / x.size(-3);
-  if (group == 1) return x;
-  return x.unsqueeze(-3).expand(with_inserted(x.shape(), x.dim() - 2, group)).flatten(-4, -3);
+  return with_size(batch_of(x), x.dim() - 3, query.size(-3));
+}
+
+/// The fewest heads that keys and values can both be repeated to. One that broadcasts is a group like any other.
+int64_t shared_heads(const Tensor& key, const Tensor& value) {
+  const auto heads = [](const Tensor& x) { return x.dim() < 3 ? 1 : x.size(-3); };
+  return std::lcm(heads(key), heads(value));
 }
 
 }  // namespace
@@ -119,17 +155,20 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     fail("{}: query {}, key {} and value {} must be [..., L, D], [..., S, D] and [..., S, E]", name, query.shape(),
          key.shape(), value.shape());
   }
-  if (options.enable_gqa) {
-    AttentionOptions plain = options;
-    plain.enable_gqa = false;
-    return scaled_dot_product_attention(query, with_query_heads(key, query), with_query_heads(value, query), plain);
-  }
-  const Shape batch = broadcast_shapes(name, broadcast_shapes(name, batch_of(query), batch_of(key)), batch_of(value));
+  const auto full_batch = [&](const Tensor& x) { return options.enable_gqa ? ungrouped_batch(x, query) : batch_of(x); };
+  const Shape batch =
+      broadcast_shapes(name, broadcast_shapes(name, batch_of(query), full_batch(key)), full_batch(value));
   const int64_t queries = query.size(-2);
   const int64_t keys = key.size(-2);
   const Tensor q = as_heads(query.to(dtype), batch, queries, query.size(-1));
-  const Tensor k = as_heads(key.to(dtype), batch, keys, key.size(-1));
-  const Tensor v = as_heads(value.to(dtype), batch, keys, value.size(-1));
+  // `as_heads` reads a lone leading dimension as the samples.
+  const int64_t groups = batch.size() == 1 ? batch[0] : shared_heads(key, value);
+  const auto as_groups = [&](const Tensor& x) {
+    const Shape grouped = batch.size() == 0 ? batch : with_size(batch, batch.size() - 1, groups);
+    return as_heads(x.dim() < 3 || x.size(-3) == 1 ? x : with_heads(x, groups), grouped, keys, x.size(-1));
+  };
+  const Tensor k = as_groups(key.to(dtype));
+  const Tensor v = as_groups(value.to(dtype));
   Tensor mask;
   if (options.attn_mask.defined()) {
     mask = as_heads(additive_mask(options.attn_mask, query, with_matrix(batch, queries, keys), dtype), batch, queries,
@@ -137,8 +176,8 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   }
 
   const op::AttentionRule rule{options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1)))),
-                               options.is_causal};
-  Tensor out = options.dropout_p == 0 ? fused(q, k, v, mask, rule) : Tensor();
+                               options.is_causal, options.dropout_p == 1 ? 1 : 1 / (1 - options.dropout_p)};
+  Tensor out = fused(q, k, v, mask, rule, options.dropout_p);
   if (!out.defined()) out = composed(q, k, v, mask, rule, options.dropout_p);
   return batch.size() == 2 ? out : out.reshape(with_matrix(batch, queries, value.size(-1)));
 }

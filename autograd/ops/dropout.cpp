@@ -9,12 +9,6 @@ using namespace detail;
 
 namespace {
 
-/// Tensor ranks that hold different parts of an activation draw from far-apart stretches of the same stream.
-int64_t first_index_for(const Array& input) {
-  constexpr int64_t stretch = int64_t{1} << 48;
-  return input.storage()->division().rank.value_or(0) * stretch;
-}
-
 Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool whole_samples) {
   const Array& input = floating_array(op, x);
   require_probability(op, "p", p);
@@ -23,10 +17,7 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
   Shape shape = input.shape();
   for (int dim = 1; whole_samples && dim < shape.size(); ++dim) shape[dim] = 1;
   const Array kept = Array::empty(shape, DType::boolean, input.device());
-  fill_per_sample(kept, {.distribution = op::Random::Distribution::bernoulli,
-                         .high = 1,
-                         .probability = 1 - p,
-                         .first_index = whole_samples ? 0 : first_index_for(input)});
+  fill_dropout_mask(kept, p, whole_samples ? std::nullopt : input.storage()->division().rank);
   const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
     return map(Fn::mul_ratio, {values, mask, rate});
   };
@@ -35,6 +26,15 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
 }
 
 }  // namespace
+
+void detail::fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank) {
+  // Tensor ranks that hold different parts of an activation draw from far-apart stretches of the same stream.
+  constexpr int64_t stretch = int64_t{1} << 48;
+  fill_per_sample(kept, {.distribution = op::Random::Distribution::bernoulli,
+                         .high = 1,
+                         .probability = 1 - p,
+                         .first_index = tensor_rank.value_or(0) * stretch});
+}
 
 Tensor dropout(const Tensor& x, double p, bool training) { return drop("dropout", x, p, training, false); }
 Tensor drop_path(const Tensor& x, double p, bool training) { return drop("drop_path", x, p, training, true); }

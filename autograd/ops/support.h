@@ -55,5 +55,7 @@ Tensor masked_softmax(const Tensor& scores);
 
 /// Fills a row-major array, whose dimension 0 is the batch, with a per-sample draw.
 void fill_per_sample(const Array& out, op::Random how);
+/// Such a draw of 0 with probability `p`, and otherwise 1. `tensor_rank` is that of the activation's Division.
+void fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank);
 
 }  // namespace tessera::detail

@@ -4,7 +4,8 @@
 #include "core/cpu/transpose.h"
 #include "core/cpu/widen.h"
 
-// A thread takes one head at a time, and holds the scores of one block of its queries. The gradient recomputes them.
+// A thread takes one head at a time, and holds the scores of one block of its queries. The gradient recomputes them,
+// and gives one thread all the heads that share keys, since they add to the same gradients.
 namespace tessera::detail::cpu {
 namespace {
 
@@ -38,8 +39,9 @@ struct Block {
 template <class T>
 class Attention {
  public:
-  Attention(const op::AttentionRule& rule, const Array& q, const Array& k, const Array& v, const Array& mask)
-      : rule_(rule), q_(q), k_(k), v_(v), mask_(mask) {}
+  Attention(const op::AttentionRule& rule, const Array& q, const Array& k, const Array& v, const Array& mask,
+            const Array& kept)
+      : rule_(rule), q_(q), k_(k), v_(v), mask_(mask), kept_(kept) {}
 
   void forward(const Array& out, T* logsumexp) const {
     const int64_t jobs = heads_ * blocks_;
@@ -50,18 +52,20 @@ class Attention {
       T* scores = scaled_keys + key_size_ * pitch_;
       for (int64_t job = begin; job < end; ++job) {
         const int64_t head = job / blocks_;
-        if (job == begin || job % blocks_ == 0) transpose_into(scaled_keys, {k_, head}, key_size_, rule_.scale);
+        if (job == begin || job % blocks_ == 0)
+          transpose_into(scaled_keys, {k_, head / group_}, key_size_, rule_.scale);
         const Block block = block_at(job % blocks_);
         find_scores(scores, head, block, scaled_keys);
         for (int64_t i = 0; i < block.queries; ++i) {
           logsumexp[head * queries_ + block.first + i] = normalise(scores + i * pitch_, block.keys);
+          drop(scores + i * pitch_, head, block.first + i, block.keys);
         }
         const HeadMatrix<T> result(out, head);
         small_gemm<T>({block.queries,
                        value_size_,
                        block.keys,
                        {scores, pitch_},
-                       HeadMatrix<T>(v_, head).from_row(0),
+                       HeadMatrix<T>(v_, head / group_).from_row(0),
                        result.row(block.first),
                        result.row_stride});
       }
@@ -69,10 +73,11 @@ class Attention {
   }
 
   void backward(const Array& dout, const Array& out, const T* logsumexp, const std::vector<Array>& grads) const {
-    const int threads = threads_for(heads_, ceil_div(multiply_adds_per_thread, queries_ * keys_ * key_size_));
+    const int64_t groups = heads_ / group_;
+    const int threads = threads_for(groups, ceil_div(multiply_adds_per_thread, group_ * queries_ * keys_ * key_size_));
     const ThreadScratch<T> scratch(threads, (key_size_ + value_size_ + 2 * block_rows_) * pitch_);
-    for_each_part(threads, heads_, [&](int part, int64_t begin, int64_t end) {
-      for (int64_t head = begin; head < end; ++head) {
+    for_each_part(threads, groups, [&](int part, int64_t begin, int64_t end) {
+      for (int64_t head = begin * group_; head < end * group_; ++head) {
         backward_head(head, {dout, head}, {out, head}, logsumexp + head * queries_, grads, scratch[part]);
       }
     });
@@ -82,20 +87,23 @@ class Attention {
   void backward_head(int64_t head, HeadMatrix<T> dout, HeadMatrix<T> out, const T* logsumexp,
                      const std::vector<Array>& grads, T* scratch) const {
     const HeadMatrix<T> q(q_, head);
-    const HeadMatrix<T> k(k_, head);
+    const HeadMatrix<T> k(k_, head / group_);
     const HeadMatrix<T> dq(grads[0], head);
-    const HeadMatrix<T> dk(grads[1], head);
-    const HeadMatrix<T> dv(grads[2], head);
+    const HeadMatrix<T> dk(grads[1], head / group_);
+    const HeadMatrix<T> dv(grads[2], head / group_);
     T* scaled_keys = scratch;
     T* values = scaled_keys + key_size_ * pitch_;
     T* weights = values + value_size_ * pitch_;
     T* slopes = weights + block_rows_ * pitch_;
-    transpose_into(scaled_keys, k, key_size_, rule_.scale);
-    transpose_into(values, {v_, head}, value_size_, 1);
-    // The first block overwrites the gradients of the keys that it sees, and later blocks add to them.
-    for (int64_t key = block_at(0).keys; key < keys_; ++key) {
-      std::fill_n(dk.row(key), key_size_, T(0));
-      std::fill_n(dv.row(key), value_size_, T(0));
+    // The group's first block overwrites the gradients of the keys that it sees, and later blocks add to them.
+    const bool starts_group = head % group_ == 0;
+    if (starts_group) {
+      transpose_into(scaled_keys, k, key_size_, rule_.scale);
+      transpose_into(values, {v_, head / group_}, value_size_, 1);
+      for (int64_t key = block_at(0).keys; key < keys_; ++key) {
+        std::fill_n(dk.row(key), key_size_, T(0));
+        std::fill_n(dv.row(key), value_size_, T(0));
+      }
     }
 
     for (int64_t index = 0; index < blocks_; ++index) {
@@ -105,12 +113,14 @@ class Attention {
       small_gemm<T>({queries, keys, value_size_, dout.from_row(first), {values, pitch_}, slopes, pitch_});
       for (int64_t i = 0; i < queries; ++i) {
         const T overlap = row_dot(dout.row(first + i), out.row(first + i), value_size_);
+        drop(slopes + i * pitch_, head, first + i, keys);
         differentiate(weights + i * pitch_, slopes + i * pitch_, keys, logsumexp[first + i], overlap);
+        drop(weights + i * pitch_, head, first + i, keys);
       }
+      const bool adds = index > 0 || !starts_group;
       small_gemm<T>(
-          {keys, value_size_, queries, {weights, 1, pitch_}, dout.from_row(first), dv.data, dv.row_stride, index > 0});
-      small_gemm<T>(
-          {keys, key_size_, queries, {slopes, 1, pitch_}, q.from_row(first), dk.data, dk.row_stride, index > 0});
+          {keys, value_size_, queries, {weights, 1, pitch_}, dout.from_row(first), dv.data, dv.row_stride, adds});
+      small_gemm<T>({keys, key_size_, queries, {slopes, 1, pitch_}, q.from_row(first), dk.data, dk.row_stride, adds});
       small_gemm<T>({queries, key_size_, keys, {slopes, pitch_}, k.from_row(0), dq.row(first), dq.row_stride});
     }
   }
@@ -145,6 +155,16 @@ class Attention {
     }
   }
 
+  /// Applies any dropout to a query's weights, or to their gradients.
+  void drop(T* row, int64_t head, int64_t query, int64_t keys) const {
+    if (!kept_.defined()) return;
+    const T* kept = kept_.data<T>() + (head * queries_ + query) * keys_;
+    const auto scale = static_cast<T>(rule_.dropout_scale);
+    for_each_vector<T>(keys, [=](int64_t i, auto width) {
+      store(row + i, load(row + i, width) * load(kept + i, width) * scale, width);
+    });
+  }
+
   /// Turns a query's scores into weights. Returns their logsumexp, or 0 if it sees no key.
   static T normalise(T* scores, int64_t keys) {
     const T top = row_max(scores, keys);
@@ -175,6 +195,8 @@ class Attention {
   Array k_;
   Array v_;
   Array mask_;
+  Array kept_;
+  int64_t group_ = q_.size(1) / k_.size(1);
   int64_t heads_ = q_.size(0) * q_.size(1);
   int64_t queries_ = q_.size(2);
   int64_t keys_ = k_.size(2);
@@ -186,17 +208,22 @@ class Attention {
   int64_t pitch_ = round_up_to_vectors<T>(keys_) | lanes<T>;
 };
 
+Array optional_array(const std::vector<Array>& arrays, size_t index) {
+  return index < arrays.size() ? arrays[index] : Array();
+}
+
 template <class T>
 void attention(const op::Attention& rule, const Launch& work) {
   const auto& in = work.inputs;
-  Attention<T>(rule, in[0], in[1], in[2], in.size() > 3 ? in[3] : Array())
+  Attention<T>(rule, in[0], in[1], in[2], optional_array(in, 3), optional_array(in, 4))
       .forward(work.outputs[0], work.outputs[1].data<T>());
 }
 
 template <class T>
 void attention_grad(const op::AttentionGrad& rule, const Launch& work) {
   const auto& in = work.inputs;
-  Attention<T>(rule, in[1], in[2], in[3], in[4]).backward(in[0], in[5], in[6].data<T>(), work.outputs);
+  Attention<T>(rule, in[1], in[2], in[3], in[4], optional_array(in, 7))
+      .backward(in[0], in[5], in[6].data<T>(), work.outputs);
 }
 
 }  // namespace

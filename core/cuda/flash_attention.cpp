@@ -70,7 +70,7 @@ bool supports(const op::Attention& attributes, const Launch& work) {
   const Array& q = work.inputs[0];
   const Array& k = work.inputs[1];
   // cuDNN does not promise zeros for a query whose keys are all masked. A causal query always sees key 0.
-  if (work.inputs[3].defined()) return false;
+  if (work.inputs[3].defined() || (work.inputs.size() > 4 && work.inputs[4].defined())) return false;
   // Its kernels may take each row's maximum before scaling, and some releases mishandle a length of 1.
   if (!(static_cast<float>(attributes.scale) > 0) || q.size(2) == 1 || k.size(2) == 1) return false;
   if (std::max(q.size(0), q.size(1)) > grid_limit) return false;

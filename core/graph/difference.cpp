@@ -64,7 +64,7 @@ struct Settings {
   Words operator()(const op::CrossEntropyRule& how) const {
     return words(how.reduction, how.ignore_index, how.label_smoothing);
   }
-  Words operator()(const op::AttentionRule& how) const { return words(how.scale, how.causal); }
+  Words operator()(const op::AttentionRule& how) const { return words(how.scale, how.causal, how.dropout_scale); }
   Words operator()(const op::Transfer& how) const { return words(how.is_pinned); }
   Words operator()(const op::Crop& how) const { return words(how.reflect, how.fill); }
   Words operator()(const op::Resize& how) const { return words(how.filter); }

@@ -1,0 +1,93 @@
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "autograd/ops.h"
+#include "core/launch.h"
+#include "core/random.h"
+#include "tests/support/tensors.h"
+
+using namespace tessera;
+
+namespace {
+
+class AttentionLaunches : public detail::LaunchObserver {
+ public:
+  void on_launch(const detail::Launch& work) override {
+    if (detail::holds_any_of<detail::op::Attention>(work.op)) seen.push_back(work);
+    proceed(work);
+  }
+
+  std::vector<detail::Launch> seen;
+};
+
+/// The definition, in f64 on the CPU. The tests of `dropout` and `softmax` vouch for those.
+Tensor by_definition(const std::vector<Tensor>& qkv, const AttentionOptions& options) {
+  const Tensor& query = qkv[0];
+  const auto for_each_head = [&](const Tensor& x) {
+    const int64_t group = query.size(1) / x.size(1);
+    return x.index_select(1, floor_divide(arange(query.size(1)), group));
+  };
+  Tensor visible = ones({query.size(2), qkv[1].size(2)});
+  if (options.is_causal) visible = tril(visible);
+  if (options.attn_mask.defined()) visible = visible * options.attn_mask.to(Device::cpu()).to(DType::f32);
+  const Tensor scores = matmul(query, for_each_head(qkv[1]).transpose(2, 3)) / std::sqrt(query.size(3));
+  const Tensor weights = softmax(where(visible > 0, scores, -1e4), -1) * visible;
+  return matmul(dropout(weights, options.dropout_p), for_each_head(qkv[2]));
+}
+
+}  // namespace
+
+TEST_CASE("attention takes any mix of masks, dropout and grouped heads in one launch", "[device][math]") {
+  const int seed = GENERATE(range(0, 24));
+  std::mt19937 dice(seed);
+  const auto pick = [&](const std::vector<int64_t>& choices) { return choices[dice() % choices.size()]; };
+  const int64_t queries = pick({5, 16, 75});
+  const int64_t keys = pick({7, 24, 64});
+  const int64_t groups = pick({1, 2, 4});
+  const DType dtype = test::device().is_cuda() ? DType::f16 : DType::f32;
+  AttentionOptions options{.dropout_p = 0.25 * static_cast<double>(pick({0, 1})),
+                           .is_causal = pick({0, 1}) == 1,
+                           .enable_gqa = groups > 1 || pick({0, 1}) == 1};
+  manual_seed(seed);
+  const Shape mask_shape{pick({1, 2}), pick({1, 4}), pick({1, queries}), pick({1, keys, keys, keys})};
+  // So sparse that some queries see no key.
+  if (pick({0, 1, 1}) == 1) options.attn_mask = (rand(mask_shape) < 0.3).to(test::device());
+  CAPTURE(seed, queries, keys, groups, mask_shape, options.attn_mask.defined(), options.dropout_p, options.is_causal);
+
+  std::vector<Tensor> given;
+  std::vector<Tensor> exact;
+  for (const Shape& shape : {Shape{2, 4, queries, 8}, Shape{2, groups, keys, 8}, Shape{2, groups, keys, 16}}) {
+    const Tensor values = randn(shape).to(dtype);
+    given.push_back(values.clone().to(test::device()).requires_grad_());
+    exact.push_back(values.to(DType::f64).requires_grad_());
+  }
+  const Tensor dout = randn({2, 4, queries, 16}).to(dtype);
+
+  manual_seed(seed);
+  const Tensor expected = by_definition(exact, options);
+  expected.backward(dout.to(DType::f64));
+  manual_seed(seed);
+  AttentionLaunches launches;
+  const Tensor out = scaled_dot_product_attention(given[0], given[1], given[2], options);
+  out.backward(dout.to(test::device()));
+
+  const double tolerance = dtype == DType::f16 ? 2e-3 : 5e-6;
+  CHECK(test::relative_error(out, expected) < tolerance);
+  for (size_t i = 0; i < given.size(); ++i) CHECK(test::relative_error(given[i].grad(), exact[i].grad()) < tolerance);
+  if (test::device().is_cuda() && launches.seen.empty()) SKIP("the device has no attention kernel for this case");
+  REQUIRE(launches.seen.size() == 1);
+  CHECK(launches.seen[0].inputs[1].size(1) == groups);
+}
+
+TEST_CASE("attention takes keys and values with unequal numbers of heads", "[device][math]") {
+  manual_seed(1);
+  const std::vector<Tensor> qkv{randn({2, 12, 3, 4}), randn({2, 2, 5, 4}), randn({2, 3, 5, 2})};
+  const Tensor expected = by_definition(qkv, {});
+  const auto attend = [](const Tensor& query, const Tensor& key, const Tensor& value) {
+    const Device device = test::device();
+    return scaled_dot_product_attention(query.to(device), key.to(device), value.to(device), {.enable_gqa = true});
+  };
+  test::require_close(attend(qkv[0], qkv[1], qkv[2]), expected);
+  test::require_close(attend(qkv[0][1], qkv[1][1], qkv[2][1]), expected[1]);
+}
