@@ -90,8 +90,9 @@ if(TARGET test_tools AND TARGET tessera_cli)
   add_dependencies(test_tools tessera_cli)
 endif()
 
-if(TESSERA_EMULATED_GPU)
-  add_subdirectory(emulated_gpu)
+# Its fibers and fault handlers do not mix with the sanitizers'.
+if(TARGET tessera_cuda AND TARGET CUDA::nvrtc AND NOT TESSERA_SANITIZE)
+  add_subdirectory(simulated_gpu)
 endif()
 
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P

@@ -32,7 +32,7 @@ constexpr Grid grid_for(int64_t items) { return {ceil_div(items, block_size)}; }
 
 __device__ __forceinline__ int64_t thread_index() { return int64_t{blockIdx.x} * block_size + threadIdx.x; }
 
-/// Stands in for the <<<>>> syntax, so that a host compiler can build the kernels for tests/emulated_gpu.
+/// Stands in for the <<<>>> syntax, so that a host compiler can build the kernels for tests/simulated_gpu.
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), Grid grid, const Launch& work,
                    const std::type_identity_t<Parameters>&... arguments) {

@@ -21,7 +21,9 @@ using test::values_of;
 
 /// Queues enough work that the host gets well ahead of the current stream. Every element ends as `steps`.
 Array count_slowly(int steps) {
-  Array counter = full_array({1 << 24}, 0, DType::f32, test::device());
+  // The simulator puts off even the smallest kernel.
+  const bool is_simulated = std::getenv("TESSERA_SIMULATED_GPUS") != nullptr;
+  Array counter = full_array({is_simulated ? 1 << 10 : 1 << 24}, 0, DType::f32, test::device());
   for (int step = 0; step < steps; ++step) map_into(counter, Fn::add, {counter, 1});
   return counter;
 }
