@@ -22,7 +22,7 @@ target_precompile_headers(
   <random> <set> <span> <sstream> <string> <thread> <unordered_map> <variant> <vector> <fmt/core.h>)
 set_source_files_properties(support/main.cpp support/paths.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
-  "TESSERA_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";TESSERA_BINARY_DIR=\"${CMAKE_RUNTIME_OUTPUT_DIRECTORY}\"")
+  "TESSERA_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 
 # CTest hides the output of runs that pass, so each leaves a report, and the reports are printed at the end.
 set(reports ${CMAKE_CURRENT_BINARY_DIR}/reports)
@@ -41,7 +41,7 @@ endfunction()
 
 foreach(layer core autograd nn optim data distributed tools)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  list(FILTER sources EXCLUDE REGEX "/tests/(core/cudnn|distributed/job)/")
+  list(FILTER sources EXCLUDE REGEX "/tests/(core/cudnn|distributed/job|tools/broken_library)/")
   if(NOT sources)
     continue()
   endif()
@@ -86,9 +86,7 @@ include(distributed/Ranks.cmake)
 if(TARGET test_data)
   target_link_libraries(test_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
 endif()
-if(TARGET test_tools AND TARGET tessera_cli)
-  add_dependencies(test_tools tessera_cli)
-endif()
+include(tools/Tools.cmake)
 
 # Its fibers and fault handlers do not mix with the sanitizers'.
 if(TARGET tessera_cuda AND TARGET CUDA::nvrtc AND NOT TESSERA_SANITIZE)

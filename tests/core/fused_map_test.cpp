@@ -38,7 +38,8 @@ std::string with_runner(const graphs::MapSource& source, size_t arrays, size_t n
 }
 
 void compile(const std::filesystem::path& source, const std::filesystem::path& library) {
-  std::vector<std::string> words{TESSERA_HOST_COMPILER,
+  // In a GPU bundle, this program runs on a machine that may keep its compiler elsewhere.
+  std::vector<std::string> words{std::filesystem::exists(TESSERA_HOST_COMPILER) ? TESSERA_HOST_COMPILER : "c++",
                                  "-std=c++20",
                                  "-shared",
                                  "-fPIC",

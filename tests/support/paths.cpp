@@ -9,9 +9,13 @@
 
 namespace tessera::test {
 
-std::filesystem::path source_dir() { return TESSERA_SOURCE_DIR; }
+std::filesystem::path source_dir() {
+  // A GPU bundle is laid out as a checkout is, and can lie anywhere.
+  const std::filesystem::path above = binary_dir().parent_path().parent_path();
+  return std::filesystem::exists(above / "bundle.json") ? above : TESSERA_SOURCE_DIR;
+}
 
-std::filesystem::path binary_dir() { return TESSERA_BINARY_DIR; }
+std::filesystem::path binary_dir() { return std::filesystem::read_symlink("/proc/self/exe").parent_path(); }
 
 TempDir::TempDir() {
   std::string name = std::filesystem::temp_directory_path() / "tessera-test-XXXXXX";

@@ -26,6 +26,7 @@ void run_export(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
 void run_plan(const Arguments& arguments);
 void run_info(const Arguments& arguments);
+void run_doctor(const Arguments& arguments);
 
 std::string program_help(std::span<const Command> commands);
 std::string command_help(const Command& command);

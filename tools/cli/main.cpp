@@ -33,6 +33,8 @@ constexpr std::array commands = {
             "tessera plan --model vit-small --ranks 8 --memory 2", run_plan},
     Command{"info", in_info, "Show the devices and libraries in use, and what any missing one costs",
             "tessera info [--json]", "tessera info", run_info},
+    Command{"doctor", in_doctor, "Check that this installation computes correctly on this machine",
+            "tessera doctor [--device D] [--json]", "tessera doctor --device cuda", run_doctor},
 };
 
 bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }

@@ -21,6 +21,7 @@ inline constexpr unsigned in_plan = 16;
 inline constexpr unsigned in_export = 32;
 inline constexpr unsigned in_predict = 64;
 inline constexpr unsigned in_report = 128;
+inline constexpr unsigned in_doctor = 256;
 
 /// The finite numbers that an option takes.
 struct Range {

@@ -109,7 +109,9 @@ void add_run(Table& t, Settings& s) {
   t.add("epochs", &s.trainer.epochs, "N", "Passes over the data", {.low = 1, .high = 1e6}, in_train, always, "steps");
   t.add("steps", &s.trainer.steps, "N", "Optimizer steps, in place of --epochs", count, in_train, always, "epochs");
   t.add("seed", &s.seed, "N", "Decides the initial weights, data order, augmentation and dropout");
-  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_scores | in_bench | in_plan | in_info);
+  t.add("json", &s.json, "", "Print JSON, one object a line", {}, in_scores | in_bench | in_plan | in_info | in_doctor);
+  t.add("timeout", &s.check_timeout, "X", "Seconds after which a check counts as hung",
+        {.high = 1e6, .excludes_low = true}, in_doctor);
 }
 
 void add_batches(Table& t, Settings& s) {
@@ -197,7 +199,7 @@ void add_evaluation(Table& t, Settings& s) {
 void add_execution(Table& t, Settings& s) {
   t.section("Device and precision");
   t.add("device", &s.device, "DEVICE", "cpu, cuda or cuda:N (default: the GPU if there is one)", {},
-        in_runs | in_report);
+        in_runs | in_report | in_doctor);
   t.add("precision", &s.precision, "fp64|fp32|bf16|fp16",
         "bf16 and fp16 are mixed with fp32, and fp16 scales the loss (default: bf16 on a GPU, fp32 on a CPU)", {},
         in_models);

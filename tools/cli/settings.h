@@ -115,6 +115,7 @@ struct Settings {
   bool profile = false;
   LayoutSettings layout;
   PlanSettings plan;
+  double check_timeout = 30;  ///< Seconds.
 
   bool resume = false;
   int64_t keep_checkpoints = 3;

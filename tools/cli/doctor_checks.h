@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/device.h"
+
+namespace tessera::cli {
+
+/// What a check that did not fail has to say.
+struct Finding {
+  std::string detail;
+  bool is_skipped = false;
+};
+
+struct Check {
+  const char* name;
+  /// Throws if the device's result is wrong.
+  Finding (*run)(Device device);
+  /// Ranks on GPUs are copies of the program, which repeat all that comes before the ranks start. Such a check must
+  /// therefore be the first of its process.
+  bool needs_new_process = false;
+};
+
+/// The same list for every device, so that it can be had without touching one.
+std::span<const Check> doctor_checks();
+
+}  // namespace tessera::cli
