@@ -20,7 +20,7 @@ export TESSERA_DATA ?= $(abspath ../shared)
 endif
 
 .NOTPARALLEL:
-.PHONY: build install package fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
+.PHONY: build install package gpu-bundle fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
 
 build: configure
 	cmake --build --preset $(PRESET) --target tessera_cli
@@ -32,6 +32,10 @@ install: build
 package:
 	$(MAKE) build PRESET=package
 	cd build-package && cpack
+
+gpu-bundle:
+	$(MAKE) everything PRESET=gpu-bundle CMAKE_FLAGS='$(filter-out -DCMAKE_CUDA_ARCHITECTURES=% -DTESSERA_CPU_ARCH=%,$(CMAKE_FLAGS))'
+	python3 tools/bundle/pack.py build-gpu-bundle build-gpu-bundle/tessera-gpu-bundle.tar.gz
 
 fuzz: build
 	@tools/dev/setup fuzz
@@ -62,10 +66,10 @@ format:
 	@tools/dev/lint --format
 
 clean:
-	rm -rf build build-cpu-only build-sanitizers build-thread-sanitizer build-package build-fuzz
+	rm -rf build build-cpu-only build-sanitizers build-thread-sanitizer build-package build-gpu-bundle build-fuzz
 
 configure:
-	@tools/dev/setup build $(if $(filter release package,$(PRESET)),cuda)
+	@tools/dev/setup build $(if $(filter release package gpu-bundle,$(PRESET)),cuda)
 	cmake --preset $(PRESET) $(CMAKE_FLAGS)
 
 everything: configure
