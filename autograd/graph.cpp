@@ -45,8 +45,14 @@ void GraphRunner::reset() {
   state_->cache.clear();
 }
 
+void GraphRunner::release_arenas() { state_->cache.release_arenas(); }
+
 GraphRunner::Results GraphRunner::operator()(const GraphCall& call, const std::function<Results()>& run) {
-  graphs::StepCache::Call given{.arguments = {}, .values = call.values, .positions = call.positions};
+  graphs::StepCache::Call given{.arguments = {},
+                                .values = call.values,
+                                .positions = call.positions,
+                                .epochs = call.epochs,
+                                .may_run_eagerly = call.may_run_eagerly};
   for (const Tensor* tensor : call.tensors) {
     if (tensor->defined() && tensor->requires_grad()) {
       fail("graph: argument {} requires gradients, which cannot pass out of a graph; capture it, or pass its detach()",

@@ -47,6 +47,8 @@ class GraphRunner {
   Results operator()(const GraphCall& call, const std::function<Results()>& run);
   const GraphStats& stats() const;
   void reset();
+  /// Frees the memory of the temporaries until the next replay, and keeps the recordings.
+  void release_arenas();
 
  private:
   class State;

@@ -14,6 +14,9 @@ struct GraphCall {
   std::vector<Tensor*> tensors;
   std::vector<int64_t> values;  ///< All else. A recording serves only calls with the same values.
   std::vector<SamplePosition> positions;
+  /// The function may read these, and seldom does. For new ones it runs once, and is recorded again only if it differs.
+  std::vector<int64_t> epochs;
+  bool may_run_eagerly = false;  ///< A function that cannot be replayed then runs in every call, and is not refused.
 };
 
 /// Specialised, with a static `describe`, for further types of argument.

@@ -41,7 +41,8 @@ template <>
 struct GraphArgument<data::Batch> {
   static void describe(data::Batch& batch, GraphCall& call) {
     describe_argument(batch.tensors, call);
-    call.values.insert(call.values.end(), {batch.global_size, batch.epoch});
+    call.values.push_back(batch.global_size);
+    call.epochs.push_back(batch.epoch);
     call.positions.push_back(batch.position());
   }
 };

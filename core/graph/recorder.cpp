@@ -8,7 +8,8 @@
 
 namespace tessera::detail::graphs {
 
-Recorder::Recorder(SamplePosition position, OriginSource origin) : position_(position), origin_(origin) {}
+Recorder::Recorder(SamplePosition position, OriginSource origin, bool is_lenient)
+    : position_(position), origin_(origin), is_lenient_(is_lenient) {}
 
 void Recorder::on_launch(const Launch& work) {
   if (context().recorder == this) {

@@ -30,14 +30,17 @@ class Recorder final : public LaunchObserver {
  public:
   using OriginSource = Origin (*)();
 
-  /// Draws by position are recorded relative to `position`.
-  Recorder(SamplePosition position, OriginSource origin);
+  /// Draws by position are recorded relative to `position`. If `is_lenient`, what is refused runs all the same, and
+  /// only keeps the step from being replayed.
+  Recorder(SamplePosition position, OriginSource origin, bool is_lenient = false);
 
   void on_launch(const Launch& work) override;
   /// Finishes work in flight, and adds the step that holds the results.
   void end(const std::vector<Array>& results);
   /// Call once nothing holds the results any more: what then still has memory has outlived the step.
   Record take_record();
+
+  bool is_lenient() const { return is_lenient_; }
 
   // As in recording.h.
   void add_step(const Launch& work, bool is_on_host);
@@ -57,6 +60,7 @@ class Recorder final : public LaunchObserver {
 
   SamplePosition position_;
   OriginSource origin_;
+  bool is_lenient_;
   uint64_t last_earlier_generation_ = Storage::latest_generation();
   uint64_t first_offset_ = context().random.generator.offset();
   std::vector<Stream> streams_ = context().current_streams;

@@ -14,7 +14,9 @@ Recorder* with_obstacle(std::string_view why) {
 }  // namespace
 
 void refuse(std::string_view op, std::string_view why) {
-  if (is_recording()) fail("{}: this cannot be part of a graph, as {}", op, why);
+  if (!is_recording()) return;
+  if (!context().recorder->is_lenient()) fail("{}: this cannot be part of a graph, as {}", op, why);
+  context().recorder->note_obstacle(text("{}: {}", op, why));
 }
 
 Pause::Pause(std::string_view why) : paused_(context().recorder, with_obstacle(why)) {}

@@ -51,6 +51,19 @@ std::vector<int64_t> signature_of(const StepCache::Call& call) {
   return std::move(signature.values);
 }
 
+/// What such a kernel captures cannot be compared.
+bool has_custom_kernel(const Trace& trace) {
+  return std::ranges::any_of(trace.steps, [](const Step& step) {
+    return !step.is_on_host && std::holds_alternative<op::Custom>(step.launch.op);
+  });
+}
+
+/// Whether the step has left the host holding memory that an earlier plan does not know.
+bool leaves_new_memory(const Trace& trace) {
+  return std::ranges::any_of(
+      trace.buffers, [](const Buffer& buffer) { return buffer.role == Buffer::Role::outside && !buffer.was_there; });
+}
+
 /// Calls a function if it is destroyed by an exception.
 class OnFailure {
  public:
@@ -73,11 +86,14 @@ StepCache::Outcome StepCache::operator()(const Call& call, const Function& funct
   // During the unwinding, so that collectives in flight give up on their peers as they do outside a graph.
   const OnFailure forget([this] { recordings_.pop_front(); });
   Recording& recording = recordings_.front();
-  const bool can_replay = fit == Fit::current && recording.is_confirmed;
-  if (!can_replay) return {record(call, function, false)};
+  if (recording.runs_eagerly) return {function(call.arguments)};
+  const bool is_new_epoch = !recording.epochs.contains(call.epochs);
+  if (is_new_epoch) recording.recordings_in_a_row = 0;
+  if (fit != Fit::current || !recording.is_confirmed) return {record(call, function, Reason::unconfirmed)};
+  if (is_new_epoch) return {record(call, function, Reason::new_epoch)};
   if (options_.check_every > 0 && unchecked_replays_ >= std::min(next_check_, options_.check_every)) {
     next_check_ = 2 * unchecked_replays_;
-    Results results = record(call, function, true);
+    Results results = record(call, function, Reason::check);
     unchecked_replays_ = 0;
     return {std::move(results)};
   }
@@ -126,14 +142,15 @@ StepCache::Fit StepCache::find(const Call& call) {
   return Fit::none;
 }
 
-StepCache::Results StepCache::record(const Call& call, const Function& function, bool is_check) {
+StepCache::Results StepCache::record(const Call& call, const Function& function, Reason reason) {
+  const bool is_check = reason == Reason::check;
   Recording& recording = recordings_.front();
   arenas_.release();
   const ArgumentCopies copies(call.arguments, recording.arguments);
   Results results;
   Record latest;
   {
-    Recorder recorder(position_of(call), options_.origin);
+    Recorder recorder(position_of(call), options_.origin, call.may_run_eagerly);
     results = function(recording.arguments);
     recorder.end(results.arrays);
     {
@@ -160,12 +177,17 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
   }
   const int tries = is_check ? 0 : ++recording.recordings_in_a_row;
   if (tries >= most_recordings_in_a_row + (recording.is_confirmed ? 1 : 0)) {
-    fail("graph: the step has run {} times and cannot be replayed: {}", tries,
-         problem.empty() ? "memory that it uses is replaced between its calls" : problem);
+    recording.runs_eagerly = call.may_run_eagerly;
+    if (!recording.runs_eagerly)
+      fail("graph: the step has run {} times and cannot be replayed: {}", tries,
+           problem.empty() ? "memory that it uses is replaced between its calls" : problem);
   }
-  // After a check the plan still holds, unless the step has left the host holding new memory.
-  const auto is_new = [](const Buffer& buffer) { return buffer.role == Buffer::Role::outside && !buffer.was_there; };
-  if (!is_check || std::ranges::any_of(latest.trace.buffers, is_new)) recording.plan.reset();
+  const bool is_same =
+      is_check || (reason == Reason::new_epoch && recording.is_confirmed && !has_custom_kernel(latest.trace));
+  if (!is_same || leaves_new_memory(latest.trace)) recording.plan.reset();
+  if (!is_same) recording.epochs.clear();
+  if (std::ssize(recording.epochs) > options_.max_recordings) recording.epochs.erase(recording.epochs.begin());
+  recording.epochs.insert(call.epochs);
   recording.record = std::move(latest);
   recording.extra = results.extra;
   recording.draws_by_module = context().random.draws_by_module;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "core/graph/plan.h"
 #include "core/graph/recorder.h"
@@ -23,6 +24,9 @@ class StepCache {
     std::vector<Array> arguments;
     std::vector<int64_t> values;
     std::vector<SamplePosition> positions;  ///< That the arguments carry.
+    // As in GraphCall.
+    std::vector<int64_t> epochs{};
+    bool may_run_eagerly = false;
   };
 
   struct Results {
@@ -43,6 +47,7 @@ class StepCache {
 
   Outcome operator()(const Call& call, const Function& function);
   void clear();
+  void release_arenas() { arenas_.release(); }
 
  private:
   struct Recording {
@@ -55,6 +60,15 @@ class StepCache {
     bool is_confirmed = false;
     std::unique_ptr<Plan> plan{};
     int recordings_in_a_row = 0;
+    std::set<std::vector<int64_t>> epochs{};  ///< The latest in which the function has been seen to do this.
+    bool runs_eagerly = false;
+  };
+
+  /// Why the function runs.
+  enum class Reason : uint8_t {
+    unconfirmed,
+    new_epoch,  ///< The step may change here.
+    check,      ///< It must not have changed.
   };
 
   enum class Fit : uint8_t {
@@ -66,7 +80,7 @@ class StepCache {
   Fit fit_of(const Recording& recording);
   /// Moves this call's recording to the front, or puts a blank one there.
   Fit find(const Call& call);
-  Results record(const Call& call, const Function& function, bool is_check);
+  Results record(const Call& call, const Function& function, Reason reason);
   Results replay(const Call& call);
 
   Options options_;

@@ -6,6 +6,7 @@
 #include "autograd/ops.h"
 #include "core/memory.h"
 #include "core/stream.h"
+#include "data/batch.h"
 #include "tests/support/graphs.h"
 
 using namespace tessera;
@@ -128,6 +129,41 @@ TEST_CASE("graph: checks go on when no one recording lasts long", "[device]") {
   auto step = graph([](const Tensor& x, int64_t /*epoch*/) { return x + 1; }, {.check_every = 20});
   for (int call = 0; call < 100; ++call) step(values({1}), call / 5);
   CHECK(step.stats().recordings == 2 * 20 + 3);
+}
+
+TEST_CASE("graph: a new epoch keeps the recording, unless the step reads the epoch", "[device]") {
+  const auto run = [](const std::function<double(int64_t epoch)>& factor, int steps_per_epoch) {
+    auto step = graph([&](const data::Batch& batch) { return batch[0] * factor(batch.epoch); }, {.check_every = 0});
+    std::vector<int64_t> bytes;
+    for (int epoch = 0; epoch < 18; ++epoch) {
+      for (int call = 0; call < steps_per_epoch; ++call) {
+        require_close(step({.tensors = {values({1.0 + call})}, .epoch = epoch}), {(1 + call) * factor(epoch)});
+      }
+      bytes.push_back(memory_stats(test::device()).allocated_bytes);
+    }
+    CHECK(bytes.back() == bytes.front());
+    return step.stats().recordings;
+  };
+  // The function runs once in each new epoch, and once more if it has then done something else.
+  CHECK(run([](int64_t) { return 2; }, 4) == 2 + 17);
+  CHECK(run([](int64_t epoch) { return epoch < 11 ? 2 : 3; }, 4) == 2 + 17 + 1);
+  CHECK(run([](int64_t epoch) { return 2 + epoch; }, 4) == 2 * 18);
+  CHECK(run([](int64_t epoch) { return 2 + epoch; }, 1) == 18);
+}
+
+TEST_CASE("graph: a custom kernel may capture the epoch") {
+  auto step = graph([](const data::Batch& batch) {
+    const Tensor y = empty_like(batch[0]);
+    custom_launch("epoch", {batch[0]}, {y},
+                  [epoch = static_cast<double>(batch.epoch)](const KernelArguments& arguments) {
+                    *static_cast<double*>(arguments.outputs[0]) = epoch;
+                  });
+    return y;
+  });
+  for (int call = 0; call < 12; ++call) {
+    const int epoch = call / 4;
+    require_close(step({.tensors = {from_vector(std::vector{0.0})}, .epoch = epoch}), {1.0 * epoch});
+  }
 }
 
 TEST_CASE("graph: a strided or broadcast argument behaves as it does eagerly", "[device]") {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "autograd/ops/creation.h"
+#include "data/image_file.h"
 #include "tests/support/graphs.h"
 #include "tests/tools/sandbox.h"
 
@@ -45,6 +46,27 @@ TEST_CASE("The shipped graph configurations train alike in both modes", "[device
     std::filesystem::copy_file(source_dir() / "examples/configs" / (name + ".toml"), box / "run.toml");
     REQUIRE(contains(box.read("run.toml"), "mode = \"graph\""));
     require_modes_match("--config " + (box / "run.toml").string() + " --model vit --width 24 --heads 6 --patch-size 8");
+  }
+}
+
+TEST_CASE("The speedrun scores alike in both modes, with its views, an average and a short last batch", "[device]") {
+  const Sandbox box;
+  for (int index = 0; index < 16; ++index) {
+    const auto folder = box / (index < 9 ? "photos/train" : "photos/val") / std::to_string(index % 2);
+    std::filesystem::create_directories(folder);
+    data::write_png(randint(0, 256, {3, 32, 32}).to(DType::u8), folder / fmt::format("{}.png", index));
+  }
+  const std::string ranks = GENERATE("1", "2");
+  for (const std::string mode : {"eager", "graph"}) {
+    box.ok(
+        fmt::format("train --model speedrun --data photos --epochs 3 --batch-size 4 --eval-batch-size 2 --eval-every 4 "
+                    "--average-decay 0.5 --precision fp32 --share-gpus --ranks {} --mode {} --out {}{}",
+                    ranks, mode, mode, Sandbox::on_device()));
+  }
+  for (const std::string key : {"loss", "test_loss", "average_loss"}) {
+    const auto values = [&](const std::string& mode) { return from_vector(column(box.metrics(mode), key)); };
+    REQUIRE(values("eager").numel() == (key == "loss" ? 6 : 2));
+    REQUIRE_AS_EAGER(values("graph"), values("eager"), 2e-2);
   }
 }
 

@@ -4,9 +4,10 @@
 #include "autograd/ops/elementwise.h"
 #include "autograd/ops/join.h"
 #include "core/fail.h"
+#include "tools/trainer/evaluator.h"
 #include "tools/trainer/forward.h"
 
-namespace tessera::train {
+namespace tessera {
 namespace {
 
 /// Remembers each module's mode, since a user may keep some in eval mode while training.
@@ -28,6 +29,67 @@ class EvalModeGuard {
 
 }  // namespace
 
+namespace detail {
+
+Evaluator::Evaluator(dist::Parallel& parallel, train::Task task, const train::EvaluateOptions& options,
+                     const std::optional<GraphOptions>& graph)
+    : parallel_(&parallel), task_(std::move(task)), options_(options) {
+  if (task_.test_forward) task_.forward = task_.test_forward;
+  functions_.push_back(task_.test_loss ? task_.test_loss : task_.loss);
+  if (!functions_[0]) fail("evaluate: the task has no loss function; set Task::loss");
+  for (const auto& [name, metric] : task_.metrics) functions_.push_back(metric);
+  if (graph) graph_.emplace(*graph);
+}
+
+train::Evaluation Evaluator::operator()(data::DataLoader& loader) {
+  const int64_t batches = batches_to_score(loader, options_.max_batches);
+  check_shard(loader, parallel_->mesh());
+  nn::ModuleBase& model = parallel_->model();
+  const dist::PassOptions pass = pass_options(model, task_, options_.precision);
+  const Device device = device_of(model);
+  set_precision(model, options_.precision, options_.half_weights);
+
+  const EvalModeGuard eval_mode(model);
+  const Tensor sums = zeros({2, std::ssize(functions_)}, {.dtype = DType::f64, .device = device});
+  train::Evaluation result;
+  ++evaluations_;
+  loader.seek(0);
+  for (int64_t i = 0; i < batches; ++i) {
+    const data::Batch batch = place_batch(loader.next(), device, options_.precision);
+    sums.add_(graph_ ? totals_by_graph(batch, pass) : totals_of(batch, pass));
+    result.samples += batch.global_size;
+  }
+  // Training may need the memory before the next evaluation.
+  if (graph_) graph_->release_arenas();
+  if (parallel_->mesh().data().size() > 1) parallel_->mesh().data().all_reduce(sums);
+
+  const std::vector<double> means = (sums[0] / sums[1]).to_vector<double>();
+  result.loss = means[0];
+  for (size_t i = 0; i < task_.metrics.size(); ++i) result.metrics[task_.metrics[i].first] = means[i + 1];
+  return result;
+}
+
+Tensor Evaluator::totals_of(const data::Batch& batch, const dist::PassOptions& pass) const {
+  const Tensor means = stack(parallel_->evaluate(batch, functions_, pass));
+  const Tensor counts = full(means.shape(), batch.size(), {.dtype = DType::f64, .device = means.device()});
+  if (task_.loss_terms && batch.size() > 0) counts.narrow(0, 0, 1).copy_(task_.loss_terms(batch).detach().flatten());
+  return stack({means * counts, counts});
+}
+
+Tensor Evaluator::totals_by_graph(data::Batch batch, const dist::PassOptions& pass) {
+  GraphCall call;
+  describe_argument(batch, call);
+  // Metrics often read their values on the host, and that must not end a run.
+  call.may_run_eagerly = true;
+  // A user's function may read something that has changed since the last evaluation.
+  if (!only_reads_tensors(task_, functions_)) call.epochs.push_back(evaluations_);
+  return (*graph_)(call, [&] { return GraphRunner::Results{.tensors = {totals_of(batch, pass)}}; }).tensors.front();
+}
+
+}  // namespace detail
+
+namespace train {
+
 Evaluation evaluate(nn::ModuleBase& model, data::DataLoader& loader, const Task& task, const EvaluateOptions& options) {
   dist::Parallel alone = dist::parallelize(model, {});
   return evaluate(alone, loader, task, options);
@@ -35,38 +97,8 @@ Evaluation evaluate(nn::ModuleBase& model, data::DataLoader& loader, const Task&
 
 Evaluation evaluate(dist::Parallel& parallel, data::DataLoader& loader, const Task& task,
                     const EvaluateOptions& options) {
-  const int64_t batches = detail::batches_to_score(loader, options.max_batches);
-  detail::check_shard(loader, parallel.mesh());
-  std::vector<BatchFunction> functions = {task.test_loss ? task.test_loss : task.loss};
-  if (!functions[0]) detail::fail("evaluate: the task has no loss function; set Task::loss");
-  for (const auto& [name, metric] : task.metrics) functions.push_back(metric);
-  nn::ModuleBase& model = parallel.model();
-  const Task scored{.forward = task.test_forward ? task.test_forward : task.forward, .loss_terms = task.loss_terms};
-  const dist::PassOptions pass = detail::pass_options(model, scored, options.precision);
-  const Device device = detail::device_of(model);
-  detail::set_precision(model, options.precision, options.half_weights);
-
-  const EvalModeGuard eval_mode(model);
-  // Over this rank's samples: each function's total, and the count that it is a total of.
-  const TensorOptions wide{.dtype = DType::f64, .device = device};
-  const Tensor sums = zeros({2, std::ssize(functions)}, wide);
-  Evaluation result;
-  loader.seek(0);
-  for (int64_t i = 0; i < batches; ++i) {
-    const data::Batch batch = detail::place_batch(loader.next(), device, options.precision);
-    const Tensor means = stack(parallel.evaluate(batch, functions, pass));
-    const Tensor counts = full(means.shape(), batch.size(), wide);
-    if (task.loss_terms && batch.size() > 0) counts.narrow(0, 0, 1).copy_(task.loss_terms(batch).detach().flatten());
-    sums[0].add_(means * counts);
-    sums[1].add_(counts);
-    result.samples += batch.global_size;
-  }
-  if (parallel.mesh().data().size() > 1) parallel.mesh().data().all_reduce(sums);
-
-  const std::vector<double> means = (sums[0] / sums[1]).to_vector<double>();
-  result.loss = means[0];
-  for (size_t i = 0; i < task.metrics.size(); ++i) result.metrics[task.metrics[i].first] = means[i + 1];
-  return result;
+  return detail::Evaluator(parallel, task, options)(loader);
 }
 
-}  // namespace tessera::train
+}  // namespace train
+}  // namespace tessera

@@ -46,6 +46,11 @@ dist::PassOptions pass_options(const nn::ModuleBase& model, const train::Task& t
   return {.autocast = dtype_of(precision), .loss_terms = task.loss_terms, .forward = task.forward};
 }
 
+std::optional<GraphOptions> graph_options(const train::TrainerOptions& options) {
+  if (options.mode != train::Mode::graph || options.detect_anomaly) return std::nullopt;
+  return options.graph;
+}
+
 void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh) {
   const data::Shard shard = loader.options().shard;
   if (shard.rank == mesh.data().rank() && shard.world == mesh.data().size()) return;

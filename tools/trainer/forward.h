@@ -21,6 +21,13 @@ data::Batch place_batch(const data::Batch& batch, Device device, train::Precisio
 
 dist::PassOptions pass_options(const nn::ModuleBase& model, const train::Task& task, train::Precision precision);
 
+/// Unset where the Trainer runs eagerly.
+std::optional<GraphOptions> graph_options(const train::TrainerOptions& options);
+
+/// Whether the task calls the model directly and `functions` are all the library's own. They then depend on nothing
+/// but the model and a batch's tensors.
+bool only_reads_tensors(const train::Task& task, const std::vector<train::BatchFunction>& functions);
+
 /// Throws unless the loader gives this rank's share of each batch.
 void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh);
 

@@ -29,7 +29,8 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
       loss_(task.loss),
       options_(options),
       device_(device_of(parallel.model())),
-      pass_(pass_options(parallel.model(), task, options.precision)) {
+      pass_(pass_options(parallel.model(), task, options.precision)),
+      may_read_epoch_(!only_reads_tensors(task, {task.loss})) {
   if (!loss_) fail("Trainer: the task has no loss function; set Task::loss");
   nn::ModuleBase& model = parallel.model();
   set_precision(model, options.precision, options.half_weights);
@@ -37,12 +38,14 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
   scaler_ = make_scaler(model, options);
   pass_.micro_batch_size = options.micro_batch_size;
   pass_.scaler = scaler_.get();
-  if (options.mode == train::Mode::graph && !options.detect_anomaly)
-    graph_.emplace([this](const Batch& batch) { return run(batch); }, options.graph);
+  if (const auto graph = graph_options(options))
+    graph_.emplace([this](const Batch& batch) { return run(batch); }, *graph);
 }
 
 StepOutput TrainStep::operator()(const Batch& batch) {
-  const Batch placed = place_batch(batch, device_, options_.precision);
+  Batch placed = place_batch(batch, device_, options_.precision);
+  // A graph runs its function once in each new epoch, to see whether that changes the step.
+  if (!may_read_epoch_) placed.epoch = 0;
   const auto [loss, skipped, grad_norm, loss_scale] = graph_ ? (*graph_)(placed) : run(placed);
   return {loss, skipped, grad_norm, loss_scale};
 }

@@ -6,17 +6,34 @@
 #include "autograd/ops/join.h"
 #include "autograd/ops/loss.h"
 #include "core/fail.h"
+#include "tools/trainer/forward.h"
 
 namespace tessera::train {
 namespace {
 
 using data::Batch;
 
-BatchFunction cross_entropy_loss(double label_smoothing) {
-  return [label_smoothing](const Tensor& output, const Batch& batch) {
+struct CrossEntropy {
+  Tensor operator()(const Tensor& output, const Batch& batch) const {
     return cross_entropy(output, batch[1], {.label_smoothing = label_smoothing});
-  };
-}
+  }
+
+  double label_smoothing = 0;
+};
+
+struct TopKAccuracy {
+  Tensor operator()(const Tensor& output, const Batch& batch) const {
+    const Tensor& target = batch[1];
+    if (output.dim() != 2 || target.shape() != Shape{output.size(0)}) {
+      detail::fail("top_k_accuracy: the outputs are {} and the targets {}; they must be [N, C] and [N]", output.shape(),
+                   target.shape());
+    }
+    const Tensor guesses = output.topk(std::min(k, output.size(1))).indices;
+    return (guesses == target.unsqueeze(1)).any(1).to(DType::f64).mean();
+  }
+
+  int64_t k = 1;
+};
 
 }  // namespace
 
@@ -39,21 +56,23 @@ Tensor mean_over_views(const std::function<Tensor(const Tensor&)>& model, const 
 
 BatchFunction top_k_accuracy(int64_t k) {
   if (k < 1) detail::fail("top_k_accuracy: k is {}; it must be at least 1", k);
-  return [k](const Tensor& output, const Batch& batch) {
-    const Tensor& target = batch[1];
-    if (output.dim() != 2 || target.shape() != Shape{output.size(0)}) {
-      detail::fail("top_k_accuracy: the outputs are {} and the targets {}; they must be [N, C] and [N]", output.shape(),
-                   target.shape());
-    }
-    const Tensor guesses = output.topk(std::min(k, output.size(1))).indices;
-    return (guesses == target.unsqueeze(1)).any(1).to(DType::f64).mean();
-  };
+  return TopKAccuracy{k};
 }
 
 Task classification(double label_smoothing) {
-  return {.loss = cross_entropy_loss(label_smoothing),
+  return {.loss = CrossEntropy{label_smoothing},
           .metrics = {{"top1", top_k_accuracy(1)}, {"top5", top_k_accuracy(5)}},
-          .test_loss = cross_entropy_loss(0)};
+          .test_loss = CrossEntropy{}};
 }
 
 }  // namespace tessera::train
+
+namespace tessera::detail {
+
+bool only_reads_tensors(const train::Task& task, const std::vector<train::BatchFunction>& functions) {
+  return !task.forward && !task.loss_terms && std::ranges::all_of(functions, [](const train::BatchFunction& function) {
+    return function.target<train::CrossEntropy>() != nullptr || function.target<train::TopKAccuracy>() != nullptr;
+  });
+}
+
+}  // namespace tessera::detail

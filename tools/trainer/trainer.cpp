@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "core/memory.h"
+#include "tools/trainer/evaluator.h"
 #include "tools/trainer/forward.h"
 #include "tools/trainer/nan_watch.h"
 #include "tools/trainer/report_queue.h"
@@ -55,9 +56,12 @@ class Trainer::Loop {
   Loop(dist::Parallel& parallel, optim::Optimizer& optimizer, Task task, const TrainerOptions& options)
       : parallel_(parallel),
         optimizer_(optimizer),
-        task_(std::move(task)),
         options_(checked(options)),
-        train_step_(parallel, optimizer, task_, options),
+        train_step_(parallel, optimizer, task, options),
+        evaluator_(
+            parallel, std::move(task),
+            {.precision = options.precision, .half_weights = options.half_weights, .max_batches = options.eval_batches},
+            detail::graph_options(options)),
         reports_(options.report_every.value_or(train_step_.device().is_cuda() ? gpu_report_every : 1),
                  train_step_.device()),
         nan_watch_(options.nan_patience) {
@@ -193,13 +197,11 @@ class Trainer::Loop {
 
   void score(data::DataLoader& loader) {
     report();
-    const EvaluateOptions how{
-        .precision = options_.precision, .half_weights = options_.half_weights, .max_batches = options_.eval_batches};
-    Evaluation evaluation = evaluate(parallel_, loader, task_, how);
+    Evaluation evaluation = evaluator_(loader);
     evaluation.step = step_;
     if (average_) {
       average_->swap();
-      const Evaluation averaged = evaluate(parallel_, loader, task_, how);
+      const Evaluation averaged = evaluator_(loader);
       average_->swap();
       evaluation.metrics["average_loss"] = averaged.loss;
       for (const auto& [name, value] : averaged.metrics) evaluation.metrics["average_" + name] = value;
@@ -221,9 +223,9 @@ class Trainer::Loop {
 
   dist::Parallel& parallel_;
   optim::Optimizer& optimizer_;
-  Task task_;
   TrainerOptions options_;
   detail::TrainStep train_step_;
+  detail::Evaluator evaluator_;
   detail::ReportQueue reports_;
   detail::NanWatch nan_watch_;
   std::optional<optim::LRScheduler> scheduler_;
