@@ -19,9 +19,9 @@ using detail::Membership;
 using detail::Monitor;
 
 /// NCCL takes these settings from the environment only. The user's own are kept.
-void configure_nccl(const Membership& members, const HostPlace& place, int gpus) {
+void configure_nccl(const Membership& members, const HostPlace& place) {
   if (place.local_size == std::ssize(members.ranks)) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
-  if (place.gpu_users <= gpus) return;
+  if (!place.host_shares_gpus) return;
   // NCCL refuses two ranks on one GPU of one host, so each process poses as a host.
   setenv("NCCL_HOSTID", detail::text("tessera-rank-{}", members.rank).c_str(), 0);
   setenv("NCCL_IB_DISABLE", "1", 0);
@@ -32,7 +32,7 @@ void run_in_processes(const detail::JobPlan& plan, const std::optional<Launcher>
   detail::ProcessJob job{.plan = plan, .gpus = gpus};
   job.open_world = [&](Monitor& monitor, Membership members, const HostPlace& place) {
     if (plan.backend == Backend::mpi) return detail::mpi_library().open_world(job.link, std::move(members));
-    configure_nccl(members, place, gpus);
+    configure_nccl(members, place);
     return detail::nccl_library().open_world(monitor, std::move(members));
   };
   if (launcher) {

@@ -13,7 +13,11 @@ using dist::Backend;
 using Kind = Launcher::Kind;
 
 constexpr int most_local_ranks = 1024;
+constexpr int lowest_user_port = 1024;
 constexpr int highest_port = 65535;
+constexpr int ports_to_try = 5;
+/// People give their jobs neighbouring or round numbers, and another torchrun fails if its port is held.
+constexpr int port_stride = 101;
 
 struct Variables {
   Kind kind;
@@ -35,12 +39,24 @@ void read_address(const Environment& environment, Launcher& launcher) {
   const auto port = count_from(environment, "MASTER_PORT");
   if (!address || !port) return;
   launcher.address = *address;
-  // torchrun's own store then listens on MASTER_PORT.
-  const int skip = environment("TORCHELASTIC_USE_AGENT_STORE") == "True" ? 1 : 0;
-  if (*port == 0 || *port > highest_port - skip) {
-    fail<InputError>("run: MASTER_PORT is {}; it must be from 1 to {}", *port, highest_port - skip);
+  if (*port == 0 || *port > highest_port) {
+    fail<InputError>("run: MASTER_PORT is {}; it must be from 1 to {}", *port, highest_port);
   }
-  launcher.port = *port + skip;
+  // torchrun's own store then listens on MASTER_PORT, so no other job on that host has the same.
+  const bool has_store = launcher.kind == Kind::torchrun && environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  launcher.job = text("MASTER_PORT {}", *port);
+  if (launcher.kind == Kind::srun) {
+    launcher.job +=
+        text(", step {}.{}", environment("SLURM_JOB_ID").value_or(""), environment("SLURM_STEP_ID").value_or(""));
+  }
+  if (!has_store) launcher.ports.push_back(*port);
+  // Nothing else tells two jobs with one MASTER_PORT apart, so the second must not find a port.
+  if (!has_store && launcher.kind != Kind::srun) return;
+  for (int spare = *port; std::ssize(launcher.ports) < ports_to_try;) {
+    spare += port_stride;
+    if (spare > highest_port) spare += lowest_user_port - highest_port - 1;
+    launcher.ports.push_back(spare);
+  }
 }
 
 Backend default_backend(const JobPlan& plan, bool is_launched) {
@@ -112,6 +128,8 @@ std::optional<Launcher> detect_launcher(const Environment& environment) {
     const bool is_slurms = is_copy && names.kind == Kind::srun && !environment(launchers.front().rank);
     if (!found || is_slurms || (names.kind == Kind::torchrun && !is_copy)) found = launcher;
   }
+  // Slurm counts the tasks of every step, the shell of `srun --pty bash` included.
+  if (found && found->kind == Kind::srun && found->size == 1) return std::nullopt;
   if (found) read_address(environment, *found);
   return found;
 }
@@ -131,29 +149,6 @@ JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional
   plan.backend = options.backend.value_or(default_backend(plan, launcher.has_value()));
   require_possible(plan, launcher);
   return plan;
-}
-
-HostPlace place_among(const std::vector<Seat>& seats, int rank) {
-  HostPlace place;
-  for (int other = 0; other < std::ssize(seats); ++other) {
-    if (seats[other].host != seats[rank].host) continue;
-    if (other < rank) ++place.local_rank;
-    if (seats[other].visible_gpus == seats[rank].visible_gpus) ++place.gpu_users;
-    ++place.local_size;
-  }
-  return place;
-}
-
-Device device_for_rank(DeviceType type, int local_rank, int gpu_users, int gpus, bool share_gpus) {
-  if (type == DeviceType::cpu) return Device::cpu();
-  if (gpus == 0) fail<InputError>("run: there is no usable GPU; `tessera info` says why");
-  if (gpu_users > gpus && !share_gpus) {
-    fail<InputError>(
-        "run: {} ranks on this machine need as many GPUs, and it has {}; use fewer ranks, the CPU or, "
-        "for testing, share_gpus",
-        gpu_users, gpus);
-  }
-  return Device::cuda(local_rank % gpus);
 }
 
 }  // namespace tessera::detail

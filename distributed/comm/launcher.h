@@ -24,13 +24,15 @@ struct Launcher {
   int rank = 0;
   int size = 1;
   std::optional<int> local_rank{};
-  /// Where rank 0 listens, if MASTER_ADDR and MASTER_PORT say so.
+  /// Where rank 0 listens, if MASTER_ADDR and MASTER_PORT say so: on the first of `ports` that is free.
   std::string address{};
-  int port = 0;
+  std::vector<int> ports{};
+  std::string job{};  ///< Tells this job from others that use the same ports.
 };
 
 const char* name_of(Launcher::Kind kind);
-/// The innermost launcher: one may run inside another's allocation. Throws InputError for malformed variables.
+/// The innermost launcher: one may run inside another's allocation. A Slurm step of one task is none. Throws
+/// InputError for malformed variables.
 std::optional<Launcher> detect_launcher(const Environment& environment);
 
 struct JobPlan {
@@ -41,22 +43,5 @@ struct JobPlan {
 
 /// Fills in the defaults of `dist::run`. Throws InputError for a job that cannot run.
 JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional<Launcher>& launcher, int gpus);
-
-/// Where a rank's process runs.
-struct Seat {
-  std::string host;
-  std::string visible_gpus;
-};
-
-struct HostPlace {
-  int local_rank = 0;
-  int local_size = 0;
-  int gpu_users = 0;  ///< The ranks on this host that see the same GPUs.
-};
-
-HostPlace place_among(const std::vector<Seat>& seats, int rank);
-
-/// The device of a rank that sees `gpus` GPUs, as do `gpu_users` ranks in all. Throws InputError if they are too few.
-Device device_for_rank(DeviceType type, int local_rank, int gpu_users, int gpus, bool share_gpus);
 
 }  // namespace tessera::detail

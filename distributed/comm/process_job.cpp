@@ -1,10 +1,6 @@
 #include "distributed/comm/process_job.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <cstring>
 
 #include "core/fail.h"
@@ -15,24 +11,16 @@
 namespace tessera::detail {
 namespace {
 
-std::string host_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), HOST_NAME_MAX);
-  return name.data();
-}
-
 /// Rank 0 hears where everyone runs, and tells each its place.
-HostPlace find_place(Monitor& monitor, const Link& link) {
-  monitor.send_letter(0, text("host {}", link.rank()), host_name());
-  monitor.send_letter(0, text("gpus {}", link.rank()), current_environment("CUDA_VISIBLE_DEVICES").value_or(""));
+HostPlace find_place(Monitor& monitor, const Link& link, const Seat& seat, DeviceType device, bool share_gpus) {
+  monitor.send_letter(0, text("seat {}", link.rank()), encode(seat));
   if (link.rank() == 0) {
     std::vector<Seat> seats(link.size());
+    for (int rank = 0; rank < link.size(); ++rank)
+      seats[rank] = decode_seat(monitor.await_letter(text("seat {}", rank)));
+    const std::vector<HostPlace> places = place_ranks(seats, device, share_gpus);
     for (int rank = 0; rank < link.size(); ++rank) {
-      seats[rank] = {monitor.await_letter(text("host {}", rank)), monitor.await_letter(text("gpus {}", rank))};
-    }
-    for (int rank = 0; rank < link.size(); ++rank) {
-      const HostPlace place = place_among(seats, rank);
-      monitor.send_letter(rank, "place", {reinterpret_cast<const char*>(&place), sizeof(place)});
+      monitor.send_letter(rank, "place", {reinterpret_cast<const char*>(&places[rank]), sizeof(HostPlace)});
     }
   }
   HostPlace place;
@@ -51,15 +39,10 @@ void ProcessJob::run(const std::function<void(dist::World&)>& function, const di
   Monitor monitor(link, watch, options.timeout_seconds, describe_end);
   std::shared_ptr<Communicator> communicator;
   try {
-    HostPlace place = find_place(monitor, *link);
-    place.local_rank = local_rank.value_or(place.local_rank);
-    place.local_size = std::max(place.local_size, place.local_rank + 1);
-    // Slurm can give each task a GPU of its own that they all call number 0.
-    if (current_environment("SLURM_GPUS_PER_TASK")) place.gpu_users = 1;
-    const Device device = device_for_rank(plan.device, place.local_rank, place.gpu_users, gpus, options.share_gpus);
-    const int cores = static_cast<int>(std::thread::hardware_concurrency()) / place.local_size;
+    const HostPlace place = find_place(monitor, *link, own_seat(gpus, local_rank), plan.device, options.share_gpus);
+    const Device device = plan.device == DeviceType::cuda ? Device::cuda(place.gpu) : Device::cpu();
     own.default_device = device;
-    own.threads = std::clamp(cores, 1, own.threads);
+    own.threads = std::min(place.cores, own.threads);
 
     communicator = open_world(monitor, Membership::of_world(link->rank(), link->size(), device, watch), place);
     dist::World world(GroupAccess::group(communicator), plan.backend, place.local_rank, place.local_size);

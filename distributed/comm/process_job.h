@@ -5,6 +5,7 @@
 #include "distributed/comm/communicator.h"
 #include "distributed/comm/launcher.h"
 #include "distributed/comm/monitor.h"
+#include "distributed/comm/placement.h"
 
 namespace tessera::detail {
 

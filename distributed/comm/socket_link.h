@@ -34,7 +34,7 @@ class Socket {
 std::shared_ptr<Link> link_over(int rank, int size, std::map<int, Socket> sockets);
 
 /// Rank 0 listens at the launcher's address until the others have connected. Throws CommunicationError after the
-/// time-out.
+/// time-out, and InputError in a process that does not fit the job.
 std::shared_ptr<Link> link_by_rendezvous(const Launcher& launcher, double timeout_seconds);
 
 }  // namespace tessera::detail

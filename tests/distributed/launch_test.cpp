@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -9,6 +10,7 @@
 #include "core/fail.h"
 #include "core/memory.h"
 #include "core/settings.h"
+#include "distributed/comm/placement.h"
 #include "distributed/comm/socket_link.h"
 #include "tests/distributed/ranks.h"
 
@@ -30,7 +32,7 @@ std::string summary(const Variables& variables) {
   const auto found = detect(variables);
   if (!found) return "none";
   return text("{} {}/{} local {} at {}:{}", name_of(found->kind), found->rank, found->size,
-              found->local_rank.value_or(-1), found->address, found->port);
+              found->local_rank.value_or(-1), found->address, found->ports.empty() ? 0 : found->ports.front());
 }
 
 struct Outcome {
@@ -78,23 +80,50 @@ std::string mpirun(int ranks) {
 
 /// A loopback port, held until `socket` is closed.
 struct Port {
-  Port() {
-    sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  /// Any free one for 0. `number` stays 0 if the wanted one is taken.
+  explicit Port(int wanted = 0) {
+    sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(wanted), .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof(address);
-    REQUIRE(bind(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), size) == 0);
+    if (bind(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), size) != 0) return;
     REQUIRE(getsockname(socket.descriptor(), reinterpret_cast<sockaddr*>(&address), &size) == 0);
     number = ntohs(address.sin_port);
   }
 
-  std::future<Outcome> start_rank(int rank, int size, const std::string& arguments) const {
-    return std::async(std::launch::async, run_job,
-                      text("RANK={} WORLD_SIZE={} MASTER_ADDR=127.0.0.1 MASTER_PORT={}", rank, size, number),
+  std::future<Outcome> start(const std::string& variables, const std::string& arguments) const {
+    return std::async(std::launch::async, run_job, text("MASTER_ADDR=127.0.0.1 MASTER_PORT={} {}", number, variables),
                       "rendezvous 0 " + arguments);
+  }
+
+  std::future<Outcome> start_rank(int rank, int size, const std::string& arguments) const {
+    return start(text("RANK={} WORLD_SIZE={}", rank, size), arguments);
   }
 
   detail::Socket socket{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
   int number = 0;
 };
+
+/// A MASTER_PORT and then the ports at these distances from it, all held.
+std::vector<Port> hold_ports(const std::vector<int>& distances) {
+  for (int attempt = 0; attempt < 100; ++attempt) {
+    std::vector<Port> ports(1);
+    for (const int distance : distances) ports.emplace_back(ports.front().number + distance);
+    if (std::ranges::count(ports, 0, &Port::number) == 0) return ports;
+  }
+  throw std::runtime_error("there are no free ports");
+}
+
+std::string under_torchrun(int rank) { return text("TORCHELASTIC_USE_AGENT_STORE=True RANK={} WORLD_SIZE=2", rank); }
+
+/// What the callers of a listening port that never answered have sent to it.
+std::string bytes_sent_to(const Port& port) {
+  std::string bytes;
+  fcntl(port.socket.descriptor(), F_SETFL, O_NONBLOCK);
+  while (true) {
+    const detail::Socket caller(accept(port.socket.descriptor(), nullptr, nullptr));
+    if (!caller.is_open()) return bytes;
+    for (char byte = 0; recv(caller.descriptor(), &byte, 1, MSG_DONTWAIT) == 1;) bytes += byte;
+  }
+}
 
 }  // namespace
 
@@ -118,12 +147,38 @@ TEST_CASE("the innermost launcher is recognised from its variables") {
                  {"LOCAL_RANK", "3"},
                  {"MASTER_ADDR", "n1"},
                  {"MASTER_PORT", "29500"},
-                 {"TORCHELASTIC_USE_AGENT_STORE", "True"}}) == "torchrun 11/16 local 3 at n1:29501");
+                 {"TORCHELASTIC_USE_AGENT_STORE", "True"}}) == "torchrun 11/16 local 3 at n1:29601");
 
   REQUIRE_INPUT_ERROR(detect({{"RANK", "1x"}, {"WORLD_SIZE", "2"}}), "RANK is '1x'");
   REQUIRE_INPUT_ERROR(detect({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), "below the size");
   REQUIRE_INPUT_ERROR(detect({{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "n"}, {"MASTER_PORT", "70000"}}),
                       "MASTER_PORT is 70000");
+}
+
+TEST_CASE("a Slurm step of one task is no launcher, and one may run inside it") {
+  const auto in_shell = [](Variables more) {
+    more.insert({{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}, {"SLURM_LOCALID", "0"}});
+    return summary(more);
+  };
+  CHECK(in_shell({}) == "none");
+  CHECK(in_shell({{"PMI_RANK", "0"}, {"PMI_SIZE", "1"}}) == "none");  // With --mpi=pmi2.
+  CHECK(in_shell({{"RANK", "0"}, {"WORLD_SIZE", "1"}}) == "none");
+  CHECK(in_shell({{"RANK", "0"}, {"WORLD_SIZE", "2"}}) == "torchrun 0/2 local -1 at :0");
+  CHECK(in_shell({{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "2"}}) == "mpirun 0/2 local -1 at :0");
+  require_outcome(run_job("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "run 3 gather 60"), 0, "gathered 012");
+}
+
+TEST_CASE("spare ports are tried where the launcher tells jobs apart") {
+  const auto ports = [](const std::string& port, Variables more) {
+    more.insert({{"MASTER_ADDR", "n1"}, {"MASTER_PORT", port}});
+    return detect(more).value_or(Launcher()).ports;
+  };
+  const Variables torchrun = {{"RANK", "0"}, {"WORLD_SIZE", "2"}, {"TORCHELASTIC_USE_AGENT_STORE", "True"}};
+  CHECK(ports("29500", {{"RANK", "0"}, {"WORLD_SIZE", "2"}}) == std::vector{29500});
+  CHECK(ports("29500", torchrun) == std::vector{29601, 29702, 29803, 29904, 30005});
+  CHECK(ports("65434", torchrun) == std::vector{65535, 1124, 1225, 1326, 1427});
+  CHECK(ports("29500", {{"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "2"}}) ==
+        std::vector{29500, 29601, 29702, 29803, 29904});
 }
 
 TEST_CASE("a job's backend follows from its device and launcher") {
@@ -147,21 +202,51 @@ TEST_CASE("a job's backend follows from its device and launcher") {
   REQUIRE_INPUT_ERROR(plan_job(0, {}, torchrun, 4), "MASTER_ADDR");
 }
 
-TEST_CASE("each rank gets a GPU of its own host, and shares one only if asked") {
-  const auto devices = [](const std::vector<detail::Seat>& seats, int gpus, bool share = false) {
+TEST_CASE("each rank gets a GPU of its own, told by UUID, and shares one only if asked") {
+  const auto gpus = [](const std::vector<detail::Seat>& seats, bool share = false) {
     std::vector<int> indices;
-    for (int rank = 0; rank < std::ssize(seats); ++rank) {
-      const detail::HostPlace place = detail::place_among(seats, rank);
-      indices.push_back(
-          detail::device_for_rank(DeviceType::cuda, place.local_rank, place.gpu_users, gpus, share).index());
+    for (const detail::HostPlace& place : detail::place_ranks(seats, DeviceType::cuda, share)) {
+      CHECK(place.host_shares_gpus == share);
+      indices.push_back(place.gpu);
     }
     return indices;
   };
-  CHECK(devices({{"a"}, {"b"}, {"a"}, {"b"}, {"a"}}, 4) == std::vector{0, 0, 1, 1, 2});
-  CHECK(devices({{"a", "0"}, {"a", "1"}}, 1) == std::vector{0, 0});
-  CHECK(devices({{"a"}, {"a"}, {"a"}}, 2, true) == std::vector{0, 1, 0});
-  REQUIRE_INPUT_ERROR(devices({{"a"}, {"a"}, {"a"}}, 2), "3 ranks", "it has 2", "share_gpus");
-  REQUIRE_INPUT_ERROR(devices({{"a"}}, 0, true), "no usable GPU");
+  const detail::Seat a{"a", {"A", "B", "C", "D"}};
+  const detail::Seat b{"b", {"E", "F"}};
+  CHECK(gpus({a, b, a, b, a}) == std::vector{0, 0, 1, 1, 2});
+  CHECK(gpus({{"a", {"A"}}, {"a", {"B"}}}) == std::vector{0, 0});
+  CHECK(gpus({{"a", {"A", "B"}}, {"a", {"B", "A"}}}) == std::vector{0, 0});
+  CHECK(gpus({{"a", {"A", "B"}}, {"a", {"A"}}}) == std::vector{1, 0});
+  // Ranks alternate between two sockets, and see their socket's GPUs.
+  const detail::Seat left{"a", {"A", "B"}};
+  const detail::Seat right{"a", {"C", "D"}};
+  CHECK(gpus({left, right, left, right}) == std::vector{0, 1, 1, 0});
+  CHECK(gpus({{"a", a.gpus, {}, 3}, {"a", a.gpus, {}, 1}, {"a", a.gpus, {}, 1}}) == std::vector{3, 1, 2});
+  CHECK(gpus({b, b, b}, true) == std::vector{0, 1, 0});
+  REQUIRE_INPUT_ERROR(gpus({a, b, b, b}), "ranks 1 and 3", "GPU E on b", "share_gpus");
+  REQUIRE_INPUT_ERROR(gpus({{"a", {"A"}}, {"a", {"A"}}, right}), "ranks 0 and 1", "GPU A");
+  REQUIRE_INPUT_ERROR(gpus({a, {"b"}}, true), "rank 1 on b has no usable GPU");
+
+  CHECK(detail::device_for_rank(DeviceType::cuda, 2, 3, 2, true).index() == 0);
+  REQUIRE_INPUT_ERROR(detail::device_for_rank(DeviceType::cuda, 0, 3, 2, false), "3 ranks", "it has 2", "share_gpus");
+  REQUIRE_INPUT_ERROR(detail::device_for_rank(DeviceType::cuda, 0, 1, 0, true), "no usable GPU");
+}
+
+TEST_CASE("a core counts in equal parts for the ranks that may run on it") {
+  const auto shares = [](const std::vector<std::pair<std::string, std::vector<int>>>& bindings) {
+    std::vector<detail::Seat> seats;
+    seats.reserve(bindings.size());
+    for (const auto& [host, cores] : bindings)
+      seats.push_back(detail::decode_seat(encode(detail::Seat{host, {}, cores})));
+    std::vector<int> counts;
+    for (const detail::HostPlace& place : place_ranks(seats, DeviceType::cpu, false)) counts.push_back(place.cores);
+    return counts;
+  };
+  const std::vector six = {0, 1, 2, 3, 4, 5};
+  CHECK(shares({{"a", six}, {"a", six}, {"a", six}, {"b", six}}) == std::vector{2, 2, 2, 6});
+  CHECK(shares({{"a", {0, 1, 2}}, {"a", {3, 4, 5}}}) == std::vector{3, 3});
+  CHECK(shares({{"a", six}, {"a", {0, 1}}, {"a", {6}}}) == std::vector{5, 1, 1});
+  CHECK(shares({{"a", {0}}, {"a", {0}}}) == std::vector{1, 1});
 }
 
 TEST_CASE("ranks inherit the seed and settings, divide the threads and keep their own state") {
@@ -223,6 +308,55 @@ TEST_CASE("processes meet at MASTER_ADDR, also when the port is busy at first") 
   ranks = {port.start_rank(0, 3, "kill 60"), port.start_rank(1, 3, "kill 60"), port.start_rank(2, 3, "kill 60")};
   for (const int survivor : {0, 2}) require_outcome(ranks.at(survivor).get(), 1, "error: rank 1 died");
   require_outcome(port.start_rank(0, 3, "gather 0.2").get(), 1, "ranks 1 and 2 did not join");
+}
+
+TEST_CASE("under torchrun, ranks pass over ports that are held and send nothing to them") {
+  std::vector<Port> ports = hold_ports({1, 101, 202, 303, 404, 505});
+  for (const Port& port : ports) REQUIRE(listen(port.socket.descriptor(), SOMAXCONN) == 0);
+  require_outcome(ports[0].start(under_torchrun(0), "gather 0.2").get(), 1, "choose another MASTER_PORT");
+  require_outcome(ports[0].start(under_torchrun(1), "gather 0.2").get(), 1, "rank 1 could not reach rank 0");
+
+  ports[4].socket = detail::Socket();
+  std::array ranks = {ports[0].start(under_torchrun(1), "twice 60"), ports[0].start(under_torchrun(0), "twice 60")};
+  require_outcome(ranks[1].get(), 0, "gathered 01", 2);
+  require_outcome(ranks[0].get(), 0, "rank 1 is number 1 of 2", 2);
+  for (const Port& port : ports) CHECK(bytes_sent_to(port).empty());
+}
+
+TEST_CASE("two jobs that try the same ports do not join each other") {
+  std::vector<Port> ports = hold_ports({101, 202, 303, 404, 505, 606});
+  for (size_t index = 1; index < ports.size(); ++index) ports[index].socket = detail::Socket();
+  const bool is_slurm = GENERATE(false, true);
+  const auto start = [&](int job, int rank, const std::string& arguments) {
+    if (is_slurm) {
+      return ports[0].start(text("SLURM_JOB_ID={} SLURM_PROCID={} SLURM_STEP_NUM_TASKS=2", job, rank), arguments);
+    }
+    return ports[job].start(under_torchrun(rank), arguments);
+  };
+  // Job 1 has a rank 0 and job 0 has none, so the only listener that job 0 finds is the wrong one.
+  std::future<Outcome> first = start(1, 0, "gather 60");
+  Outcome stray;
+  for (int attempt = 0; attempt < 50 && stray.count("belongs to another job") == 0; ++attempt) {
+    stray = start(0, 1, "gather 0.2").get();
+    require_outcome(stray, 1, "rank 1 could not reach rank 0");
+  }
+  CHECK(stray.count("belongs to another job") == 1);
+
+  // Rank 1 fails in job 0 alone.
+  std::array failing = {start(0, 0, "throw 60"), start(0, 1, "throw 60")};
+  for (std::future<Outcome>& rank : failing) require_outcome(rank.get(), 1, "rank 1 failed: a bug");
+  require_outcome(start(1, 1, "gather 60").get(), 0, "rank 1 is number 1 of 2");
+  require_outcome(first.get(), 0, "gathered 01");
+}
+
+TEST_CASE("a process that does not fit a job is refused, and the job goes on") {
+  Port port;
+  port.socket = detail::Socket();
+  std::future<Outcome> first = port.start_rank(0, 2, "gather 60");
+  require_outcome(port.start_rank(1, 3, "gather 60").get(), 2,
+                  "rank 1 of 3 is taken in, or does not fit, the job of 2");
+  require_outcome(port.start_rank(1, 2, "gather 60").get(), 0, "rank 1 is number 1 of 2");
+  require_outcome(first.get(), 0, "gathered 01");
 }
 
 TEST_CASE("under mpirun a job trains as on threads, and a killed rank or bad input ends it") {

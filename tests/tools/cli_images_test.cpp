@@ -1,6 +1,7 @@
 // The program on a user's own images and weights.
 
 #include <fmt/core.h>
+#include <sched.h>
 
 #include <cmath>
 
@@ -81,6 +82,30 @@ TEST_CASE("Class folders are learned, scored, predicted and reported, and their 
   CHECK(without_data.status == 0);
   CHECK(contains(without_data.err, "gets only its curves"));
   CHECK(contains(box.run("report nothing").err, "nothing has no metrics.jsonl"));
+}
+
+TEST_CASE("Decoding threads follow the rank's share of the cores, whatever OMP_NUM_THREADS is") {
+  cpu_set_t allowed;
+  REQUIRE(sched_getaffinity(0, sizeof(allowed), &allowed) == 0);
+  const int cores = CPU_COUNT(&allowed);
+  if (cores < 2) SKIP("needs two cores");
+  const Sandbox box;
+  write_classes(box / "photos/train", 9);
+  write_classes(box / "photos/val", 3);
+  int runs = 0;
+  const auto workers = [&](const std::string& launcher, const std::string& flags) {
+    const Result result =
+        box.run(Sandbox::training(std::to_string(++runs), "--data photos --steps 1 " + flags), launcher);
+    INFO(result.out << result.err);
+    REQUIRE(contains(result.out, "decoding threads"));
+    return std::stoi(result.out.substr(result.out.find(':', result.out.find("decoding threads")) + 1));
+  };
+  CHECK(workers("env OMP_NUM_THREADS=1", "") == cores);
+  CHECK(workers("env OMP_NUM_THREADS=1 OMP_PROC_BIND=true", "") == cores);
+  CHECK(workers(fmt::format("env OMP_NUM_THREADS={}", 2 * cores), "--ranks 2") == cores / 2);
+  CHECK(workers(fmt::format("taskset -c {} env OMP_NUM_THREADS=2", sched_getcpu()), "") == 1);
+  CHECK(workers("", "--threads 1") == 1);
+  CHECK(workers("", "--threads 1 --workers 3") == 3);
 }
 
 TEST_CASE("Class folders with no test part hold some images out, the same on any number of workers and ranks") {

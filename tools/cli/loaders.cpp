@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/settings.h"
+#include "distributed/comm/placement.h"
 #include "tools/cli/models.h"
 
 namespace tessera::cli {
@@ -61,8 +61,11 @@ data::Transform train_transform(const Settings& settings, int64_t stored_size) {
 
 data::Shard shard_of(const dist::Mesh& mesh) { return {mesh.data().rank(), mesh.data().size()}; }
 
-int worker_count(const ImageSets& images, const Settings& settings) {
-  return images.file_name ? static_cast<int>(settings.workers.value_or(get_num_threads())) : 0;
+// Not the thread count: torchrun sets OMP_NUM_THREADS to 1, which would leave a GPU with one decoder.
+int worker_count(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh) {
+  if (!images.file_name) return 0;
+  const std::optional<int64_t> given = settings.workers ? settings.workers : settings.threads;
+  return given ? static_cast<int>(*given) : detail::share_of_cores(mesh.all());
 }
 
 }  // namespace
@@ -85,7 +88,7 @@ data::DataLoader train_loader(const ImageSets& images, const Settings& settings,
                                          .shard = shard_of(mesh),
                                          .device = device,
                                          .transform = train_transform(settings, images.side),
-                                         .num_workers = worker_count(images, settings),
+                                         .num_workers = worker_count(images, settings, mesh),
                                          .mix = mix});
 }
 
@@ -94,7 +97,7 @@ data::DataLoader test_loader(const ImageSets& images, const Settings& settings, 
                                         .shard = shard_of(mesh),
                                         .device = device,
                                         .transform = test_transform(settings),
-                                        .num_workers = worker_count(images, settings)});
+                                        .num_workers = worker_count(images, settings, mesh)});
 }
 
 Tensor sample_images(const ImageSets& images, int64_t count, const Settings& settings, Device device) {

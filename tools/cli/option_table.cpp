@@ -122,8 +122,9 @@ void add_batches(Table& t, Settings& s) {
         "Samples that a rank runs at once; it must divide the rank's share of the batch", batch, in_train_plan);
   t.add("accumulation-steps", &s.accumulation_steps, "N", "Micro-batches that a rank runs in each step", batch);
   t.add("shuffle", &s.shuffle, "", "Take the samples in a new order each epoch");
-  t.add("workers", &s.workers, "N", "Threads of each rank that decode image files (default: as many as --threads)",
-        {.high = 1024}, in_train_eval);
+  t.add("workers", &s.workers, "N",
+        "Threads of each rank that decode image files (default: --threads, or its share of the cores)", {.high = 1024},
+        in_train_eval);
   t.add("cache-gb", &s.cache_gb, "X", "Memory for decoded training images; the rest are read in every epoch",
         {.high = 1e6});
 }

@@ -89,7 +89,7 @@ std::string layout_text(const dist::Mesh& mesh, const LayoutSettings& layout) {
 
 bool loads_init(const Job& job) { return !job.settings.init.empty() && !job.earlier.checkpoint_step; }
 
-void announce(const Job& job, const dist::Mesh& mesh, const std::optional<dist::CheckpointInfo>& resumed) {
+void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::optional<dist::CheckpointInfo>& resumed) {
   const Settings& settings = job.settings;
   warn_about_unused(job.options, job.given, settings);
   std::cout << text("{} ({} parameters) on {}: {} steps of {} images, {} on {}{}\n", settings.model, job.parameters,
@@ -98,8 +98,9 @@ void announce(const Job& job, const dist::Mesh& mesh, const std::optional<dist::
   if (job.images.file_name) {
     std::vector<std::string> first = settings.classes;
     if (first.size() > 5) first.assign({first[0], first[1], first[2], "...", first.back()});
-    std::cout << text("{} classes ({}), with {} training images and {} test images\n", settings.num_classes(),
-                      printable_text(join(first, ", ")), job.images.train->size(), job.images.test->size());
+    std::cout << text("{} classes ({}), with {} training images and {} test images; decoding threads{}: {}\n",
+                      settings.num_classes(), printable_text(join(first, ", ")), job.images.train->size(),
+                      job.images.test->size(), mesh.all().size() > 1 ? " of rank 0" : "", workers);
   }
   for (const std::string& warning : job.images.warnings) warn(warning);
   const int64_t classes = settings.num_classes();
@@ -165,7 +166,7 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
   if (is_first) {
     trainer.add_callback(board.emplace(run.path()));
     detail::write_file_atomically(config_path(run.path()), repeatable_config(settings));
-    announce(job, mesh, resumed);
+    announce(job, mesh, train_batches.options().num_workers, resumed);
     trainer.add_callback(progress);
     if (settings.profile) trainer.add_callback(profile);
   }
