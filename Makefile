@@ -50,6 +50,7 @@ test: everything
 	ctest --preset $(PRESET)
 
 test-slow: everything
+	@tools/dev/setup launchers
 	ctest --preset $(PRESET) --build-config Slow --label-regex slow --timeout 14400
 
 test-gpu: everything

@@ -10,6 +10,18 @@ add_dependencies(test_distributed test_job)
 if(TARGET tessera_mpi AND MPIEXEC_EXECUTABLE)
   execute_process(COMMAND ${MPIEXEC_EXECUTABLE} --version OUTPUT_VARIABLE launcher_version ERROR_QUIET)
 endif()
+
+find_program(PYTHON_PROGRAM python3)
+if(PYTHON_PROGRAM)
+  foreach(launcher torchrun slurm)
+    add_test(NAME distributed.${launcher} CONFIGURATIONS Slow COMMAND_EXPAND_LISTS
+             COMMAND ${PYTHON_PROGRAM} -B ${CMAKE_CURRENT_LIST_DIR}/real_launchers.py ${launcher} $<TARGET_FILE:tessera_cli>
+                     --report ${reports}/distributed.${launcher}
+                     $<$<TARGET_EXISTS:simulated_nccl>:--simulator=${PROJECT_BINARY_DIR}/simulated_gpu/run>)
+    set_tests_properties(distributed.${launcher} PROPERTIES SKIP_RETURN_CODE 77 LABELS slow ENVIRONMENT TESSERA_OFFLINE=1)
+  endforeach()
+endif()
+
 if(NOT launcher_version MATCHES "Open ?(MPI|RTE)")
   message(STATUS "Tessera: the tests on MPI and NCCL processes are left out, because there is no Open MPI")
   return()
@@ -32,3 +44,6 @@ tessera_add_launch(nccl LABELS nccl CONFIGURATIONS Nccl
 tessera_add_launch(two_hosts LABELS slow CONFIGURATIONS Slow
                    COMMAND ${CMAKE_CURRENT_LIST_DIR}/two_hosts.sh $<TARGET_FILE:test_job>)
 set_property(TEST distributed.slow APPEND PROPERTY ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})
+if(PYTHON_PROGRAM)
+  set_property(TEST distributed.slurm APPEND PROPERTY ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})
+endif()
