@@ -28,15 +28,8 @@ class Executor {
         mailbox_(state.mesh.pipeline(), schedule_, pipeline_.formats(), signatures()) {}
 
   void run() {
-    const std::vector<Action>& actions = schedule_.actions(state_.mesh.pipeline().rank());
-    for (size_t index = 0; index < actions.size(); ++index) {
-      const Action& action = actions[index];
-      std::optional<Message> message;
-      if (schedule_.producer(action)) message = mailbox_.receive(action);
-      // The next message travels during this action, unless it may be waiting for this action's result.
-      if (index + 1 < actions.size() && actions[index + 1].micro_batch != action.micro_batch) {
-        mailbox_.prefetch(actions[index + 1]);
-      }
+    for (const Action& action : schedule_.actions(state_.mesh.pipeline().rank())) {
+      std::optional<Message> message = mailbox_.receive(action);
       if (action.pass == Pass::forward) {
         forward(action, std::move(message));
       } else {

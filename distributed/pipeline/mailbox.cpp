@@ -10,11 +10,7 @@ namespace tessera::detail {
 
 Mailbox::Mailbox(const dist::ProcessGroup& stages, const Schedule& schedule, FormatBook& formats,
                  std::vector<std::string> signatures)
-    : stages_(stages),
-      schedule_(schedule),
-      formats_(formats),
-      signatures_(std::move(signatures)),
-      posted_(stages.size()) {}
+    : stages_(stages), schedule_(schedule), formats_(formats), signatures_(std::move(signatures)) {}
 
 void Mailbox::Transfer::wait() {
   for (dist::Work& work : works) work.wait();
@@ -52,6 +48,7 @@ const MessageFormat& Mailbox::receive_format(const Action& receiver, int peer) {
 }
 
 void Mailbox::send(const Action& receiver, const std::vector<Tensor>& tensors) {
+  post_receives_before(schedule_.message_order(schedule_.producer(receiver).value()));
   const MessageFormat* known = known_format(receiver);
   if (known != nullptr && !fits(*known, tensors)) {
     fail(
@@ -68,18 +65,13 @@ void Mailbox::send(const Action& receiver, const std::vector<Tensor>& tensors) {
   }
 }
 
-// Messages between two ranks arrive in order, and with two stages a peer sends both activations and gradients. So
-// receives are posted in the order of the sender's list, whatever the order in which they are needed here.
-void Mailbox::post_receives_up_to(const Action& sender, bool may_wait) {
-  const int peer = schedule_.stage_of(sender);
-  for (int& next = posted_[peer]; next <= schedule_.position(sender); ++next) {
-    const std::optional<Action> receiver = schedule_.consumer(schedule_.actions(peer)[next]);
-    if (!receiver || schedule_.stage_of(*receiver) != stages_.rank()) continue;
-    const MessageFormat* known = known_format(*receiver);
-    if (known == nullptr && !may_wait) return;
-
-    Transfer& transfer = incoming_.emplace_back(Transfer{*receiver});
-    transfer.message.format = known != nullptr ? *known : receive_format(*receiver, peer);
+void Mailbox::post_receives_before(std::pair<int, int> order) {
+  const std::vector<Action>& senders = schedule_.senders_to(stages_.rank());
+  for (; posted_ < senders.size() && schedule_.message_order(senders[posted_]) < order; ++posted_) {
+    const int peer = schedule_.stage_of(senders[posted_]);
+    Transfer& transfer = incoming_.emplace_back(Transfer{schedule_.consumer(senders[posted_]).value()});
+    const MessageFormat* known = known_format(transfer.receiver);
+    transfer.message.format = known != nullptr ? *known : receive_format(transfer.receiver, peer);
     for (const TensorFormat& format : transfer.message.format.tensors) {
       const Array& array = transfer.message.arrays.emplace_back(allocate(format, stages_.device()));
       if (array.defined() && array.numel() > 0) transfer.works.push_back(stages_.recv(flat_view(array), peer));
@@ -87,23 +79,20 @@ void Mailbox::post_receives_up_to(const Action& sender, bool may_wait) {
   }
 }
 
-void Mailbox::prefetch(const Action& receiver) {
-  if (const std::optional<Action> sender = schedule_.producer(receiver)) post_receives_up_to(*sender, false);
-}
-
-Message Mailbox::receive(const Action& receiver) {
-  const Action sender = schedule_.producer(receiver).value();
-  post_receives_up_to(sender, true);
+std::optional<Message> Mailbox::receive(const Action& action) {
+  post_receives_before({schedule_.round(action), 0});
+  const std::optional<Action> sender = schedule_.producer(action);
+  if (!sender) return std::nullopt;
   const auto transfer = std::find_if(incoming_.begin(), incoming_.end(),
-                                     [&](const Transfer& posted) { return posted.receiver == receiver; });
+                                     [&](const Transfer& posted) { return posted.receiver == action; });
   transfer->wait();
   Message message = std::move(transfer->message);
   incoming_.erase(transfer);
 
   // The peer has taken whatever its earlier actions needed, so these waits can neither stall nor deadlock.
   release_sends([&](const Action& earlier) {
-    return schedule_.stage_of(earlier) == schedule_.stage_of(sender) &&
-           schedule_.position(earlier) <= schedule_.position(sender);
+    return schedule_.stage_of(earlier) == schedule_.stage_of(*sender) &&
+           schedule_.position(earlier) <= schedule_.position(*sender);
   });
   return message;
 }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -26,6 +27,11 @@ struct FormatBook {
 };
 
 /// A stage's messages during one run of a schedule.
+///
+/// On a GPU a send or a receive is a kernel that runs until its partner arrives, and any action may wait for the whole
+/// device: to load a kernel, or to free memory. So every stage starts its messages in the schedule's one order, and
+/// when an action begins it has started exactly those of earlier rounds. None of them depends on this action or a later
+/// one, and by induction over the rounds all finish, even if every action waits for them.
 class Mailbox {
  public:
   /// Micro-batches with equal `signatures` give messages of equal formats.
@@ -34,9 +40,8 @@ class Mailbox {
 
   /// Starts to send what `receiver` takes.
   void send(const Action& receiver, const std::vector<Tensor>& tensors);
-  /// Starts to receive what `receiver` takes, if that needs no wait for a format.
-  void prefetch(const Action& receiver);
-  Message receive(const Action& receiver);
+  /// Comes before each action, and returns the message that it takes, if it takes one.
+  std::optional<Message> receive(const Action& action);
   /// Waits for the remaining sends.
   void finish() {
     release_sends([](const Action&) { return true; });
@@ -55,14 +60,14 @@ class Mailbox {
   const MessageFormat* known_format(const Action& receiver);
   const MessageFormat& send_format(Transfer& transfer, MessageFormat format);
   const MessageFormat& receive_format(const Action& receiver, int peer);
-  void post_receives_up_to(const Action& sender, bool may_wait);
+  void post_receives_before(std::pair<int, int> order);
   void release_sends(const std::function<bool(const Action& receiver)>& has_arrived);
 
   const dist::ProcessGroup& stages_;
   const Schedule& schedule_;
   FormatBook& formats_;
   std::vector<std::string> signatures_;
-  std::vector<int> posted_;  ///< For each peer, how many of its actions have had their messages' receives posted.
+  size_t posted_ = 0;  ///< How many receives, of the schedule's `senders_to`.
   std::list<Transfer> incoming_;
   std::list<Transfer> outgoing_;
 };

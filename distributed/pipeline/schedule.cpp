@@ -58,8 +58,20 @@ ActionLists list_actions(PipelineSchedule kind, const Workload& work) {
 Schedule::Schedule(const Workload& work, ActionLists lists) : work_(work), lists_(std::move(lists)) {
   if (std::ssize(lists_) != work.stages) fail("schedule: there are {} lists for {} stages", lists_.size(), work.stages);
   locate_actions();
-  const std::vector<double> instant(work.chunks);
-  duration(instant, instant);
+  order_messages();
+}
+
+void Schedule::order_messages() {
+  const std::vector<double> one_round(work_.chunks, 1);
+  const std::vector<double> ends = play(one_round, one_round);
+  rounds_.assign(ends.begin(), ends.end());
+  senders_.resize(work_.stages);
+  for (int stage = 0; stage < work_.stages; ++stage) {
+    for (const Action& action : lists_[stage]) {
+      if (const std::optional<Action> sender = producer(action)) senders_[stage].push_back(*sender);
+    }
+    std::ranges::sort(senders_[stage], {}, [this](const Action& sender) { return message_order(sender); });
+  }
 }
 
 size_t Schedule::index_of(const Action& action) const {
@@ -99,8 +111,14 @@ std::optional<Action> Schedule::neighbour(const Action& action, int offset) cons
 std::optional<Action> Schedule::producer(const Action& action) const { return neighbour(action, -1); }
 std::optional<Action> Schedule::consumer(const Action& action) const { return neighbour(action, 1); }
 
-// Plays the lists as the executor does, where a stage waits for nothing but the message that its next action takes.
 double Schedule::duration(const std::vector<double>& forward_times, const std::vector<double>& backward_times) const {
+  const std::vector<double> ends = play(forward_times, backward_times);
+  return ends.empty() ? 0 : std::ranges::max(ends);
+}
+
+// Plays the lists as the executor does, where a stage waits for nothing but the message that its next action takes.
+std::vector<double> Schedule::play(const std::vector<double>& forward_times,
+                                   const std::vector<double>& backward_times) const {
   std::vector<double> ends(positions_.size());
   std::vector<double> clocks(work_.stages);
   std::vector<int> done(work_.stages);
@@ -127,7 +145,7 @@ double Schedule::duration(const std::vector<double>& forward_times, const std::v
       fail("schedule: deadlock; stage {} waits forever to run {}", stage, lists_[stage][done[stage]]);
     }
   }
-  return *std::max_element(clocks.begin(), clocks.end());
+  return ends;
 }
 
 }  // namespace tessera::detail

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "distributed/pipeline_options.h"
@@ -54,6 +55,13 @@ class Schedule {
   std::optional<Action> producer(const Action& action) const;
   std::optional<Action> consumer(const Action& action) const;
 
+  /// The round in which it runs if all stages move in step, each taking a round for an action.
+  int round(const Action& action) const { return rounds_[index_of(action)]; }
+  /// One order of all messages, by the action that sends each: by round, and then by stage.
+  std::pair<int, int> message_order(const Action& sender) const { return {round(sender), stage_of(sender)}; }
+  /// The actions whose results this stage receives, in that order.
+  const std::vector<Action>& senders_to(int stage) const { return senders_[stage]; }
+
   /// When the last action ends, given how long each chunk's passes take and with messages free.
   double duration(const std::vector<double>& forward_times, const std::vector<double>& backward_times) const;
 
@@ -61,10 +69,15 @@ class Schedule {
   size_t index_of(const Action& action) const;
   std::optional<Action> neighbour(const Action& action, int offset) const;
   void locate_actions();
+  /// When each action ends.
+  std::vector<double> play(const std::vector<double>& forward_times, const std::vector<double>& backward_times) const;
+  void order_messages();
 
   Workload work_;
   ActionLists lists_;
   std::vector<int> positions_;
+  std::vector<int> rounds_;
+  ActionLists senders_;
 };
 
 }  // namespace tessera::detail

@@ -1,5 +1,7 @@
 #include "distributed/pipeline/schedule.h"
 
+#include <deque>
+
 #include "distributed/pipeline/stages.h"
 #include "nn/activation.h"
 #include "nn/containers.h"
@@ -32,6 +34,40 @@ int most_in_flight(const std::vector<Action>& actions) {
 
 Schedule make(PipelineSchedule kind, const Workload& work) { return {work, list_actions(kind, work)}; }
 
+/// Whether all stages finish when each does one thing at a time in the mailbox's order, and a send or a receive holds
+/// its stage until the partner has reached it too.
+bool finishes_without_overlap(const Schedule& schedule) {
+  const int stages = schedule.workload().stages;
+  std::vector<std::deque<Action>> messages(stages);  // By sender.
+  for (int stage = 0; stage < stages; ++stage) {
+    std::deque<Action> due(schedule.senders_to(stage).begin(), schedule.senders_to(stage).end());
+    const auto receive_before = [&](std::pair<int, int> order) {
+      for (; !due.empty() && schedule.message_order(due.front()) < order; due.pop_front()) {
+        messages[stage].push_back(due.front());
+      }
+    };
+    for (const Action& action : schedule.actions(stage)) {
+      receive_before({schedule.round(action), 0});
+      const std::optional<Action> sender = schedule.producer(action);
+      if (sender && std::ranges::count(messages[stage], *sender) != 1) return false;
+      if (!schedule.consumer(action)) continue;
+      receive_before(schedule.message_order(action));
+      messages[stage].push_back(action);
+    }
+  }
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (std::deque<Action>& own : messages) {
+      if (own.empty()) continue;
+      std::deque<Action>& receiving = messages[schedule.stage_of(*schedule.consumer(own.front()))];
+      if (&receiving == &own || receiving.empty() || receiving.front() != own.front()) continue;
+      own.pop_front();
+      receiving.pop_front();
+      moved = true;
+    }
+  }
+  return std::ranges::all_of(messages, [](const auto& rest) { return rest.empty(); });
+}
+
 }  // namespace
 
 TEST_CASE("Schedules list their passes in the published orders") {
@@ -44,6 +80,21 @@ TEST_CASE("Schedules list their passes in the published orders") {
   CHECK(spell(interleaved.actions(1)) == "B0 B1 D0 d0 D1 d1 B2 b0 B3 b1 D2 d2 D3 d3 b2 b3");
   CHECK(spell(make(PipelineSchedule::interleaved, {2, 4, 2}).actions(1)) == "B0 B1 D0 D1 d0 d1 b0 b1");
   CHECK(spell(make(PipelineSchedule::interleaved, {2, 4, 3, false}).actions(0)) == "A0 A1 C0 C1 A2 C2");
+}
+
+TEST_CASE("No schedule deadlocks when messages overlap with nothing") {
+  const auto [kind, per_stage] = GENERATE(table<PipelineSchedule, int>({{PipelineSchedule::gpipe, 1},
+                                                                        {PipelineSchedule::one_f_one_b, 1},
+                                                                        {PipelineSchedule::interleaved, 2},
+                                                                        {PipelineSchedule::interleaved, 3}}));
+  for (const int stages : {2, 3, 4, 7}) {
+    for (int micro_batches = 1; micro_batches <= 2 * stages + 3; ++micro_batches) {
+      for (const bool has_backward : {false, true}) {
+        CAPTURE(kind, per_stage, stages, micro_batches, has_backward);
+        REQUIRE(finishes_without_overlap(make(kind, {stages, stages * per_stage, micro_batches, has_backward})));
+      }
+    }
+  }
 }
 
 TEST_CASE("Every schedule of up to 16 stages and 64 micro-batches is complete and free of deadlock") {
