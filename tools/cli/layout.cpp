@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/context.h"
 #include "core/fail.h"
 #include "distributed/comm/launcher.h"
 #include "distributed/group_access.h"
@@ -113,6 +114,8 @@ void rehearse_layout(const Settings& settings) {
 void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work) {
   const dist::MeshOptions shape = mesh_shape(settings);
   if (rank_count(shape) == 1 && settings.layout.zero == 0 && !settings.layout.parallel.offload) {
+    // An empty mesh stands for the default device.
+    const detail::ScopedValue chosen(detail::context().default_device, device);
     start_rank(settings);
     work({}, device);
     return;
