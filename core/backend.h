@@ -56,16 +56,16 @@ class Backend : public MemorySource {
   virtual void* record_event(int device, void* stream, bool is_timed) = 0;
   virtual void destroy_event(int device, void* event) noexcept = 0;
   virtual void wait_for_event(int device, void* stream, void* event) = 0;
-  virtual bool is_event_done(void* event) = 0;
-  virtual void synchronize_event(void* event) = 0;
-  virtual double seconds_between(void* start, void* end) = 0;
+  virtual bool is_event_done(int device, void* event) = 0;
+  virtual void synchronize_event(int device, void* event) = 0;
+  virtual double seconds_between(int device, void* start, void* end) = 0;
 
   /// Asked only about operations that are marked optional. The arrays may hold no memory.
   virtual bool supports(const Launch& work) = 0;
   /// Kernels may take scratch memory with `Array::empty`, but call each other directly, not through `launch`.
   virtual void run(const Launch& work) = 0;
-  /// Runs nothing. The launches are for one device, have each run before, and include no transfer. Null where repeating
-  /// them would be no cheaper than running them.
+  /// Runs nothing. The launches are for one device, have each run before, and include no transfer. The caller has made
+  /// a graphs::ScratchPool current. Null where repeating them would be no cheaper than running them.
   virtual std::unique_ptr<Capture> capture(std::span<const Launch> /*launches*/) { return nullptr; }
 
   /// Ranges for the device's own profiling tools. They nest.

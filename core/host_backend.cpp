@@ -37,7 +37,7 @@ void* HostBackend::record_event(int /*device*/, void* /*stream*/, bool /*is_time
 }
 void HostBackend::destroy_event(int /*device*/, void* event) noexcept { delete static_cast<Clock::time_point*>(event); }
 
-double HostBackend::seconds_between(void* start, void* end) {
+double HostBackend::seconds_between(int /*device*/, void* start, void* end) {
   return std::chrono::duration<double>(*static_cast<Clock::time_point*>(end) - *static_cast<Clock::time_point*>(start))
       .count();
 }

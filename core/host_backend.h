@@ -19,9 +19,9 @@ class HostBackend : public Backend {
   void* record_event(int device, void* stream, bool is_timed) override;
   void destroy_event(int device, void* event) noexcept override;
   void wait_for_event(int /*device*/, void* /*stream*/, void* /*event*/) override {}
-  bool is_event_done(void* /*event*/) override { return true; }
-  void synchronize_event(void* /*event*/) override {}
-  double seconds_between(void* start, void* end) override;
+  bool is_event_done(int /*device*/, void* /*event*/) override { return true; }
+  void synchronize_event(int /*device*/, void* /*event*/) override {}
+  double seconds_between(int device, void* start, void* end) override;
 };
 
 Backend& meta_backend();

@@ -76,11 +76,11 @@ Event::Event(const Stream& stream, bool is_timed)
       handle_(backend_for(device_).record_event(device_.index(), stream.native_handle(), is_timed),
               [device = device_](void* handle) { backend_for(device).destroy_event(device.index(), handle); }) {}
 
-bool Event::is_done() const { return backend_for(device_).is_event_done(native_handle()); }
+bool Event::is_done() const { return backend_for(device_).is_event_done(device_.index(), native_handle()); }
 
 void Event::synchronize() const {
   detail::graphs::refuse("Event::synchronize", "it makes the host wait; call it between steps");
-  backend_for(device_).synchronize_event(native_handle());
+  backend_for(device_).synchronize_event(device_.index(), native_handle());
 }
 
 double Event::seconds_since(const Event& start) const {
@@ -92,7 +92,7 @@ double Event::seconds_since(const Event& start) const {
   }
   start.synchronize();
   synchronize();
-  return backend_for(device_).seconds_between(start.native_handle(), native_handle());
+  return backend_for(device_).seconds_between(device_.index(), start.native_handle(), native_handle());
 }
 
 StreamGuard::StreamGuard(const Stream& stream) : previous_(exchange_current(stream)) {}

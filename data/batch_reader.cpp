@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "autograd/tensor_impl.h"
 #include "core/allocator.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/host_transfers.h"
 #include "data/collate.h"
 #include "data/rows.h"
 #include "data/streams.h"
@@ -36,6 +38,15 @@ data::Sampler sampler_for(int64_t size, const data::DataLoaderOptions& options) 
                               .shuffle = options.shuffle,
                               .drop_last = options.drop_last,
                               .seed = *options.seed});
+}
+
+/// An upload overlaps with the step on the batch before, which the GPU is usually still running.
+data::Batch delivered(data::Batch batch, Device device) {
+  for (Tensor& tensor : batch.tensors) {
+    const bool uploads = device.is_cuda() && tensor.device().is_cpu() && !tensor.requires_grad();
+    tensor = uploads ? wrap(upload_beside(array_of(tensor), device, batch.step)) : tensor.to(device);
+  }
+  return batch;
 }
 
 bool fits_on(Device device, const std::vector<Tensor>& tensors) {
@@ -120,7 +131,7 @@ std::vector<Tensor> BatchReader::collate(const data::Batch& batch, const std::ve
 }
 
 data::Batch BatchReader::finish(data::Batch batch) const {
-  if (options_.device) batch = batch.to(*options_.device);
+  if (options_.device) batch = delivered(std::move(batch), *options_.device);
   if (!options_.mix) return transformed(std::move(batch));
 
   const int64_t count = reads_partners() ? batch.size() / 2 : batch.size();

@@ -90,7 +90,7 @@ include(tools/Tools.cmake)
 
 # Its fibers and fault handlers do not mix with the sanitizers'.
 if(TARGET tessera_cuda AND TARGET CUDA::nvrtc AND NOT TESSERA_SANITIZE)
-  add_subdirectory(simulated_gpu)
+  include(simulated_gpu/Runs.cmake)
 endif()
 
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P

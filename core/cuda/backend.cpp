@@ -3,6 +3,8 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstring>
+#include <mutex>
+#include <set>
 #include <variant>
 
 #include "core/cuda/capture.h"
@@ -12,6 +14,7 @@
 #include "core/cuda/staging_pool.h"
 #include "core/cuda/tuning.h"
 #include "core/fail.h"
+#include "core/fallbacks.h"
 #include "core/graph/composed.h"
 #include "core/settings.h"
 
@@ -23,6 +26,7 @@ constexpr int oldest_compute_capability = 8;
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 cudaEvent_t as_event(void* event) { return static_cast<cudaEvent_t>(event); }
 
+/// Comes before every call that needs a context, which CUDA would otherwise create on GPU 0 for a new thread.
 void use_device(int device) { check(cudaSetDevice(device), "cudaSetDevice"); }
 
 /// Destructors may run after CUDA has shut down or a kernel has faulted, and can then do nothing about a failure.
@@ -95,7 +99,8 @@ class CudaBackend final : public Backend {
     free_when_idle(device, [data] { return cudaFreeHost(data); });
   }
 
-  void* allocate_pinned(int /*device*/, size_t bytes) override {
+  void* allocate_pinned(int device, size_t bytes) override {
+    use_device(device);
     void* data = nullptr;
     check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped), "allocating pinned host memory");
     return std::memset(data, 0, bytes);
@@ -145,7 +150,8 @@ class CudaBackend final : public Backend {
     check(cudaStreamWaitEvent(as_stream(stream), as_event(event), cudaEventWaitDefault), "Stream::wait");
   }
 
-  bool is_event_done(void* event) override {
+  bool is_event_done(int device, void* event) override {
+    use_device(device);
     const cudaError_t status = cudaEventQuery(as_event(event));
     if (status == cudaErrorNotReady) {
       cudaGetLastError();
@@ -155,11 +161,14 @@ class CudaBackend final : public Backend {
     return true;
   }
 
-  void synchronize_event(void* event) override { check(cudaEventSynchronize(as_event(event)), "Event::synchronize"); }
+  void synchronize_event(int device, void* event) override {
+    use_device(device);
+    check(cudaEventSynchronize(as_event(event)), "Event::synchronize");
+  }
 
-  double seconds_between(void* start, void* end) override {
-    synchronize_event(start);
-    synchronize_event(end);
+  double seconds_between(int device, void* start, void* end) override {
+    synchronize_event(device, start);
+    synchronize_event(device, end);
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, as_event(start), as_event(end)), "Event::seconds_since");
     return milliseconds / 1e3;
@@ -208,11 +217,11 @@ class CudaBackend final : public Backend {
 
   static void dispatch(const op::Custom& custom, const Launch& work) { custom.run(work); }
 
-  void dispatch(const op::Transfer& /*attributes*/, const Launch& work) {
+  void dispatch(const op::Transfer& transfer, const Launch& work) {
     if (work.inputs[0].device().is_cpu()) {
       upload(work);
     } else if (work.outputs[0].device().is_cpu()) {
-      download(work);
+      download(transfer, work);
     } else {
       copy_between_gpus(work);
     }
@@ -229,25 +238,42 @@ class CudaBackend final : public Backend {
     staging_.send(device, stream_of(work), work.inputs[0].data(), target.nbytes(), queue_copy);
   }
 
-  static void download(const Launch& work) {
+  static void download(const op::Transfer& transfer, const Launch& work) {
     const Array& source = work.inputs[0];
     const char* const what = "copying from the GPU";
     check(cudaMemcpyAsync(work.outputs[0].data(), source.data(), source.nbytes(), cudaMemcpyDeviceToHost,
                           stream_of(work)),
           what);
-    check(cudaStreamSynchronize(stream_of(work)), what);
+    if (!transfer.is_pinned) check(cudaStreamSynchronize(stream_of(work)), what);
   }
 
   /// The caller orders the source's stream with this one.
-  static void copy_between_gpus(const Launch& work) {
+  void copy_between_gpus(const Launch& work) {
     const Array& source = work.inputs[0];
     const Array& target = work.outputs[0];
+    enable_peer_access(target.device().index(), source.device().index());
     check(cudaMemcpyPeerAsync(target.data(), target.device().index(), source.data(), source.device().index(),
                               source.nbytes(), stream_of(work)),
           "copying between GPUs");
   }
 
+  /// Without it a copy goes through the host, so a refusal only costs time. `device` is current.
+  void enable_peer_access(int device, int peer) {
+    const std::lock_guard lock(peers_mutex_);
+    if (!peers_.emplace(device, peer).second) return;
+    int is_possible = 0;
+    check(cudaDeviceCanAccessPeer(&is_possible, device, peer), "cudaDeviceCanAccessPeer");
+    const cudaError_t status = is_possible != 0 ? cudaDeviceEnablePeerAccess(peer, 0) : cudaErrorPeerAccessUnsupported;
+    if (status == cudaSuccess) return;
+    cudaGetLastError();
+    if (status == cudaErrorPeerAccessAlreadyEnabled) return;
+    note_fallback("Transfer", text("cuda:{} to cuda:{}", peer, device),
+                  text("CUDA reports {}; the copy goes through the host", cudaGetErrorString(status)));
+  }
+
   int device_count_;
+  std::mutex peers_mutex_;
+  std::set<std::pair<int, int>> peers_;
   StagingPool staging_{*this};
 };
 

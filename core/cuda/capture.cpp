@@ -4,10 +4,8 @@
 #include <mutex>
 #include <utility>
 
-#include "core/context.h"
 #include "core/cuda/runtime.h"
 #include "core/fail.h"
-#include "core/graph/scratch_pool.h"
 
 namespace tessera::detail::cuda {
 namespace {
@@ -74,12 +72,8 @@ class Capturing {
 
 class CudaGraph final : public Capture {
  public:
-  CudaGraph(Backend& backend, std::span<const Launch> launches)
-      : device_(launches.front().stream.device()), scratch_(launches.front().stream) {
-    // The default stream cannot capture.
-    const Stream stream(device_);
-    const StreamGuard current(stream);
-    const ScopedValue private_scratch(context().capture_allocator, scratch_.allocator());
+  CudaGraph(Backend& backend, std::span<const Launch> launches) : device_(launches.front().stream.device()) {
+    const Stream stream = Stream::current(device_);
     const CountedCapture counted;
     Capturing capturing(stream);
     for (Launch work : launches) {
@@ -107,7 +101,6 @@ class CudaGraph final : public Capture {
 
  private:
   Device device_;
-  graphs::ScratchPool scratch_;
   ExecutableHandle executable_{nullptr, cudaGraphExecDestroy};
 };
 

@@ -34,7 +34,7 @@ void* StagingPool::take(int device, size_t capacity) {
 void StagingPool::reclaim() {
   for (auto entry = busy_.begin(); entry != busy_.end();) {
     auto& [owner, queue] = *entry;
-    while (!queue.empty() && backend_.is_event_done(queue.front().copied)) {
+    while (!queue.empty() && backend_.is_event_done(owner.first, queue.front().copied)) {
       const Busy done = queue.front();
       queue.pop_front();
       backend_.destroy_event(owner.first, done.copied);

@@ -112,12 +112,17 @@ void Plan::upload_places(SamplePosition position) {
   generator = Generator(generator.seed(), generator.offset() + trace_.generator_draws);
 }
 
+ScratchPool& Plan::scratch_for(const Stream& stream) {
+  const auto found = std::ranges::find(scratch_, stream, &ScratchPool::stream);
+  return found != scratch_.end() ? *found : scratch_.emplace_back(stream);
+}
+
 void Plan::run_segment(Segment& segment) {
   const std::span<const Launch> launches(launches_.data() + segment.begin, segment.end - segment.begin);
   const Stream& stream = launches.front().stream;
   // An observer must see each launch.
   if (segment.can_be_captured && is_warm_ && context().observer == nullptr) {
-    if (segment.capture == nullptr) segment.capture = backend_for(stream.device()).capture(launches);
+    if (segment.capture == nullptr) segment.capture = scratch_for(stream).capture(launches);
     segment.can_be_captured = segment.capture != nullptr;
     if (segment.can_be_captured) return segment.capture->replay(stream.native_handle());
   }

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <vector>
 
 #include "core/backend.h"
 #include "core/graph/arena.h"
+#include "core/graph/scratch_pool.h"
 #include "core/portable/error_word.h"
 #include "core/random.h"
 
@@ -45,11 +47,13 @@ class Plan {
   void cut_into_segments(bool captures);
   void borrow_memory(Arenas& arenas);
   void upload_places(SamplePosition position);
+  ScratchPool& scratch_for(const Stream& stream);
   void run_segment(Segment& segment);
 
   Trace trace_;
   ArenaLayout layout_;
   std::vector<Launch> launches_;
+  std::list<ScratchPool> scratch_;
   std::vector<Segment> segments_;
   std::vector<Places> places_;
   std::vector<int64_t> host_words_;

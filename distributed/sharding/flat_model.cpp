@@ -7,6 +7,7 @@
 #include "autograd/leaf.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
+#include "core/host_transfers.h"
 #include "distributed/group_access.h"
 #include "distributed/sharding/initial_weights.h"
 #include "distributed/sharding/units.h"
@@ -103,7 +104,10 @@ void allocate(Bucket& bucket, const FlatModel& flat, Device device, std::optiona
   bucket.master = bucket.kind.has_master || host ? shard_in(wide, host.value_or(device)) : bucket.value_shard;
   if (!bucket.kind.trainable) return;
   lay_out(bucket.grads, bucket.grad_shard, wide, flat.shards_gradients);
-  if (host) bucket.offloaded_grad = shard_in(wide, *host);
+  if (!host) return;
+  bucket.offloaded_grad = device.is_cuda() ? pinned_array({bucket.shard_size}, wide, device)
+                                           : Array::empty({bucket.shard_size}, wide, *host);
+  fill(bucket.offloaded_grad, 0);
 }
 
 void describe_owned(const Member& member, Shard& shard, Device update_device) {

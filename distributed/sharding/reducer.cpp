@@ -10,6 +10,7 @@
 #include "autograd/ops/join.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
+#include "core/host_transfers.h"
 #include "core/storage.h"
 
 namespace tessera::detail {
@@ -248,13 +249,19 @@ void Reducer::finish() {
     among_replicas.push_back(flat_.groups.replicas.all_reduce(wrap(bucket->grad_shard), ReduceOp::avg));
   for (dist::Work& work : among_replicas) work.wait();
   sum_partial_gradients();
+  std::vector<std::pair<Array, Array>> downloads;
   // In the model's order, which all stages share.
   for (const Bucket& bucket : flat_.buckets) {
     if (!bucket.kind.trainable) continue;
     if (bucket.tie) bucket.tie->all_reduce(wrap(bucket.grad_shard));
-    if (bucket.offloaded_grad.defined()) copy_into(bucket.offloaded_grad, bucket.grad_shard);
+    if (bucket.offloaded_grad.defined() && bucket.grad_shard.device().is_cuda()) {
+      downloads.emplace_back(bucket.offloaded_grad, bucket.grad_shard);
+    } else if (bucket.offloaded_grad.defined()) {
+      copy_into(bucket.offloaded_grad, bucket.grad_shard);
+    }
     progress_[&bucket].phase = Phase::finished;
   }
+  download_all(downloads);
   settle_use();
 }
 

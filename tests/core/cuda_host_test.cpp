@@ -40,7 +40,7 @@ class LateDevice : public HostBackend {
     ++live_events;
     return done;
   }
-  bool is_event_done(void* event) override { return *static_cast<bool*>(event); }
+  bool is_event_done(int /*device*/, void* event) override { return *static_cast<bool*>(event); }
   void destroy_event(int /*device*/, void* /*event*/) noexcept override { --live_events; }
 
   std::vector<std::pair<std::string, std::string>> describe() override { return {}; }

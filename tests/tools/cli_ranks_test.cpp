@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
-#include "tests/tools/sandbox.h"
+#include "tests/tools/reference_run.h"
 
 using namespace tessera;
 using namespace tessera::test;
@@ -13,70 +13,9 @@ namespace fs = std::filesystem;
 
 namespace {
 
-struct Bounds {
-  double losses;
-  double update;
-};
-
-constexpr Bounds in_fp64{1e-8, 1e-8};
-constexpr Bounds in_fp32{1e-4, 1e-2};
-constexpr Bounds in_fp16{1e-2, 0.1};
-
-const std::string one_rank = " --ranks 1 --tp 1 --pp 1 --zero 0 --mode eager";
 const std::string tiny_vit = " --model vit --width 24 --heads 6 --patch-size 8 --data shapes ";
 const std::vector<std::string> scenarios = {"vit-dp2-tp2-eager", "vit-pp4-eager", "vit-dp2-tp2",
                                             "vit-dp2-pp2",       "vit-dp4-zero3", "vit-dp2-tp2-pp2-zero3"};
-
-/// A run on one rank, for other layouts to match.
-class Reference {
- public:
-  Reference(const Sandbox& box, std::string command) : box_(box), command_(std::move(command)) {
-    run(one_rank + " --steps 1 --lr 0 --eval-batches 0");
-    start_ = box.weights("run");
-    metrics_ = run(one_rank);
-    update_ = update();
-  }
-
-  void require_match(const std::string& flags, Bounds bounds, const std::string& launcher = "") const {
-    INFO(command_ << " " << flags);
-    const std::vector<json> metrics = run(" " + flags, launcher);
-    REQUIRE(metrics.size() == metrics_.size());
-    const auto error_in = [&](const std::string& key) {
-      return relative_error(from_vector(column(metrics, key)), from_vector(column(metrics_, key)));
-    };
-    CHECK(error_in("loss") <= bounds.losses);
-    CHECK(error_in("test_loss") <= bounds.losses);
-    CHECK(error_in("grad_norm") <= bounds.update);
-    CHECK(relative_error(update(), update_) <= bounds.update);
-    CHECK(box_.summary("run")["skipped_steps"] == 0);
-  }
-
- private:
-  std::vector<json> run(const std::string& flags, const std::string& launcher = "") const {
-    fs::remove_all(box_ / "run");
-    const Result result = box_.run(command_ + " --checkpoint-every 0 --share-gpus --out run" + flags, launcher);
-    INFO(result.err);
-    REQUIRE(result.status == 0);
-    return box_.metrics("run");
-  }
-
-  /// Requires that every tensor has moved.
-  Tensor update() const {
-    std::vector<Tensor> changes;
-    for (const auto& [name, weights] : box_.weights("run")) {
-      INFO(name);
-      REQUIRE_FALSE(equal(weights, start_.at(name)));
-      changes.push_back((weights.to(DType::f64) - start_.at(name)).flatten());
-    }
-    return cat(changes);
-  }
-
-  const Sandbox& box_;
-  std::string command_;
-  StateDict start_;
-  std::vector<json> metrics_;
-  Tensor update_;
-};
 
 void require_scenario_matches(const std::string& name, const std::string& flags) {
   const Sandbox box;

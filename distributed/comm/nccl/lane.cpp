@@ -10,6 +10,9 @@ namespace {
 
 constexpr std::chrono::milliseconds watching_interval{10};
 constexpr std::chrono::microseconds connecting_interval{100};
+/// NCCL launches every call from a thread of its own, in less time than the shortest sleep. Only connecting, which
+/// waits for other ranks, outlasts this many polls.
+constexpr int polls_before_sleeping = 10000;
 
 }  // namespace
 
@@ -41,9 +44,9 @@ void Lane::complete(const char* what, const std::function<ncclResult_t()>& call)
   // The thread aborts only under this lock, and after the alarm.
   watch_->alarm().check();
   ncclResult_t state = call();
-  while (is_in_progress(what, state)) {
+  for (int polls = 0; is_in_progress(what, state); ++polls) {
     watch_->alarm().check();
-    std::this_thread::sleep_for(connecting_interval);
+    polls < polls_before_sleeping ? std::this_thread::yield() : std::this_thread::sleep_for(connecting_interval);
     is_in_progress(what, ncclCommGetAsyncError(communicator_, &state));
   }
 }

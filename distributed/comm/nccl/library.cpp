@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <utility>
 
 #include "core/fail.h"
@@ -90,6 +91,8 @@ class Library final : public NcclLibrary {
   }
 
   std::shared_ptr<Communicator> open_world(Monitor& monitor, Membership members) override {
+    // It would give all communicators one id. Ranks hand each other their ids, and have no use for it.
+    unsetenv("NCCL_COMM_ID");
     return std::make_shared<NcclCommunicator>(std::make_shared<Lanes>(monitor), std::move(members));
   }
 };

@@ -54,6 +54,7 @@ std::pair<const char*, const char*> describe(cudaError_t error) {
   TESSERA_DESCRIBE(cudaErrorInvalidResourceHandle, "a stream or event that is gone, untimed or on another device")
   TESSERA_DESCRIBE(cudaErrorNotReady, "unfinished work")
   TESSERA_DESCRIBE(cudaErrorPeerAccessAlreadyEnabled, "peer access that is already enabled")
+  TESSERA_DESCRIBE(cudaErrorPeerAccessUnsupported, "no peer access between these devices")
   TESSERA_DESCRIBE(cudaErrorIllegalState, "a stream that is in the wrong state")
   TESSERA_DESCRIBE(cudaErrorStreamCaptureUnsupported, "a call that is not permitted during a capture")
   TESSERA_DESCRIBE(cudaErrorStreamCaptureInvalidated, "a capture that an earlier error has spoilt")
