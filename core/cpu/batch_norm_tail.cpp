@@ -54,6 +54,8 @@ void forward(const op::BatchNormTail& how, const Launch& work) {
   const Normaliser<T> normalise(work.outputs[1], work.outputs[2], {}, work.inputs[1].data<T>(),
                                 work.inputs[2].data<T>());
   const MapLoop activate(how.tail.activation, dtype_of<T>());
+  const MapLoop add(Fn::add, dtype_of<T>());
+  const T* residual = work.inputs[5].data<T>();
   const Bands bands(work.inputs[0], how.tail.pools);
   const ThreadScratch<T> scratch(bands.threads, bands.size);
   for_each_part(bands.threads, bands.count, [&](int part, int64_t begin, int64_t end) {
@@ -62,10 +64,12 @@ void forward(const op::BatchNormTail& how, const Launch& work) {
       T* y = how.tail.pools ? scratch[part] : result;
       normalise(work.inputs[0].data<T>() + band * bands.size, y, bands.pixels);
       activate(y, {y}, bands.size);
-      if (!how.tail.pools) continue;
-      bands.for_each_window<T>([=](const auto& corners, int64_t output, auto width) {
-        store(result + output, maximum_at(y, corners, width), width);
-      });
+      if (how.tail.pools) {
+        bands.for_each_window<T>([=](const auto& corners, int64_t output, auto width) {
+          store(result + output, maximum_at(y, corners, width), width);
+        });
+      }
+      if (residual != nullptr) add(result, {result, residual + band * bands.result_size}, bands.result_size);
     }
   });
 }
@@ -90,14 +94,21 @@ void backward(const op::BatchNormTailGrad& how, const Launch& work) {
   const Normaliser<T> normalise(work.inputs[3], work.inputs[4], {}, work.inputs[2].data<T>(), work.inputs[5].data<T>());
   const MapLoop activate(how.activation, dtype_of<T>());
   const MapLoop slope(graphs::slope_of(how.activation).value_or(Fn::copy), dtype_of<T>());
+  const MapLoop add(Fn::add, dtype_of<T>());
+  const T* addend = work.inputs[6].data<T>();
   const Bands bands(work.inputs[1], how.pools);
-  const ThreadScratch<T> scratch(bands.threads, 2 * bands.size);
+  const ThreadScratch<T> scratch(bands.threads, 2 * bands.size + bands.result_size);
   T* dy = work.outputs[0].data<T>();
   for_each_part(bands.threads, bands.count, [&](int part, int64_t begin, int64_t end) {
     T* y = scratch[part];
     T* unpooled = y + bands.size;
+    T* sum = unpooled + bands.size;
     for (int64_t band = begin; band < end; ++band) {
       const T* grad = work.inputs[0].data<T>() + band * bands.result_size;
+      if (addend != nullptr) {
+        add(sum, {grad, addend + band * bands.result_size}, bands.result_size);
+        grad = sum;
+      }
       normalise(work.inputs[1].data<T>() + band * bands.size, y, bands.pixels);
       if (how.pools) {
         activate(unpooled, {y}, bands.size);

@@ -111,7 +111,12 @@ bool try_run(const op::AddLayerNorm& attributes, const Launch& work) {
 }
 
 bool try_run(const op::LayerNormGradAdd& /*attributes*/, const Launch& work) {
-  return run_unless_narrow(op::LayerNormGrad{}, work, layer_norm_grad<float>, layer_norm_grad<double>);
+  if (!run_unless_narrow(op::LayerNormGrad{}, work, layer_norm_grad<float>, layer_norm_grad<double>)) return false;
+  // A pass of its own, so that the terms are added in eager mode's order.
+  if (const Array& sums = work.outputs[3]; sums.defined()) {
+    run(op::Reduce{}, {op::Reduce{}, {work.outputs[0]}, {sums.unsqueeze(0)}, work.stream, work.errors});
+  }
+  return true;
 }
 
 }  // namespace tessera::detail::cpu

@@ -54,7 +54,7 @@ struct Tail {
   };
 
   Tail(const op::NormTail& tail, const Array& images, const Array& gain, const Array& shift, const Array& means,
-       const Array& rstds)
+       const Array& rstds, const Array& added)
       : activation{tail.activation},
         corners(tail.pools ? 4 : 1),
         channels(images.size(1)),
@@ -64,7 +64,8 @@ struct Tail {
         weight(gain.data<A>()),
         bias(shift.data<A>()),
         mean(means.data<A>()),
-        rstd(rstds.data<A>()) {}
+        rstd(rstds.data<A>()),
+        addend(added.data<T>()) {}
 
   /// Where in x the first channel of a pixel of the result comes from.
   __device__ __forceinline__ int64_t window_start(int64_t pixel) const {
@@ -109,9 +110,16 @@ struct Tail {
     return best;
   }
 
+  __device__ __forceinline__ Values plus_addend(Values values, int64_t offset) const {
+    if (addend == nullptr) return values;
+    const Values terms = load<Width>(addend + offset);
+    for (int k = 0; k < Width; ++k) values[k] += terms[k];
+    return values;
+  }
+
   /// Of the BatchNorm's output at the winning pixels. At the others it is zero.
-  __device__ __forceinline__ Values gradients(const Winners& best, const T* result_grad) const {
-    Values grads = load<Width>(result_grad);
+  __device__ __forceinline__ Values gradients(const Winners& best, const T* result_grad, int64_t offset) const {
+    Values grads = rounded_to<T>(plus_addend(load<Width>(result_grad + offset), offset));
     for (int k = 0; k < Width; ++k) grads[k] = rounded(activation.gradient(grads[k], best.y[k]));
     return grads;
   }
@@ -126,6 +134,7 @@ struct Tail {
   const A* bias;
   const A* mean;
   const A* rstd;
+  const T* addend;  ///< To the result or, in backward, to its gradient.
 };
 
 /// A thread's pixel of the result and its first channel.
@@ -149,7 +158,8 @@ __global__ void tail_kernel(const __grid_constant__ Tail<T, Width, IsRelu> tail,
   int64_t pixel = thread_index();
   if (pixel >= vectors.count) return;
   const int64_t c = vectors.split<Width>(pixel);
-  store(result + pixel * tail.channels + c, tail.winners(pixel, c).activated);
+  const int64_t offset = pixel * tail.channels + c;
+  store(result + offset, tail.plus_addend(tail.winners(pixel, c).activated, offset));
 }
 
 /// The gradients of the weight and then of the bias, as a problem for `reduce`.
@@ -167,7 +177,7 @@ struct TailSums {
 
   __device__ Vector<Value, width> term(int64_t c, int64_t pixel) const {
     const auto best = tail.winners(pixel, c);
-    const auto grads = tail.gradients(best, result_grad + pixel * tail.channels + c);
+    const auto grads = tail.gradients(best, result_grad, pixel * tail.channels + c);
     Vector<Value, width> terms;
     for (int k = 0; k < Width; ++k) {
       terms[k] = grads[k] * best.normalised[k];
@@ -186,7 +196,7 @@ __global__ void tail_grad_kernel(const __grid_constant__ Tail<T, Width, IsRelu> 
   if (pixel >= vectors.count) return;
   const int64_t c = vectors.split<Width>(pixel);
   const auto best = tail.winners(pixel, c);
-  const auto grads = tail.gradients(best, result_grad + pixel * tail.channels + c);
+  const auto grads = tail.gradients(best, result_grad, pixel * tail.channels + c);
   const auto spreads = load<Width>(tail.rstd + c);
   const auto scales = load_or<Width>(tail.weight, c, A(1));
   const auto dots = load<Width>(dweight + c);
@@ -233,7 +243,7 @@ bool try_run(const op::BatchNormTail& attributes, const Launch& work) {
   return with_tail(attributes.tail, x, work, [&]<class T, int Width, bool IsRelu>() {
     find_batch_statistics(attributes, work);
     const Tail<T, Width, IsRelu> tail(attributes.tail, x, work.inputs[1], work.inputs[2], work.outputs[1],
-                                      work.outputs[2]);
+                                      work.outputs[2], work.inputs[5]);
     const ResultVectors vectors(result, Width);
     launch_kernel(tail_kernel<T, Width, IsRelu>, grid_for(vectors.count), work, tail, vectors, result.data<T>());
   });
@@ -248,7 +258,8 @@ bool try_run(const op::BatchNormTailGrad& attributes, const Launch& work) {
   const int64_t pixels = x.numel() / channels;
   return with_tail(attributes, x, work, [&]<class T, int Width, bool IsRelu>() {
     using A = Wide<T>;
-    const Tail<T, Width, IsRelu> tail(attributes, x, work.inputs[2], work.inputs[5], work.inputs[3], work.inputs[4]);
+    const Tail<T, Width, IsRelu> tail(attributes, x, work.inputs[2], work.inputs[5], work.inputs[3], work.inputs[4],
+                                      work.inputs[6]);
     reduce(work, TailSums<T, Width, IsRelu>{tail, grad.data<T>()}, {channels / Width, grad.numel() / channels, false},
            {.first = dweight.data(), .dtype = dtype_of<A>(), .second = dbias.data(), .boundary = channels});
     const ResultVectors vectors(grad, Width);

@@ -20,7 +20,7 @@ struct Gathering {
 
   Axis rows, columns;
   int sources, targets;
-  int source_stride, target_stride;  ///< In the weight.
+  int source_stride, target_stride, tap_stride;  ///< In the weight.
 };
 
 template <class T, int Targets>
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(block_size)
     const int s = i / Targets % g.sources;
     const int tap = i / Targets / g.sources;
     filter[i / Targets][t] =
-        t < g.targets ? convert<float>(weight[t * g.target_stride + s * g.source_stride + tap]) : 0;
+        t < g.targets ? convert<float>(weight[t * g.target_stride + s * g.source_stride + tap * g.tap_stride]) : 0;
   }
   __syncthreads();
   if (thread_index() >= pixels.count()) return;
@@ -81,13 +81,14 @@ bool gather(const Launch& work, const op::ConvGeometry& geometry, bool is_gradie
                            static_cast<int>(sign * dilation)};
   };
   const auto per_output = static_cast<int>(weight.size(1) * taps);
-  const auto per_input = static_cast<int>(taps);
+  const auto per_input = static_cast<int>(weight.is_contiguous() ? taps : 1);
   const Gathering gathering{.rows = axis(2, geometry.stride.height, geometry.padding.height, geometry.dilation.height),
                             .columns = axis(3, geometry.stride.width, geometry.padding.width, geometry.dilation.width),
                             .sources = static_cast<int>(source.size(1)),
                             .targets = static_cast<int>(target.size(1)),
                             .source_stride = is_gradient ? per_output : per_input,
-                            .target_stride = is_gradient ? per_input : per_output};
+                            .target_stride = is_gradient ? per_input : per_output,
+                            .tap_stride = static_cast<int>(weight.is_contiguous() ? 1 : weight.size(1))};
   const Pixels pixels({target.size(0), 1, target.size(2), target.size(3)}, true);
   with_floating_element(source.dtype(), [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {

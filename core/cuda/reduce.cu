@@ -141,17 +141,13 @@ ReductionTiling::ReductionTiling(const ReductionShape& shape) {
 
 void combine_splits(const Launch& work, Fn combine, const Array& partial, const Destination& destination) {
   const Loops loops(partial, partial.narrow(0, 0, 1));
-  const ReductionShape shape{partial.size(1), partial.size(0), false};
-  // These results are few and cached, so latency counts for more than coalescing.
-  const int lanes = power_of_two_for(shape.length / 2, block_size / power_of_two_for(shape.slots, 8));
-  with_strided_problem(combine, partial.dtype(), partial, loops, [&]<class Problem>(const Problem& problem) {
-    launch_kernel(reduction_kernel<Problem>, {ceil_div(shape.slots, block_size / lanes)}, work, problem, shape, lanes,
-                  destination);
+  with_strided_problem(combine, partial.dtype(), partial, loops, [&](const auto& problem) {
+    reduce_splits(work, problem, partial.size(1), partial.size(0), destination);
   });
 }
 
-void sum_pixels(const Launch& work, const Array& images, const Array& out, double scale) {
-  reduce_array(work, Fn::add, scale, images, out.as_strided({1, out.numel(), 1, 1}, {1, 1, 1, 1}, out.offset()));
+void sum_pixels(const Launch& work, const Array& images, const Array& out) {
+  reduce_array(work, Fn::add, 1, images, out.as_strided({1, out.numel(), 1, 1}, {1, 1, 1, 1}, out.offset()));
 }
 
 void run(const op::Reduce& attributes, const Launch& work) {

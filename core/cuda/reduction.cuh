@@ -17,6 +17,11 @@
 //   Slot slot(int64_t number) const;              whatever a slot's terms have in common
 //   Vector<Value, width> term(const Slot&, int64_t position) const;
 //   int64_t target(const Slot&, int k) const;     the index of the slot's value k among the results
+//
+// Two more are optional:
+//
+//   static void merge(Vector& total, const Vector& other);   in place of `combine`, which then only gives the identity
+//   void finish(const Slot&, const Vector& total) const;     in place of `target` and the destination
 namespace tessera::detail::cuda {
 
 template <Fn Combine, class A>
@@ -36,19 +41,21 @@ __device__ __forceinline__ A identity_of() {
   }
 }
 
-/// Where results go: those below `boundary` to `first` and the rest to `second`, unless that array is absent.
+/// Where results go: `boundary` of them to each array in turn. Those of an absent array are dropped.
 struct Destination {
   void* first;
   DType dtype;
   double scale = 1;  ///< Of floating results.
   void* second = nullptr;
+  void* third = nullptr;
   int64_t boundary = std::numeric_limits<int64_t>::max();
 
   template <class A>
   __device__ __forceinline__ void write(int64_t index, A value) const {
     if constexpr (std::is_floating_point_v<A>) value *= static_cast<A>(scale);
-    void* data = index < boundary ? first : second;
-    if (data != nullptr) store_as(data, dtype, index < boundary ? index : index - boundary, value);
+    const int array = index < boundary ? 0 : (index - boundary < boundary ? 1 : 2);
+    void* data = array == 0 ? first : (array == 1 ? second : third);
+    if (data != nullptr) store_as(data, dtype, index - array * boundary, value);
   }
 };
 
@@ -71,6 +78,15 @@ struct ReductionTiling {
 /// Combines the rows of `partial`, a row-major [splits, results] array of a compute type.
 void combine_splits(const Launch& work, Fn combine, const Array& partial, const Destination& destination);
 
+template <class Problem, class Values>
+__device__ __forceinline__ void merge_into(Values& total, const Values& other) {
+  if constexpr (requires { Problem::merge(total, other); }) {
+    Problem::merge(total, other);
+  } else {
+    for (int k = 0; k < Problem::width; ++k) total[k] = combined<Problem::combine>(total[k], other[k]);
+  }
+}
+
 /// Adds whole batches of terms to `total`, and moves `position` past them. A batch is read before any of it is used.
 template <int Batch, class Problem, class Slot, class Values>
 __device__ __forceinline__ void accumulate(const Problem& problem, const Slot& slot, int64_t& position, int64_t step,
@@ -79,9 +95,7 @@ __device__ __forceinline__ void accumulate(const Problem& problem, const Slot& s
   for (; position + (Batch - 1) * step < end; position += Batch * step) {
     Values terms[Batch];
     for (int i = 0; i < Batch; ++i) terms[i] = problem.term(slot, position + i * step);
-    for (const Values& term : terms) {
-      for (int k = 0; k < Problem::width; ++k) total[k] = combined<Problem::combine>(total[k], term[k]);
-    }
+    for (const Values& term : terms) merge_into<Problem>(total, term);
   }
 }
 
@@ -117,18 +131,33 @@ __global__ void __launch_bounds__(block_size)
     }
     __syncthreads();
     if (lane < half) {
-      const int partner = thread + half * lane_stride;
-      for (int k = 0; k < width; ++k) total[k] = combined<Problem::combine>(total[k], exchange[k][partner]);
+      Vector<Value, width> of_partner;
+      for (int k = 0; k < width; ++k) of_partner[k] = exchange[k][thread + half * lane_stride];
+      merge_into<Problem>(total, of_partner);
     }
   }
   if (lane != 0 || !active) return;
 
-  // By way of shared memory, so that the code of `write` is not repeated for each value.
-  for (int k = 0; k < width; ++k) exchange[k][thread] = total[k];
+  if constexpr (requires { problem.finish(slot, total); }) {
+    problem.finish(slot, total);
+  } else {
+    // By way of shared memory, so that the code of `write` is not repeated for each value.
+    for (int k = 0; k < width; ++k) exchange[k][thread] = total[k];
 #pragma unroll 1
-  for (int k = 0; k < width; ++k) {
-    destination.write(blockIdx.y * shape.slots * width + problem.target(slot, k), exchange[k][thread]);
+    for (int k = 0; k < width; ++k) {
+      destination.write(blockIdx.y * shape.slots * width + problem.target(slot, k), exchange[k][thread]);
+    }
   }
+}
+
+/// The second launch of a reduction, whose terms are the results of the first one's splits.
+template <class Problem>
+void reduce_splits(const Launch& work, const Problem& problem, int64_t slots, int64_t splits,
+                   const Destination& destination) {
+  // These results are few and cached, so latency counts for more than coalescing.
+  const int lanes = power_of_two_for(splits / 2, block_size / power_of_two_for(slots, 8));
+  launch_kernel(reduction_kernel<Problem>, {ceil_div(slots, block_size / lanes)}, work, problem, {slots, splits, false},
+                lanes, destination);
 }
 
 template <class Problem>
@@ -145,6 +174,6 @@ void reduce(const Launch& work, const Problem& problem, const ReductionShape& sh
 }
 
 /// Sums over N, H and W of channels-last images into a dense [C] array.
-void sum_pixels(const Launch& work, const Array& images, const Array& out, double scale = 1);
+void sum_pixels(const Launch& work, const Array& images, const Array& out);
 
 }  // namespace tessera::detail::cuda

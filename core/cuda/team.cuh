@@ -7,8 +7,8 @@
 
 namespace tessera::detail::cuda {
 
-/// Combines a value over each aligned group of `lanes` threads, which is a power of two up to a warp, or else the
-/// block. All threads of the block must call it, and all of a group get the same result.
+/// Combines a value over each aligned group of `lanes` threads, which is a power of two up to the block. All
+/// threads of the block must call it, and all of a group get the same result.
 template <class T, class Combine>
 __device__ __forceinline__ T combine_lanes(T value, int lanes, const Combine& combine) {
   for (int distance = (lanes < warp_size ? lanes : warp_size) / 2; distance > 0; distance /= 2) {
@@ -16,12 +16,12 @@ __device__ __forceinline__ T combine_lanes(T value, int lanes, const Combine& co
   }
   if (lanes <= warp_size) return value;
 
-  constexpr int warps = block_size / warp_size;
-  __shared__ T of_warp[warps];
+  __shared__ T of_warp[block_size / warp_size];
   if (threadIdx.x % warp_size == 0) of_warp[threadIdx.x / warp_size] = value;
   __syncthreads();
-  value = of_warp[0];
-  for (int warp = 1; warp < warps; ++warp) value = combine(value, of_warp[warp]);
+  const int first = (static_cast<int>(threadIdx.x) & -lanes) / warp_size;
+  value = of_warp[first];
+  for (int warp = 1; warp < lanes / warp_size; ++warp) value = combine(value, of_warp[first + warp]);
   __syncthreads();  // The next call writes here again.
   return value;
 }

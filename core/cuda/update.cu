@@ -1,4 +1,5 @@
 #include "core/cuda/array_table.cuh"
+#include "core/cuda/filter_layout.cuh"
 #include "core/cuda/kernels.h"
 #include "core/cuda/team.cuh"
 #include "core/portable/update.h"
@@ -6,7 +7,11 @@
 namespace tessera::detail::cuda {
 namespace {
 
-using ParameterTable = ArrayTable<UpdatedParameter>;
+struct Parameter : UpdatedParameter {
+  ChannelsLastFilter copy_layout;  ///< Unset where the copy is rows.
+};
+
+using ParameterTable = ArrayTable<Parameter>;
 
 /// A launch of its own, so that all blocks of a parameter read the same step.
 __global__ void advance_steps_kernel(const __grid_constant__ ParameterTable table, const bool* skip) {
@@ -14,7 +19,7 @@ __global__ void advance_steps_kernel(const __grid_constant__ ParameterTable tabl
 }
 
 template <int Width, class T, class Rule>
-__device__ __forceinline__ void update_vector(const Rule& rule, const UpdatedParameter& parameter, int64_t i) {
+__device__ __forceinline__ void update_vector(const Rule& rule, const Parameter& parameter, int64_t i) {
   auto* weights = static_cast<T*>(parameter.weight);
   auto* firsts = static_cast<T*>(parameter.first_moment);
   auto* seconds = static_cast<T*>(parameter.second_moment);
@@ -27,7 +32,12 @@ __device__ __forceinline__ void update_vector(const Rule& rule, const UpdatedPar
   if (firsts != nullptr) store(firsts + i, first);
   if (seconds != nullptr) store(seconds + i, second);
   if (parameter.copy == nullptr) return;
-  if (parameter.copy_dtype == DType::f16) {
+  if (parameter.copy_layout) {
+    // Scattered, but only over one output channel's weights, so the cache merges the writes.
+    for (int k = 0; k < Width; ++k) {
+      store_as(parameter.copy, parameter.copy_dtype, parameter.copy_layout.offset_of(i + k), weight[k]);
+    }
+  } else if (parameter.copy_dtype == DType::f16) {
     store(static_cast<Half*>(parameter.copy) + i, weight);
   } else {
     store(static_cast<BFloat16*>(parameter.copy) + i, weight);
@@ -39,7 +49,7 @@ __global__ void __launch_bounds__(block_size) update_kernel(const __grid_constan
                                                             Attributes attributes, const double* lr, const bool* skip) {
   if (skip != nullptr && *skip) return;
   const auto chunk = table.chunk_of_block();
-  const UpdatedParameter parameter = table.entries[chunk.entry];
+  const Parameter parameter = table.entries[chunk.entry];
   // Bias corrections are powers in double precision, too slow on most GPUs for every thread to repeat.
   using Rule = UpdateRule<Attributes, T>;
   __shared__ Rule shared_rule;
@@ -56,8 +66,8 @@ __global__ void __launch_bounds__(block_size) update_kernel(const __grid_constan
 }
 
 template <class T, class Attributes>
-void update_those_of_type(const Attributes& attributes, const Launch& work, std::vector<UpdatedParameter> parameters) {
-  std::erase_if(parameters, [](const UpdatedParameter& parameter) { return parameter.dtype != dtype_of<T>(); });
+void update_those_of_type(const Attributes& attributes, const Launch& work, std::vector<Parameter> parameters) {
+  std::erase_if(parameters, [](const Parameter& parameter) { return parameter.dtype != dtype_of<T>(); });
   const bool* skip = work.inputs[1].data<bool>();
   for (size_t first = 0; first < parameters.size(); first += ParameterTable::capacity) {
     const ParameterTable table(parameters, first);
@@ -70,7 +80,12 @@ void update_those_of_type(const Attributes& attributes, const Launch& work, std:
 
 template <class Attributes>
 void update(const Attributes& attributes, const Launch& work) {
-  const std::vector<UpdatedParameter> parameters = updated_parameters<Attributes>(work);
+  std::vector<Parameter> parameters;
+  for (const UpdatedParameter& parameter : updated_parameters<Attributes>(work)) {
+    const Array& copy = work.outputs[parameters.size() * Attributes::outputs_per_parameter + 1];
+    const bool is_filter = copy.defined() && !copy.is_contiguous();
+    parameters.push_back({parameter, is_filter ? ChannelsLastFilter(copy) : ChannelsLastFilter()});
+  }
   update_those_of_type<float>(attributes, work, parameters);
   update_those_of_type<double>(attributes, work, parameters);
 }

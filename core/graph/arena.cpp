@@ -47,6 +47,11 @@ class Leases {
       for_each_array(trace.steps[step].launch,
                      [&](const Array& array, bool) { last_use_[trace.index_of(array)] = step; });
     }
+    for (const Step& refresh : trace.refreshes) {
+      const size_t carried = trace.index_of(refresh.launch.outputs[0]);
+      last_use_[carried] = trace.steps.size();
+      begin(carried, 0);
+    }
     for (size_t step = 0; step < trace.steps.size(); ++step) {
       const Launch& work = trace.steps[step].launch;
       hand_over_inputs(work, step);
@@ -62,7 +67,8 @@ class Leases {
 
  private:
   void begin(size_t buffer, size_t step) {
-    if (of_buffer_[buffer] || trace_.buffers[buffer].role != Buffer::Role::temporary) return;
+    const Buffer::Role role = trace_.buffers[buffer].role;
+    if (of_buffer_[buffer] || (role != Buffer::Role::temporary && role != Buffer::Role::carried)) return;
     const Storage& storage = *trace_.buffers[buffer].stand_in;
     const int64_t bytes = (static_cast<int64_t>(storage.bytes()) + alignment - 1) / alignment * alignment;
     of_buffer_[buffer] = leases_.size();
@@ -137,7 +143,10 @@ const Array& Arenas::reserve(Device device, int64_t bytes) {
     // What the recorded calls left in the cache is in pieces, and would stay reserved beside the arena.
     empty_cache(device);
   }
-  if (!arena.memory.defined()) arena.memory = Array::empty({arena.bytes}, DType::u8, device);
+  if (!arena.memory.defined()) {
+    ++turn_;
+    arena.memory = Array::empty({arena.bytes}, DType::u8, device);
+  }
   return arena.memory;
 }
 

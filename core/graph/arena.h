@@ -24,6 +24,8 @@ class Arenas {
   const Array& reserve(Device device, int64_t bytes);
   /// Gives the memory back to the allocator's cache, until it is next asked for.
   void release();
+  /// Each replay takes a turn. The memory is as the previous turn left it if the two numbers are consecutive.
+  uint64_t take_turn() { return ++turn_; }
 
  private:
   struct Arena {
@@ -33,6 +35,7 @@ class Arenas {
   };
 
   std::vector<Arena> arenas_;
+  uint64_t turn_ = 0;
 };
 
 }  // namespace tessera::detail::graphs

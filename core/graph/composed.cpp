@@ -45,30 +45,34 @@ class Composer {
   }
 
   void operator()(const op::LayerNormGradAdd& /*how*/) const {
-    const Array dx = Array::empty_like(out_[0]);
+    const Array dx = in_[5].defined() ? Array::empty_like(out_[0]) : out_[0];
     run(op::LayerNormGrad{}, {in_.begin(), in_.begin() + 5}, {dx, out_[1], out_[2]});
-    map(Fn::add, {dx, in_[5]}, out_[0]);
+    if (in_[5].defined()) map(Fn::add, {dx, in_[5]}, out_[0]);
+    if (out_[3].defined()) sum_columns(out_[0], out_[3]);
   }
 
   void operator()(const op::BatchNormTail& how) const {
     std::vector<Array> outputs = out_;
     if (how.tail.pools) outputs[0] = images_like(in_[0]);
-    run(op::BatchNorm{how.training, how.momentum, how.eps}, in_, outputs);
+    run(op::BatchNorm{how.training, how.momentum, how.eps}, {in_.begin(), in_.begin() + 5}, outputs);
     map(how.tail.activation, {outputs[0]}, outputs[0]);
     if (how.tail.pools) run(op::Pool2d{halving}, {outputs[0]}, {out_[0]});
+    if (in_[5].defined()) map(Fn::add, {out_[0], in_[5]}, out_[0]);
   }
 
   void operator()(const op::BatchNormTailGrad& how) const {
     const Array& x = in_[1];
     const Array y = normalised_again();
-    Array grad = in_[0];
+    const Array dresult = in_[6].defined() ? images_like(in_[0]) : in_[0];
+    if (in_[6].defined()) map(Fn::add, {in_[0], in_[6]}, dresult);
+    Array grad = dresult;
     if (how.pools) {
       const Array activated = images_like(x);
       const Array pooled = images_like(in_[0]);
       grad = images_like(x);
       map(how.activation, {y}, activated);
       run(op::Pool2d{halving}, {activated}, {pooled});
-      run(op::Pool2dGrad{halving}, {in_[0], activated, pooled}, {grad});
+      run(op::Pool2dGrad{halving}, {dresult, activated, pooled}, {grad});
     }
     map(slope_of(how.activation).value_or(Fn::copy), {grad, y}, y);
     run(op::BatchNormGrad{}, {y, x, in_[2], in_[3], in_[4]}, out_);

@@ -71,6 +71,7 @@ bool reads_outputs(const Op& op) {
 bool may_alias(const Op& op, size_t output, size_t input) {
   if (holds_any_of<op::AddLayerNorm>(op)) return output == 3 && (input == 0 || input == 3);
   if (holds_any_of<op::LayerNormGradAdd>(op)) return output == 0 && input == 5;
+  if (holds_any_of<op::ActivationGradAndSums>(op)) return output == 0;
   if (holds_any_of<op::BatchNorm, op::BatchNormTail>(op)) return output >= 3 && input == output;
   return holds_any_of<op::Map, op::FusedMap>(op);
 }
@@ -133,6 +134,17 @@ std::vector<size_t> Dataflow::users_between(const Array& array, size_t first, si
   if (!array.defined() || first == last) return {};
   const std::set<size_t>& users = users_[trace_.index_of(array)];
   return {users.upper_bound(std::min(first, last)), users.lower_bound(std::max(first, last))};
+}
+
+std::vector<size_t> Dataflow::users(const Array& array) const {
+  const std::set<size_t>& all = users_[trace_.index_of(array)];
+  return {all.begin(), all.end()};
+}
+
+std::vector<size_t> Dataflow::writers(const Array& array) const {
+  std::vector<size_t> found = users(array);
+  std::erase_if(found, [&](size_t user) { return !use_by(user, array).writes; });
+  return found;
 }
 
 std::optional<size_t> Dataflow::writer(const Array& array, size_t step) const {

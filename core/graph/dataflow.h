@@ -45,6 +45,9 @@ class Dataflow {
   /// The step's function, if it is a map of arrays of one floating dtype that are all dense in one order.
   std::optional<Fn> plain_map(std::optional<size_t> step) const;
 
+  /// All steps that use the array's buffer, and all that write any of the array, in order.
+  std::vector<size_t> users(const Array& array) const;
+  std::vector<size_t> writers(const Array& array) const;
   /// The last step before `step` to write any of the array.
   std::optional<size_t> writer(const Array& array, size_t step) const;
   /// The steps that read what the array holds after `step`. `size()` is among them if it outlives the trace.

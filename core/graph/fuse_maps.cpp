@@ -171,9 +171,13 @@ std::optional<size_t> join(Dataflow& flow, size_t first, size_t second) {
   return flow.merge({first, second}, std::move(joined->program), std::move(joined->inputs), std::move(joined->outputs));
 }
 
+bool is_map(const Dataflow& flow, size_t step) {
+  return flow.as<op::Map>(step) != nullptr || flow.as<op::FusedMap>(step) != nullptr;
+}
+
 /// Returns where the step now is, if it was joined to the maker of one of its operands.
 std::optional<size_t> join_a_maker(Dataflow& flow, size_t step) {
-  if (flow.as<op::Map>(step) == nullptr && flow.as<op::FusedMap>(step) == nullptr) return std::nullopt;
+  if (!is_map(flow, step)) return std::nullopt;
   std::set<size_t, std::greater<>> makers;
   for (const Array& input : flow[step].inputs) {
     if (const std::optional<size_t> maker = flow.writer(input, step)) makers.insert(*maker);
@@ -184,12 +188,23 @@ std::optional<size_t> join_a_maker(Dataflow& flow, size_t step) {
   return std::nullopt;
 }
 
+/// A map of one element, such as a BatchNorm's count of batches, costs only its launch. So unrelated ones join too.
+void join_scalars(Dataflow& flow) {
+  std::optional<size_t> earlier;
+  for (size_t step = 0; step < flow.size(); ++step) {
+    if (!is_map(flow, step) || flow[step].outputs[0].numel() != 1) continue;
+    const bool can_join = earlier && flow[*earlier].stream == flow[step].stream;
+    earlier = can_join ? join(flow, *earlier, step).value_or(step) : step;
+  }
+}
+
 }  // namespace
 
 void fuse_maps(Dataflow& flow) {
   for (size_t step = 0; step < flow.size(); ++step) {
     for (std::optional<size_t> place = step; place;) place = join_a_maker(flow, *place);
   }
+  join_scalars(flow);
 }
 
 }  // namespace tessera::detail::graphs

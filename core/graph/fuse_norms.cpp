@@ -23,20 +23,37 @@ std::optional<size_t> sole_reader(const Dataflow& flow, const Array& output, siz
   return readers.size() == 1 && readers[0] < flow.size() ? std::optional(readers[0]) : std::nullopt;
 }
 
-void fuse_residual_gradient(Dataflow& flow, size_t step) {
-  Launch grad = flow[step];
-  const Array dx = grad.outputs[0];
-  const std::optional<size_t> add = sole_reader(flow, dx, step);
-  if (!add || flow.plain_map(add) != Fn::add || !flow.is_unchanged(dx, step, *add)) return;
+/// Merges a step with the addition that alone reads its first output. The other term becomes input 5 of `fused`.
+void fuse_addition_after(Dataflow& flow, size_t step, const Op& fused, size_t outputs) {
+  Launch work = flow[step];
+  const Array result = work.outputs[0];
+  const std::optional<size_t> add = sole_reader(flow, result, step);
+  if (!add || flow.plain_map(add) != Fn::add || !flow.is_unchanged(result, step, *add)) return;
   const std::vector<Array>& terms = flow[*add].inputs;
-  const size_t own = is_same_memory(terms[0], dx) ? 0 : 1;
-  if (!is_same_memory(terms[own], dx) ||
-      std::ranges::any_of(grad.outputs, [&](const Array& out) { return overlap(out, terms[1 - own]); })) {
+  const size_t own = is_same_memory(terms[0], result) ? 0 : 1;
+  if (!is_same_memory(terms[own], result) ||
+      std::ranges::any_of(work.outputs, [&](const Array& out) { return overlap(out, terms[1 - own]); })) {
     return;
   }
-  grad.inputs.push_back(laid_out_like(terms[1 - own], dx));
-  grad.outputs[0] = laid_out_like(flow[*add].outputs[0], dx);
-  flow.merge({step, *add}, op::LayerNormGradAdd{}, grad.inputs, grad.outputs);
+  work.inputs.resize(6);
+  work.inputs[5] = laid_out_like(terms[1 - own], result);
+  work.outputs.resize(outputs);
+  work.outputs[0] = laid_out_like(flow[*add].outputs[0], result);
+  flow.merge({step, *add}, fused, work.inputs, work.outputs);
+}
+
+/// Where a tail's result has two users, their gradients are added up for it.
+void fuse_addition_before(Dataflow& flow, size_t step) {
+  Launch grad = flow[step];
+  const Array sum = grad.inputs[0];
+  const std::optional<size_t> add = flow.writer(sum, step);
+  if (!add || flow.plain_map(add) != Fn::add || !is_same_memory(flow[*add].outputs[0], sum) ||
+      !flow.is_read_only_by(sum, *add, {step})) {
+    return;
+  }
+  grad.inputs[0] = laid_out_like(flow[*add].inputs[0], sum);
+  grad.inputs[6] = laid_out_like(flow[*add].inputs[1], sum);
+  flow.merge({*add, step}, grad.op, grad.inputs, grad.outputs);
 }
 
 bool halves_by_maximum(const op::PoolGeometry* pool, const Array& x) {
@@ -91,17 +108,19 @@ void fuse_tail_gradient(Dataflow& flow, size_t step) {
   }
 
   grad.inputs[0] = laid_out_like(flow[*slope].inputs[0], forward->y);
-  grad.inputs.push_back(bias);
+  grad.inputs.insert(grad.inputs.end(), {bias, Array()});
+  op::BatchNormTailGrad fused{{.activation = forward->fn}};
+  std::vector<size_t> parts{*slope, step};
   const std::optional<size_t> pool = flow.writer(grad.inputs[0], *slope);
   if (pool && halves_by_maximum(flow.as<op::Pool2dGrad>(pool), forward->y) &&
       is_same_view(flow[*pool].inputs[1], forward->activated) &&
       flow.is_unchanged(forward->activated, forward->activation, *pool) &&
       is_same_view(flow[*pool].outputs[0], grad.inputs[0]) && flow.is_read_only_by(grad.inputs[0], *pool, {*slope})) {
     grad.inputs[0] = flow[*pool].inputs[0];
-    flow.merge({*pool, *slope, step}, op::BatchNormTailGrad{{forward->fn, true}}, grad.inputs, grad.outputs);
-  } else {
-    flow.merge({*slope, step}, op::BatchNormTailGrad{{forward->fn, false}}, grad.inputs, grad.outputs);
+    fused.pools = true;
+    parts.insert(parts.begin(), *pool);
   }
+  if (const auto place = flow.merge(parts, fused, grad.inputs, grad.outputs)) fuse_addition_before(flow, *place);
 }
 
 void fuse_tail(Dataflow& flow, const ActivatedNorm& found) {
@@ -117,7 +136,10 @@ void fuse_tail(Dataflow& flow, const ActivatedNorm& found) {
     parts.push_back(*pool);
     norm.outputs[0] = flow[*pool].outputs[0];
   }
-  flow.merge(parts, fused, norm.inputs, norm.outputs);
+  norm.inputs.emplace_back();
+  if (const auto place = flow.merge(parts, fused, norm.inputs, norm.outputs)) {
+    fuse_addition_after(flow, *place, fused, norm.outputs.size());
+  }
 }
 
 }  // namespace
@@ -126,7 +148,7 @@ void fuse_norms(Dataflow& flow) {
   // Backward first, as that frees the forward pass from keeping what lies between its parts.
   for (size_t step = 0; step < flow.size(); ++step) {
     if (flow.as<op::BatchNormGrad>(step) != nullptr) fuse_tail_gradient(flow, step);
-    if (flow.as<op::LayerNormGrad>(step) != nullptr) fuse_residual_gradient(flow, step);
+    if (flow.as<op::LayerNormGrad>(step) != nullptr) fuse_addition_after(flow, step, op::LayerNormGradAdd{}, 4);
   }
   for (size_t step = 0; step < flow.size(); ++step) {
     if (const std::optional<ActivatedNorm> found = activated_norm(flow, step)) fuse_tail(flow, *found);

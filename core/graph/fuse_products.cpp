@@ -30,6 +30,10 @@ void fuse_activation(Dataflow& flow, size_t map, Fn fn) {
   }
 }
 
+bool is_plain_sum(const op::Reduce* reduce) {
+  return reduce != nullptr && reduce->kind == op::Reduce::Kind::sum && reduce->scale == 1;
+}
+
 /// A linear layer's backward multiplies by the transposed gradient, and then sums that gradient over the batch.
 void fuse_bias_gradient(Dataflow& flow, size_t step) {
   const Launch product = flow[step];
@@ -37,8 +41,7 @@ void fuse_bias_gradient(Dataflow& flow, size_t step) {
   const Array& out = product.outputs[0];
   if (out.size(0) != 1 || product.inputs[2].defined() || out.dtype() != compute_type(a.dtype())) return;
   for (const size_t reader : flow.readers(a, step)) {
-    const auto* sum = reader < flow.size() ? flow.as<op::Reduce>(reader) : nullptr;
-    if (sum == nullptr || sum->kind != op::Reduce::Kind::sum || sum->scale != 1) continue;
+    if (reader == flow.size() || !is_plain_sum(flow.as<op::Reduce>(reader))) continue;
     const Array sums = flow[reader].outputs[0];
     if (!is_same_view(flow[reader].inputs[0], a.select(0, 0).transpose(0, 1)) || sums.dtype() != out.dtype() ||
         sums.shape() != Shape{1, a.size(1)}) {
@@ -50,7 +53,43 @@ void fuse_bias_gradient(Dataflow& flow, size_t step) {
   }
 }
 
+bool is_slope(Fn fn) {
+  return fn == Fn::relu_grad || fn == Fn::gelu_grad || fn == Fn::gelu_tanh_grad || fn == Fn::silu_grad;
+}
+
+void sum_where_made(Dataflow& flow, size_t step) {
+  const Array terms = flow[step].inputs[0];
+  const Array out = flow[step].outputs[0];
+  const std::optional<size_t> maker = flow.writer(terms, step);
+  if (!maker || terms.rank() != 2 || !terms.is_contiguous() || out.shape() != Shape{1, terms.size(1)} ||
+      out.dtype() != compute_type(terms.dtype())) {
+    return;
+  }
+  Launch work = flow[*maker];
+  if (work.outputs.empty() || !is_same_memory(work.outputs[0], terms)) return;
+  const Array sums = out.select(0, 0);
+  if (const Fn fn = flow.plain_map(maker).value_or(Fn::copy); is_slope(fn)) {
+    // Joining the map before it, as of dropout, saves a write and a read, which is more.
+    if (flow.as<op::Map>(flow.writer(work.inputs[0], *maker)) != nullptr) return;
+    flow.merge({*maker, step}, op::ActivationGradAndSums{fn},
+               {laid_out_like(work.inputs[0], terms), laid_out_like(work.inputs[1], terms)}, {terms, sums});
+  } else if (holds_any_of<op::LayerNormGrad, op::LayerNormGradAdd>(work.op) &&
+             work.outputs[0].shape() == terms.shape()) {
+    work.inputs.resize(6);
+    work.outputs.resize(4);
+    if (work.outputs[3].defined()) return;
+    work.outputs[3] = sums;
+    flow.merge({*maker, step}, op::LayerNormGradAdd{}, work.inputs, work.outputs);
+  }
+}
+
 }  // namespace
+
+void fuse_column_sums(Dataflow& flow) {
+  for (size_t step = 0; step < flow.size(); ++step) {
+    if (is_plain_sum(flow.as<op::Reduce>(step))) sum_where_made(flow, step);
+  }
+}
 
 void fuse_products(Dataflow& flow) {
   for (size_t step = 0; step < flow.size(); ++step) {

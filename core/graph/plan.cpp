@@ -134,6 +134,7 @@ void Plan::run_segment(Segment& segment) {
 
 std::vector<Array> Plan::run(Arenas& arenas, SamplePosition position) {
   borrow_memory(arenas);
+  carried_.refresh(arenas);
   upload_places(position);
   for (Segment& segment : segments_) run_segment(segment);
   is_warm_ = true;

@@ -6,6 +6,7 @@
 
 #include "core/backend.h"
 #include "core/graph/arena.h"
+#include "core/graph/carried_copies.h"
 #include "core/graph/scratch_pool.h"
 #include "core/portable/error_word.h"
 #include "core/random.h"
@@ -52,6 +53,7 @@ class Plan {
 
   Trace trace_;
   ArenaLayout layout_;
+  CarriedCopies carried_{trace_};
   std::vector<Launch> launches_;
   std::list<ScratchPool> scratch_;
   std::vector<Segment> segments_;

@@ -32,14 +32,18 @@ void drop_copy(Dataflow& flow, size_t copy) {
 }  // namespace
 
 void optimize(Trace& trace, bool fuses) {
+  if (fuses) lower_convolutions(trace);
   drop_dead_work(trace);
   Dataflow flow(trace);
   drop_copies(flow);
   if (!fuses) return;
+  carry_copies(flow);
   fuse_norms(flow);
   pool_before_relu(flow);
+  fuse_column_sums(flow);
   fuse_products(flow);
   fuse_maps(flow);
+  batch_filter_copies(flow);
 }
 
 void drop_dead_work(Trace& trace) {

@@ -12,9 +12,13 @@ size_t Trace::add_buffer(size_t bytes, Device device) {
   return indices_[buffers.back().stand_in.get()] = buffers.size() - 1;
 }
 
+Array Trace::add_temporary(const Shape& shape, const Shape& strides, DType dtype, Device device) {
+  const size_t index = add_buffer(static_cast<size_t>(shape.numel()) * element_size(dtype), device);
+  return {buffers[index].stand_in, dtype, shape, strides};
+}
+
 Array Trace::add_temporary_like(const Array& array) {
-  const size_t index = add_buffer(array.nbytes(), array.device());
-  return {buffers[index].stand_in, array.dtype(), array.shape(), array.strides()};
+  return add_temporary(array.shape(), array.strides(), array.dtype(), array.device());
 }
 
 bool Trace::is_current() const {

@@ -18,6 +18,7 @@ struct Buffer {
     temporary,  ///< Made and released within the step.
     outside,    ///< There before the step, or still there after it.
     constant,   ///< Values from the host.
+    carried,    ///< A copy of a weight, which each replay leaves in the arena for the next.
   };
 
   /// What the steps' arrays view. It has no memory until a plan lends it some.
@@ -52,11 +53,14 @@ struct Step {
 struct Trace {
   std::vector<Buffer> buffers;  ///< In the order of first use.
   std::vector<Step> steps;
+  std::vector<Step> refreshes;  ///< Fill the carried buffers. They run before a replay only when they must.
   uint64_t generator_draws = 0;
   std::string obstacle;  ///< Why it cannot be replayed, if it cannot.
 
   /// Returns its index.
   size_t add_buffer(size_t bytes, Device device);
+  /// `strides` must be dense.
+  Array add_temporary(const Shape& shape, const Shape& strides, DType dtype, Device device);
   /// A new temporary with the sizes, strides and dtype of a dense array.
   Array add_temporary_like(const Array& array);
   /// Of one of the steps' arrays.

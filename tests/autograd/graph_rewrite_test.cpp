@@ -102,9 +102,14 @@ class Expression {
     }
   }
 
+  Tensor filter(int64_t size) {
+    const Tensor values = tanh(any().to(DType::f32)).flatten() / (2 * size);
+    return values.slice(0, 0, side * side * size * size).view({side, side, size, size});
+  }
+
   Tensor layer(const Tensor& x) {
     const Tensor y = x.to(DType::f32);
-    switch (below(5)) {
+    switch (below(8)) {
       case 0:
         return layer_norm(y + any().to(DType::f32), {side});
       case 1:
@@ -113,6 +118,12 @@ class Expression {
         return gelu(matmul(y, any()[0][0].to(DType::f32)), GeluForm::tanh);
       case 3:
         return interpolate(max_pool2d(relu(y), 2), {.scale_factor = 2});
+      case 4:
+        return silu(batch_norm(y, {}, {}, {}, {}, true)) + any().to(DType::f32);
+      case 5:
+        return conv2d(y, filter(3), {}, {.padding = 1});
+      case 6:
+        return interpolate(conv2d(y, filter(2), {}, {.stride = 2}), {.scale_factor = 2});
       default:
         return y - y.mean(below(4), true);
     }
@@ -218,8 +229,12 @@ TEST_CASE("graph: a plainly written MLP gets epilogues, and its gradients are wr
   const auto network = [&] { return relu(linear(gelu(linear(p[0], p[1], p[2]), GeluForm::tanh), p[3], p[4])); };
   const Names names = replayed(p, network);
   CHECK(names.count("MatmulActivation") == 2);
-  CHECK(names.count("MatmulGeluGrad") == 1);
-  CHECK(names.count("MatmulAndSums") == 2);
+  CHECK(names.count("ActivationGradAndSums") == 2);
+  CHECK_FALSE(names.contains("Reduce"));
+  const Names one_bias =
+      replayed({p[0], p[1], p[3], p[4]}, [&] { return linear(gelu(linear(p[0], p[1]), GeluForm::tanh), p[3], p[4]); });
+  CHECK(one_bias.count("MatmulGeluGrad") == 1);
+  CHECK(one_bias.count("MatmulAndSums") == 1);
   CHECK_FALSE(replayed(p, network, {.fuse = false}).contains("MatmulActivation"));
 }
 
@@ -233,6 +248,57 @@ TEST_CASE("graph: residuals join their LayerNorm, forward and backward", "[devic
   });
   CHECK(names.count("AddLayerNorm") == 2);
   CHECK(names.count("LayerNormGradAdd") == 3);
+}
+
+TEST_CASE("graph: a LayerNorm's gradient sums that of the bias before it", "[device][math]") {
+  const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16);
+  const std::vector<Tensor> p{noise({3, 5, 16}, dtype), noise({16, 16}, dtype) / 4, noise({16}, dtype),
+                              noise({16}, dtype)};
+  const Names names = replayed(p, [&] {
+    Tensor x = linear(p[0], p[1], p[2]);
+    x = x + linear(layer_norm(x, {16}, p[3]), p[1], p[2]);
+    return layer_norm(x, {16});
+  });
+  CHECK(names.count("LayerNormGradAdd") == 2);
+  CHECK_FALSE(names.contains("Reduce"));
+  CHECK_FALSE(names.contains("MatmulAndSums"));
+}
+
+TEST_CASE("graph: a residual joins the BatchNorm before it, forward and backward", "[device]") {
+  const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16);
+  const bool pools = GENERATE(false, true);
+  const std::vector<Tensor> p{noise({3, 4, 6, 8}, dtype).permute({0, 3, 1, 2}).detach()};
+  const auto unit = [](const Tensor& x) { return silu(batch_norm(x, {}, {}, {}, {}, true)); };
+  const Names names = replayed(p, [&] {
+    const Tensor x = pools ? max_pool2d(unit(p[0]), 2) : unit(p[0]);
+    return avg_pool2d(x + unit(x), 1);
+  });
+  CHECK(names.count("BatchNormTail") == 2);
+  CHECK(names.count("BatchNormTailGrad") == 2);
+  CHECK_FALSE(names.contains("add"));
+}
+
+TEST_CASE("graph: on a GPU, a convolution over patches is a matrix product", "[cuda]") {
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  const int64_t filters = GENERATE(1, 8);
+  const Tensor images = GENERATE(false, true) ? noise({2, 3, 9, 7}) : noise({2, 9, 7, 3}).permute({0, 3, 1, 2});
+  const std::vector<Tensor> p{noise({filters, 3, 4, 2}), noise({filters})};
+  const AutocastGuard autocast(dtype == DType::f32 ? std::nullopt : std::optional(dtype));
+  const Names names = replayed(p, [&] { return conv2d(images, p[0], p[1], {.stride = {4, 2}}); });
+  CHECK_FALSE(names.contains("Conv2d"));
+  CHECK_FALSE(names.contains("Conv2dWeightGrad"));
+  CHECK(replayed(p, [&] { return conv2d(images, p[0], p[1], {.stride = 2}); }).contains("Conv2d"));
+  CHECK(replayed(p, [&] { return conv2d(images, p[0], p[1], {.stride = {4, 2}, .padding = 1}); }).contains("Conv2d"));
+}
+
+TEST_CASE("graph: unrelated maps of single elements share a launch", "[device]") {
+  const std::vector<Tensor> counts{full({}, 0).to(test::device()), full({1}, 5).to(test::device()), noise({}) * 0};
+  auto step = graph([&] {
+    for (const Tensor& count : counts) count.add_(1);
+  });
+  for (int call = 0; call < 4; ++call) step();
+  CHECK(step.stats().launches == 1);
+  for (size_t index = 0; index < counts.size(); ++index) CHECK(counts[index].item<double>() == (index == 1 ? 9 : 4));
 }
 
 TEST_CASE("graph: BatchNorm takes in its activation and pooling", "[device]") {

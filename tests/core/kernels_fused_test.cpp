@@ -1,4 +1,4 @@
-// Each fused kernel against the operations that it stands for, on the same device.
+// Each fused kernel against the operations that it stands for, on the same device, and against the CPU.
 
 #include "core/graph/composed.h"
 #include "core/settings.h"
@@ -16,6 +16,13 @@ class FusedTest : public test::KernelTest {
   static void require_as_composed(const std::function<Launch()>& make) {
     const Launch fused = make();
     Launch composed = make();
+    Launch on_cpu = fused;
+    for (auto* arrays : {&on_cpu.inputs, &on_cpu.outputs}) {
+      for (Array& array : *arrays) array = to_device(array, Device::cpu());
+    }
+    // Running statistics are updated in place.
+    if (holds_any_of<op::BatchNormTail>(fused.op)) std::copy_n(&on_cpu.inputs[3], 2, &on_cpu.outputs[3]);
+    if (!test::device().is_cpu()) launch(on_cpu.op, on_cpu.inputs, on_cpu.outputs);
     launch(fused.op, fused.inputs, fused.outputs);
     composed.stream = Stream::current(test::device());
     composed.errors = context().error_word(test::device());
@@ -25,6 +32,7 @@ class FusedTest : public test::KernelTest {
       INFO("output " << index << " of " << fused.inputs[0].dtype() << " " << fused.inputs[0].shape());
       const double tolerance = test::device().is_cpu() ? 0 : test::tolerance_of(fused.inputs[0].dtype());
       REQUIRE_NEAR(fused.outputs[index], test::doubles_of(composed.outputs[index]), tolerance);
+      REQUIRE_NEAR(fused.outputs[index], test::doubles_of(on_cpu.outputs[index]), tolerance);
     }
   }
 
@@ -63,7 +71,7 @@ TEST_CASE_METHOD(FusedTest, "Products with epilogues equal their parts", "[devic
 TEST_CASE_METHOD(FusedTest, "LayerNorm with a residual equals its parts, in place too", "[device]") {
   const DType dtype = GENERATE(from_range(floating));
   const DType wide = compute_type(dtype);
-  const Shape shape = GENERATE(Shape{1, 3}, Shape{67, 37}, Shape{130, 384}, Shape{3, 2056});
+  const Shape shape = GENERATE(Shape{1, 3}, Shape{67, 37}, Shape{130, 384}, Shape{9, 768}, Shape{3, 2056});
   const bool in_place = GENERATE(false, true);
   const Array x = random(shape, dtype);
   const Array other = random(shape, dtype);
@@ -83,11 +91,44 @@ TEST_CASE_METHOD(FusedTest, "LayerNorm with a residual equals its parts, in plac
     const Array addend = clone(other);
     return Launch{op::LayerNormGradAdd{},
                   {dy, x, weight, mean, rstd, addend},
-                  {in_place ? addend : blank(shape, dtype), in_place ? Array() : per(1), per(1)}};
+                  {in_place ? addend : blank(shape, dtype), in_place ? Array() : per(1), per(1), {}}};
+  });
+  require_as_composed([&] {
+    return Launch{op::LayerNormGradAdd{},
+                  {dy, x, weight, mean, rstd, in_place ? Array() : other},
+                  {blank(shape, dtype), in_place ? Array() : per(1), in_place ? Array() : per(1), per(1)}};
   });
 }
 
-TEST_CASE_METHOD(FusedTest, "BatchNorm with an activation and pooling equals its parts", "[device]") {
+TEST_CASE_METHOD(FusedTest, "An activation's gradient with its column sums equals its parts, in place too",
+                 "[device]") {
+  const DType dtype = GENERATE(from_range(floating));
+  const Shape shape = GENERATE(Shape{1, 8}, Shape{37, 13}, Shape{1100, 136});
+  const Array dy = random(shape, dtype);
+  const Array x = random(shape, dtype, -3, 3);
+  for (const Fn slope : {Fn::relu_grad, Fn::gelu_grad, Fn::gelu_tanh_grad, Fn::silu_grad}) {
+    require_as_composed([&] {
+      const Array own = clone(dy);
+      return Launch{op::ActivationGradAndSums{slope},
+                    {own, x},
+                    {slope == Fn::gelu_grad ? own : blank(shape, dtype), blank({shape[1]}, compute_type(dtype))}};
+    });
+  }
+}
+
+TEST_CASE_METHOD(FusedTest, "One launch copies hundreds of filters to rows", "[device]") {
+  std::vector<Array> filters{channels_last(random({33, 20, 3, 5}, DType::f32))};
+  for (int64_t i = 0; i < 200; ++i) {
+    filters.push_back(channels_last(random({1 + i % 4, 1 + i % 5, 1 + i % 3, 1 + i % 2}, floating.at(1 + i % 3))));
+  }
+  require_as_composed([&] {
+    Launch work{op::CopyFilters{}, filters, {}};
+    for (const Array& filter : filters) work.outputs.push_back(blank(filter.shape(), DType::f32));
+    return work;
+  });
+}
+
+TEST_CASE_METHOD(FusedTest, "BatchNorm with an activation, pooling and a residual equals its parts", "[device]") {
   const DType dtype = GENERATE(from_range(floating));
   const DType wide = compute_type(dtype);
   const Shape shape = GENERATE(Shape{1, 3, 2, 2}, Shape{3, 13, 4, 6}, Shape{5, 24, 14, 22});
@@ -101,18 +142,20 @@ TEST_CASE_METHOD(FusedTest, "BatchNorm with an activation and pooling equals its
   const Array running = random({shape[1]}, wide, 0.5, 1);
   const auto per_channel = [&] { return blank({shape[1]}, wide); };
 
+  const Array addend = GENERATE(false, true) ? channels_last(random(result, dtype)) : Array();
+
   Launch forward;
   require_as_composed([&] {
     const Array mean = clone(running);
     const Array variance = clone(running);
     return forward = {op::BatchNormTail{{}, tail},
-                      {x, weight, bias, mean, variance},
+                      {x, weight, bias, mean, variance, addend},
                       {images(result, dtype), per_channel(), per_channel(), mean, variance}};
   });
   const Array grad = channels_last(random(result, dtype));
   require_as_composed([&] {
     return Launch{op::BatchNormTailGrad{tail},
-                  {grad, x, weight, forward.outputs[1], forward.outputs[2], bias},
+                  {grad, x, weight, forward.outputs[1], forward.outputs[2], bias, addend},
                   {images(shape, dtype), per_channel(), per_channel()}};
   });
 }

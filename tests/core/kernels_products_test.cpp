@@ -190,6 +190,16 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
       REQUIRE_NEAR(dweight, expected.dweight, tolerance_of(dtype));
       REQUIRE_NEAR(dbias, expected.dbias, tolerance_of(wide));
+      // f64 reaches the direct kernels, and a GPU takes filters in either layout.
+      if (device().is_cpu() || dtype == DType::f32) continue;
+      const Array dfilter = channels_last(blank(conv.weight, dtype));
+      for (const Array& out : {y, dx}) fill(out, nan);
+      launch(op::Conv2d{conv.geometry}, {inputs, channels_last(weights), array_of(bias, dbias.shape(), dtype)}, {y});
+      launch(op::Conv2dInputGrad{conv.geometry}, {slopes, channels_last(weights)}, {dx});
+      launch(op::Conv2dWeightGrad{conv.geometry}, {slopes, inputs}, {dfilter, {}});
+      REQUIRE_NEAR(y, expected.y, tolerance_of(dtype));
+      REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
+      REQUIRE_NEAR(dfilter, expected.dweight, tolerance_of(dtype));
     }
   }
 }

@@ -124,6 +124,12 @@ TEST_CASE_METHOD(KernelTest, "A large mean does not cancel the variance", "[devi
   const Shape images{10, 1, 100, 100};
   launch(op::BatchNorm{.eps = 15}, {reshape(x, images), {}, {}, {}, {}}, {reshape(y, images), mean, rstd, {}, {}});
   REQUIRE_NEAR(rstd, Doubles{0.25}, 1e-4);
+
+  // Nor does a first pixel that is far from the mean. One value of 10,000 among zeros has a variance of 999.99.
+  fill(x, 0);
+  fill(x.narrow(1, 0, 1), 10'000);
+  launch(op::BatchNorm{.eps = 600.01}, {reshape(x, images), {}, {}, {}, {}}, {reshape(y, images), mean, rstd, {}, {}});
+  REQUIRE_NEAR(rstd, Doubles{0.025}, 1e-4);
 }
 
 Doubles log_softmax_of(const Array& logits) {

@@ -89,6 +89,16 @@ TEST_CASE_METHOD(KernelTest, "Updates equal torch.optim, with skips, multipliers
   }
 }
 
+TEST_CASE_METHOD(KernelTest, "An update writes a filter's copy channels-last", "[cuda]") {
+  const DType dtype = GENERATE(DType::f32, DType::f16, DType::bf16);
+  const Shape shape = GENERATE(Shape{3, 5, 1, 3}, Shape{37, 24, 3, 3});
+  const Array weight = random({shape.numel()}, DType::f32);
+  const Array copy = channels_last(blank(shape, dtype));
+  const Array lr = full_array({}, 0.1, DType::f64, device());
+  launch(op::SgdUpdate{}, {lr, {}, random(weight.shape(), DType::f32), {}}, {weight, copy, {}});
+  REQUIRE_NEAR(copy, doubles_of(cast(weight, dtype)), 0);
+}
+
 TEST_CASE("An update covers hundreds of parameters", "[device]") {
   std::vector<Parameter> parameters(200);
   for (int64_t i = 0; i < 200; ++i) parameters[i] = {3 + i % 7, DType::f32};
