@@ -8,6 +8,7 @@
 #include "autograd/node.h"
 #include "core/atomic_file.h"
 #include "core/backend.h"
+#include "core/fallbacks.h"
 #include "core/graph/recording.h"
 #include "core/require.h"
 #include "core/work_counter.h"
@@ -65,6 +66,15 @@ std::string table_of(const std::string& heading, std::vector<ProfileRow> rows, s
                   per_second(row.bytes) / 1e9, row.flops / 1e9, per_second(row.flops) / 1e12);
   }
   return lines;
+}
+
+/// Empty if there are none.
+std::string list_of_fallbacks() {
+  std::string lines;
+  for (const Fallback& fallback : fallbacks()) {
+    lines += text("{} of {}: {}\n", fallback.operation, fallback.problem, fallback.reason);
+  }
+  return lines.empty() ? lines : "\nfallbacks\n" + lines;
 }
 
 }  // namespace
@@ -143,7 +153,8 @@ std::vector<ProfileRow> Profiler::by_module() const { return slowest_first(state
 
 std::string Profiler::table(int64_t rows) const {
   const auto most = static_cast<size_t>(require_positive("Profiler::table", "rows", rows));
-  return table_of("operation", by_operation(), most) + "\n" + table_of("module", by_module(), most);
+  return table_of("operation", by_operation(), most) + "\n" + table_of("module", by_module(), most) +
+         list_of_fallbacks();
 }
 
 void Profiler::save_chrome_trace(const std::filesystem::path& path) const {

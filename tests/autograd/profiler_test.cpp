@@ -4,6 +4,7 @@
 
 #include "autograd/graph.h"
 #include "autograd/ops.h"
+#include "core/fallbacks.h"
 #include "nn/containers.h"
 #include "nn/linear.h"
 #include "tests/support/tensors.h"
@@ -54,8 +55,10 @@ TEST_CASE("profiler: work is counted by operation and by module, eagerly and in 
   CHECK(row_named(profiler.by_operation(), "Matmul").launches == 5);
   CHECK(std::ranges::is_sorted(profiler.by_operation(), std::greater(), &ProfileRow::seconds));
 
+  detail::note_fallback("Example", "f32 [3]", "a reason");
   const std::string table = profiler.table(1);
-  CHECK(std::ranges::count(table, '\n') == 9);
+  CHECK(std::ranges::count(table.substr(0, table.find("\nfallbacks\n")), '\n') == 9);
+  CHECK(table.find("\nExample of f32 [3]: a reason\n") != std::string::npos);
   CHECK(table.find("4 more") != std::string::npos);
   REQUIRE_ERROR(profiler.table(0), "rows is 0");
 }

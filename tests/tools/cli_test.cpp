@@ -34,6 +34,7 @@ TEST_CASE("train writes its four files, and config.toml repeats the run", "[devi
   CHECK(rank["state_bytes"] == 62006 * 4 * 3);
   CHECK(rank["peak_bytes"] > rank["state_bytes"]);
   CHECK(rank["sent_bytes"] == 0);
+  CHECK(summary.at("fallbacks") == json::array());
 
   box.ok("train --config run/config.toml");
   for (const std::string name : {"metrics.jsonl", "model.safetensors", "config.toml"}) {

@@ -5,6 +5,7 @@
 
 #include "core/atomic_file.h"
 #include "core/fail.h"
+#include "core/fallbacks.h"
 #include "tools/trainer/json_object.h"
 #include "tools/trainer/metrics_file.h"
 
@@ -72,7 +73,13 @@ void RunDirectory::save_summary(const FitResult& result) const {
     rank.integer("peak_bytes", usage.peak_bytes).integer("state_bytes", usage.state_bytes);
     rank.integer("sent_bytes", usage.sent_bytes);
   }
-  detail::write_file_atomically(path_ / summary_file, summary.objects("ranks", ranks).line());
+  std::vector<JsonObject> fallbacks;
+  for (const detail::Fallback& fallback : detail::fallbacks()) {
+    JsonObject& entry = fallbacks.emplace_back();
+    entry.string("operation", fallback.operation).string("problem", fallback.problem).string("reason", fallback.reason);
+  }
+  summary.objects("ranks", ranks).objects("fallbacks", fallbacks);
+  detail::write_file_atomically(path_ / summary_file, summary.line());
 }
 
 void RunDirectory::on_step(const StepReport& report) {
