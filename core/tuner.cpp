@@ -1,6 +1,7 @@
 #include "core/tuner.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 
 #include "core/context.h"
@@ -13,6 +14,9 @@ namespace {
 constexpr double least_gain = 0.03;
 constexpr int rounds = 3;
 constexpr int runs_per_round = 3;
+/// In seconds. The shortest covers the recording of the events, and the longest a host that was interrupted.
+constexpr double shortest_delay = 2e-4;
+constexpr double longest_delay = 2e-2;
 
 }  // namespace
 
@@ -38,13 +42,22 @@ size_t fastest_of(size_t candidates, std::string_view problem, const TimeCandida
   return fastest;
 }
 
-std::optional<double> time_on(const Stream& stream, const std::function<bool()>& run) {
+std::optional<double> time_on(const Stream& stream, const std::function<void(double seconds)>& delay,
+                              const std::function<bool()>& run) {
+  using Clock = std::chrono::steady_clock;
   if (!run()) return std::nullopt;
   double best = HUGE_VAL;
+  // The host's time for the round before. A delay that proves too short can only lengthen a timing, and the best
+  // counts.
+  double queueing = 0;
   for (int round = 0; round < rounds; ++round) {
+    delay(std::min(shortest_delay + 2 * queueing, longest_delay));
+    const Clock::time_point began = Clock::now();
     const Event start(stream);
     for (int count = 0; count < runs_per_round; ++count) run();
-    best = std::min(best, Event(stream).seconds_since(start) / runs_per_round);
+    const Event end(stream);
+    queueing = std::chrono::duration<double>(Clock::now() - began).count();
+    best = std::min(best, end.seconds_since(start) / runs_per_round);
   }
   return best;
 }

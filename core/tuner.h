@@ -19,6 +19,9 @@ using TimeCandidate = std::function<std::optional<double>(size_t candidate)>;
 size_t fastest_of(size_t candidates, std::string_view problem, const TimeCandidate& time, const KernelCache& cache);
 
 /// The best of a few timings of work on the stream, after one run to warm up. `run` returns false if it cannot be done.
-std::optional<double> time_on(const Stream& stream, const std::function<bool()>& run);
+/// `delay` keeps the stream busy for some seconds while the runs are queued. On an idle stream, small kernels would
+/// finish as fast as the host queues them, and the timing would be the host's.
+std::optional<double> time_on(const Stream& stream, const std::function<void(double seconds)>& delay,
+                              const std::function<bool()>& run);
 
 }  // namespace tessera::detail

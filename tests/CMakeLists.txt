@@ -69,10 +69,17 @@ endif()
 
 # Unlike the others, this program links the CUDA backend.
 if(TARGET tessera_cuda AND CUDNN_FOUND)
-  add_executable(test_cudnn core/cudnn/cudnn_test.cpp)
+  add_executable(test_cudnn core/cudnn/cudnn_test.cpp core/cudnn/model_convolutions_test.cpp)
   target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit ${CMAKE_DL_LIBS})
-  set_source_files_properties(core/cudnn/cudnn_test.cpp PROPERTIES
-                              COMPILE_DEFINITIONS "TESSERA_DRIVER_STUB=\"${CUDA_cuda_driver_LIBRARY}\"")
+  # The program's own list of models.
+  foreach(source models speedrun words)
+    target_sources(test_cudnn PRIVATE ${PROJECT_SOURCE_DIR}/tools/cli/${source}.cpp)
+  endforeach()
+  set_source_files_properties(core/cudnn/cudnn_test.cpp core/cudnn/model_convolutions_test.cpp core/cudnn/flash_test.cpp
+                              PROPERTIES COMPILE_DEFINITIONS "TESSERA_DRIVER_STUB=\"${CUDA_cuda_driver_LIBRARY}\"")
+  if(CUDNNFrontend_FOUND)
+    target_sources(test_cudnn PRIVATE core/cudnn/flash_test.cpp)
+  endif()
   if(TARGET CUDA::nvrtc)
     target_sources(test_cudnn PRIVATE core/cudnn/nvrtc_test.cpp)
   endif()

@@ -2,6 +2,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <concepts>
 #include <cstring>
 #include <mutex>
 #include <set>
@@ -175,12 +176,16 @@ class CudaBackend final : public Backend {
   }
 
   bool supports(const Launch& work) override {
-    const auto* attention = std::get_if<op::Attention>(&work.op);
+    if (const auto* attention = std::get_if<op::Attention>(&work.op)) {
+      use_device(work.stream.device().index());
+      return cuda::supports(*attention, work);
+    }
     // Fused kernels may round otherwise than their parts, and which steps are replayed depends on where a run resumed.
-    if (attention == nullptr)
-      return !is_deterministic() && (!holds_any_of<op::FusedMap>(work.op) || can_compile_maps());
-    use_device(work.stream.device().index());
-    return cuda::supports(*attention, work);
+    if (is_deterministic()) return false;
+    if (const auto* product = std::get_if<op::MatmulActivation>(&work.op)) return has_epilogue(product->activation);
+    if (!holds_any_of<op::FusedMap>(work.op) || can_compile_maps()) return true;
+    note_fallback("FusedMap", "all", "NVRTC is not in this build; elementwise operations run one by one");
+    return false;
   }
 
   void run(const Launch& work) override {
@@ -207,9 +212,14 @@ class CudaBackend final : public Backend {
         graphs::run_composed(*this, trial);
         return true;
       };
-      // An epilogue can narrow cuBLASLt's choice to slower kernels.
-      const bool has_epilogue = holds_any_of<op::MatmulActivation, op::MatmulGeluGrad, op::MatmulAndSums>(work.op);
-      if ((has_epilogue && is_faster(composed, fused, work, {})) || !fused(work)) composed(work);
+      if constexpr (std::derived_from<Attributes, op::Matmul> || std::same_as<Attributes, op::MatmulActivation> ||
+                    std::same_as<Attributes, op::MatmulGeluGrad>) {
+        // An epilogue can narrow cuBLASLt's choice to slower kernels. One that is refused has noted why.
+        if (is_faster(composed, fused, work, settings_of(attributes)) || !fused(work)) composed(work);
+      } else if (!fused(work)) {
+        note_fallback(work, "the fused kernel does not take these dtypes, sizes or alignments; its parts run instead");
+        composed(work);
+      }
     } else {
       cuda::run(attributes, work);
     }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/cuda/algorithms.h"
 #include "core/cuda/cudnn_descriptor.h"
 #include "core/cuda/libraries.h"
 #include "core/cuda/plan_cache.h"
@@ -18,7 +19,8 @@ cudnnHandle_t cudnn_handle(const Launch& work);
 /// The GPU that a plan is for: that of a handle or, so that planning can be checked without one, a description.
 struct CudnnTarget {
   cudnnHandle_t handle = nullptr;
-  std::string properties;  ///< In cuDNN's JSON form.
+  std::string properties;      ///< In cuDNN's JSON form.
+  int compute_capability = 0;  ///< As in those, but without its dot: 90 for an H100.
 };
 
 /// A cuDNN graph of one operation, with its arguments. Descriptors are built only when the problem is new.
@@ -36,8 +38,11 @@ class CudnnCall {
 
   bool is_vector_aligned() const;
 
-  /// The engine configurations that cuDNN suggests and the contract allows, the most promising first.
-  std::vector<Descriptor> engines(const CudnnTarget& target, bool deterministic) const;
+  /// The engine configurations that cuDNN suggests and the contract allows, the most promising first. Those that
+  /// must be compiled come last, unless they are about to be timed.
+  std::vector<Descriptor> engines(const CudnnTarget& target, bool deterministic, bool for_tuning = false) const;
+  /// The one that runs without tuning: the first whose plan can be built.
+  std::optional<Descriptor> default_engine(const CudnnTarget& target, bool deterministic) const;
   /// Returns false, having done nothing, where cuDNN has no acceptable engine.
   /// A call that `is_repeatable` may be run many times, to time its engines.
   bool try_run(const Launch& work, bool is_repeatable = false);
@@ -48,14 +53,14 @@ class CudnnCall {
     DType dtype;
     Shape shape;
     int64_t alignment;
-    void* data;  ///< Null for a number.
+    bool is_number;
+    void* data;
     alignas(vector_bytes) float value;
   };
 
   std::optional<Descriptor> describe() const;
-  /// The execution plans of the first `count` engines that give one.
-  std::vector<Descriptor> plans(const CudnnTarget& target, bool deterministic, size_t count) const;
-  cudnnStatus_t execute(const Launch& work, const Descriptor& plan);
+  /// Throws for a failure that no other engine could avoid.
+  Refusal execute(const Launch& work, const Descriptor& plan);
 
   cudnnBackendDescriptorType_t type_;
   PlanKey key_;
@@ -63,6 +68,9 @@ class CudnnCall {
   std::vector<Argument> arguments_;
 };
 
+/// Whether cuDNN would compile this engine configuration's kernel, which takes about a second for each problem.
+bool is_compiled_at_run_time(const Descriptor& config);
+std::vector<cudnnBackendNumericalNote_t> numerical_notes(const Descriptor& config);
 /// Whether an engine with this note would break the contract for sums, or for determinism.
 bool is_ruled_out(cudnnBackendNumericalNote_t note, DType dtype, bool deterministic);
 

@@ -14,10 +14,23 @@ void check_cudnn(cudnnStatus_t status, const char* what) {
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) {
     fail<OutOfMemoryError>("{}: the GPU has no memory left for cuDNN itself; free some and call empty_cache", what);
   }
+  fail("{}: cuDNN reports {}", what, describe_failure(status));
+}
+
+std::string describe_failure(cudnnStatus_t status) {
   std::array<char, 512> reason{};
   cudnnGetLastErrorString(reason.data(), reason.size() - 1);
-  fail("{}: cuDNN reports {}; {}", what, cudnnGetErrorString(status), std::string(reason.data()));
+  return text("{}; {}", cudnnGetErrorString(status), one_line(reason.data()));
 }
+
+std::string one_line(std::string_view message) {
+  constexpr size_t longest = 400;
+  std::string line(message.substr(0, longest));
+  std::ranges::replace(line, '\n', ' ');
+  return line;
+}
+
+int64_t cudnn_version() { return static_cast<int64_t>(cudnnGetVersion()); }
 
 std::string describe_cudnn() {
   const size_t version = cudnnGetVersion();

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <type_traits>
 #include <vector>
 
@@ -14,6 +16,11 @@ namespace tessera::detail::cuda {
 
 /// Throws an Error that names `what` and gives cuDNN's reason, unless `status` is success.
 void check_cudnn(cudnnStatus_t status, const char* what);
+
+/// A failed status, with cuDNN's reason for it.
+std::string describe_failure(cudnnStatus_t status);
+/// cuDNN's messages run to many lines. This is the start of one, on a single line.
+std::string one_line(std::string_view message);
 
 cudnnDataType_t cudnn_type(DType dtype);
 

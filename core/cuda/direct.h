@@ -4,8 +4,8 @@
 
 namespace tessera::detail::cuda {
 
-// Kernels of our own for operations that normally go to cuDNN. They cover every case of core/ops.h, so they serve
-// wherever cuDNN has no engine.
+// Kernels of our own for operations that cuDNN has too. They cover every case of core/ops.h, so they serve wherever
+// cuDNN is not chosen or has no engine.
 void run_direct(const op::Conv2d& attributes, const Launch& work);
 void run_direct(const op::Conv2dInputGrad& attributes, const Launch& work);
 void run_direct(const op::Conv2dWeightGrad& attributes, const Launch& work);

@@ -1,113 +1,130 @@
-#include <algorithm>
+// Attention on cuDNN. Each pass is planned when it is first needed, so inference plans no backward pass. A pass that
+// cuDNN refuses after `supports` has said yes runs in its composed form, so there is always a gradient.
+
 #include <memory>
-#include <vector>
+#include <string>
 
 #include "core/cuda/flash_graph.h"
-#include "core/cuda/flash_layout.h"
+#include "core/cuda/flash_steps.h"
 #include "core/cuda/kernels.h"
 #include "core/cuda/libraries.h"
 #include "core/cuda/per_thread.h"
 #include "core/cuda/plan_cache.h"
 #include "core/cuda/steps.h"
-#include "core/fail.h"
-#include "core/geometry.h"
-#include "core/settings.h"
+#include "core/fallbacks.h"
 
 namespace tessera::detail::cuda {
 namespace {
 
-/// The batch and the heads are dimensions of the kernels' grids.
-constexpr int64_t grid_limit = 65535;
+class FlashPlan {
+ public:
+  FlashPlan(const Launch& work, const FlashProblem& problem) {
+    std::string why_not;
+    if (const char* obstacle = obstacle_to(problem, cudnn_version())) {
+      why_not = obstacle;
+    } else {
+      graph_ = build_flash_graph(work, problem, why_not);
+    }
+    if (graph_ == nullptr) {
+      give_up(why_not);
+      return;
+    }
+    engines_ = {"cuDNN", graph_->engines(), [graph = graph_.get()](size_t engine) { return graph->compile(engine); }};
+    has_compiled_ = !engines_.first(1).empty();
+    if (!has_compiled_) give_up("cuDNN could compile no engine: " + engines_.last_refusal());
+  }
 
-std::vector<Array> forward_arrays(const Array& q, const Array& k, const Array& v, const Array& out,
-                                  const Array& logsumexp) {
-  const Shape column{q.size(0), q.size(1), q.size(2), 1};
-  return {with_plain_strides(q), with_plain_strides(k), with_plain_strides(v), with_plain_strides(out),
-          logsumexp.as_strided(column, contiguous_strides(column), logsumexp.offset())};
-}
+  bool has_compiled() const { return has_compiled_; }
+  bool is_usable() const { return fallback_.empty(); }
+  /// Why it is not usable.
+  const std::string& fallback() const { return fallback_; }
 
-std::vector<Array> forward_arrays(const Launch& work) {
-  return forward_arrays(work.inputs[0], work.inputs[1], work.inputs[2], work.outputs[0], work.outputs[1]);
-}
+  bool try_run(const Launch& work, const FlashProblem& problem) {
+    if (engines_.run(work, [&](size_t engine) { return graph_->run(engine, work, problem); })) return true;
+    give_up("cuDNN refused to run any engine");
+    return false;
+  }
 
-/// Dense, in the memory order of `array`, and holding no memory yet.
-Array spare_like(const Array& array) {
-  const Shape strides = strides_in_order(array.shape(), memory_order(array.shape(), array.strides()));
-  const Array flat = Array::unallocated(array.shape(), array.dtype(), array.device());
-  return with_plain_strides(flat.as_strided(array.shape(), strides, 0));
-}
+ private:
+  void give_up(const std::string& reason) { fallback_ = reason + "; products and softmax run instead"; }
 
-/// The backward pass that `supports` vouches for. Gradients with other strides can be copied to and from these.
-std::vector<Array> with_spare_gradients(std::vector<Array> arrays) {
-  for (const FlashArray of : {flash_out, flash_q, flash_k, flash_v}) arrays.push_back(spare_like(arrays[of]));
-  return arrays;
-}
+  std::unique_ptr<FlashGraph> graph_;
+  Algorithms engines_{"cuDNN", 0};
+  bool has_compiled_ = false;
+  std::string fallback_;
+};
 
-FlashGraph* find_graph(const Launch& work, const op::AttentionRule& rule, const std::vector<Array>& arrays) {
-  const bool deterministic = is_deterministic();
+FlashPlan& plan_for(const Launch& work, const FlashProblem& problem) {
   PlanKey key;
-  key.add(rule.scale, rule.causal, deterministic);
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    if (i == flash_logsumexp ? alignment_of(arrays[i]) < vector_bytes : !fits_flash(arrays[i])) return nullptr;
-    key.add(arrays[i]);
-  }
-  auto& graphs = per_thread<PlanCache<FlashGraph>>(work.stream.device().index());
-  return graphs.find_or_build(key, [&] { return build_flash_graph(work, rule, arrays, deterministic); });
+  key.add(problem.rule.scale, problem.rule.causal, problem.deterministic);
+  for (const Array& array : problem.arrays) key.add(array);
+  auto& plans = per_thread<PlanCache<FlashPlan>>(work.stream.device().index());
+  return *plans.find_or_build(key, [&] { return std::make_unique<FlashPlan>(work, problem); });
 }
 
-FlashGraph& require_graph(const Launch& work, const op::AttentionRule& rule, const std::vector<Array>& arrays) {
-  FlashGraph* graph = find_graph(work, rule, arrays);
-  if (graph == nullptr) {
-    fail("{}: cuDNN has no kernel for {} queries {} and keys {}; keep set_deterministic the same for both passes",
-         name_of(work.op), arrays[flash_q].dtype(), arrays[flash_q].shape(), arrays[flash_k].shape());
-  }
-  return *graph;
+/// Gives a spare its memory. False for an array that is absent, or is the launch's own, or has some already.
+bool acquire_spare(const Array& array) {
+  if (!array.defined() || array.storage()->is_resident()) return false;
+  array.storage()->acquire();
+  return true;
+}
+
+void fill_spare_mask(const Launch& work, const FlashProblem& problem, const Array& mask) {
+  const Array& spare = problem.arrays[flash_mask];
+  if (acquire_spare(spare)) copy_step(work, spare, distinct_rows(mask));
+}
+
+void fill_spare_lengths(const Launch& work, const Array& lengths, int64_t length) {
+  if (!acquire_spare(lengths)) return;
+  const op::Map fill{.compute = DType::i64, .constants = {length}};
+  run(fill, Launch{fill, {Array()}, {lengths}, work.stream, work.errors});
+}
+
+bool try_backward(FlashPlan& plan, const Launch& work, const FlashProblem& problem) {
+  if (!plan.is_usable()) return false;
+  const auto& arrays = problem.arrays;
+  fill_spare_mask(work, problem, work.inputs[4]);
+  if (acquire_spare(arrays[flash_dout])) copy_step(work, arrays[flash_dout], work.inputs[0]);
+  fill_spare_lengths(work, arrays[flash_query_lengths], arrays[flash_q].size(2));
+  fill_spare_lengths(work, arrays[flash_key_lengths], arrays[flash_k].size(2));
+  for (const FlashArray gradient : {flash_dq, flash_dk, flash_dv}) acquire_spare(arrays[gradient]);
+  return plan.try_run(work, problem);
 }
 
 }  // namespace
 
 bool supports(const op::Attention& attributes, const Launch& work) {
-  const Array& q = work.inputs[0];
-  const Array& k = work.inputs[1];
-  // cuDNN does not promise zeros for a query whose keys are all masked. A causal query always sees key 0.
-  if (work.inputs[3].defined() || (work.inputs.size() > 4 && work.inputs[4].defined())) return false;
-  // Its kernels may take each row's maximum before scaling, and some releases mishandle a length of 1.
-  if (!(static_cast<float>(attributes.scale) > 0) || q.size(2) == 1 || k.size(2) == 1) return false;
-  if (std::max(q.size(0), q.size(1)) > grid_limit) return false;
-
-  const std::vector<Array> arrays = forward_arrays(work);
-  return find_graph(work, attributes, arrays) != nullptr &&
-         find_graph(work, attributes, with_spare_gradients(arrays)) != nullptr;
+  const FlashPlan& plan = plan_for(work, forward_problem(attributes, work));
+  // A plan that was refused only at execution keeps its yes, or a step would differ from the one before it.
+  if (!plan.has_compiled()) note_fallback(work, plan.fallback());
+  return plan.has_compiled();
 }
 
 void run(const op::Attention& attributes, const Launch& work) {
-  const std::vector<Array> arrays = forward_arrays(work);
-  require_graph(work, attributes, arrays).run(work, arrays);
+  const FlashProblem problem = forward_problem(attributes, work);
+  FlashPlan& plan = plan_for(work, problem);
+  if (plan.is_usable()) fill_spare_mask(work, problem, work.inputs[3]);
+  if (!plan.is_usable() || !plan.try_run(work, problem)) {
+    note_fallback(work, plan.fallback());
+    run_composed(attributes, work);
+  } else if (problem.arrays[flash_mask].defined()) {
+    clear_masked_queries(work, problem);
+  }
 }
 
 void run(const op::AttentionGrad& attributes, const Launch& work) {
-  const std::vector<Array>& in = work.inputs;
-  std::vector<Array> spare = with_spare_gradients(forward_arrays(in[1], in[2], in[3], in[5], in[6]));
+  const FlashProblem direct = backward_problem(attributes, work, cudnn_version());
+  if (try_backward(plan_for(work, direct), work, direct)) return;
 
-  // Engines have required dout to be laid out as out is.
-  const Array dout = with_plain_strides(in[0]);
-  if (dout.strides() == spare[flash_dout].strides() && fits_flash(dout)) {
-    spare[flash_dout] = dout;
+  const FlashProblem spare = with_spare_gradients(direct);
+  FlashPlan& plan = plan_for(work, spare);
+  if (try_backward(plan, work, spare)) {
+    note_fallback(work, "cuDNN cannot write gradients with these strides; they are copied into place");
+    for (size_t i = 0; i < 3; ++i) copy_step(work, work.outputs[i], spare.arrays[flash_dq + i]);
   } else {
-    spare[flash_dout].storage()->acquire();
-    copy_step(work, spare[flash_dout], dout);
+    note_fallback(work, plan.fallback());
+    run_composed(attributes, work);
   }
-
-  std::vector<Array> given = spare;
-  for (size_t i = 0; i < 3; ++i) given[flash_dq + i] = with_plain_strides(work.outputs[i]);
-  if (FlashGraph* graph = find_graph(work, attributes, given)) {
-    graph->run(work, given);
-    return;
-  }
-
-  for (size_t i = 0; i < 3; ++i) spare[flash_dq + i].storage()->acquire();
-  require_graph(work, attributes, spare).run(work, spare);
-  for (size_t i = 0; i < 3; ++i) copy_step(work, work.outputs[i], spare[flash_dq + i]);
 }
 
 }  // namespace tessera::detail::cuda

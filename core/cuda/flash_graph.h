@@ -1,36 +1,31 @@
 #pragma once
 
 #include <memory>
-#include <vector>
+#include <string>
 
-#include "core/launch.h"
+#include "core/cuda/algorithms.h"
+#include "core/cuda/flash_problem.h"
 
 namespace tessera::detail::cuda {
 
-/// The arrays of flash attention, in this order. The forward pass has those up to logsumexp.
-enum FlashArray : uint8_t {
-  flash_q,
-  flash_k,
-  flash_v,
-  flash_out,
-  flash_logsumexp,
-  flash_dout,
-  flash_dq,
-  flash_dk,
-  flash_dv
-};
+struct CudnnTarget;
 
-/// One pass of cuDNN's flash attention, planned for fixed shapes and strides.
+/// One pass of cuDNN's flash attention, for fixed shapes and strides. Its engines are numbered from the most promising.
 class FlashGraph {
  public:
   virtual ~FlashGraph() = default;
-  /// The arrays are laid out as those that the graph was built for.
-  virtual void run(const Launch& work, const std::vector<Array>& arrays) = 0;
+
+  virtual size_t engines() const = 0;
+  /// Compiles an engine's kernels, which takes about a second.
+  virtual Refusal compile(size_t engine) = 0;
+  /// The problem is like the one that the graph was built for. A query that sees no key may get any result.
+  virtual Refusal run(size_t engine, const Launch& work, const FlashProblem& problem) = 0;
 };
 
-/// Plans the forward pass or, given all the arrays, the backward one. They have rank 4 and need hold no memory.
-/// Null where cuDNN has no engine.
-std::unique_ptr<FlashGraph> build_flash_graph(const Launch& work, const op::AttentionRule& rule,
-                                              const std::vector<Array>& arrays, bool deterministic);
+/// Compiles nothing, and the arrays need hold no memory. Null, with the reason, where cuDNN has no engine.
+std::unique_ptr<FlashGraph> build_flash_graph(const Launch& work, const FlashProblem& problem, std::string& why_not);
+/// Likewise, for any GPU. Only in a build that has cudnn-frontend.
+std::unique_ptr<FlashGraph> build_flash_graph(const CudnnTarget& target, const FlashProblem& problem,
+                                              std::string& why_not);
 
 }  // namespace tessera::detail::cuda

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/cuda/algorithms.h"
 #include "core/cuda/gemm_layout.h"
 #include "core/cuda/libraries.h"
 #include "core/cuda/per_thread.h"
@@ -17,7 +18,8 @@ namespace {
 
 /// What NVIDIA recommends for Hopper and later. A call takes only as much as its kernel needs.
 constexpr uint64_t workspace_limit = uint64_t{32} << 20;
-constexpr int tuning_candidates = 8;
+/// How many algorithms the heuristic is asked for, to time or to fall back on.
+constexpr int suggestions = 8;
 
 void check_blas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -71,6 +73,8 @@ struct Gemm {
   PlanKey key() const {
     PlanKey key;
     key.add(input_type, output_type, batch, call.epilogue, should_tune());
+    // Adding to the output reads it too, which can change the fastest algorithm.
+    key.add(call.accumulate);
     for (const Array* extra : {&call.vector, &call.auxiliary})
       key.add(extra->defined() ? alignment_of(*extra, 256) : 0);
     for (const BlasMatrix* matrix : {&left, &right, &out}) {
@@ -86,7 +90,8 @@ struct GemmPlan {
   cublasLtMatrixLayoutOpaque_t left;
   cublasLtMatrixLayoutOpaque_t right;
   cublasLtMatrixLayoutOpaque_t out;
-  cublasLtMatmulHeuristicResult_t choice;
+  std::vector<cublasLtMatmulHeuristicResult_t> choices;
+  Algorithms algorithms{"cuBLASLt", 0};
 };
 
 struct Blas {
@@ -133,19 +138,29 @@ void describe_limits(cublasLtMatmulPreferenceOpaque_t& limits, const Gemm& gemm)
   }
 }
 
-cublasStatus_t execute(const Launch& work, cublasLtHandle_t handle, GemmPlan& plan, const GemmCall& call) {
+/// Some combinations of type and epilogue are refused as invalid, not as unsupported.
+bool is_refusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
+         status == CUBLAS_STATUS_ARCH_MISMATCH;
+}
+
+Refusal execute(const Launch& work, cublasLtHandle_t handle, GemmPlan& plan, size_t algorithm, const GemmCall& call) {
+  const cublasLtMatmulHeuristicResult_t& choice = plan.choices[algorithm];
   bind_epilogue(plan.product, call);
-  const Array scratch = workspace(work, plan.choice.workspaceSize);
+  const Array scratch = workspace(work, choice.workspaceSize);
   const auto multiply = [&](auto alpha) {
     const decltype(alpha) beta = call.accumulate ? 1 : 0;
     return cublasLtMatmul(handle, &plan.product, &alpha, call.b.data(), &plan.left, call.a.data(), &plan.right, &beta,
-                          call.out.data(), &plan.out, call.out.data(), &plan.out, &plan.choice.algo, scratch.data(),
-                          plan.choice.workspaceSize, stream_of(work));
+                          call.out.data(), &plan.out, call.out.data(), &plan.out, &choice.algo, scratch.data(),
+                          choice.workspaceSize, stream_of(work));
   };
-  return call.a.dtype() == DType::f64 ? multiply(1.0) : multiply(1.0F);
+  const cublasStatus_t status = call.a.dtype() == DType::f64 ? multiply(1.0) : multiply(1.0F);
+  if (is_refusal(status)) return cublasLtGetStatusName(status);
+  check_blas(status);
+  return {};
 }
 
-/// Unless it is tuning, takes the heuristic's first choice, so that a problem gets the same kernel in every run.
+/// Unless it is tuning, keeps the heuristic's order, so that a problem gets the same kernel in every run.
 std::unique_ptr<GemmPlan> build_plan(const Launch& work, cublasLtHandle_t handle, const Gemm& gemm) {
   auto plan = std::make_unique<GemmPlan>();
   describe_product(plan->product, gemm);
@@ -155,28 +170,27 @@ std::unique_ptr<GemmPlan> build_plan(const Launch& work, cublasLtHandle_t handle
   cublasLtMatmulPreferenceOpaque_t limits{};
   describe_limits(limits, gemm);
 
-  std::vector<cublasLtMatmulHeuristicResult_t> choices(should_tune() ? tuning_candidates : 1);
+  auto& choices = plan->choices;
+  choices.resize(suggestions);
   int found = 0;
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle, &plan->product, &plan->left, &plan->right, &plan->out, &plan->out, &limits,
                                      static_cast<int>(choices.size()), choices.data(), &found);
-  // Some combinations of type and epilogue are refused as invalid, not as unsupported.
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return nullptr;
+  if (is_refusal(status)) return nullptr;
   check_blas(status);
   choices.resize(found);
   std::erase_if(choices, [](const auto& choice) { return choice.state != CUBLAS_STATUS_SUCCESS; });
   if (choices.empty()) return nullptr;
+  plan->algorithms = {"cuBLASLt", choices.size()};
+  if (!should_tune()) return plan;
 
   // The trials leave `out` alone, as it may be being added to. Whatever else they write is written again afterwards.
   GemmCall trial = gemm.call;
   const auto run = [&](size_t candidate) {
     if (trial.out.storage() == gemm.call.out.storage()) trial.out = Array::empty_like(trial.out);
-    plan->choice = choices[candidate];
-    return execute(work, handle, *plan, trial) == CUBLAS_STATUS_SUCCESS;
+    return !execute(work, handle, *plan, candidate, trial);
   };
-  plan->choice = choices[choices.size() == 1
-                             ? 0
-                             : fastest_kernel(work, "cuBLASLt " + describe_cublas(), gemm.key(), choices.size(), run)];
+  plan->algorithms.prefer(fastest_kernel(work, "cuBLASLt " + describe_cublas(), gemm.key(), choices.size(), run));
   return plan;
 }
 
@@ -186,8 +200,9 @@ bool try_gemm(const Launch& work, const GemmCall& call) {
   const Gemm gemm(call);
   auto& blas = per_thread<Blas>(call.out.device().index());
   GemmPlan* plan = blas.plans.find_or_build(gemm.key(), [&] { return build_plan(work, blas.handle, gemm); });
-  if (plan != nullptr) check_blas(execute(work, blas.handle, *plan, call));
-  return plan != nullptr;
+  return plan != nullptr && plan->algorithms.run(work, [&](size_t algorithm) {
+    return execute(work, blas.handle, *plan, algorithm, call);
+  });
 }
 
 std::string describe_cublas() {

@@ -14,6 +14,10 @@ std::string describe_cudnn_frontend();
 std::string describe_nvrtc();
 
 bool has_cudnn();
+/// Of the library that is loaded, as 91501 for 9.15.1. It may be older than the one that the backend was built with.
+int64_t cudnn_version();
+/// Whether a product can apply the activation itself, and keep its contract.
+bool has_epilogue(Fn activation);
 /// Whether there is a compiler for op::FusedMap.
 bool can_compile_maps();
 
@@ -31,7 +35,7 @@ enum class ConvResult : uint8_t { y, x, filter };
 bool try_convolve(const Launch& work, ConvResult result, const op::ConvGeometry& geometry, const Array& x,
                   const Array& filter, const Array& y);
 
-/// Whether flash attention can run this forward pass, and its gradient for any strides.
+/// Whether flash attention can run this forward pass. Its gradient can then be launched too, with any strides.
 bool supports(const op::Attention& attributes, const Launch& work);
 
 }  // namespace tessera::detail::cuda

@@ -2,9 +2,11 @@
 
 #include "core/cuda/gemm.h"
 #include "core/cuda/kernels.h"
+#include "core/cuda/libraries.h"
 #include "core/cuda/plan_cache.h"
 #include "core/cuda/steps.h"
 #include "core/fail.h"
+#include "core/fallbacks.h"
 #include "core/geometry.h"
 
 namespace tessera::detail::cuda {
@@ -21,13 +23,33 @@ Array output_of(const Launch& work) {
 
 bool is_aligned(const Array& optional) { return !optional.defined() || alignment_of(optional) == vector_bytes; }
 
-/// cuBLASLt has no such epilogues for f64, and wants the auxiliary rows to be multiples of 8.
+/// Returns false, for a caller that must.
+bool decline(const Launch& work, const char* reason) {
+  note_fallback(work, reason);
+  return false;
+}
+
 bool try_epilogue(const Launch& work, cublasLtEpilogue_t epilogue, const Array& vector, const Array& auxiliary,
                   bool accumulate = false) {
   const Array out = output_of(work);
-  return out.dtype() != DType::f64 && is_aligned(vector) && is_aligned(auxiliary) &&
-         (!auxiliary.defined() || out.size(2) % 8 == 0) &&
-         try_gemm(work, {out, work.inputs[0], work.inputs[1], accumulate, epilogue, vector, auxiliary});
+  if (out.dtype() == DType::f64)
+    return decline(work, "cuBLASLt has no such epilogue for f64; it runs as a separate pass");
+  if (!is_aligned(vector) || !is_aligned(auxiliary)) {
+    return decline(work, "the epilogue's arrays are not 16-byte aligned; it runs as a separate pass");
+  }
+  if (auxiliary.defined() && out.size(2) % 8 != 0) {
+    return decline(work, "the epilogue needs rows whose length is a multiple of 8; it runs as a separate pass");
+  }
+  return try_gemm(work, {out, work.inputs[0], work.inputs[1], accumulate, epilogue, vector, auxiliary}) ||
+         decline(work, "cuBLASLt has no kernel with this epilogue; it runs as a separate pass");
+}
+
+bool try_bias_epilogue(const Launch& work, const GemmCall& call) {
+  if (call.out.size(0) > 1)
+    return decline(work, "a batch of products has no bias epilogue; the bias is a separate pass");
+  if (!is_aligned(call.vector)) return decline(work, "the bias is not 16-byte aligned; it is a separate pass");
+  return try_gemm(work, call) ||
+         decline(work, "cuBLASLt has no kernel with a bias epilogue; the bias is a separate pass");
 }
 
 /// The last resort for 16-bit operands. Their products are exact in f32, so only the time differs.
@@ -40,14 +62,14 @@ bool try_gemm_widened(const Launch& work, const Array& out, const Array& a, cons
   const Array wide_out = widened(out);
   if (!try_gemm(work, {wide_out, widened(a), widened(b), accumulate})) return false;
   copy_step(work, out, wide_out);
+  note_fallback(work, "cuBLASLt has no 16-bit kernel; the operands are widened to f32");
   return true;
 }
 
 void multiply(const Launch& work, const Array& out, const Array& a, const Array& b, const Array& bias,
               bool accumulate) {
   if (bias.defined()) {
-    const bool fits_epilogue = out.size(0) == 1 && is_aligned(bias);
-    if (fits_epilogue && try_gemm(work, {out, a, b, accumulate, CUBLASLT_EPILOGUE_BIAS, bias})) return;
+    if (try_bias_epilogue(work, {out, a, b, accumulate, CUBLASLT_EPILOGUE_BIAS, bias})) return;
     // Before the product and not after, so that the result is rounded once.
     (accumulate ? add_step : copy_step)(work, out, bias);
     accumulate = true;
@@ -70,15 +92,15 @@ void run(const op::Matmul& attributes, const Launch& work) {
   }
 }
 
+// cuBLASLt's ReLU is max(x, 0), which turns NaN into 0 and would hide a run that has diverged.
+bool has_epilogue(Fn activation) { return activation == Fn::gelu_tanh; }
+
 bool try_run(const op::MatmulActivation& attributes, const Launch& work) {
+  if (!has_epilogue(attributes.activation)) return false;
   const Array& bias = work.inputs[2];
   const Array& before = work.outputs[1];
-  cublasLtEpilogue_t epilogue = bias.defined() ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
-  if (attributes.activation == Fn::gelu_tanh && before.defined()) {
-    epilogue = bias.defined() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
-  } else if (attributes.activation == Fn::gelu_tanh) {
-    epilogue = bias.defined() ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
-  }
+  cublasLtEpilogue_t epilogue = bias.defined() ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+  if (before.defined()) epilogue = bias.defined() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
   return try_epilogue(work, epilogue, bias, before);
 }
 

@@ -5,6 +5,7 @@ namespace tessera::detail::cuda {
 std::string describe_cudnn() { return "not in this build; convolution runs on plain kernels, many times slower"; }
 
 bool has_cudnn() { return false; }
+int64_t cudnn_version() { return 0; }
 
 bool try_convolve(const Launch& /*work*/, ConvResult /*result*/, const op::ConvGeometry& /*geometry*/,
                   const Array& /*x*/, const Array& /*filter*/, const Array& /*y*/) {

@@ -7,8 +7,9 @@ std::string describe_cudnn_frontend() {
   return "not in this build; no flash attention, so attention is slower and keeps its whole score matrix";
 }
 
-std::unique_ptr<FlashGraph> build_flash_graph(const Launch& /*work*/, const op::AttentionRule& /*rule*/,
-                                              const std::vector<Array>& /*arrays*/, bool /*deterministic*/) {
+std::unique_ptr<FlashGraph> build_flash_graph(const Launch& /*work*/, const FlashProblem& /*problem*/,
+                                              std::string& why_not) {
+  why_not = "flash attention is not in this build, for want of cuDNN or cudnn-frontend";
   return nullptr;
 }
 

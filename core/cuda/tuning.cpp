@@ -13,7 +13,8 @@ size_t fastest_kernel(const Launch& work, const std::string& libraries, const Pl
   const int device = work.stream.device().index();
   auto& name = per_thread<std::string>(device);
   if (name.empty()) name = describe_device(device);
-  const auto time = [&](size_t candidate) { return time_on(work.stream, [&] { return run(candidate); }); };
+  const auto delay = [&](double seconds) { delay_stream(work, seconds); };
+  const auto time = [&](size_t candidate) { return time_on(work.stream, delay, [&] { return run(candidate); }); };
   return fastest_of(count, text("{}, {}, {}", name, libraries, key.bytes()), time, KernelCache::of_user());
 }
 

@@ -1,8 +1,11 @@
+#include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <random>
 #include <vector>
 
 #include "autograd/ops.h"
+#include "core/fallbacks.h"
 #include "core/launch.h"
 #include "core/random.h"
 #include "tests/support/tensors.h"
@@ -21,6 +24,26 @@ class AttentionLaunches : public detail::LaunchObserver {
   std::vector<detail::Launch> seen;
 };
 
+bool has_fallback(std::string_view reason) {
+  return std::ranges::any_of(detail::fallbacks(),
+                             [&](const auto& entry) { return entry.reason.find(reason) != std::string::npos; });
+}
+
+/// Sets one of the simulator's variables for its lifetime.
+class Simulating {
+ public:
+  Simulating(const char* name, const char* value) : name_(name) {
+    if (std::getenv("TESSERA_SIMULATED_GPUS") == nullptr) SKIP("only the simulator's cuDNN can be made to do this");
+    setenv(name, value, 1);
+  }
+  ~Simulating() { unsetenv(name_); }
+  Simulating(const Simulating&) = delete;
+  Simulating& operator=(const Simulating&) = delete;
+
+ private:
+  const char* name_;
+};
+
 /// The definition, in f64 on the CPU. The tests of `dropout` and `softmax` vouch for those.
 Tensor by_definition(const std::vector<Tensor>& qkv, const AttentionOptions& options) {
   const Tensor& query = qkv[0];
@@ -36,17 +59,16 @@ Tensor by_definition(const std::vector<Tensor>& qkv, const AttentionOptions& opt
   return matmul(dropout(weights, options.dropout_p), for_each_head(qkv[2]));
 }
 
-}  // namespace
-
-TEST_CASE("attention takes any mix of masks, dropout and grouped heads in one launch", "[device][math]") {
-  const int seed = GENERATE(range(0, 24));
+/// Both passes of a random case. Plans last as long as the process, so cases that need new ones differ in `head_size`.
+void check_random_attention(int seed, int64_t head_size) {
   std::mt19937 dice(seed);
   const auto pick = [&](const std::vector<int64_t>& choices) { return choices[dice() % choices.size()]; };
   const int64_t queries = pick({5, 16, 75});
   const int64_t keys = pick({7, 24, 64});
   const int64_t groups = pick({1, 2, 4});
   const DType dtype = test::device().is_cuda() ? DType::f16 : DType::f32;
-  AttentionOptions options{.dropout_p = 0.25 * static_cast<double>(pick({0, 1})),
+  // Scaling by 4 is exact. Otherwise the rounded result of a query with one key swamps its gradient, which is 0.
+  AttentionOptions options{.dropout_p = 0.75 * static_cast<double>(pick({0, 1})),
                            .is_causal = pick({0, 1}) == 1,
                            .enable_gqa = groups > 1 || pick({0, 1}) == 1};
   manual_seed(seed);
@@ -57,7 +79,8 @@ TEST_CASE("attention takes any mix of masks, dropout and grouped heads in one la
 
   std::vector<Tensor> given;
   std::vector<Tensor> exact;
-  for (const Shape& shape : {Shape{2, 4, queries, 8}, Shape{2, groups, keys, 8}, Shape{2, groups, keys, 16}}) {
+  for (const Shape& shape :
+       {Shape{2, 4, queries, head_size}, Shape{2, groups, keys, head_size}, Shape{2, groups, keys, 16}}) {
     const Tensor values = randn(shape).to(dtype);
     given.push_back(values.clone().to(test::device()).requires_grad_());
     exact.push_back(values.to(DType::f64).requires_grad_());
@@ -75,9 +98,36 @@ TEST_CASE("attention takes any mix of masks, dropout and grouped heads in one la
   const double tolerance = dtype == DType::f16 ? 2e-3 : 5e-6;
   CHECK(test::relative_error(out, expected) < tolerance);
   for (size_t i = 0; i < given.size(); ++i) CHECK(test::relative_error(given[i].grad(), exact[i].grad()) < tolerance);
-  if (test::device().is_cuda() && launches.seen.empty()) SKIP("the device has no attention kernel for this case");
+  if (has_fallback("not in this build")) SKIP("built without cudnn-frontend");
   REQUIRE(launches.seen.size() == 1);
   CHECK(launches.seen[0].inputs[1].size(1) == groups);
+}
+
+}  // namespace
+
+TEST_CASE("attention takes any mix of masks, dropout and grouped heads in one launch", "[device][math]") {
+  check_random_attention(GENERATE(range(0, 24)), 8);
+}
+
+TEST_CASE("attention trains at a head size for which cuDNN may have no backward pass", "[cuda]") {
+  check_random_attention(GENERATE(range(0, 3)), 256);
+}
+
+TEST_CASE("attention goes on to cuDNN's next engine when one refuses to run", "[cuda]") {
+  const Simulating refusal("TESSERA_SIMULATED_REFUSED_ENGINES", "1");
+  check_random_attention(0, 24);
+  CHECK(has_fallback("a simulated refusal"));
+}
+
+TEST_CASE("attention is composed when all of cuDNN's engines refuse to run", "[cuda]") {
+  const Simulating refusal("TESSERA_SIMULATED_REFUSED_ENGINES", "2");
+  check_random_attention(GENERATE(range(0, 12)), 40);
+  CHECK(has_fallback("refused to run any engine"));
+}
+
+TEST_CASE("attention trains with a cuDNN before 9.15.1", "[cuda]") {
+  const Simulating version("TESSERA_SIMULATED_CUDNN_VERSION", "91400");
+  check_random_attention(GENERATE(range(0, 6)), 16);
 }
 
 TEST_CASE("attention takes keys and values with unequal numbers of heads", "[device][math]") {

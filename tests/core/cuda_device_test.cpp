@@ -8,6 +8,7 @@
 
 #include "core/array_ops.h"
 #include "core/backend.h"
+#include "core/fallbacks.h"
 #include "core/memory.h"
 #include "core/settings.h"
 #include "tests/core/against_cpu.h"
@@ -185,18 +186,34 @@ TEST_CASE("flash attention is chosen for the bundled models, and equals the CPU'
                            {gradients[0], gradients[1], gradients[2]}});
 }
 
-TEST_CASE("flash attention declines masks and f32", "[cuda]") {
-  const auto is_flash = [](const Launch& work) {
-    std::vector<Array> arrays;
-    for (const auto* side : {&work.inputs, &work.outputs}) {
-      for (const Array& array : *side) arrays.push_back(test::copy_view(array, test::device(), array.dtype()));
-    }
-    return is_supported(work.op, {arrays.begin(), arrays.begin() + 4}, {arrays.begin() + 4, arrays.end()});
+TEST_CASE("work that leaves cuBLASLt's or cuDNN's fast path says why", "[cuda]") {
+  const auto require_noted = [](const Launch& work, const std::string& reason) {
+    test::require_as_on_cpu(work);
+    INFO(reason);
+    REQUIRE(std::ranges::any_of(fallbacks(), [&](const Fallback& entry) {
+      return entry.operation == name_of(work.op) && entry.reason.find(reason) != std::string::npos;
+    }));
   };
-  REQUIRE_FALSE(is_flash(attention_over({1, 2, 16, 16}, false, DType::f32)));
-  Launch masked = attention_over({1, 2, 16, 16}, false, DType::bf16);
-  masked.inputs[3] = random_array({1, 2, 16, 16}, DType::bf16);
-  REQUIRE_FALSE(is_flash(masked));
+  const auto values = [](const Shape& shape, DType dtype = DType::f32) { return random_array(shape, dtype); };
+  const auto images = [&](const Shape& shape) { return channels_last(values(shape, DType::f64)); };
+  require_noted(attention_over({1, 2, 16, 16}, true, DType::f32), "only f16 and bf16");
+  require_noted({op::Conv2d{}, {images({1, 2, 4, 4}), values({3, 2, 3, 3}, DType::f64), {}}, {images({1, 3, 2, 2})}},
+                "direct kernel");
+  require_noted({op::Matmul{}, {values({2, 3, 4}), values({2, 4, 5}), values({5})}, {values({2, 3, 5})}}, "a batch");
+  require_noted({op::MatmulGeluGrad{}, {values({1, 3, 4}), values({1, 4, 5}), values({1, 3, 5})}, {values({1, 3, 5})}},
+                "multiple of 8");
+}
+
+TEST_CASE("tuning BatchNorm and pooling moves the running statistics once", "[cuda]") {
+  set_autotune(GENERATE(false, true));
+  const auto images = [](int64_t side) { return channels_last(random_array({3, 8, side, side}, DType::f32)); };
+  const auto vector = [] { return random_array({8}, DType::f32, 0.5, 1.5); };
+  const Array mean = vector();
+  const Array variance = vector();
+  test::require_as_on_cpu({op::BatchNorm{.momentum = 0.5},
+                           {images(6), vector(), vector(), mean, variance},
+                           {images(6), vector(), vector(), mean, variance}});
+  test::require_as_on_cpu({op::Pool2d{{.kernel = 2, .stride = 2}}, {images(6)}, {images(3)}});
 }
 
 TEST_CASE("deterministic weight gradients repeat bit for bit", "[cuda]") {

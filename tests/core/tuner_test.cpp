@@ -1,5 +1,9 @@
 #include "core/tuner.h"
 
+#include <chrono>
+#include <thread>
+
+#include "core/cuda/tuning.h"
 #include "core/graph/scratch_pool.h"
 #include "core/settings.h"
 #include "tests/support/test.h"
@@ -55,8 +59,37 @@ TEST_CASE("Tuning picks the clearly fastest candidate, once for each problem") {
   CHECK(choose("b", {std::nullopt, std::nullopt}) == 0);
   CHECK(choose("b", {std::nullopt, 1}) == 1);
 
-  CHECK_FALSE(time_on(Stream(), [] { return false; }));
-  CHECK(time_on(Stream(), [] { return true; }) >= 0);
+  const auto no_delay = [](double /*seconds*/) {};
+  CHECK_FALSE(time_on(Stream(), no_delay, [] { return false; }));
+  CHECK(time_on(Stream(), no_delay, [] { return true; }) >= 0);
+}
+
+TEST_CASE("Timed runs are queued behind a delay that outlasts the host's work on them") {
+  std::string order;
+  double last_delay = 0;
+  const auto delay = [&](double seconds) {
+    order += 'd';
+    last_delay = seconds;
+  };
+  const auto slow_host = [&] {
+    order += 'r';
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    return true;
+  };
+  REQUIRE(time_on(Stream(), delay, slow_host));
+  CHECK(order == "rdrrrdrrrdrrr");
+  CHECK(last_delay > 3e-3);
+}
+
+TEST_CASE("A tuning verdict is keyed on the operation's attributes") {
+  const auto differ = [](const auto& a, const auto& b) {
+    return cuda::settings_of(a).bytes() != cuda::settings_of(b).bytes();
+  };
+  CHECK(differ(op::MatmulActivation{Fn::relu}, op::MatmulActivation{Fn::gelu_tanh}));
+  CHECK(differ(op::MatmulAndSums{{.accumulate = true}}, op::MatmulAndSums{}));
+  CHECK(differ(op::Pool2d{{.kind = op::PoolGeometry::Kind::average}}, op::Pool2d{}));
+  CHECK(differ(op::Conv2d{{.dilation = 2}}, op::Conv2d{}));
+  CHECK_FALSE(differ(op::BatchNorm{.momentum = 0.4}, op::BatchNorm{}));
 }
 
 TEST_CASE("Tuning is off until it is asked for, and whenever results must repeat") {

@@ -3,15 +3,24 @@
 
 #include "core/cuda/libraries.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <utility>
+
 #include "core/array_ops.h"
 #include "core/cuda/flash_graph.h"
 #include "core/cuda/gemm.h"
 #include "core/fail.h"
+#include "core/geometry.h"
+#include "core/tuner.h"
 #include "tests/simulated_gpu/cpu_kernel.h"
+#include "tests/simulated_gpu/simulator.h"
 
 namespace tessera::detail::cuda {
 namespace {
 
+using test::simulated::fatal;
 using test::simulated::launch_on_cpu;
 using Arrays = std::vector<Array>;
 
@@ -47,26 +56,71 @@ void convolve(ConvResult result, const op::ConvGeometry& geometry, const Array& 
   copy_into(filter, rows);
 }
 
+/// Read at each use, so that a test can change it.
+int64_t variable(const char* name, int64_t otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::stoll(value) : otherwise;
+}
+
+/// cuDNN promises nothing for a query that sees no key.
+void poison_masked_queries(const Array& mask, bool causal, const Array& out, const Array& logsumexp) {
+  const Array added = contiguous(mask, DType::f32);
+  const int64_t keys = mask.size(3);
+  const Array sees = Array::empty(logsumexp.shape(), DType::boolean, Device::cpu());
+  for (int64_t row = 0; row < sees.numel(); ++row) {
+    const float* first = added.data<float>() + (row * keys);
+    const int64_t visible = causal ? std::min(keys, (row % mask.size(2)) + 1) : keys;
+    sees.data<bool>()[row] = std::any_of(first, first + visible, [](float value) { return value != -HUGE_VALF; });
+  }
+  for (const Array& result : {out, logsumexp}) map_into(result, Fn::where, {sees, result, std::nan("")});
+}
+
+void attend(const op::AttentionRule& rule, const Arrays& at) {
+  const Array& q = at[flash_q];
+  const Array logsumexp = at[flash_logsumexp].select(3, 0);
+  const Array mask =
+      at[flash_mask].defined() ? at[flash_mask].expand(with_size(q.shape(), 3, at[flash_k].size(2))) : Array();
+  for (const auto& [lengths, of] : {std::pair{flash_query_lengths, flash_q}, {flash_key_lengths, flash_k}}) {
+    for (int64_t sample = 0; at[lengths].defined() && sample < q.size(0); ++sample) {
+      if (at[lengths].data<int32_t>()[sample] != at[of].size(2)) fatal("attention was given a wrong length");
+    }
+  }
+  if (at[flash_dout].defined()) {
+    launch(op::AttentionGrad{rule},
+           {at[flash_dout], q, at[flash_k], at[flash_v], mask, at[flash_out], logsumexp, at[flash_kept]},
+           {at[flash_dq], at[flash_dk], at[flash_dv]});
+    return;
+  }
+  launch(op::Attention{rule}, {q, at[flash_k], at[flash_v], mask, at[flash_kept]}, {at[flash_out], logsumexp});
+  if (mask.defined()) poison_masked_queries(mask, rule.causal, at[flash_out], at[flash_logsumexp]);
+}
+
 class CpuFlashGraph final : public FlashGraph {
  public:
-  explicit CpuFlashGraph(const op::AttentionRule& rule) : rule_(rule) {}
+  size_t engines() const override { return 2; }
+  Refusal compile(size_t /*engine*/) override { return {}; }
 
-  void run(const Launch& work, const Arrays& arrays) override {
-    launch_on_cpu(work, arrays, [rule = rule_](const Arrays& at) {
-      const Array logsumexp = at[flash_logsumexp].select(3, 0);
-      if (at.size() <= flash_dout) {
-        launch(op::Attention{rule}, {at[flash_q], at[flash_k], at[flash_v], {}, {}}, {at[flash_out], logsumexp});
-      } else {
-        launch(op::AttentionGrad{rule},
-               {at[flash_dout], at[flash_q], at[flash_k], at[flash_v], {}, at[flash_out], logsumexp, {}},
-               {at[flash_dq], at[flash_dk], at[flash_dv]});
-      }
-    });
+  Refusal run(size_t engine, const Launch& work, const FlashProblem& problem) override {
+    if (std::cmp_less(engine, variable("TESSERA_SIMULATED_REFUSED_ENGINES", 0))) return "a simulated refusal";
+    const auto& arrays = problem.arrays;
+    if (problem.is_backward() && cudnn_version() < 91501 && arrays[flash_k].size(2) % 128 != 0 &&
+        !arrays[flash_key_lengths].defined()) {
+      fatal("before cuDNN 9.15.1, a replay of this backward pass would read freed host memory");
+    }
+    launch_on_cpu(work, {arrays.begin(), arrays.end()}, [rule = problem.rule](const Arrays& at) { attend(rule, at); });
+    return {};
   }
-
- private:
-  op::AttentionRule rule_;
 };
+
+bool pool_or_normalise(const Launch& work) {
+  if (!should_tune()) fatal(text("cuDNN would compile a kernel for {}, though tuning is off", name_of(work.op)));
+  Arrays arrays = work.inputs;
+  arrays.insert(arrays.end(), work.outputs.begin(), work.outputs.end());
+  launch_on_cpu(work, arrays, [op = work.op, inputs = std::ssize(work.inputs)](const Arrays& at) {
+    launch(op, {at.begin(), at.begin() + inputs}, {at.begin() + inputs, at.end()});
+  });
+  return true;
+}
 
 }  // namespace
 
@@ -75,6 +129,7 @@ std::string describe_cudnn() { return stand_in; }
 std::string describe_cudnn_frontend() { return stand_in; }
 
 bool has_cudnn() { return true; }
+int64_t cudnn_version() { return variable("TESSERA_SIMULATED_CUDNN_VERSION", 91900); }
 
 bool try_gemm(const Launch& work, const GemmCall& call) {
   launch_on_cpu(work, {call.out, call.a, call.b, call.vector, call.auxiliary},
@@ -91,15 +146,19 @@ bool try_convolve(const Launch& work, ConvResult result, const op::ConvGeometry&
   return true;
 }
 
-// Tessera has kernels of its own for these.
-bool run_on_cudnn(const op::Pool2d& /*attributes*/, const Launch& /*work*/) { return false; }
-bool run_on_cudnn(const op::Pool2dGrad& /*attributes*/, const Launch& /*work*/) { return false; }
-bool run_on_cudnn(const op::BatchNorm& /*attributes*/, const Launch& /*work*/) { return false; }
-bool run_on_cudnn(const op::BatchNormGrad& /*attributes*/, const Launch& /*work*/) { return false; }
+bool run_on_cudnn(const op::Pool2d& /*attributes*/, const Launch& work) { return pool_or_normalise(work); }
+bool run_on_cudnn(const op::Pool2dGrad& /*attributes*/, const Launch& work) { return pool_or_normalise(work); }
+bool run_on_cudnn(const op::BatchNorm& /*attributes*/, const Launch& work) { return pool_or_normalise(work); }
+bool run_on_cudnn(const op::BatchNormGrad& /*attributes*/, const Launch& work) { return pool_or_normalise(work); }
 
-std::unique_ptr<FlashGraph> build_flash_graph(const Launch& /*work*/, const op::AttentionRule& rule,
-                                              const Arrays& /*arrays*/, bool /*deterministic*/) {
-  return std::make_unique<CpuFlashGraph>(rule);
+std::unique_ptr<FlashGraph> build_flash_graph(const Launch& /*work*/, const FlashProblem& problem,
+                                              std::string& why_not) {
+  // As on an A100.
+  if (problem.is_backward() && problem.arrays[flash_q].size(3) > 128) {
+    why_not = "the simulated cuDNN has no backward pass for head sizes above 128";
+    return nullptr;
+  }
+  return std::make_unique<CpuFlashGraph>();
 }
 
 }  // namespace tessera::detail::cuda

@@ -397,6 +397,15 @@ Finding check_attention(Device device) {
   const Shape packed{2, 65, 3, 2, 64};
   compare.eager("attention", {noise(packed, DType::bf16)}, [&](const Tensors& t) { return attend(t, false); });
   compare.eager("causal attention", {noise(packed, DType::f16)}, [&](const Tensors& t) { return attend(t, true); });
+  // Left padding, so that the first queries see no key. A seed drops the same weights on every device.
+  compare.eager("attention with a mask, dropout and grouped heads", {noise(packed, DType::f16)}, [](const Tensors& t) {
+    const Tensors qkv = t[0].permute({2, 0, 3, 1, 4}).unbind();
+    return scaled_dot_product_attention(qkv[0], qkv[1].narrow(1, 0, 1), qkv[2].narrow(1, 0, 1),
+                                        {.attn_mask = arange(65, {.device = t[0].device()}) >= 3,
+                                         .dropout_p = 0.25,
+                                         .is_causal = true,
+                                         .enable_gqa = true});
+  });
   return compare.finding(facts_about(device, {"cudnn-frontend"}), {"Attention", "AttentionGrad"});
 }
 

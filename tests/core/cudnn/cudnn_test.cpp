@@ -1,7 +1,5 @@
 // This program links the CUDA backend, so that it can tell cuDNN's work from that of the fallback kernels.
 
-#include <dlfcn.h>
-
 #include <optional>
 #include <string>
 #include <variant>
@@ -11,11 +9,13 @@
 #include "core/cuda/libraries.h"
 #include "core/fail.h"
 #include "tests/core/against_cpu.h"
+#include "tests/core/cudnn/gpus.h"
 #include "tests/support/test.h"
 
 namespace tessera::detail::cuda {
 namespace {
 
+using test::prepare_to_plan_without_gpu;
 using test::random_array;
 
 constexpr int64_t batch = 4;
@@ -124,44 +124,13 @@ void require_on_cudnn(const Launch& work) {
   });
 }
 
-/// cuDNN chooses its kernels from these figures alone.
-CudnnTarget h100() {
-  return {.properties = R"({"deviceName": "NVIDIA H100 80GB HBM3", "deviceVer": 900, "driverVer": 13000,
-    "cudaDeviceId": 0, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1, "multiProcessorCount": 132,
-    "warpSize": 32, "maxCtasPerSM": 32, "maxThreadsPerSM": 2048, "maxThreadsPerBlock": 1024,
-    "maxBlockSize": [1024, 1024, 64], "maxGridSize": [2147483647, 65535, 65535], "regsPerBlock": 65536,
-    "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448,
-    "reservedSharedMemoryPerBlock": 1024, "l2CacheSize": 52428800, "totalGlobalMem": 85000000000,
-    "smClockRateKHz": 1980000, "memClockRateKHz": 2619000})"};
-}
-
-void prepare_to_plan_without_gpu() {
-  if (cudnnGetVersion() < 91900) SKIP("planning without a GPU is checked with cuDNN 9.19 or later");
-  // Engines that are compiled at run time are offered only if a driver library loads, and the toolkit's stub will do.
-  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr && dlopen(TESSERA_DRIVER_STUB, RTLD_LAZY) == nullptr) {
-    SKIP("needs the NVIDIA driver or the toolkit's stub of it");
-  }
-}
-
-TEST_CASE("cuDNN has engines for the bundled models' convolutions on an H100") {
-  prepare_to_plan_without_gpu();
-  const DType dtype = GENERATE(DType::f32, DType::bf16);
-  for (const ConvLayer& layer : conv_layers()) {
-    const auto [x, weight, y] = ConvArrays(layer, dtype);
-    for (const ConvResult result : {ConvResult::y, ConvResult::x, ConvResult::filter}) {
-      CAPTURE(dtype, weight.shape(), result);
-      CHECK_FALSE(conv_call(result, layer.geometry, x, weight, y).engines(h100(), /*deterministic=*/true).empty());
-    }
-  }
-}
-
 TEST_CASE("cuDNN has engines for the bundled models' pooling and BatchNorm on an H100") {
   prepare_to_plan_without_gpu();
   const DType dtype = GENERATE(DType::f32, DType::bf16);
   for (const Launch& work : pools_and_norms(dtype)) {
     INFO(label(work));
     const std::optional<CudnnCall> call = call_for(work);
-    CHECK((call && call->is_vector_aligned() && !call->engines(h100(), /*deterministic=*/true).empty()));
+    CHECK((call && call->is_vector_aligned() && !call->engines(test::h100.target(), /*deterministic=*/true).empty()));
   }
 }
 
@@ -170,7 +139,7 @@ TEST_CASE("cuDNN has no engine for a geometry that does not fit the arrays") {
   const auto [x, weight, y] = ConvArrays(conv_layers().back(), DType::bf16);
   op::ConvGeometry swapped = conv_layers().back().geometry;
   swapped.stride = {swapped.stride.width, swapped.stride.height};
-  REQUIRE(conv_call(ConvResult::y, swapped, x, weight, y).engines(h100(), false).empty());
+  REQUIRE(conv_call(ConvResult::y, swapped, x, weight, y).engines(test::h100.target(), false).empty());
 }
 
 TEST_CASE("cases where cuDNN differs from the contract are left to other kernels") {
@@ -182,9 +151,11 @@ TEST_CASE("cases where cuDNN differs from the contract are left to other kernels
   REQUIRE_FALSE(call_for(gradient_of(pooling(halve, 8, 4, 2, DType::f32))).has_value());
 }
 
-TEST_CASE("engines with TF32 are never used, and those with atomics only when allowed") {
+TEST_CASE("engines with TF32, Winograd or FFT are never used, and those with atomics only when allowed") {
   REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_TENSOR_CORE, DType::f32, false));
   REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, DType::f32, false));
+  REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_WINOGRAD, DType::f32, false));
+  REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_FFT, DType::bf16, false));
   REQUIRE_FALSE(is_ruled_out(CUDNN_NUMERICAL_NOTE_TENSOR_CORE, DType::bf16, true));
   REQUIRE(is_ruled_out(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, DType::bf16, true));
   REQUIRE_FALSE(is_ruled_out(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, DType::bf16, false));

@@ -70,6 +70,12 @@ T atomicAdd(T* address, T value) {
   return old;
 }
 
+/// Leaps ahead, so that a kernel which waits for it ends at once.
+inline int64_t clock64() {
+  static thread_local int64_t cycles = 0;
+  return cycles += 1 << 24;
+}
+
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return static_cast<uint32_t>((uint64_t{a} * b) >> 32U); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int64_t __double_as_longlong(double value) { return std::bit_cast<int64_t>(value); }
