@@ -102,6 +102,16 @@ TEST_CASE("doctor stops a check that hangs, and runs the others") {
   CHECK(report.detail.size() == 23);
 }
 
+TEST_CASE("doctor lists each fallback once, with its reason") {
+  const Sandbox box;
+  const test::Result result = run_broken(box, "fallback", patient);
+  INFO(result.out << result.err);
+  CHECK(result.status == 0);
+  CHECK(Report(result.out).detail["fallbacks"] ==
+        "these left their fast paths:\nlog_softmax (f32): the planted reason\n"
+        "log_softmax (bf16): the planted reason\nlog_softmax (f16): the planted reason");
+}
+
 TEST_CASE("doctor checks MPI under mpirun") {
   if (!std::filesystem::exists(test::binary_dir() / "../lib/libtessera_mpi.so")) SKIP("this build has no MPI");
   const Sandbox box;

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 Command = Sequence[str | Path]
 ALL_CORES = 1 << 20
@@ -43,6 +45,12 @@ class Output:
     def failure(self) -> str:
         ending = f"was killed by signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
         return f"{ending}: {(self.out[-1500:] + self.err[-1500:]).strip()}"
+
+
+def plain_text(file: IO[bytes]) -> str:
+    """Without colours: mpirun gives its ranks a terminal."""
+    file.seek(0)
+    return re.sub(r"\x1b\[[0-9;]*m|\r", "", file.read().decode(errors="replace"))
 
 
 def end_session(leader: subprocess.Popen[bytes]) -> None:
@@ -89,9 +97,7 @@ class Shell:
                 status = process.poll()
             finally:
                 end_session(process)
-            out.seek(0)
-            err.seek(0)
-            output = Output(status or 0, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+            output = Output(status or 0, plain_text(out), plain_text(err))
         self.log.append(f"$ {shlex.join(words)}\n{(output.out + output.err)[-LOGGED_CHARACTERS:]}")
         if status is None:
             raise Stop("unfinished", f"{Path(words[0]).name} was stopped at the time limit")

@@ -61,7 +61,10 @@ def commit() -> str:
 
 
 def lay_out(build: Path, bundle: Path) -> None:
-    programs = [build / "bin/tessera", *build.glob("bin/test_*"), *(build / "bin" / name for name in EXAMPLES)]
+    # A test program is named after its folder. The others are helpers, or test the simulator.
+    folders = {path.name for pattern in ("tests/*/", "tests/core/*/") for path in ROOT.glob(pattern)}
+    tests = sorted(path.name for path in build.glob("bin/test_*") if path.name.removeprefix("test_") in folders)
+    programs = [build / "bin" / name for name in ["tessera", *tests, "test_job", *EXAMPLES]]
     binaries = [*programs, *build.glob("lib/*.so*"), *build.glob("simulated_gpu/*.so*")]
     for binary in binaries:
         copy = bundle / "build" / binary.relative_to(build)
@@ -80,10 +83,6 @@ def lay_out(build: Path, bundle: Path) -> None:
         (bundle / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, bundle / name)
     (bundle / "qualify").symlink_to("tools/bundle/qualify.py")
-
-    # A test program is named after its folder; the others are their helpers.
-    folders = {path.name for pattern in ("tests/*/", "tests/core/*/") for path in ROOT.glob(pattern)}
-    tests = sorted(path.name for path in build.glob("bin/test_*") if path.name.removeprefix("test_") in folders)
     (bundle / "bundle.json").write_text(json.dumps({"commit": commit(), "tests": tests}) + "\n")
 
 
@@ -99,6 +98,7 @@ def main() -> None:
     parser.add_argument("archive", type=Path, help="the .tar.gz to write")
     parser.add_argument("--largest", type=float, default=LARGEST_MIB, metavar="MIB", help="fail above this size (50)")
     arguments = parser.parse_args()
+    arguments.archive.parent.mkdir(parents=True, exist_ok=True)
     arguments.archive.unlink(missing_ok=True)
     if not (arguments.build / "lib/libtessera_cuda.so").exists():
         sys.exit(f"pack: {arguments.build} has no CUDA backend; build it where the CUDA toolkit is installed")

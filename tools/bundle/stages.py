@@ -33,9 +33,9 @@ SPEEDRUN_TOP1 = 0.94
 # What a rehearsal keeps: cases that are quick on the simulator, and models cut down to a few seconds there.
 SMALL_CASES = re.compile(
     r"a stream that waits|relu|A fused map equals|graph: temporaries|optimizers follow|Trainer follows"
-    r"|a mesh puts|large collectives|checkpoint holds users"
+    r"|every collective gives|The bundled models carry|checkpoint holds users|doctor passes"
 )
-SMALL_VIT = "--model vit --depth 4 --width 16 --heads 2 --patch-size 16"
+SMALL_VIT = "--model vit --depth 6 --width 16 --heads 2 --patch-size 16"
 SMALL_RUN = "--batch-size 4 --eval-batches 1 --eval-batch-size 4"
 
 
@@ -80,6 +80,9 @@ def case_jobs(
     ranks: int = 0,
 ) -> Iterator[Job]:
     """Deals out the cases, so that neighbours, which tend to be slow together, run side by side."""
+    if program == "test_cudnn" and host.simulated:
+        yield skipped(program, f"{program} needs the real cuDNN and nvcc's kernels")
+        return
     try:
         names = list(filter(keep, list_cases(shell, program, spec)))
     except Stop as stop:
@@ -191,7 +194,7 @@ def basics(host: Host, shell: Shell) -> Iterator[Job]:
     for model in ("convnet", "vit"):
         run = partial(matches, host, few_steps(host, model) + " --precision fp32", "--device cpu", "", 1e-4)
         yield Job(f"{model} against the CPU", run, cores=2)
-        yield Job(f"{model} for an epoch", partial(learns, host, model, 1, 0.2))
+        yield Job(f"{model} learns", partial(learns, host, model, 1, 0.2))
     for program in test_programs():
         yield from case_jobs(host, shell, program, GPU_CASES, lambda name: not GRAPH_CASES.search(name))
     # These check their own results.
@@ -200,7 +203,7 @@ def basics(host: Host, shell: Shell) -> Iterator[Job]:
 
 
 def graphs(host: Host, shell: Shell) -> Iterator[Job]:
-    for model in ["convnet"] if host.small else ["mlp", "convnet", "resnet9", "vit"]:
+    for model in ["convnet", "vit"] if host.small else ["mlp", "convnet", "resnet9", "vit"]:
         for flags in ("--mode graph", "--mode eager --autotune", "--mode graph --autotune"):
             yield Job(f"{model} {flags}", partial(matches, host, few_steps(host, model), "--mode eager", flags, 1e-2))
     for program in test_programs():
@@ -242,8 +245,7 @@ def scenarios(host: Host, shell: Shell) -> Iterator[Job]:
         shared += f" {SMALL_VIT} --steps 2 --batch-size 4 --micro-batch-size 1 --eval-batches 0"
     one_rank = "--ranks 1 --tp 1 --pp 1 --zero 0 --mode eager"
     for config in sorted((ROOT / "examples/configs").glob("*.toml")):
-        if not host.small or config.stem in ("vit-dp2-tp2-eager", "vit-pp4-eager"):
-            yield Job(config.stem, partial(matches, host, shared, one_rank, "", 1e-2, config=config.name), cores=4)
+        yield Job(config.stem, partial(matches, host, shared, one_rank, "", 1e-2, config=config.name), cores=4)
     yield from case_jobs(host, shell, "test_optim", "[slow][device]")
 
 
@@ -257,18 +259,22 @@ def sanitizer(host: Host, shell: Shell) -> Iterator[Job]:
         yield Job(f"{tool} doctor", partial(doctor, host, [*prefix, "--target-processes", "all"]))
         yield from case_jobs(host, shell, "test_core", GPU_CASES, prefix=prefix, label=f"{tool} ")
         if tool == "memcheck":
-            yield from case_jobs(host, shell, "test_autograd", GPU_CASES, GRAPH_CASES.search, prefix, "memcheck ")
+            for program in ("test_autograd", "test_optim"):
+                yield from case_jobs(host, shell, program, GPU_CASES, GRAPH_CASES.search, prefix, "memcheck ")
+            if "test_cudnn" in test_programs():
+                yield from case_jobs(host, shell, "test_cudnn", GPU_CASES, prefix=prefix, label="memcheck ")
 
 
 def accuracy(host: Host, _: Shell) -> Iterator[Job]:
     for model, epochs, peer, margin in ACCURACIES[:: 4 if host.small else 1]:
-        yield Job(f"{model}, {epochs} epochs", partial(learns, host, model, epochs, peer - margin), ALL_CORES)
+        name = model if host.small else f"{model}, {epochs} epochs"
+        yield Job(name, partial(learns, host, model, epochs, peer - margin), ALL_CORES)
 
 
 def speedrun_seeds(host: Host, shell: Shell) -> Result:
     flags = "--model speedrun --mode graph --autotune"
     if host.small:
-        flags = "--model speedrun --steps 1 --batch-size 2 --eval-batches 1 --eval-batch-size 1 --tta none"
+        flags += " --steps 1 --batch-size 2 --eval-batches 1 --eval-batch-size 1 --tta none"
     runs = [train(host, shell, f"{flags} --seed {seed}") for seed in range(1 if host.small else SPEEDRUN_SEEDS)]
     scores = [run.summary["top1"] for run in runs]
     figures = {

@@ -143,7 +143,7 @@ class Worker {
       if (count == 0) return std::nullopt;
       if (count > 0) pending_.append(bytes.data(), count);
     }
-    const std::string line = pending_.substr(0, pending_.find('\n'));
+    std::string line = pending_.substr(0, pending_.find('\n'));
     pending_.erase(0, line.size() + 1);
     return line;
   }

@@ -428,7 +428,7 @@ Finding check_fused_norms(Device device) {
     compare.replayed("batch_norm and its activation", {noise({4, 16, 6, 6}, dtype), noise({16}), noise({16})},
                      [&](const Tensors& t) {
                        const Tensor y = batch_norm(t[0], {}, {}, t[1], t[2], true);
-                       return dtype == DType::f32 ? max_pool2d(relu(y), 2) : gelu(y);
+                       return dtype == DType::f32 ? max_pool2d(relu(y), 2) : gelu(y) + t[0];
                      });
   }
   return compare.finding("", {"AddLayerNorm", "BatchNormTail"});
