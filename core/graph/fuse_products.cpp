@@ -57,6 +57,7 @@ bool is_slope(Fn fn) {
   return fn == Fn::relu_grad || fn == Fn::gelu_grad || fn == Fn::gelu_tanh_grad || fn == Fn::silu_grad;
 }
 
+/// Sums a bias's gradient in the gradient of the activation or LayerNorm that makes its terms.
 void sum_where_made(Dataflow& flow, size_t step) {
   const Array terms = flow[step].inputs[0];
   const Array out = flow[step].outputs[0];
@@ -85,16 +86,14 @@ void sum_where_made(Dataflow& flow, size_t step) {
 
 }  // namespace
 
-void fuse_column_sums(Dataflow& flow) {
-  for (size_t step = 0; step < flow.size(); ++step) {
-    if (is_plain_sum(flow.as<op::Reduce>(step))) sum_where_made(flow, step);
-  }
-}
-
 void fuse_products(Dataflow& flow) {
   for (size_t step = 0; step < flow.size(); ++step) {
     const Fn fn = flow.plain_map(step).value_or(Fn::copy);
     if (fn == Fn::relu || fn == Fn::gelu_tanh || fn == Fn::gelu_tanh_grad) fuse_activation(flow, step, fn);
+  }
+  // After the epilogues: one of those saves a write and a read, and a sum where its terms are made saves only a read.
+  for (size_t step = 0; step < flow.size(); ++step) {
+    if (is_plain_sum(flow.as<op::Reduce>(step))) sum_where_made(flow, step);
   }
   for (size_t step = 0; step < flow.size(); ++step) {
     if (flow.as<op::Matmul>(step) != nullptr) fuse_bias_gradient(flow, step);

@@ -40,7 +40,6 @@ void optimize(Trace& trace, bool fuses) {
   carry_copies(flow);
   fuse_norms(flow);
   pool_before_relu(flow);
-  fuse_column_sums(flow);
   fuse_products(flow);
   fuse_maps(flow);
   batch_filter_copies(flow);

@@ -19,9 +19,7 @@ void batch_filter_copies(Dataflow& flow);
 /// Has a weight's update write the copy that the next replay would make of it. See carried_copies.h.
 void carry_copies(Dataflow& flow);
 
-/// Sums a bias's gradient in the kernel that makes its terms: the gradient of a LayerNorm or of an activation.
-void fuse_column_sums(Dataflow& flow);
-/// Matrix products with activations and bias gradients.
+/// Matrix products with activations. Bias gradients with the kernel that makes their terms, or else with a product.
 void fuse_products(Dataflow& flow);
 /// LayerNorm with residuals, and BatchNorm with activations, pooling and residuals.
 void fuse_norms(Dataflow& flow);

@@ -229,12 +229,9 @@ TEST_CASE("graph: a plainly written MLP gets epilogues, and its gradients are wr
   const auto network = [&] { return relu(linear(gelu(linear(p[0], p[1], p[2]), GeluForm::tanh), p[3], p[4])); };
   const Names names = replayed(p, network);
   CHECK(names.count("MatmulActivation") == 2);
-  CHECK(names.count("ActivationGradAndSums") == 2);
-  CHECK_FALSE(names.contains("Reduce"));
-  const Names one_bias =
-      replayed({p[0], p[1], p[3], p[4]}, [&] { return linear(gelu(linear(p[0], p[1]), GeluForm::tanh), p[3], p[4]); });
-  CHECK(one_bias.count("MatmulGeluGrad") == 1);
-  CHECK(one_bias.count("MatmulAndSums") == 1);
+  CHECK(names.count("MatmulGeluGrad") == 1);
+  CHECK(names.count("MatmulAndSums") == 1);
+  CHECK(names.count("ActivationGradAndSums") == 1);
   CHECK_FALSE(replayed(p, network, {.fuse = false}).contains("MatmulActivation"));
 }
 

@@ -360,9 +360,6 @@ Finding check_epilogues(Device device) {
                          noise({16, 128}, dtype)};
     compare.replayed("linear and GELU", layers,
                      [](const Tensors& t) { return linear(gelu(linear(t[0], t[1], t[2]), GeluForm::tanh), t[3]); });
-    // With no bias to sum it for, GELU's gradient joins the product before it.
-    compare.replayed("linear without a bias and GELU", {layers[0], layers[1], layers[3]},
-                     [](const Tensors& t) { return linear(gelu(linear(t[0], t[1]), GeluForm::tanh), t[2]); });
     // Whole numbers and a bias of a half keep the sums away from ReLU's kink, where rounding would flip a gradient.
     const Tensors whole{randint(-2, 3, {32, 64}).to(dtype), randint(-2, 3, {128, 64}).to(dtype),
                         (randint(-2, 3, {128}) + 0.5).to(dtype)};
