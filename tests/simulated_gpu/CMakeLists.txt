@@ -14,8 +14,8 @@ set_target_properties(simulated_cudart PROPERTIES OUTPUT_NAME cudart SOVERSION $
 target_include_directories(simulated_cudart SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(simulated_cudart PUBLIC tessera_internal ${CMAKE_DL_LIBS})
 target_link_options(simulated_cudart PRIVATE LINKER:--default-symver)
-# Fortified builds refuse to jump between stacks.
-target_compile_options(simulated_cudart PRIVATE -U_FORTIFY_SOURCE)
+# Fibers jump between stacks, which a shadow stack would forbid.
+target_compile_options(simulated_cudart PRIVATE -fcf-protection=none)
 
 if(TARGET tessera_nccl)
   tessera_glob(sources tests/simulated_gpu/nccl/*.cpp)

@@ -12,7 +12,7 @@ constexpr std::chrono::milliseconds watching_interval{10};
 constexpr std::chrono::microseconds connecting_interval{100};
 /// NCCL launches every call from a thread of its own, in less time than the shortest sleep. Only connecting, which
 /// waits for other ranks, outlasts this many polls.
-constexpr int polls_before_sleeping = 10000;
+constexpr int polls_before_sleeping = 2000;
 
 }  // namespace
 

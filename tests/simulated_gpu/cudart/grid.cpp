@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <csetjmp>
 #include <span>
 
 #include "tests/simulated_gpu/cudart/devices.h"
@@ -23,9 +22,11 @@ constexpr size_t stack_bytes = (128 << 10) + 320;
 
 constexpr const char* divergent_warp = "only part of a warp reached a shuffle or barrier";
 
+using ResumePoint = void* [5];
+
 struct Fiber {
   std::byte* stack;  ///< Never freed, as kernels may run while the process exits.
-  std::jmp_buf resume_point;
+  ResumePoint resume_point;
   Stop stop;
   unsigned source_lane;
   uint64_t sent;
@@ -33,18 +34,20 @@ struct Fiber {
 };
 
 std::array<Fiber, max_block_size> fibers;
-std::jmp_buf scheduler;
+ResumePoint scheduler;
 const std::function<void()>* current_kernel = nullptr;
 bool is_without_fibers = false;
 
 Fiber& running() { return fibers[position.thread.x]; }
 
-// swapcontext would make a system call for every switch, so ucontext only starts a fiber.
-// NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
+// swapcontext would make a system call for every switch, so ucontext only starts a fiber. The compiler's own jumps
+// are in turn several times faster than the C library's, and must lie in another function than their targets.
+[[gnu::noinline, noreturn]] void jump_to(ResumePoint& point) { __builtin_longjmp(point, 1); }
+
 [[gnu::noinline]] void suspend(Stop reason) {
   if (is_without_fibers) fatal(divergent_warp);
   running().stop = reason;
-  if (_setjmp(running().resume_point) == 0) _longjmp(scheduler, 1);
+  if (__builtin_setjmp(running().resume_point) == 0) jump_to(scheduler);
 }
 
 [[noreturn]] void fiber_main() {
@@ -65,11 +68,10 @@ Fiber& running() { return fibers[position.thread.x]; }
 
 [[gnu::noinline]] void resume(unsigned thread) {
   position.thread.x = thread;
-  if (_setjmp(scheduler) != 0) return;
+  if (__builtin_setjmp(scheduler) != 0) return;
   if (running().stack == nullptr) start(running());
-  _longjmp(running().resume_point, 1);
+  jump_to(running().resume_point);
 }
-// NOLINTEND(modernize-avoid-setjmp-longjmp)
 
 bool stopped_alike(std::span<const Fiber> threads) {
   return std::all_of(threads.begin(), threads.end(), [&](const Fiber& fiber) { return fiber.stop == threads[0].stop; });

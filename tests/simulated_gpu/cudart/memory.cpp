@@ -10,7 +10,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <utility>
 
 #include "tests/simulated_gpu/simulator.h"
 
@@ -23,6 +22,7 @@ constexpr size_t page = 4096;
 /// More would cost real memory for the trial allocations that ask whether a size fits.
 constexpr size_t most_poisoned = size_t{64} << 20U;
 constexpr int pinned = -1;
+constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 struct Allocation {
   int device;  ///< Or `pinned`.
@@ -34,7 +34,6 @@ struct Memory {
   std::mutex mutex;
   std::map<uintptr_t, Allocation> live;
   std::map<int, size_t> used_by_device;
-  uintptr_t next = device_tag << tag_shift;
   int64_t requests = 0;
 };
 
@@ -104,7 +103,7 @@ size_t mapped_bytes(size_t bytes) { return (bytes + page - 1) / page * page + pa
 /// Followed by a page that faults.
 std::byte* map_poisoned(size_t bytes) {
   const size_t size = mapped_bytes(bytes);
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, anonymous, -1, 0);
   if (data == MAP_FAILED) return nullptr;
   mprotect(static_cast<std::byte*>(data) + size - page, page, PROT_NONE);
   if (!settings().only_counts) {
@@ -125,7 +124,7 @@ void* allocate_on(int device, size_t bytes) {
   std::byte* host = map_poisoned(bytes);
   if (host == nullptr) return nullptr;
   all.used_by_device[device] += bytes;
-  const uintptr_t address = std::exchange(all.next, all.next + mapped_bytes(bytes));
+  const uintptr_t address = device_tag << tag_shift | reinterpret_cast<uintptr_t>(host);
   all.live[address] = {device, bytes, host};
   return reinterpret_cast<void*>(address);
 }
@@ -143,8 +142,8 @@ bool release(void* address) {
   if (entry.empty()) return false;
   const Allocation& allocation = entry.mapped();
   if (allocation.device != pinned) memory().used_by_device[allocation.device] -= allocation.bytes;
-  munmap(allocation.host, mapped_bytes(allocation.bytes));
-  return true;
+  // The pages go back to the system, and their addresses stay taken.
+  return mmap(allocation.host, mapped_bytes(allocation.bytes), PROT_NONE, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED;
 }
 
 bool is_device_address(const void* address) { return reinterpret_cast<uintptr_t>(address) >> tag_shift == device_tag; }
@@ -167,7 +166,8 @@ std::byte* resolve(const void* address, size_t bytes) {
   return resolve_for_copy(address, bytes);
 }
 
-// Padding may hold any stale address, so one that does not resolve is no fault yet.
+// Padding may hold the top of a stale address, above a small member. So one that does not resolve is no fault yet, and
+// resolving changes only the tag.
 void resolve_all(std::span<std::byte> arguments) {
   for (size_t at = 0; at + sizeof(uintptr_t) <= arguments.size(); at += sizeof(uintptr_t)) {
     uintptr_t word = 0;

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-// Device memory is host memory behind addresses that no x86-64 process can use, so the host faults on them. They are
-// never given out twice, which makes every use after cudaFree visible.
+// Device memory is host memory with a tag in the top bits of its address, on which an x86-64 processor faults. No
+// address is given out twice, which makes every use after cudaFree visible.
 namespace tessera::test::simulated {
 
 /// Filled with NaN. Null when the device is full.

@@ -14,7 +14,7 @@ namespace tessera::test::simulated {
 namespace {
 
 constexpr size_t queue_limit = 1024;
-constexpr std::chrono::milliseconds quiet_time{10};
+constexpr std::chrono::milliseconds quiet_time{2};
 
 bool are_done(const std::vector<Mark>& marks) {
   return std::ranges::all_of(marks, [](const Mark& mark) { return mark == nullptr || mark->is_done; });
@@ -46,6 +46,7 @@ Mark Scheduler::submit(Lock& lock, const std::shared_ptr<Queue>& queue, Task tas
     }
   }
   if (busy_.empty()) has_work_.notify_one();
+  changed_.notify_all();
   if (queue->tasks.empty()) busy_.push_back(queue);
   task.number = ++submitted_;
   task.mark = queue->last = std::make_shared<Progress>();
@@ -54,11 +55,13 @@ Mark Scheduler::submit(Lock& lock, const std::shared_ptr<Queue>& queue, Task tas
 }
 
 void Scheduler::wait(Lock& lock, const std::vector<Mark>& marks) {
+  ++waiters_;
   while (!are_done(marks)) {
     if (start_one(lock)) continue;
     const auto patience = std::chrono::seconds(settings().deadlock_seconds);
     if (changed_.wait_for(lock, patience) == std::cv_status::timeout && !is_running_) report_deadlock();
   }
+  if (--waiters_ == 0 && !busy_.empty()) has_work_.notify_one();
 }
 
 void Scheduler::wait_for_device(Lock& lock, int device) {
@@ -121,13 +124,13 @@ void Scheduler::run_in_background() {
 
   Lock lock(mutex);
   while (!is_exiting_) {
-    has_work_.wait(lock, [this] { return !busy_.empty(); });
+    has_work_.wait(lock, [this] { return !busy_.empty() && waiters_ == 0; });
     const uint64_t seen = submitted_;
     lock.unlock();
     std::this_thread::sleep_for(quiet_time);
     lock.lock();
-    while (!is_exiting_ && submitted_ == seen && !busy_.empty()) {
-      if (!start_one(lock)) changed_.wait_for(lock, quiet_time);
+    // A host that waits runs the tasks itself.
+    while (!is_exiting_ && submitted_ == seen && waiters_ == 0 && start_one(lock)) {
     }
   }
 }

@@ -76,6 +76,7 @@ class Scheduler {
   std::condition_variable has_work_;
   std::mt19937_64 random_;
   uint64_t submitted_ = 0;
+  int waiters_ = 0;
   bool is_running_ = false;
   bool is_exiting_ = false;
   double device_seconds_ = 0;
