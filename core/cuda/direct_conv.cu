@@ -41,7 +41,10 @@ struct Convolution {
         outputs(y.size(1)),
         group_inputs(weight.size(1)),
         group_outputs(outputs / geometry.groups),
-        weight_strides{weight.stride(0), weight.stride(1), weight.stride(2), weight.stride(3)} {}
+        o_stride(weight.stride(0)),
+        c_stride(weight.stride(1)),
+        r_stride(weight.stride(2)),
+        s_stride(weight.stride(3)) {}
 
   __device__ int64_t x_offset(int64_t n, int64_t c, int64_t row, int64_t column) const {
     return ((n * rows.in + row) * columns.in + column) * inputs + c;
@@ -51,12 +54,12 @@ struct Convolution {
   }
   /// `c` counts within the group.
   __device__ int64_t weight_offset(int64_t o, int64_t c, int64_t r, int64_t s) const {
-    return o * weight_strides[0] + c * weight_strides[1] + r * weight_strides[2] + s * weight_strides[3];
+    return o * o_stride + c * c_stride + r * r_stride + s * s_stride;
   }
 
   ConvAxis rows, columns;
   int64_t inputs, outputs, group_inputs, group_outputs;
-  int64_t weight_strides[4];
+  int64_t o_stride, c_stride, r_stride, s_stride;  ///< Of the weight.
 };
 
 template <class T, class A = Wide<T>>

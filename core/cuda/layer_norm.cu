@@ -90,11 +90,13 @@ __global__ void layer_norm_grad_kernel(RowTeams teams, const T* __restrict__ dy,
 
 /// Of dy * (x - mean) * rstd, of dy, and of dx.
 constexpr int column_sums = 3;
+/// The kernel's registers let this many blocks stay resident. More would only add a wave, and partial sums.
+constexpr int64_t blocks_per_multiprocessor = 3;
 
 /// For rows of at most a block's worth of vectors. A team of `lanes` threads takes one row after another, and a thread
 /// keeps its one vector of columns, so their sums stay in its registers. Each block writes its own sums.
 template <class T, int Width, class A = Wide<T>>
-__global__ void __launch_bounds__(block_size)
+__global__ void __launch_bounds__(block_size, blocks_per_multiprocessor)
     layer_norm_grad_and_sums_kernel(int64_t rows, int columns, int lanes, const T* __restrict__ dy,
                                     const T* __restrict__ x, const A* __restrict__ weight, const A* means,
                                     const A* rstds, const T* addend, T* dx, Destination destination) {
@@ -173,8 +175,6 @@ void normalise(const op::LayerNorm& attributes, const Launch& work, const Array&
 template <class T, int Width>
 void differentiate_in_one_pass(const Launch& work, const Array& addend, const Array& sums) {
   using A = Wide<T>;
-  // As many blocks as stay resident. More would only add partial sums.
-  constexpr int64_t blocks_per_multiprocessor = 3;
   const Array& x = work.inputs[1];
   const int64_t columns = x.size(1);
   const int lanes = power_of_two_for(columns / Width, block_size);

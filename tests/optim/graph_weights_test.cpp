@@ -145,6 +145,7 @@ void check_network(uint64_t seed) {
     }
     REQUIRE((!graphs || step.stats().replays >= 3));
     std::vector<Tensor> gradients;
+    gradients.reserve(network.parameters.size());
     for (const Tensor& parameter : network.parameters) gradients.push_back(parameter.grad().flatten());
     notes.push_back(cat(gradients));
     return notes;
@@ -220,12 +221,12 @@ TEST_CASE("graph: a copy that is read after the update keeps the old weight", "[
     const Tensor before = weight.to(DType::bf16);
     before.sum().backward();
     optimizer.step();
-    return stack({before, weight.to(DType::bf16)});
+    return std::vector{-before, -weight.to(DType::bf16)};
   });
   for (int call = 0; call < 6; ++call) {
-    const Tensor both = step();
-    CHECK(both[0][0].item<double>() == -call);
-    CHECK(both[1][0].item<double>() == -call - 1);
+    const std::vector<Tensor> both = step();
+    CHECK(both[0][0].item<double>() == call);
+    CHECK(both[1][0].item<double>() == call + 1);
   }
 }
 
