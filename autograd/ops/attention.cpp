@@ -164,7 +164,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   // `as_heads` reads a lone leading dimension as the samples.
   const int64_t groups = batch.size() == 1 ? batch[0] : shared_heads(key, value);
   const auto as_groups = [&](const Tensor& x) {
-    const Shape grouped = batch.size() == 0 ? batch : with_size(batch, batch.size() - 1, groups);
+    const Shape grouped = batch.empty() ? batch : with_size(batch, batch.size() - 1, groups);
     return as_heads(x.dim() < 3 || x.size(-3) == 1 ? x : with_heads(x, groups), grouped, keys, x.size(-1));
   };
   const Tensor k = as_groups(key.to(dtype));

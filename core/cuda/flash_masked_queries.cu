@@ -15,18 +15,22 @@ struct QueryRows {
         heads(array.size(1)),
         queries(array.size(2)),
         columns(array.size(3)),
-        strides{array.stride(0), array.stride(1), array.stride(2)} {}
+        sample_stride(array.stride(0)),
+        head_stride(array.stride(1)),
+        query_stride(array.stride(2)) {}
 
   __device__ T* operator[](int64_t row) const {
     const int64_t head = row / queries;
-    return data + head / heads * strides[0] + head % heads * strides[1] + row % queries * strides[2];
+    return data + head / heads * sample_stride + head % heads * head_stride + row % queries * query_stride;
   }
 
   T* data;
   int64_t heads;
   int64_t queries;
   int64_t columns;
-  int64_t strides[3];
+  int64_t sample_stride;
+  int64_t head_stride;
+  int64_t query_stride;
 };
 
 /// A warp takes a query. Each lane stops at the first key that it finds visible, so most read one value.

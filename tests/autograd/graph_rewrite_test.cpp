@@ -228,7 +228,8 @@ TEST_CASE("graph: a plainly written MLP gets epilogues, and its gradients are wr
                               noise({9, hidden}, dtype), noise({9}, dtype)};
   const auto network = [&] { return relu(linear(gelu(linear(p[0], p[1], p[2]), GeluForm::tanh), p[3], p[4])); };
   const Names names = replayed(p, network);
-  CHECK(names.count("MatmulActivation") == 2);
+  // A GPU leaves ReLU out, since that epilogue would lose NaN.
+  CHECK(names.count("MatmulActivation") == (test::device().is_cuda() ? 1 : 2));
   CHECK(names.count("MatmulGeluGrad") == 1);
   CHECK(names.count("MatmulAndSums") == 1);
   CHECK(names.count("ActivationGradAndSums") == 1);

@@ -1,5 +1,6 @@
 // This program links the CUDA backend, so that it can tell cuDNN's work from that of the fallback kernels.
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <variant>
@@ -132,6 +133,19 @@ TEST_CASE("cuDNN has engines for the bundled models' pooling and BatchNorm on an
     const std::optional<CudnnCall> call = call_for(work);
     CHECK((call && call->is_vector_aligned() && !call->engines(test::h100.target(), /*deterministic=*/true).empty()));
   }
+}
+
+TEST_CASE("engines that must be compiled come last, and BatchNorm has no others") {
+  prepare_to_plan_without_gpu();
+  const auto engines = [](const CudnnCall& call) { return call.engines(test::h100.target(), false); };
+  const ConvLayer& layer = conv_layers()[3];
+  const auto [x, weight, y] = ConvArrays(layer, DType::bf16);
+  const std::vector<Descriptor> convolution = engines(conv_call(ConvResult::y, layer.geometry, x, weight, y));
+  CHECK(std::ranges::is_sorted(convolution, {}, is_compiled_at_run_time));
+  CHECK(std::ranges::any_of(convolution, is_compiled_at_run_time));
+
+  const std::optional<CudnnCall> norm = call_for(pools_and_norms(DType::bf16).back());
+  CHECK((norm && std::ranges::all_of(engines(*norm), is_compiled_at_run_time)));
 }
 
 TEST_CASE("cuDNN has no engine for a geometry that does not fit the arrays") {
