@@ -161,7 +161,9 @@ class Torchrun(LauncherTest):
             )
         gate.touch()
         for seed, (job, launcher) in enumerate(jobs):
-            self.assertNotIn("[c10d]", launcher.finish(), "a store has complained of a caller")
+            # There is no DNS here, so a store cannot name even its own client.
+            complaints = [line for line in launcher.finish().splitlines() if "[c10d]" in line and "hostname" not in line]
+            self.assertEqual(complaints, [])
             self.assert_as_one_rank(job, 2, seed)
 
     def test_cpu_ranks_are_refused(self) -> None:
@@ -241,8 +243,16 @@ class Slurm(LauncherTest):
 
     def test_one_gpu_for_each_task(self) -> None:
         job = Job("--device cuda")
+        self.srun("--ntasks=2 --gpus-per-task=1", job.command).finish()
+        self.assert_as_one_rank(job, 2)
+
+    def test_tasks_that_all_call_their_gpu_number_0(self) -> None:
+        """The simulator hides the other GPUs, as Slurm does with ConstrainDevices=yes."""
+        confine = 'TESSERA_SIMULATED_HIDDEN_GPUS=$CUDA_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES=0 exec "$@"'
+        job = Job("--device cuda")
         # Slurm 23.11 and later do not set this variable.
-        self.srun("--ntasks=2 --gpus-per-task=1", ["env", "-u", "SLURM_GPUS_PER_TASK", *job.command]).finish()
+        command = ["env", "-u", "SLURM_GPUS_PER_TASK", "sh", "-c", confine, "confined", *job.command]
+        self.srun("--ntasks=2 --gpus-per-task=1", command).finish()
         self.assert_as_one_rank(job, 2)
 
     def test_two_tasks_on_one_gpu_are_refused(self) -> None:

@@ -49,6 +49,8 @@ void expect_as_eager(const Run& graphed, const Run& eager, double bound = 1e-4) 
 
 constexpr int64_t epochs = 18;
 constexpr int64_t batches = 4;  ///< In training and in evaluation. The last is short.
+/// The short batch comes once in an epoch. It is recorded twice and replayed once before a GPU captures it.
+constexpr int64_t settled_epoch = 3;
 
 /// Scores the weights and their average after each epoch.
 void fit(Run& run, Mode mode, const train::Task& task, const dist::ProcessGroup& group = {}) {
@@ -137,7 +139,7 @@ TEST_CASE("Trainer: in graph mode later epochs and evaluations are replayed, and
     // Two calls for each shape, and for the first step or the first batch after training, which differ.
     RANK_REQUIRE(graphed.training_calls <= 6);
     RANK_REQUIRE(graphed.scoring_calls <= 6);
-    RANK_REQUIRE(graphed.bytes.back() == graphed.bytes[2]);
+    RANK_REQUIRE(graphed.bytes.back() == graphed.bytes[settled_epoch]);
   });
 }
 
@@ -163,7 +165,7 @@ TEST_CASE("Trainer: in graph mode a task may read the epoch, and a value that ch
   // take a few calls more.
   CHECK(graphed.training_calls <= 2 * epochs + 4);
   CHECK(graphed.scoring_calls <= 2 * 2 * epochs + 4);
-  CHECK(graphed.bytes.back() == graphed.bytes[2]);
+  CHECK(graphed.bytes.back() == graphed.bytes[settled_epoch]);
 }
 
 TEST_CASE("Trainer: in graph mode an evaluation that cannot be replayed runs eagerly", "[ranks]") {

@@ -1,6 +1,7 @@
 // The program on several ranks, against itself on one.
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <cmath>
 
@@ -125,6 +126,38 @@ TEST_CASE("The same command runs under mpirun") {
   CHECK(box.summary("run")["ranks"].size() == 4);
   const std::string out = box.read("stdout");
   CHECK(out.find("3 steps of 8") == out.rfind("3 steps of 8"));
+}
+
+TEST_CASE("Slurm's tasks each get a GPU of their own, however they number them", "[cuda]") {
+  if (device_count(DeviceType::cuda) < 2) SKIP("needs two GPUs");
+  const Sandbox box;
+  const std::string flags = " --model mlp --mode eager --checkpoint-every 0 ";
+  const Tensor expected = from_vector(column(box.train("alone", flags + "--device cpu"), "loss"));
+  int steps = 0;
+  // Each task has the variables of its view. Returns rank 0's errors.
+  const auto run_step = [&](const std::array<std::string, 2>& views) {
+    const std::string step = std::to_string(++steps);
+    const std::array<Sandbox, 2> tasks;
+    for (int rank = 0; rank < 2; ++rank) {
+      tasks.at(rank).start(Sandbox::training((box / step).string(), flags),
+                           fmt::format("env MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 SLURM_JOB_ID={} SLURM_STEP_ID={} "
+                                       "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID={} SLURM_LOCALID={} {}",
+                                       getpid(), step, rank, rank, views.at(rank)));
+    }
+    const Result first = tasks[0].finish();
+    INFO(views[1] << ": " << first.err);
+    CHECK(tasks[1].finish().status == first.status);
+    if (first.err.empty())
+      CHECK(relative_error(from_vector(column(box.metrics(step), "loss")), expected) <= in_fp32.losses);
+    return first.err;
+  };
+  const std::string first_only = "CUDA_VISIBLE_DEVICES=0";
+  CHECK(run_step({first_only, "CUDA_VISIBLE_DEVICES=1"}).empty());
+  CHECK(run_step({"CUDA_VISIBLE_DEVICES=0,1", "CUDA_VISIBLE_DEVICES=1,0"}).empty());
+  CHECK(contains(run_step({first_only, first_only + " SLURM_GPUS_PER_TASK=1"}), "ranks 0 and 1 would both use GPU"));
+  if (std::getenv("TESSERA_SIMULATED_GPUS") == nullptr) return;
+  // Under cgroups every task has the same variables.
+  CHECK(run_step({first_only, first_only + " TESSERA_SIMULATED_HIDDEN_GPUS=1"}).empty());
 }
 
 TEST_CASE("--init and eval work on any layout") {

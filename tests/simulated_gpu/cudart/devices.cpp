@@ -26,13 +26,17 @@ std::array<std::atomic<uint64_t>, most_devices> peers_by_device;
 std::vector<int> find_visible() {
   const int64_t installed = number_from("TESSERA_SIMULATED_GPUS", 1);
   if (installed > most_devices) fatal("at most 64 GPUs can be simulated");
+  // As a cgroup of Slurm's does, this hides devices and numbers the rest from 0, beneath CUDA_VISIBLE_DEVICES.
+  const auto hidden = static_cast<int>(std::min(number_from("TESSERA_SIMULATED_HIDDEN_GPUS", 0), installed));
   std::vector<int> visible;
   if (const char* list = std::getenv("CUDA_VISIBLE_DEVICES")) {
     std::istringstream entries(list);
-    for (int entry = 0; entries >> entry && entry >= 0 && entry < installed; entries.ignore()) visible.push_back(entry);
+    for (int entry = 0; entries >> entry && entry >= 0 && entry < installed - hidden; entries.ignore()) {
+      visible.push_back(hidden + entry);
+    }
   } else {
-    visible.resize(installed);
-    std::iota(visible.begin(), visible.end(), 0);
+    visible.resize(installed - hidden);
+    std::iota(visible.begin(), visible.end(), hidden);
   }
   return visible;
 }
