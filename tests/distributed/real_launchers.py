@@ -162,7 +162,9 @@ class Torchrun(LauncherTest):
         gate.touch()
         for seed, (job, launcher) in enumerate(jobs):
             # There is no DNS here, so a store cannot name even its own client.
-            complaints = [line for line in launcher.finish().splitlines() if "[c10d]" in line and "hostname" not in line]
+            complaints = [
+                line for line in launcher.finish().splitlines() if "[c10d]" in line and "hostname" not in line
+            ]
             self.assertEqual(complaints, [])
             self.assert_as_one_rank(job, 2, seed)
 

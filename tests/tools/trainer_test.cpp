@@ -245,6 +245,14 @@ TEST_CASE("Evaluation counts each sample once, without dropout or smoothing", "[
   CHECK_FALSE(scale.is_training());
 }
 
+TEST_CASE("Evaluation leaves a model on the CPU where there is a GPU", "[cuda]") {
+  nn::Linear model(2, 2);
+  model.to(Device::cpu());
+  data::DataLoader loader(data::TensorDataset({ones({3, 2}), tensor({0, 1, 1})}), {.batch_size = 2});
+  train::evaluate(model, loader, train::classification());
+  CHECK(model.weight.device() == Device::cpu());
+}
+
 TEST_CASE("A loss that stays NaN stops the run, and one skipped step does not", "[device]") {
   const auto fit = [](train::TrainerOptions options) {
     Line model;

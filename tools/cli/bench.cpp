@@ -18,6 +18,7 @@
 #include "tools/cli/recipes.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/words.h"
+#include "tools/trainer/forward.h"
 #include "tools/trainer/json_object.h"
 #include "tools/trainer/step.h"
 
@@ -80,7 +81,7 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   const std::unique_ptr<nn::Module> model = workload.model->make(settings);
   model->to(device);
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*workload.model, *model);
-  dist::Parallel alone = dist::parallelize(*model, {});
+  dist::Parallel alone = detail::on_one_rank(*model);
   detail::TrainStep step(alone, *optimizer, train::classification(), trainer_options(settings));
   data::Batch batch = random_batch(workload, image_size(settings), device);
 

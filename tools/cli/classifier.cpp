@@ -11,7 +11,7 @@ namespace tessera::cli {
 Classifier::Classifier(Settings settings)
     : settings_(std::move(settings)),
       model_(build_model(settings_, Device(settings_.device))),
-      alone_(dist::parallelize(*model_, {})),
+      alone_(detail::on_one_rank(*model_)),
       prepare_(test_transform(settings_)) {
   load_weights(alone_, settings_, settings_.weights);
   model_->eval();

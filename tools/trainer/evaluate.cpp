@@ -91,7 +91,7 @@ Tensor Evaluator::totals_by_graph(data::Batch batch, const dist::PassOptions& pa
 namespace train {
 
 Evaluation evaluate(nn::ModuleBase& model, data::DataLoader& loader, const Task& task, const EvaluateOptions& options) {
-  dist::Parallel alone = dist::parallelize(model, {});
+  dist::Parallel alone = detail::on_one_rank(model);
   return evaluate(alone, loader, task, options);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/context.h"
 #include "core/fail.h"
 #include "nn/module.h"
 
@@ -26,6 +27,12 @@ Device device_of(const nn::ModuleBase& model) {
   const std::vector<Tensor> parameters = model.parameters();
   if (parameters.empty()) fail("Trainer: the model has no parameters; register its layers with add<>()");
   return parameters.front().device();
+}
+
+dist::Parallel on_one_rank(nn::ModuleBase& model) {
+  // An empty mesh stands for the default device, and `parallelize` moves the model to its mesh's.
+  const ScopedValue here(context().default_device, device_of(model));
+  return dist::parallelize(model, {});
 }
 
 Batch place_batch(const Batch& batch, Device device, Precision precision) {

@@ -16,6 +16,9 @@ void set_precision(nn::ModuleBase& model, train::Precision precision, bool half_
 /// Where the model's parameters are.
 Device device_of(const nn::ModuleBase& model);
 
+/// The model as one rank, on the device that it is on.
+dist::Parallel on_one_rank(nn::ModuleBase& model);
+
 /// Moves a batch to the device. Floating tensors follow the weights between f32 and f64.
 data::Batch place_batch(const data::Batch& batch, Device device, train::Precision precision);
 

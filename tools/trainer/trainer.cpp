@@ -2,7 +2,6 @@
 
 #include <limits>
 
-#include "core/context.h"
 #include "core/fail.h"
 #include "core/memory.h"
 #include "tools/trainer/evaluator.h"
@@ -239,18 +238,8 @@ class Trainer::Loop {
   bool stopping_ = false;
 };
 
-namespace {
-
-/// An empty mesh stands for the default device, and `parallelize` moves the model to its mesh's.
-dist::Parallel alone_where_it_is(nn::ModuleBase& model) {
-  const detail::ScopedValue here(detail::context().default_device, detail::device_of(model));
-  return dist::parallelize(model, {});
-}
-
-}  // namespace
-
 Trainer::Trainer(nn::ModuleBase& model, optim::Optimizer& optimizer, Task task, const TrainerOptions& options)
-    : alone_(alone_where_it_is(model)), loop_(std::make_unique<Loop>(*alone_, optimizer, std::move(task), options)) {}
+    : alone_(detail::on_one_rank(model)), loop_(std::make_unique<Loop>(*alone_, optimizer, std::move(task), options)) {}
 
 Trainer::Trainer(dist::Parallel& parallel, optim::Optimizer& optimizer, Task task, const TrainerOptions& options)
     : loop_(std::make_unique<Loop>(parallel, optimizer, std::move(task), options)) {}
