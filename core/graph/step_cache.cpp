@@ -178,9 +178,10 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
   const int tries = is_check ? 0 : ++recording.recordings_in_a_row;
   if (tries >= most_recordings_in_a_row + (recording.is_confirmed ? 1 : 0)) {
     recording.runs_eagerly = call.may_run_eagerly;
-    if (!recording.runs_eagerly)
+    if (!recording.runs_eagerly) {
       fail("graph: the step has run {} times and cannot be replayed: {}", tries,
            problem.empty() ? "memory that it uses is replaced between its calls" : problem);
+    }
   }
   const bool is_same =
       is_check || (reason == Reason::new_epoch && recording.is_confirmed && !has_custom_kernel(latest.trace));

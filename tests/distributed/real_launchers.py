@@ -2,8 +2,8 @@
 
     real_launchers.py torchrun|slurm TESSERA [--torch FOLDER] [--simulator RUN] [--report FILE] [-k PATTERN]
 
-Both launchers listen on every interface, so all runs in a network namespace that has only loopback. It is a process
-namespace too, so no daemon outlives the script. GPUs are simulated. `tools/dev/setup launchers` installs what is needed.
+Both launchers listen on every interface, so the tests run in a network namespace that has only loopback. A process
+namespace ends every daemon with the script. GPUs are simulated. `tools/dev/setup launchers` installs the launchers.
 """
 
 import argparse
@@ -28,7 +28,8 @@ TRAINING = (
     "train --model mlp --data shapes --steps 4 --batch-size 16 --eval-batches 2 --eval-batch-size 16 "
     "--checkpoint-every 0 --precision fp32 --mode eager"
 )
-# The second address is for getaddrinfo's AI_ADDRCONFIG, which does not count the first. bash stays as process 1, to reap.
+# The second address is for getaddrinfo's AI_ADDRCONFIG, which does not count the first.
+# bash stays as process 1, to reap the orphans.
 ISOLATED = (
     *("unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc", "bash", "-c"),
     'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && "$@"; exit $?',

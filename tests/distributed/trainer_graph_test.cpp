@@ -175,7 +175,7 @@ TEST_CASE("Trainer: in graph mode an evaluation that cannot be replayed runs eag
     train::Task task = train::classification();
     // Only on one rank, so the other replays beside it.
     task.metrics.emplace_back("own", [&](const Tensor& logits, const Batch& batch) {
-      const Tensor sum = logits.sum();
+      Tensor sum = logits.sum();
       if (group.rank() == 1) return sum;
       if (kind == 0) return full_like(sum, sum.item<double>() > 0 ? 1 : 2);
       if (kind == 1) return sum * batch.indices.front();
