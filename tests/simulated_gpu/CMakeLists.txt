@@ -34,7 +34,11 @@ add_library(simulated_backend OBJECT ${sources} ${kernels})
 set_target_properties(simulated_backend PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_include_directories(simulated_backend BEFORE PRIVATE include)
 target_link_libraries(simulated_backend PRIVATE simulated_cudart)
-target_compile_options(simulated_backend PRIVATE -O1)
+target_compile_options(simulated_backend PRIVATE -O1 -fno-math-errno)
+# Every simulated thread copies its kernel's parameters, and the default instruction for that is slow to start.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  target_compile_options(simulated_backend PRIVATE -mmemcpy-strategy=vector_loop:512:noalign,libcall:-1:noalign)
+endif()
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-include;tests/simulated_gpu/describe_launches.h")
 # A misaligned access faults on a GPU, so it traps here.
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS

@@ -9,6 +9,8 @@ namespace tessera::detail::nccl {
 namespace {
 
 constexpr std::chrono::milliseconds watching_interval{10};
+/// A job has many lanes, most of them idle, and waking one for each collective would slow the launch.
+constexpr std::chrono::milliseconds idle_interval{100};
 constexpr std::chrono::microseconds connecting_interval{100};
 /// NCCL launches every call from a thread of its own, in less time than the shortest sleep. Only connecting, which
 /// waits for other ranks, outlasts this many polls.
@@ -131,7 +133,7 @@ void Lane::serve() {
       complete("communication", [] { return ncclInProgress; });
     }
     lock.lock();
-    changed_.wait_for(lock, watching_interval, [&] { return is_stopping_ || !queued_.empty(); });
+    changed_.wait_for(lock, is_busy ? watching_interval : idle_interval, [&] { return is_stopping_ || !queued_.empty(); });
   }
 }
 

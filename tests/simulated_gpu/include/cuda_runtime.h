@@ -22,9 +22,7 @@
 
 // NOLINTBEGIN(readability-identifier-naming): the names are CUDA's.
 
-#undef __forceinline__
 #undef __launch_bounds__
-#define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
 
