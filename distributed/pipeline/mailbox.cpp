@@ -29,6 +29,8 @@ const MessageFormat& Mailbox::send_format(Transfer& transfer, MessageFormat form
   const int peer = schedule_.stage_of(transfer.receiver);
   const std::vector<int64_t> words = encode(format);
   transfer.works.push_back(stages_.send(tensor({std::ssize(words)}), peer));
+  // The first message to a GPU starts only once the two have connected, and later receives must not overtake it.
+  if (stages_.device().is_cuda()) transfer.works.back().wait();
   transfer.works.push_back(stages_.send(from_vector(words), peer));
   return formats_.agreed[key_of(transfer.receiver)] = std::move(format);
 }

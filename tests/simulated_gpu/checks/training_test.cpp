@@ -15,8 +15,8 @@ const std::string tiny_vit =
 TEST_CASE("No pipeline schedule deadlocks when every launch waits for the whole device") {
   const Sandbox box;
   const Reference cpu(box, tiny_vit);
-  for (const std::string layout :
-       {"--pp 2 --pp-schedule gpipe", "--pp 4 --pp-schedule 1f1b", "--pp 2 --pp-schedule interleaved"}) {
+  for (const std::string layout : {"--pp 2 --pp-schedule gpipe", "--pp 2 --pp-schedule 1f1b",
+                                   "--pp 4 --pp-schedule 1f1b", "--pp 2 --pp-schedule interleaved"}) {
     cpu.require_match("--device cuda --micro-batch-size 1 " + layout, in_fp32,
                       "env TESSERA_SIMULATED_WAITS=always TESSERA_SIMULATED_DEADLOCK_SECONDS=30");
   }

@@ -33,6 +33,12 @@ Communicator::Communicator(const std::string& id, int rank, int size)
 void Communicator::connect(const std::string& id) {
   attempt([&] {
     transport_.connect(id);
+    if (settings().waits == Settings::Waits::always) {
+      // NCCL takes its time here, and allocates, which may wait for whatever the host has queued meanwhile.
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+      cudaSetDevice(device_);
+      cudaDeviceSynchronize();
+    }
     const std::vector<std::byte> identity = identity_of(device_);
     auto parcels = parcels_for({.signature = 1});
     for (auto& [peer, parcel] : parcels) parcel = {identity, identity};
