@@ -64,18 +64,20 @@ std::optional<int> tensor_rank_of(std::initializer_list<Tensor> sources) {
 
 /// Undefined, having drawn nothing, where the device has no kernel for these arguments.
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
-             double dropout_p) {
+             const AttentionOptions& options) {
+  const double dropout_p = options.dropout_p;
   if (query.numel() == 0 || value.numel() == 0) return {};
   Array kept;
   if (dropout_p > 0) kept = Array::unallocated(with_size(query.shape(), 3, key.size(2)), query.dtype(), query.device());
   const std::vector<Array> inputs{with_unit_last_stride(array_of(query)), with_unit_last_stride(array_of(key)),
                                   with_unit_last_stride(array_of(value)), array_or_none(mask), kept};
-  if (tracks(mask)) {
-    if (query.device().is_cuda()) {
-      note_fallback({op::Attention{rule}, inputs}, "the mask requires a gradient; products and softmax run instead");
-    }
+  // cuDNN's backward pass takes the weights from an f32 logsumexp, in which a mask such as -1e9 absorbs log(keys).
+  if (query.device().is_cuda() && mask.defined() && options.attn_mask.dtype() != DType::boolean) {
+    note_fallback({op::Attention{rule}, inputs},
+                  "flash attention takes only bool masks; products and softmax run instead");
     return {};
   }
+  if (tracks(mask)) return {};
   const Array out = empty_heads(with_size(query.shape(), 3, value.size(3)), inputs[0]);
   const Array logsumexp = Array::empty(with_erased(query.shape(), 3), compute_type(query.dtype()), query.device());
   if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) return {};
@@ -177,7 +179,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
 
   const op::AttentionRule rule{options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1)))),
                                options.is_causal, options.dropout_p == 1 ? 1 : 1 / (1 - options.dropout_p)};
-  Tensor out = fused(q, k, v, mask, rule, options.dropout_p);
+  Tensor out = fused(q, k, v, mask, rule, options);
   if (!out.defined()) out = composed(q, k, v, mask, rule, options.dropout_p);
   return batch.size() == 2 ? out : out.reshape(with_matrix(batch, queries, value.size(-1)));
 }

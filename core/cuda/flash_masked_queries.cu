@@ -4,9 +4,6 @@
 namespace tessera::detail::cuda {
 namespace {
 
-/// A mask this low hides its key as -inf does. The lowest bf16 is used so, and any scaling by cuDNN would overflow it.
-constexpr float hidden = -1e30F;
-
 /// The rows of an array [B, H, L, columns], numbered in that order.
 template <class T>
 struct QueryRows {
@@ -45,7 +42,7 @@ __global__ void clear_masked_queries_kernel(int64_t rows, bool causal, QueryRows
     const int64_t keys = causal && query < mask.columns ? query + 1 : mask.columns;
     const T* added = mask[row];
     for (int64_t key = lane; key < keys && sees == 0; key += warp_size) {
-      sees = convert<float>(added[key]) <= hidden ? 0.0F : 1.0F;
+      sees = convert<float>(added[key]) == -INFINITY ? 0.0F : 1.0F;
     }
   }
   if (combine_lanes<Fn::maximum>(sees, warp_size) != 0 || row >= rows) return;

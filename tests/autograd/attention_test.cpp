@@ -109,6 +109,34 @@ TEST_CASE("attention takes any mix of masks, dropout and grouped heads in one la
   check_random_attention(GENERATE(range(0, 24)), 8);
 }
 
+TEST_CASE("attention takes the mean of the values where a huge finite mask hides every key", "[device][math]") {
+  const double low = GENERATE(-3.38e38, -1e9);
+  const int64_t keys = GENERATE(16, 64);
+  CAPTURE(low, keys);
+  manual_seed(1);
+  std::vector<Tensor> given;
+  std::vector<Tensor> exact;
+  for (const int64_t length : {int64_t{8}, keys, keys}) {
+    const Tensor values = randn({1, 2, length, 8}).to(DType::bf16);
+    given.push_back(values.clone().to(test::device()).requires_grad_());
+    exact.push_back(values.to(DType::f64).requires_grad_());
+  }
+  const Tensor dout = randn({1, 2, 8, 8}).to(DType::bf16);
+  const Tensor is_hidden = (arange(8) < 3).unsqueeze(1);
+
+  // In f32 the mask absorbs the scores of its rows, and their gradients still flow.
+  const Tensor scores = matmul(exact[0], exact[1].transpose(2, 3)) / std::sqrt(8);
+  const Tensor expected = matmul(softmax(where(is_hidden, scores - scores.detach(), scores), -1), exact[2]);
+  expected.backward(dout.to(DType::f64));
+  const Tensor mask = where(is_hidden, full({8, keys}, low), 0).to(test::device());
+  const Tensor out = scaled_dot_product_attention(given[0], given[1], given[2], {.attn_mask = mask});
+  out.backward(dout.to(test::device()));
+
+  CHECK(test::relative_error(out, expected) < 1e-2);
+  for (size_t i = 0; i < given.size(); ++i) CHECK(test::relative_error(given[i].grad(), exact[i].grad()) < 1e-2);
+  if (test::device().is_cuda()) CHECK(has_fallback("only bool masks"));
+}
+
 TEST_CASE("attention trains at a head size for which cuDNN may have no backward pass", "[cuda]") {
   check_random_attention(GENERATE(range(0, 3)), 256);
 }

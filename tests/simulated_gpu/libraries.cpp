@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 
 #include "core/array_ops.h"
@@ -75,6 +76,32 @@ void poison_masked_queries(const Array& mask, bool causal, const Array& out, con
   for (const Array& result : {out, logsumexp}) map_into(result, Fn::where, {sees, result, std::nan("")});
 }
 
+/// cuDNN takes the weights to be exp(score - logsumexp), where the CPU's kernel renormalises them. A row's gradients
+/// grow with the sum of its weights, as they do with its dout.
+Array scaled_by_weight_sums(const op::AttentionRule& rule, const Arrays& at, const Array& mask) {
+  const Array q = contiguous(at[flash_q], DType::f32);
+  const Array k = contiguous(at[flash_k], DType::f32);
+  const Array added = contiguous(mask, DType::f32);
+  const int64_t queries = q.size(2);
+  const int64_t keys = k.size(2);
+  const int64_t width = q.size(3);
+  const Array sums = Array::empty(at[flash_logsumexp].shape(), DType::f32, Device::cpu());
+  for (int64_t row = 0; row < sums.numel(); ++row) {
+    const float* query = q.data<float>() + (row * width);
+    const float* head = k.data<float>() + (row / queries / (q.size(1) / k.size(1)) * keys * width);
+    float sum = 0;
+    for (int64_t key = 0; key < (rule.causal ? std::min(keys, (row % queries) + 1) : keys); ++key) {
+      const float product = std::inner_product(query, query + width, head + (key * width), 0.0F);
+      const float score = (product * static_cast<float>(rule.scale)) + added.data<float>()[(row * keys) + key];
+      sum += std::exp(score - at[flash_logsumexp].data<float>()[row]);
+    }
+    sums.data<float>()[row] = sum;
+  }
+  Array dout = Array::empty_like(at[flash_dout]);
+  map_into(dout, Fn::mul, {at[flash_dout], sums});
+  return dout;
+}
+
 void attend(const op::AttentionRule& rule, const Arrays& at) {
   const Array& q = at[flash_q];
   const Array logsumexp = at[flash_logsumexp].select(3, 0);
@@ -86,8 +113,8 @@ void attend(const op::AttentionRule& rule, const Arrays& at) {
     }
   }
   if (at[flash_dout].defined()) {
-    launch(op::AttentionGrad{rule},
-           {at[flash_dout], q, at[flash_k], at[flash_v], mask, at[flash_out], logsumexp, at[flash_kept]},
+    const Array dout = mask.defined() ? scaled_by_weight_sums(rule, at, mask) : at[flash_dout];
+    launch(op::AttentionGrad{rule}, {dout, q, at[flash_k], at[flash_v], mask, at[flash_out], logsumexp, at[flash_kept]},
            {at[flash_dq], at[flash_dk], at[flash_dv]});
     return;
   }

@@ -133,7 +133,8 @@ void Lane::serve() {
       complete("communication", [] { return ncclInProgress; });
     }
     lock.lock();
-    changed_.wait_for(lock, is_busy ? watching_interval : idle_interval, [&] { return is_stopping_ || !queued_.empty(); });
+    changed_.wait_for(lock, is_busy ? watching_interval : idle_interval,
+                      [&] { return is_stopping_ || !queued_.empty(); });
   }
 }
 
