@@ -45,9 +45,7 @@ bool is_new(uint64_t launch) {
   return all.launches.insert(launch).second;
 }
 
-}  // namespace
-
-void note_fallback(std::string_view operation, std::string_view problem, std::string_view reason) {
+void add(std::string_view operation, std::string_view problem, std::string_view reason, bool is_detour) {
   Record& all = record();
   const std::lock_guard lock(all.mutex);
   size_t problems = 0;
@@ -59,17 +57,26 @@ void note_fallback(std::string_view operation, std::string_view problem, std::st
   if (problems > problems_per_fallback || all.entries.size() == fallback_limit) return;
   all.entries.push_back({std::string(operation),
                          std::string(problems == problems_per_fallback ? "further shapes" : problem),
-                         std::string(reason)});
+                         std::string(reason), is_detour});
 }
 
-void note_fallback(const Launch& work, std::string_view reason) {
+void add(const Launch& work, std::string_view reason, bool is_detour) {
   if (!is_new(fingerprint(work, reason))) return;
   std::string problem;
   for (const Array& array : work.inputs) {
     if (array.defined()) problem += text("{}{} {}", problem.empty() ? "" : ", ", array.dtype(), array.shape());
   }
-  note_fallback(name_of(work.op), problem, reason);
+  add(name_of(work.op), problem, reason, is_detour);
 }
+
+}  // namespace
+
+void note_fallback(std::string_view operation, std::string_view problem, std::string_view reason) {
+  add(operation, problem, reason, false);
+}
+
+void note_fallback(const Launch& work, std::string_view reason) { add(work, reason, false); }
+void note_detour(const Launch& work, std::string_view reason) { add(work, reason, true); }
 
 std::vector<Fallback> fallbacks() {
   Record& all = record();

@@ -15,6 +15,8 @@ struct Fallback {
   std::string operation;
   std::string problem;  ///< The arguments, such as "bf16 [8, 64], bf16 [64, 10]".
   std::string reason;   ///< Why, and what runs instead.
+  /// The library still does the work, by a slower route. If that fails too, another entry says so.
+  bool is_detour = false;
 
   bool operator==(const Fallback&) const = default;
 };
@@ -29,6 +31,8 @@ inline constexpr size_t fallback_limit = 1024;
 void note_fallback(std::string_view operation, std::string_view problem, std::string_view reason);
 /// The problem is the dtypes and shapes of the inputs. A repeat formats nothing, so every launch may call this.
 void note_fallback(const Launch& work, std::string_view reason);
+/// Likewise, for an entry that `is_detour`.
+void note_detour(const Launch& work, std::string_view reason);
 
 /// In the order in which they first happened.
 std::vector<Fallback> fallbacks();

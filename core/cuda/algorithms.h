@@ -53,8 +53,8 @@ class Algorithms {
     for (const size_t algorithm : order_) {
       if (!is_ready(algorithm)) continue;
       if (accepts(algorithm, execute(algorithm))) return true;
-      note_fallback(work, text("{} refused to run an algorithm that it had suggested ({}); the next one is tried",
-                               library_, last_refusal_));
+      note_detour(work, text("{} refused to run an algorithm that it had suggested ({}); the next one is tried",
+                             library_, last_refusal_));
     }
     return false;
   }

@@ -119,7 +119,7 @@ void run(const op::AttentionGrad& attributes, const Launch& work) {
   const FlashProblem spare = with_spare_gradients(direct);
   FlashPlan& plan = plan_for(work, spare);
   if (try_backward(plan, work, spare)) {
-    note_fallback(work, "cuDNN cannot write gradients with these strides; they are copied into place");
+    note_detour(work, "cuDNN cannot write gradients with these strides; they are copied into place");
     for (size_t i = 0; i < 3; ++i) copy_step(work, work.outputs[i], spare.arrays[flash_dq + i]);
   } else {
     note_fallback(work, plan.fallback());

@@ -63,6 +63,8 @@ int64_t variable(const char* name, int64_t otherwise) {
   return value != nullptr ? std::stoll(value) : otherwise;
 }
 
+bool lacks_kernels() { return variable("TESSERA_SIMULATED_MISSING_KERNELS", 0) != 0; }
+
 /// cuDNN promises nothing for a query that sees no key.
 void poison_masked_queries(const Array& mask, bool causal, const Array& out, const Array& logsumexp) {
   const Array added = contiguous(mask, DType::f32);
@@ -159,6 +161,7 @@ bool has_cudnn() { return true; }
 int64_t cudnn_version() { return variable("TESSERA_SIMULATED_CUDNN_VERSION", 91900); }
 
 bool try_gemm(const Launch& work, const GemmCall& call) {
+  if (call.epilogue != CUBLASLT_EPILOGUE_DEFAULT && lacks_kernels()) return false;
   launch_on_cpu(work, {call.out, call.a, call.b, call.vector, call.auxiliary},
                 [accumulate = call.accumulate, epilogue = call.epilogue](const Arrays& at) {
                   multiply({at[0], at[1], at[2], accumulate, epilogue, at[3], at[4]});
@@ -168,6 +171,7 @@ bool try_gemm(const Launch& work, const GemmCall& call) {
 
 bool try_convolve(const Launch& work, ConvResult result, const op::ConvGeometry& geometry, const Array& x,
                   const Array& filter, const Array& y) {
+  if (lacks_kernels()) return false;
   launch_on_cpu(work, {x, filter, y},
                 [result, geometry](const Arrays& at) { convolve(result, geometry, at[0], at[1], at[2]); });
   return true;

@@ -67,8 +67,33 @@ TEST_CASE("doctor passes on a GPU, and names it as info does", "[cuda]") {
   Names skipped{"MPI"};
   if (device_count(DeviceType::cuda) == 1) skipped.insert("collectives");
   if (contains(info["cudnn-frontend"], "not in this build")) skipped.insert("flash attention");
+  if (contains(info["cuDNN"], "not in this build")) skipped.insert({"convolution", "tuning"});
   if (contains(info["NVRTC"], "not in this build")) skipped.insert("fused elementwise");
   CHECK(report.with_status["skip"] == skipped);
+}
+
+TEST_CASE("doctor does not pass a library that never ran", "[cuda]") {
+  if (std::getenv("TESSERA_SIMULATED_GPUS") == nullptr) SKIP("only the simulator's libraries can be made to refuse");
+  const auto examine = [](const std::string& variables) {
+    const test::Result result = Sandbox().run("doctor --device cuda --json" + patient, "env " + variables);
+    INFO(result.out << result.err);
+    REQUIRE(result.status == 0);
+    return Report(result.out);
+  };
+  Report none = examine("TESSERA_SIMULATED_REFUSED_ENGINES=2 TESSERA_SIMULATED_MISSING_KERNELS=1");
+  for (const auto& [name, reason] : {std::pair{"flash attention", "cuDNN refused to run any engine"},
+                                     {"convolution", "cuDNN has no acceptable engine"},
+                                     {"matrix products", "cuBLASLt has no kernel with a bias epilogue"},
+                                     {"product epilogues", "cuBLASLt has no kernel with this epilogue"},
+                                     {"tuning", "cuBLASLt has no kernel"}}) {
+    INFO(name << ": " << none.detail[name]);
+    CHECK(none.with_status["skip"].contains(name));
+    CHECK(contains(none.detail[name], reason));
+  }
+
+  Report second_engine = examine("TESSERA_SIMULATED_REFUSED_ENGINES=1");
+  CHECK(second_engine.with_status["pass"].contains("flash attention"));
+  CHECK(contains(second_engine.detail["fallbacks"], "a simulated refusal"));
 }
 
 TEST_CASE("doctor reports a check that is wrong or dies, and runs the others") {

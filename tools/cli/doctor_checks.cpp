@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
 #include "autograd/graph.h"
 #include "autograd/modes.h"
@@ -22,6 +21,7 @@
 #include "nn/models/vit.h"
 #include "optim/adam.h"
 #include "optim/sgd.h"
+#include "tools/cli/doctor_comparisons.h"
 #include "tools/cli/words.h"
 
 namespace tessera::cli {
@@ -29,21 +29,10 @@ namespace {
 
 using detail::fail;
 using detail::text;
-using Tensors = std::vector<Tensor>;
-using Function = std::function<Tensor(const Tensors&)>;
 
 constexpr std::array all_types{DType::f32, DType::bf16, DType::f16};
 /// For what a GPU compiles at run time, where each further type costs up to a second.
 constexpr std::array main_types{DType::f32, DType::bf16};
-/// A graph records two calls, launches the third piece by piece and captures the fourth.
-constexpr int calls_until_captured = 4;
-
-Tensor noise(const Shape& shape, DType dtype = DType::f32) { return randn(shape).to(dtype); }
-
-bool is_real(const Tensor& tensor) { return is_floating_point(tensor.dtype()); }
-
-/// The relative error that rounding may cause. That of f32 is too tight for TF32.
-double bound_for(DType dtype) { return dtype == DType::bf16 ? 3e-2 : (dtype == DType::f16 ? 5e-3 : 1e-4); }
 
 /// What `tessera info` says under these labels.
 std::string facts_about(Device device, std::initializer_list<std::string> labels) {
@@ -53,123 +42,6 @@ std::string facts_about(Device device, std::initializer_list<std::string> labels
   }
   return join(parts, "; ");
 }
-
-class OperationNames : public detail::LaunchObserver {
- public:
-  void on_launch(const detail::Launch& work) override {
-    names.insert(std::holds_alternative<detail::op::FusedMap>(work.op) ? "FusedMap" : detail::name_of(work.op));
-    proceed(work);
-  }
-
-  std::set<std::string> names;
-};
-
-/// Where a computation runs: on the device under test, or as the reference.
-struct Side {
-  Device device;
-  bool is_reference = false;
-
-  Tensor copy_of(const Tensor& host) const {
-    return host.to(device, is_reference && is_real(host) ? DType::f64 : host.dtype()).clone();
-  }
-};
-
-/// The comparisons of one check. Each throws if it fails.
-class Comparisons {
- public:
-  explicit Comparisons(Device device) : device_(device) {}
-
-  /// Compares the results of `compute` on the two sides, which get the same random numbers.
-  void results(const std::string& what, double bound, const std::function<Tensors(const Side&)>& compute) {
-    const Generator start = default_generator();
-    const Tensors actual = compute({device_});
-    default_generator() = start;
-    const detail::ScopedValue without_onednn(detail::context().use_onednn, false);
-    const Tensors expected = compute({Device::cpu(), true});
-    for (size_t index = 0; index < expected.size(); ++index) {
-      close(text("{}, result {} of {}", what, index + 1, expected.size()), actual.at(index), expected[index], bound);
-    }
-  }
-
-  /// Compares a function's result and the gradients of its floating inputs. The first input's type sets the bound.
-  void eager(const std::string& what, const Tensors& inputs, const Function& function) {
-    differentiate(what, inputs, function, false);
-  }
-  /// The same for the replay of a captured graph, on other values than it was recorded with.
-  void replayed(const std::string& what, const Tensors& inputs, const Function& function) {
-    differentiate(what, inputs, function, true);
-  }
-
-  void close(const std::string& what, const Tensor& actual, const Tensor& expected, double bound) {
-    if (actual.shape() != expected.shape()) {
-      fail("{}: the shape is {}, and should be {}", what, actual.shape(), expected.shape());
-    }
-    const Tensor exact = expected.to(DType::f64);
-    const double distance = (actual.cpu().to(DType::f64) - exact).norm().item<double>();
-    const double error = distance == 0 ? 0 : distance / exact.norm().item<double>();
-    if (!(error <= bound)) {
-      fail("{}: wrong result; the relative error against the CPU is {:.2g}, and at most {} is allowed", what, error,
-           bound);
-    }
-    worst_ = std::max(worst_, error);
-  }
-
-  /// Right results say nothing about an operation that never ran, so the check is skipped without any of `required`.
-  Finding finding(const std::string& facts = "", std::initializer_list<std::string> required = {}) const {
-    const std::string ending = facts.empty() ? "" : "; " + facts;
-    for (const std::string& name : required) {
-      if (!launched_.contains(name))
-        return {text("{} is not used here; what replaces it is right{}", name, ending), true};
-    }
-    return {(worst_ == 0 ? "exact" : text("relative error up to {:.1e}", worst_)) + ending};
-  }
-
- private:
-  void differentiate(const std::string& what, const Tensors& inputs, const Function& function, bool replays) {
-    const DType dtype = inputs.front().dtype();
-    results(text("{} in {}", what, dtype), bound_for(dtype), [&](const Side& side) {
-      Tensors leaves;
-      for (const Tensor& input : inputs) leaves.push_back(side.copy_of(input).requires_grad_(is_real(input)));
-      Tensor weights;
-      const auto both_passes = [&] {
-        for (const Tensor& leaf : leaves) {
-          if (leaf.requires_grad()) leaf.set_grad({});
-        }
-        const Tensor out = function(leaves);
-        if (!weights.defined()) weights = noise(out.shape(), dtype).to(side.device, out.dtype());
-        if (out.requires_grad()) out.backward(weights);
-        Tensors found{out.detach()};
-        for (const Tensor& leaf : leaves) {
-          if (out.requires_grad() && leaf.requires_grad()) found.push_back(leaf.grad());
-        }
-        return found;
-      };
-      if (side.is_reference) return both_passes();
-      if (!replays) return observe(both_passes);
-
-      leaves.front().detach().mul_(-1);
-      both_passes();
-      auto step = graph(both_passes);
-      for (int call = 0; call < calls_until_captured; ++call) step();
-      leaves.front().detach().mul_(-1);
-      Tensors found = step();
-      // An observer makes a replay go launch by launch, so this call comes last.
-      observe([&] { return step(); });
-      return found;
-    });
-  }
-
-  Tensors observe(const std::function<Tensors()>& run) {
-    OperationNames observer;
-    Tensors found = run();
-    launched_.merge(observer.names);
-    return found;
-  }
-
-  Device device_;
-  std::set<std::string> launched_;
-  double worst_ = 0;
-};
 
 Finding check_device(Device device) {
   const int64_t sum = arange(100, {.device = device}).sum().item<int64_t>();
@@ -350,7 +222,7 @@ Finding check_products(Device device) {
     compare.eager("batched matmul", {noise({3, 24, 40}, dtype), noise({3, 16, 40}, dtype)},
                   [](const Tensors& t) { return matmul(t[0], t[1].transpose(1, 2)); });
   }
-  return compare.finding(facts_about(device, {"cuBLASLt", "oneDNN"}));
+  return compare.fast_path_finding(facts_about(device, {"cuBLASLt", "oneDNN"}));
 }
 
 Finding check_epilogues(Device device) {
@@ -365,8 +237,8 @@ Finding check_epilogues(Device device) {
                         (randint(-2, 3, {128}) + 0.5).to(dtype)};
     compare.replayed("linear and ReLU", whole, [](const Tensors& t) { return relu(linear(t[0], t[1], t[2])); });
   }
-  return compare.finding(facts_about(device, {"cuBLASLt"}),
-                         {"MatmulActivation", "MatmulGeluGrad", "ActivationGradAndSums"});
+  return compare.fast_path_finding(facts_about(device, {"cuBLASLt"}),
+                                   {"MatmulActivation", "MatmulGeluGrad", "ActivationGradAndSums"});
 }
 
 void compare_convolution(Comparisons& compare, DType dtype, int64_t channels, int64_t side, int64_t stride) {
@@ -381,7 +253,7 @@ Finding check_convolution(Device device) {
     compare_convolution(compare, dtype, 32, 3, 1);
     compare_convolution(compare, dtype, 3, 5, 2);
   }
-  return compare.finding(facts_about(device, {"cuDNN", "oneDNN"}));
+  return compare.fast_path_finding(facts_about(device, {"cuDNN", "oneDNN"}));
 }
 
 Finding check_attention(Device device) {
@@ -403,7 +275,7 @@ Finding check_attention(Device device) {
                                          .is_causal = true,
                                          .enable_gqa = true});
   });
-  return compare.finding(facts_about(device, {"cudnn-frontend"}), {"Attention", "AttentionGrad"});
+  return compare.fast_path_finding(facts_about(device, {"cudnn-frontend"}), {"Attention", "AttentionGrad"});
 }
 
 Finding check_fused_maps(Device device) {
@@ -412,7 +284,7 @@ Finding check_fused_maps(Device device) {
     compare.replayed("a chain of elementwise operations", {noise({33, 40}, dtype), noise({33, 40}, dtype)},
                      [](const Tensors& t) { return sigmoid(t[0] * t[1] + 1); });
   }
-  return compare.finding(facts_about(device, {"NVRTC"}), {"FusedMap"});
+  return compare.fast_path_finding(facts_about(device, {"NVRTC"}), {"FusedMap"});
 }
 
 Finding check_fused_norms(Device device) {
@@ -428,7 +300,7 @@ Finding check_fused_norms(Device device) {
                        return dtype == DType::f32 ? max_pool2d(relu(y), 2) : gelu(y) + t[0];
                      });
   }
-  return compare.finding("", {"AddLayerNorm", "BatchNormTail"});
+  return compare.fast_path_finding("", {"AddLayerNorm", "BatchNormTail"});
 }
 
 /// Compares the losses and the whole update of a few steps. The device replays them, and the reference runs eagerly.
@@ -483,7 +355,7 @@ Finding check_tuning(Device device) {
   // Shapes that no other check has left a plan for.
   compare_linear(compare, DType::bf16, 96, 32);
   compare_convolution(compare, DType::bf16, 8, 3, 2);
-  return compare.finding();
+  return compare.fast_path_finding("");
 }
 
 /// Rank r holds (r + 1) x, so each rank can work out every result.
@@ -568,8 +440,9 @@ constexpr std::array checks = {
     Check{"flash attention", check_attention},
     Check{"fused elementwise", check_fused_maps},
     Check{"fused normalization", check_fused_norms},
-    Check{"graph replay", check_graph_replay},
     Check{"tuning", check_tuning},
+    // After the checks of fast paths: its many shapes could fill the record of fallbacks that they read.
+    Check{"graph replay", check_graph_replay},
     Check{"collectives", check_collectives, true},
     Check{"MPI", check_mpi},
 };
