@@ -20,11 +20,12 @@ from typing import Any
 
 from host import ROOT, Host, examine
 from jobs import Job, Result, Shell, Stop, run_jobs
-from stages import STAGES
+from stages import STAGES, judge_speedrun
 
 # This leaves time to end the jobs and write the report within nine minutes.
 LONGEST_STAGE_SECONDS = 520
 STATUSES = ("pass", "fail", "unfinished", "skip")
+ALL_SEEDS = "all seeds"
 
 
 class Report:
@@ -39,22 +40,25 @@ class Report:
         for key, value in setting.items():
             if earlier.get(key) != value:
                 raise Stop("fail", f"{self.path} has {key} {earlier.get(key)!r}, not {value!r}; give another --out")
-        self.simulated = host.simulated
+        self.host = host
         self.stages: dict[str, dict[str, dict[str, Any]]] = earlier["stages"]
         self.head = {**setting, "notes": host.notes, "cores": host.cores, "info": host.info}
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, stage: str, job: str, result: Result, log: str) -> None:
-        figures = {} if self.simulated else result.figures
+        figures = {} if self.host.simulated else result.figures
         self.stages[stage][job] = dataclasses.asdict(dataclasses.replace(result, figures=figures))
         with self.log.open("a") as file:
-            file.write(f"==== {stage}: {job}: {result.status}{' (simulated GPU)' * self.simulated}\n{log}\n")
+            file.write(f"==== {stage}: {job}: {result.status}{' (simulated GPU)' * self.host.simulated}\n{log}\n")
         self.save()
 
     def save(self) -> None:
         for name, row in (bench := self.stages.get("bench", {})).items():
             if row["figures"] and (peer := bench.get(f"{name}, PyTorch", {}).get("figures")):
                 row["figures"]["speedup"] = peer["step_ms"] / row["figures"]["step_ms"]
+        if speedrun := self.stages.get("speedrun"):
+            jobs = [row for name, row in speedrun.items() if name != ALL_SEEDS]
+            speedrun[ALL_SEEDS] = dataclasses.asdict(judge_speedrun(self.host, jobs))
         draft = self.path.with_suffix(".tmp")
         draft.write_text(json.dumps({**self.head, "stages": self.stages}, indent=1) + "\n")
         draft.replace(self.path)
@@ -66,6 +70,10 @@ class Report:
             for stage, name, row in rows
             if row["figures"]
         ]
+        for stage, name, row in rows:
+            if "fallbacks" in (facts := row["facts"]):
+                unchecked = ", ".join(check["name"] for check in facts["checks"] if check["status"] == "skip")
+                lines.append(f"{stage}: {name}: fallbacks {facts['fallbacks']}; skipped {unchecked or 'nothing'}")
         skips = (f"{stage}: skipped: {row['detail'][:100]}" for stage, _, row in rows if row["status"] == "skip")
         lines += list(dict.fromkeys(skips))[:10]
         failures = [(stage, name, row["detail"]) for stage, name, row in rows if row["status"] == "fail"]

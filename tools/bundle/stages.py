@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from host import PROGRAMS, ROOT, TESSERA, Host
 from jobs import ALL_CORES, Command, Job, Result, Shell, Stop
@@ -28,6 +29,8 @@ ACCURACIES = [
     ("convnet", 3, 0.577, 0.02),
 ]
 SPEEDRUN_SEEDS = 20
+# A job that is stopped loses its seeds, and each job tunes its kernels anew.
+SEEDS_PER_JOB = 4
 SPEEDRUN_TOP1 = 0.94
 
 # What a rehearsal keeps: cases that are quick on the simulator, and models cut down to a few seconds there.
@@ -181,7 +184,9 @@ def doctor(host: Host, prefix: Command, shell: Shell) -> Result:
     passed = f"{sum(check['status'] == 'pass' for check in checks)} of {len(checks)} checks passed"
     detail = "; ".join([passed, *failures]) if failures or output.status == 0 else output.failure()
     figures = {} if prefix else {"seconds": time.monotonic() - start}
-    return Result("pass" if output.status == 0 else "fail", detail, figures, {"checks": checks})
+    # That row has a heading, and then a line for each.
+    fallbacks = sum(check["detail"].count("\n") for check in checks if check["name"] == "fallbacks")
+    return Result("pass" if output.status == 0 else "fail", detail, figures, {"checks": checks, "fallbacks": fallbacks})
 
 
 def example(name: str, shell: Shell) -> Result:
@@ -271,27 +276,51 @@ def accuracy(host: Host, _: Shell) -> Iterator[Job]:
         yield Job(name, partial(learns, host, model, epochs, peer - margin), ALL_CORES)
 
 
-def speedrun_seeds(host: Host, shell: Shell) -> Result:
+def speedrun_seeds(host: Host, seeds: range, shell: Shell) -> Result:
     flags = "--model speedrun --mode graph --autotune"
     if host.small:
         flags += " --steps 1 --batch-size 2 --eval-batches 1 --eval-batch-size 1 --tta none"
-    runs = [train(host, shell, f"{flags} --seed {seed}") for seed in range(1 if host.small else SPEEDRUN_SEEDS)]
-    scores = [run.summary["top1"] for run in runs]
-    figures = {
-        "top1": statistics.mean(scores),
-        "top1_deviation": statistics.pstdev(scores),
-        "train_seconds": statistics.median(run.summary["train_seconds"] for run in runs),
-        "cold_process_seconds": runs[0].process_seconds,
-        "process_seconds": statistics.median(run.process_seconds for run in runs),
-    }
-    if host.small or host.simulated or host.data != "cifar10":
-        return Result(detail=f"ran on {host.data}", figures=figures)
-    status = "pass" if figures["top1"] >= SPEEDRUN_TOP1 else "fail"
-    return Result(status, f"the mean top-1 of {len(runs)} seeds must reach {SPEEDRUN_TOP1}", figures)
+    runs = [train(host, shell, f"{flags} --seed {seed}") for seed in seeds]
+    records = [
+        {
+            "seed": seed,
+            "top1": run.summary["top1"],
+            "train_seconds": run.summary["train_seconds"],
+            "process_seconds": run.process_seconds,
+        }
+        for seed, run in zip(seeds, runs, strict=True)
+    ]
+    return Result(detail=f"ran on {host.data}", facts={} if host.simulated else {"runs": records})
 
 
 def speedrun(host: Host, _: Shell) -> Iterator[Job]:
-    yield Job("speedrun", partial(speedrun_seeds, host), ALL_CORES, 1)
+    seeds = range(1 if host.small else SPEEDRUN_SEEDS)
+    for first in seeds[::SEEDS_PER_JOB]:
+        part = seeds[first : first + SEEDS_PER_JOB]
+        yield Job(f"seeds {first} to {part[-1]}", partial(speedrun_seeds, host, part), ALL_CORES)
+
+
+def judge_speedrun(host: Host, jobs: list[dict[str, Any]]) -> Result:
+    """The verdict on all seeds, from the report's rows for the stage's jobs."""
+    for status, words in (("fail", "failed"), ("unfinished", "are unfinished")):
+        if any(job["status"] == status for job in jobs):
+            return Result(status, f"there is no mean, as some seeds {words}")
+    if host.simulated:
+        return Result(detail=f"ran on {host.data}")
+    runs = [run for job in jobs for run in job["facts"]["runs"]]
+    scores = [run["top1"] for run in runs]
+    figures = {
+        "top1": statistics.mean(scores),
+        "top1_deviation": statistics.pstdev(scores),
+        "train_seconds": statistics.median(run["train_seconds"] for run in runs),
+        # Each job starts with an empty cache, so most runs but not all are warm.
+        "cold_process_seconds": runs[0]["process_seconds"],
+        "process_seconds": statistics.median(run["process_seconds"] for run in runs),
+    }
+    if host.small or host.data != "cifar10":
+        return Result(detail=f"ran on {host.data}", figures=figures)
+    status = "pass" if figures["top1"] >= SPEEDRUN_TOP1 else "fail"
+    return Result(status, f"the mean top-1 of {len(runs)} seeds must reach {SPEEDRUN_TOP1}", figures)
 
 
 STAGES: dict[str, Callable[[Host, Shell], Iterator[Job]]] = {

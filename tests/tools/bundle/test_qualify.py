@@ -14,7 +14,7 @@ from unittest import mock
 
 import host
 import stages
-from jobs import Job, Result, Shell, Stop
+from jobs import Job, Output, Result, Shell, Stop
 from qualify import Report, run_stage
 
 
@@ -103,6 +103,16 @@ class QualifyTest(unittest.TestCase):
         self.assertEqual(self.saved("bench", "figures"), {"mlp:128 eager": {}})
         self.assertNotIn("step_ms", self.report.table())
 
+    def test_the_table_counts_the_doctors_fallbacks_and_names_its_skips(self) -> None:
+        for fallbacks, count in (("no operation left its fast path", 0), ("these left their fast paths:\na\nb", 2)):
+            checks = [
+                {"name": "convolution", "status": "skip", "detail": "cuDNN has no engine"},
+                {"name": "fallbacks", "status": "pass", "detail": fallbacks},
+            ]
+            with mock.patch.object(Shell, "attempt", return_value=Output(0, json.dumps({"checks": checks}), "")):
+                self.run_jobs("basics", [next(stages.basics(self.host, self.shell()))])
+            self.assertIn(f"basics: doctor: fallbacks {count}; skipped convolution", self.report.table())
+
     def test_missing_tools_are_skips(self) -> None:
         self.host.environment["PATH"] = str(self.folder)
         for stage, tool in (("nccl-4", "mpirun"), ("sanitizer", "compute-sanitizer")):
@@ -126,12 +136,39 @@ class QualifyTest(unittest.TestCase):
         vit = next(stages.accuracy(self.host, self.shell())).run
         self.assertEqual(verdict(vit, run([2, 1], 0.802)), "pass")
         self.assertEqual(verdict(vit, run([2, 1], 0.8)), "fail")
-        speedrun = next(stages.speedrun(self.host, self.shell())).run
-        self.assertEqual(verdict(speedrun, *[run([1], 0.939), run([1], 0.942)] * 10), "pass")
-        self.assertEqual(verdict(speedrun, *[run([1], 0.941), run([1], 0.938)] * 10), "fail")
         self.host.data = "shapes"
         self.assertEqual(verdict(vit, run([2, 1])), "pass")
         self.assertEqual(verdict(vit, run([2, 3])), "fail")
+
+    def test_the_speedrun_keeps_finished_seeds_and_is_judged_by_the_mean_of_all(self) -> None:
+        def attempt(scores: list[float], resume: bool = False) -> tuple[bool, list[int]]:
+            """Runs out of time at the first seed without a score."""
+            trained = []
+
+            def train(_host: host.Host, _shell: Shell, flags: str) -> stages.Run:
+                if (seed := int(flags.split()[-1])) >= len(scores):
+                    raise Stop("unfinished", "tessera was stopped at the time limit")
+                trained.append(seed)
+                return stages.Run([1], {"top1": scores[seed], "train_seconds": 1}, 2)
+
+            jobs = list(stages.speedrun(self.host, self.shell()))
+            with mock.patch("stages.train", train):
+                return self.run_jobs("speedrun", jobs, resume=resume), trained
+
+        scores = [0.939] * 10 + [0.942] * 10
+        self.assertEqual(attempt(scores[:9]), (False, list(range(9))))
+        self.assertEqual(attempt(scores, resume=True), (True, list(range(8, 20))))
+        self.assertAlmostEqual(self.report.stages["speedrun"]["all seeds"]["figures"]["top1"], 0.9405)
+        self.assertFalse(attempt([0.941] * 10 + [0.938] * 10)[0])
+        self.assertIn("all seeds: FAILED: the mean top-1 of 20 seeds must reach 0.94", self.report.table())
+        self.assertEqual(attempt(scores, resume=True), (False, []))
+        attempt([1] * 19)
+        self.assertEqual(self.saved("speedrun")["all seeds"], "unfinished")
+
+        (self.folder / "report.json").unlink()
+        self.host.info["cuda:0"] = "Simulated GPU"
+        self.assertTrue(attempt([0.123] * 20)[0])
+        self.assertNotIn("0.123", (self.folder / "report.json").read_text())
 
     @unittest.skipUnless(shutil.which("c++"), "needs a C++ compiler")
     def test_pytorchs_cudnn_is_taken_if_it_is_newer_and_for_the_same_cuda(self) -> None:
