@@ -8,13 +8,32 @@
 #include "distributed/sharding/engine.h"
 #include "distributed/sharding/sync_batch_norm.h"
 #include "distributed/sharding/units.h"
+#include "nn/module_state.h"
 
 namespace tessera {
 
 using namespace detail;
 
+namespace {
+
+int64_t count_forward_hooks(nn::ModuleBase& model) {
+  int64_t count = 0;
+  for (const auto& [path, module] : model.named_modules()) {
+    const ModuleState& state = ModuleAccess::state(*module);
+    count += std::ssize(state.forward_pre_hooks.current()) + std::ssize(state.around_hooks.current()) +
+             std::ssize(state.forward_hooks.current());
+  }
+  return count;
+}
+
+}  // namespace
+
 ParallelState::~ParallelState() {
   for (const HookHandle& hook : hooks) hook.remove();
+}
+
+bool detail::has_user_forward_hooks(const ParallelState& state) {
+  return count_forward_hooks(*state.model) != state.own_forward_hooks;
 }
 
 void detail::broadcast_buffers(const ParallelState& state) {
@@ -82,11 +101,13 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   state->model = &model;
   state->mesh = mesh;
   state->options = options;
+  const int64_t earlier_hooks = count_forward_hooks(model);
   LayoutMap layouts;
   state->pipeline = cut_into_stages(*state, layouts);
   if (mesh.tensor().size() > 1) apply_tensor_plan(*state, layouts);
   if (options.sync_batch_norm && mesh.data().size() > 1) synchronize_batch_norms(*state);
   state->engine = ShardEngine::create(*state, layouts);
+  state->own_forward_hooks = count_forward_hooks(model) - earlier_hooks;
   return ParallelAccess::make(std::move(state));
 }
 

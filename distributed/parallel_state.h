@@ -21,13 +21,17 @@ struct ParallelState {
   std::shared_ptr<ShardEngine> engine;
   std::shared_ptr<Pipeline> pipeline;
   std::vector<HookHandle> hooks;
-  bool defers_sync = false;  ///< Inside `no_sync`.
+  int64_t own_forward_hooks = 0;  ///< How many of the model's `parallelize` added.
+  bool defers_sync = false;       ///< Inside `no_sync`.
 };
 
 struct ParallelAccess {
   static ParallelState& state(const dist::Parallel& parallel) { return *parallel.state_; }
   static dist::Parallel make(std::unique_ptr<ParallelState> state) { return dist::Parallel(std::move(state)); }
 };
+
+/// Whether calling the model runs hooks besides those of `parallelize`.
+bool has_user_forward_hooks(const ParallelState& state);
 
 // `parallelize` calls these in order, before any data moves. Each refuses an impossible layout before it communicates.
 

@@ -85,7 +85,7 @@ class Comparison {
   Comparison(const Trace& earlier, const Trace& later) : earlier_(earlier), later_(later) {}
 
   std::string of_steps(const Step& before, const Step& now) const {
-    if (name_of(before.launch.op) != name_of(now.launch.op) ||
+    if (name_of(before.launch.op) != name_of(now.launch.op) || before.is_on_host != now.is_on_host ||
         before.launch.inputs.size() != now.launch.inputs.size() ||
         before.launch.outputs.size() != now.launch.outputs.size()) {
       return text(

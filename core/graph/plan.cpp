@@ -34,6 +34,16 @@ int64_t Plan::arena_bytes() const {
   return total;
 }
 
+void Plan::adopt_host_steps(const Trace& later) {
+  // Rewrites neither drop nor reorder them.
+  auto step = later.steps.begin();
+  for (size_t index = 0; index < launches_.size(); ++index) {
+    if (!trace_.steps[index].is_on_host) continue;
+    step = std::ranges::find(step, later.steps.end(), true, &Step::is_on_host);
+    launches_[index].op = (step++)->launch.op;
+  }
+}
+
 void Plan::prepare_draws() {
   const auto count = std::ranges::count_if(trace_.steps, [](const Step& step) { return step.draw.has_value(); });
   for (size_t index = 0; index < launches_.size(); ++index) {

@@ -21,6 +21,9 @@ class Plan {
   /// Repeats the step, whose trace is current. Returns copies of its results.
   std::vector<Array> run(Arenas& arenas, SamplePosition position);
 
+  /// Takes the host steps' functions from a later trace with the same steps, as what they capture cannot be compared.
+  void adopt_host_steps(const Trace& later);
+
   /// Without the step that holds the results.
   int64_t launches() const { return std::ssize(launches_) - 1; }
   int64_t arena_bytes() const;

@@ -58,6 +58,9 @@ bool has_custom_kernel(const Trace& trace) {
   });
 }
 
+/// Besides the step that holds the results. It is known to be right only for the epoch in which it was recorded.
+bool has_host_work(const Trace& trace) { return std::ranges::count(trace.steps, true, &Step::is_on_host) > 1; }
+
 /// Whether the step has left the host holding memory that an earlier plan does not know.
 bool leaves_new_memory(const Trace& trace) {
   return std::ranges::any_of(
@@ -186,7 +189,8 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
   const bool is_same =
       is_check || (reason == Reason::new_epoch && recording.is_confirmed && !has_custom_kernel(latest.trace));
   if (!is_same || leaves_new_memory(latest.trace)) recording.plan.reset();
-  if (!is_same) recording.epochs.clear();
+  if (recording.plan != nullptr) recording.plan->adopt_host_steps(latest.trace);
+  if (!is_same || has_host_work(latest.trace)) recording.epochs.clear();
   if (std::ssize(recording.epochs) > options_.max_recordings) recording.epochs.erase(recording.epochs.begin());
   recording.epochs.insert(call.epochs);
   recording.record = std::move(latest);

@@ -4,6 +4,7 @@
 
 #include "distributed/comm/placement.h"
 #include "tools/cli/models.h"
+#include "tools/trainer/forward.h"
 
 namespace tessera::cli {
 namespace {
@@ -118,9 +119,7 @@ train::TestViews test_views(const Settings& settings) {
 train::Task task_for(nn::Module& model, const Settings& settings) {
   train::Task task = train::classification(settings.label_smoothing);
   if (settings.tta == "none") return task;
-  task.test_forward = [&model, views = test_views(settings)](const data::Batch& batch) {
-    return train::mean_over_views([&](const Tensor& view) { return model(view); }, batch[0], views);
-  };
+  task.test_forward = detail::MeanOverViews{&model, test_views(settings)};
   return task;
 }
 

@@ -4,6 +4,7 @@
 #include "autograd/ops/elementwise.h"
 #include "autograd/ops/join.h"
 #include "core/fail.h"
+#include "distributed/parallel_state.h"
 #include "tools/trainer/evaluator.h"
 #include "tools/trainer/forward.h"
 
@@ -52,11 +53,14 @@ train::Evaluation Evaluator::operator()(data::DataLoader& loader) {
   const EvalModeGuard eval_mode(model);
   const Tensor sums = zeros({2, std::ssize(functions_)}, {.dtype = DType::f64, .device = device});
   train::Evaluation result;
+  // A user's functions and hooks may collect what they are given, so they must be called for every batch.
+  const bool replays = graph_ && has_only_library_functions(task_, functions_) &&
+                       !has_user_forward_hooks(ParallelAccess::state(*parallel_));
   ++evaluations_;
   loader.seek(0);
   for (int64_t i = 0; i < batches; ++i) {
     const data::Batch batch = place_batch(loader.next(), device, options_.precision);
-    sums.add_(graph_ ? totals_by_graph(batch, pass) : totals_of(batch, pass));
+    sums.add_(replays ? totals_by_graph(batch, pass) : totals_of(batch, pass));
     result.samples += batch.global_size;
   }
   // Training may need the memory before the next evaluation.
@@ -79,10 +83,10 @@ Tensor Evaluator::totals_of(const data::Batch& batch, const dist::PassOptions& p
 Tensor Evaluator::totals_by_graph(data::Batch batch, const dist::PassOptions& pass) {
   GraphCall call;
   describe_argument(batch, call);
-  // Metrics often read their values on the host, and that must not end a run.
+  // A model may read values on the host in eval mode, and that must not end a run.
   call.may_run_eagerly = true;
-  // A user's function may read something that has changed since the last evaluation.
-  if (!only_reads_tensors(task_, functions_)) call.epochs.push_back(evaluations_);
+  // The model may read something that has changed since the last evaluation.
+  call.epochs.push_back(evaluations_);
   return (*graph_)(call, [&] { return GraphRunner::Results{.tensors = {totals_of(batch, pass)}}; }).tensors.front();
 }
 

@@ -9,7 +9,8 @@ namespace tessera::detail {
 /// `train::evaluate` for a model that is scored again and again. The model's `Parallel` must outlive it.
 class Evaluator {
  public:
-  /// With `graph`, the work on a batch is recorded and replayed, unless it does something that a graph would refuse.
+  /// With `graph`, the work on a batch is recorded and replayed, unless it does something that a graph would refuse,
+  /// or calls a user's functions or hooks.
   Evaluator(dist::Parallel& parallel, train::Task task, const train::EvaluateOptions& options,
             const std::optional<GraphOptions>& graph = {});
 

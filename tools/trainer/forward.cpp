@@ -4,7 +4,6 @@
 
 #include "core/context.h"
 #include "core/fail.h"
-#include "nn/module.h"
 
 namespace tessera::detail {
 

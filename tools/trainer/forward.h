@@ -2,6 +2,7 @@
 
 #include "data/loader.h"
 #include "distributed/parallel.h"
+#include "nn/module.h"
 #include "tools/trainer/options.h"
 #include "tools/trainer/task.h"
 
@@ -27,9 +28,16 @@ dist::PassOptions pass_options(const nn::ModuleBase& model, const train::Task& t
 /// Unset where the Trainer runs eagerly.
 std::optional<GraphOptions> graph_options(const train::TrainerOptions& options);
 
-/// Whether the task calls the model directly and `functions` are all the library's own. They then depend on nothing
-/// but the model and a batch's tensors.
-bool only_reads_tensors(const train::Task& task, const std::vector<train::BatchFunction>& functions);
+/// `train::mean_over_views` as a task's `test_forward`. Unlike a user's function, it may be replayed.
+struct MeanOverViews {
+  Tensor operator()(const data::Batch& batch) const;
+
+  nn::Module* model;
+  train::TestViews views;
+};
+
+/// Whether the task's `forward` and `loss_terms`, and `functions`, are all unset or the library's own.
+bool has_only_library_functions(const train::Task& task, const std::vector<train::BatchFunction>& functions);
 
 /// Throws unless the loader gives this rank's share of each batch.
 void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh);

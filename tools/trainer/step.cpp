@@ -29,8 +29,7 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
       loss_(task.loss),
       options_(options),
       device_(device_of(parallel.model())),
-      pass_(pass_options(parallel.model(), task, options.precision)),
-      may_read_epoch_(!only_reads_tensors(task, {task.loss})) {
+      pass_(pass_options(parallel.model(), task, options.precision)) {
   if (!loss_) fail("Trainer: the task has no loss function; set Task::loss");
   nn::ModuleBase& model = parallel.model();
   set_precision(model, options.precision, options.half_weights);
@@ -43,9 +42,7 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
 }
 
 StepOutput TrainStep::operator()(const Batch& batch) {
-  Batch placed = place_batch(batch, device_, options_.precision);
-  // A graph runs its function once in each new epoch, to see whether that changes the step.
-  if (!may_read_epoch_) placed.epoch = 0;
+  const Batch placed = place_batch(batch, device_, options_.precision);
   const auto [loss, skipped, grad_norm, loss_scale] = graph_ ? (*graph_)(placed) : run(placed);
   return {loss, skipped, grad_norm, loss_scale};
 }

@@ -48,7 +48,6 @@ class TrainStep {
   Device device_;
   std::unique_ptr<optim::GradScaler> scaler_;
   dist::PassOptions pass_;
-  bool may_read_epoch_;
   std::optional<Graph<Outputs(const data::Batch&)>> graph_;
 };
 

@@ -69,8 +69,13 @@ Task classification(double label_smoothing) {
 
 namespace tessera::detail {
 
-bool only_reads_tensors(const train::Task& task, const std::vector<train::BatchFunction>& functions) {
-  return !task.forward && !task.loss_terms && std::ranges::all_of(functions, [](const train::BatchFunction& function) {
+Tensor MeanOverViews::operator()(const data::Batch& batch) const {
+  return train::mean_over_views([this](const Tensor& view) { return (*model)(view); }, batch[0], views);
+}
+
+bool has_only_library_functions(const train::Task& task, const std::vector<train::BatchFunction>& functions) {
+  if (task.loss_terms || (task.forward && task.forward.target<MeanOverViews>() == nullptr)) return false;
+  return std::ranges::all_of(functions, [](const train::BatchFunction& function) {
     return function.target<train::CrossEntropy>() != nullptr || function.target<train::TopKAccuracy>() != nullptr;
   });
 }
