@@ -193,7 +193,7 @@ struct AttentionRule {
 /// L, S], 0 where dropout clears a weight and 1 elsewhere) -> (out: [B, H, L, E], logsumexp: rows A [B, H, L]). G
 /// divides H, and each head of k and v serves H / G consecutive heads of q. The last stride of q, k, v and out is 1,
 /// and other strides are free. A query that sees no key gives zeros, with a logsumexp of 0. Optional: used only where
-/// `Backend::supports` it, which then covers the gradient too.
+/// `Backend::supports` it, which then covers the gradient too. On a GPU the mask holds only 0 and -inf.
 struct Attention : AttentionRule {};
 /// (dout, q, k, v, mask?, out, logsumexp, kept?) -> (dq, dk, dv), with strides as above.
 struct AttentionGrad : AttentionRule {};
@@ -266,7 +266,7 @@ struct FusedMap {
 struct MatmulActivation {
   Fn activation = Fn::relu;  ///< relu, without `before`, or gelu_tanh.
 };
-/// (a, b, before: rows) -> (out), likewise: out = gelu_tanh_grad(a b, before).
+/// (a, b, before: rows) -> (out, sums?: A [N]), likewise: out = gelu_tanh_grad(a b, before), and its columns' sums.
 struct MatmulGeluGrad {};
 /// (a, b) -> (out, sums: dense [M]), with B = 1 and outputs of type A: a Matmul, and the sums of a's rows. These are
 /// the gradients of a linear layer's weight and bias.

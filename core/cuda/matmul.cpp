@@ -105,7 +105,16 @@ bool try_run(const op::MatmulActivation& attributes, const Launch& work) {
 }
 
 bool try_run(const op::MatmulGeluGrad& /*attributes*/, const Launch& work) {
-  return try_epilogue(work, CUBLASLT_EPILOGUE_DGELU, {}, work.inputs[2]);
+  const Array& before = work.inputs[2];
+  const Array& sums = work.outputs[1];
+  if (!sums.defined()) return try_epilogue(work, CUBLASLT_EPILOGUE_DGELU, {}, before);
+  // Outside fp8 and integers, cuBLASLt writes a bias's gradient only in the product's type.
+  const DType dtype = work.outputs[0].dtype();
+  if (sums.dtype() == dtype) return try_epilogue(work, CUBLASLT_EPILOGUE_DGELU_BGRAD, sums, before);
+  const Array rounded = Array::empty(sums.shape(), dtype, sums.device());
+  if (!try_epilogue(work, CUBLASLT_EPILOGUE_DGELU_BGRAD, rounded, before)) return false;
+  copy_step(work, sums, rounded);
+  return true;
 }
 
 // The operation's a is BLAS's B.

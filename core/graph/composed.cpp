@@ -21,8 +21,10 @@ class Composer {
   }
 
   void operator()(const op::MatmulGeluGrad& /*how*/) const {
-    run(op::Matmul{}, {in_[0], in_[1], {}}, out_);
-    map(Fn::gelu_tanh_grad, {out_[0], in_[2]}, out_[0]);
+    run(op::Matmul{}, {in_[0], in_[1], {}}, {out_[0]});
+    if (!out_[1].defined()) return map(Fn::gelu_tanh_grad, {out_[0], in_[2]}, out_[0]);
+    const Array rows = out_[0].select(0, 0);
+    run(op::ActivationGradAndSums{Fn::gelu_tanh_grad}, {rows, in_[2].select(0, 0)}, {rows, out_[1]});
   }
 
   void operator()(const op::MatmulAndSums& how) const {

@@ -24,7 +24,7 @@ void fuse_activation(Dataflow& flow, size_t map, Fn fn) {
   if (fn == Fn::gelu_tanh_grad) {
     if (is_kept || product.inputs[2].defined()) return;
     flow.merge({*step, map}, op::MatmulGeluGrad{},
-               {product.inputs[0], product.inputs[1], laid_out_like(activation.inputs[1], before)}, {out});
+               {product.inputs[0], product.inputs[1], laid_out_like(activation.inputs[1], before)}, {out, {}});
   } else if (fn == Fn::gelu_tanh || !is_kept) {
     flow.merge({*step, map}, op::MatmulActivation{fn}, product.inputs, {out, is_kept ? before : Array()});
   }
@@ -74,6 +74,10 @@ void sum_where_made(Dataflow& flow, size_t step) {
     if (flow.as<op::Map>(flow.writer(work.inputs[0], *maker)) != nullptr) return;
     flow.merge({*maker, step}, op::ActivationGradAndSums{fn},
                {laid_out_like(work.inputs[0], terms), laid_out_like(work.inputs[1], terms)}, {terms, sums});
+  } else if (holds_any_of<op::MatmulGeluGrad>(work.op)) {
+    // cuBLASLt gives the sums in the type of their terms, and f16 could overflow.
+    if (work.outputs[0].size(2) != terms.size(1) || work.outputs[1].defined() || terms.dtype() == DType::f16) return;
+    flow.merge({*maker, step}, work.op, work.inputs, {work.outputs[0], sums});
   } else if (holds_any_of<op::LayerNormGrad, op::LayerNormGradAdd>(work.op) &&
              work.outputs[0].shape() == terms.shape()) {
     work.inputs.resize(6);

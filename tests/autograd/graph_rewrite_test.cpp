@@ -222,7 +222,7 @@ TEST_CASE("graph: temporaries share memory once they are done with", "[device]")
 }
 
 TEST_CASE("graph: a plainly written MLP gets epilogues, and its gradients are written in place", "[device][math]") {
-  const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16);
+  const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16, DType::f16);
   const int64_t hidden = GENERATE(16, 13);
   const std::vector<Tensor> p{noise({2, 3, 7}, dtype), noise({hidden, 7}, dtype), noise({hidden}, dtype),
                               noise({9, hidden}, dtype), noise({9}, dtype)};
@@ -231,7 +231,9 @@ TEST_CASE("graph: a plainly written MLP gets epilogues, and its gradients are wr
   // A GPU leaves ReLU out, since that epilogue would lose NaN.
   CHECK(names.count("MatmulActivation") == (test::device().is_cuda() ? 1 : 2));
   CHECK(names.count("MatmulGeluGrad") == 1);
-  CHECK(names.count("MatmulAndSums") == 1);
+  // But for f16, the first bias's gradient is summed with GELU's.
+  CHECK(names.count("MatmulAndSums") == (dtype == DType::f16 ? 1 : 0));
+  CHECK_FALSE(names.contains("Reduce"));
   CHECK(names.count("ActivationGradAndSums") == 1);
   CHECK_FALSE(replayed(p, network, {.fuse = false}).contains("MatmulActivation"));
 }

@@ -200,8 +200,9 @@ TEST_CASE("work that leaves cuBLASLt's or cuDNN's fast path says why", "[cuda]")
   require_noted({op::Conv2d{}, {images({1, 2, 4, 4}), values({3, 2, 3, 3}, DType::f64), {}}, {images({1, 3, 2, 2})}},
                 "direct kernel");
   require_noted({op::Matmul{}, {values({2, 3, 4}), values({2, 4, 5}), values({5})}, {values({2, 3, 5})}}, "a batch");
-  require_noted({op::MatmulGeluGrad{}, {values({1, 3, 4}), values({1, 4, 5}), values({1, 3, 5})}, {values({1, 3, 5})}},
-                "multiple of 8");
+  require_noted(
+      {op::MatmulGeluGrad{}, {values({1, 3, 4}), values({1, 4, 5}), values({1, 3, 5})}, {values({1, 3, 5}), {}}},
+      "multiple of 8");
 }
 
 TEST_CASE("tuning BatchNorm and pooling moves the running statistics once", "[cuda]") {

@@ -59,7 +59,9 @@ TEST_CASE_METHOD(FusedTest, "Products with epilogues equal their parts", "[devic
   require_as_composed([&] { return Launch{op::MatmulActivation{Fn::relu}, {poisoned, b, bias}, {out(), {}}}; });
   require_as_composed([&] { return Launch{op::MatmulActivation{Fn::gelu_tanh}, {a, b, bias}, {out(), {}}}; });
   require_as_composed([&] { return Launch{op::MatmulActivation{Fn::gelu_tanh}, {a, b, bias}, {out(), out()}}; });
-  require_as_composed([&] { return Launch{op::MatmulGeluGrad{}, {a, b, before}, {out()}}; });
+  require_as_composed([&] { return Launch{op::MatmulGeluGrad{}, {a, b, before}, {out(), {}}}; });
+  require_as_composed(
+      [&] { return Launch{op::MatmulGeluGrad{}, {a, b, before}, {out(), blank({b.size(2)}, compute_type(dtype))}}; });
   require_as_composed([&] {
     const DType wide = compute_type(dtype);
     return Launch{op::MatmulAndSums{{bias.defined()}},

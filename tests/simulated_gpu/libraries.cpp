@@ -36,8 +36,11 @@ void multiply(const GemmCall& call) {
   const auto has = [&](cublasLtEpilogue_t part) { return (call.epilogue & part) == part; };
   if (call.epilogue == CUBLASLT_EPILOGUE_BGRADB) {
     copy_into(call.vector, reshape(reduce({}, call.a, 0b100U, wide), call.vector.shape()));
-  } else if (call.epilogue == CUBLASLT_EPILOGUE_DGELU) {
+  } else if (has(CUBLASLT_EPILOGUE_DGELU)) {
     map_into(result, Fn::gelu_tanh_grad, {result, reshape(call.auxiliary, result.shape())});
+    if (has(CUBLASLT_EPILOGUE_DGELU_BGRAD)) {
+      copy_into(call.vector, reshape(reduce({}, result, 0b010U, wide), call.vector.shape()));
+    }
   } else {
     if (has(CUBLASLT_EPILOGUE_BIAS)) map_into(result, Fn::add, {result, call.vector});
     if (call.auxiliary.defined()) copy_into(reshape(call.auxiliary, result.shape()), result);
@@ -161,6 +164,9 @@ bool has_cudnn() { return true; }
 int64_t cudnn_version() { return variable("TESSERA_SIMULATED_CUDNN_VERSION", 91900); }
 
 bool try_gemm(const Launch& work, const GemmCall& call) {
+  if (call.vector.defined() && call.vector.dtype() != call.out.dtype()) {
+    fatal("cuBLASLt would take the bias, or its gradient, to have the output's type");
+  }
   if (call.epilogue != CUBLASLT_EPILOGUE_DEFAULT && lacks_kernels()) return false;
   launch_on_cpu(work, {call.out, call.a, call.b, call.vector, call.auxiliary},
                 [accumulate = call.accumulate, epilogue = call.epilogue](const Arrays& at) {

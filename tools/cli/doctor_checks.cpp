@@ -229,16 +229,17 @@ Finding check_epilogues(Device device) {
   Comparisons compare(device);
   for (const DType dtype : main_types) {
     const Tensors layers{noise({32, 64}, dtype), (noise({128, 64}) / 8).to(dtype), noise({128}, dtype),
-                         noise({16, 128}, dtype)};
-    compare.replayed("linear and GELU", layers,
-                     [](const Tensors& t) { return linear(gelu(linear(t[0], t[1], t[2]), GeluForm::tanh), t[3]); });
+                         noise({16, 128}, dtype), noise({16}, dtype)};
+    compare.replayed("linear and GELU", layers, [](const Tensors& t) {
+      return linear(gelu(linear(t[0], t[1], t[2]), GeluForm::tanh), t[3], t[4]);
+    });
     // Whole numbers and a bias of a half keep the sums away from ReLU's kink, where rounding would flip a gradient.
     const Tensors whole{randint(-2, 3, {32, 64}).to(dtype), randint(-2, 3, {128, 64}).to(dtype),
                         (randint(-2, 3, {128}) + 0.5).to(dtype)};
     compare.replayed("linear and ReLU", whole, [](const Tensors& t) { return relu(linear(t[0], t[1], t[2])); });
   }
   return compare.fast_path_finding(facts_about(device, {"cuBLASLt"}),
-                                   {"MatmulActivation", "MatmulGeluGrad", "ActivationGradAndSums"});
+                                   {"MatmulActivation", "MatmulGeluGrad", "MatmulAndSums", "ActivationGradAndSums"});
 }
 
 void compare_convolution(Comparisons& compare, DType dtype, int64_t channels, int64_t side, int64_t stride) {
