@@ -9,8 +9,6 @@ namespace tessera::detail::nccl {
 namespace {
 
 constexpr std::chrono::milliseconds watching_interval{10};
-/// A job has many lanes, most of them idle, and waking one for each collective would slow the launch.
-constexpr std::chrono::milliseconds idle_interval{100};
 constexpr std::chrono::microseconds connecting_interval{100};
 /// NCCL launches every call from a thread of its own, in less time than the shortest sleep. Only connecting, which
 /// waits for other ranks, outlasts this many polls.
@@ -84,7 +82,8 @@ void Lane::launch(const std::shared_ptr<Step>& step) {
   step->done = done;
   running_.push_back(step);
   if (!queued_.empty() && queued_.front() == step) queued_.pop_front();
-  if (!std::exchange(has_launched_, true) || step->call.is_message()) changed_.notify_all();
+  has_launched_ = true;
+  if (std::exchange(is_idle_, false) || step->call.is_message()) changed_.notify_all();
 }
 
 void Lane::submit(const std::shared_ptr<Step>& step) {
@@ -133,8 +132,11 @@ void Lane::serve() {
       complete("communication", [] { return ncclInProgress; });
     }
     lock.lock();
-    changed_.wait_for(lock, is_busy ? watching_interval : idle_interval,
-                      [&] { return is_stopping_ || !queued_.empty(); });
+    const auto is_called = [&] { return is_stopping_ || !queued_.empty(); };
+    // A job can have hundreds of lanes, so one with nothing to watch sleeps until the next launch.
+    is_idle_ = running_.empty();
+    if (is_idle_) changed_.wait(lock, [&] { return is_called() || !is_idle_; });
+    changed_.wait_for(lock, watching_interval, is_called);
   }
 }
 

@@ -64,6 +64,7 @@ class Lane {
   std::condition_variable changed_;
   bool is_connected_ = false;
   bool has_launched_ = false;
+  bool is_idle_ = false;
   bool is_stopping_ = false;
   std::deque<std::shared_ptr<Step>> queued_;
   std::deque<std::shared_ptr<Step>> running_;
