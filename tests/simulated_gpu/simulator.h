@@ -52,11 +52,11 @@ void describe_launches(std::string name, std::vector<Extent> tensors);
 
 /// Queues `run` as a kernel, with CUDA's checks and its rules for capture. `code` tells kernels apart, and `arguments`
 /// holds the device addresses that it gets.
-cudaError_t launch(const void* code, cudaStream_t stream, std::span<const std::byte> arguments,
+cudaError_t launch(const void* code, cudaStream_t handle, std::span<const std::byte> arguments,
                    std::function<void()> run);
 
 /// Queues work that holds up its stream, but not the device, from the call of `start` until that of its `finish`.
-cudaError_t launch_collective(int device, cudaStream_t stream, std::function<void(std::function<void()> finish)> start);
+cudaError_t launch_collective(int device, cudaStream_t handle, std::function<void(std::function<void()> finish)> start);
 
 // A device address is not a valid address on the host. Only running work can turn it into one, with these.
 

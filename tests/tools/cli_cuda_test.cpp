@@ -1,5 +1,7 @@
 // The program on GPUs, against itself on the CPU, on the real CIFAR-10.
 
+#include <fmt/core.h>
+
 #include "tests/tools/reference_run.h"
 
 using namespace tessera::test;
@@ -22,7 +24,7 @@ void require_layouts_match(const std::string& precision, const std::string& mode
   for (const std::string layout :
        {"--ranks 2 --zero 3", "--tp 2", "--pp 2 --micro-batch-size 4 --pp-schedule gpipe",
         "--pp 2 --micro-batch-size 4 --pp-schedule 1f1b", "--pp 2 --micro-batch-size 4 --pp-schedule interleaved"}) {
-    cpu.require_match("--device cuda --mode " + mode + " " + layout, bounds_for(precision));
+    cpu.require_match(fmt::format("--device cuda --mode {} {}", mode, layout), bounds_for(precision));
   }
 }
 

@@ -90,14 +90,14 @@ ncclResult_t Communicator::state() {
   lock.unlock();
   if (!call) return ncclSuccess;
   describe_launches(call->name, {});
-  const auto start = [self = shared_from_this(), call](std::function<void()> finish) {
-    self->start(*call, std::move(finish));
+  const auto start = [self = shared_from_this(), call](const std::function<void()>& finish) {
+    self->start(*call, finish);
   };
   return launch_collective(device_, call->stream, start) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
 
 // Inputs are read now and outputs written at the end, which leaves the widest window for other streams to interfere.
-void Communicator::start(const Call& call, std::function<void()> finish) {
+void Communicator::start(const Call& call, const std::function<void()>& finish) {
   const std::lock_guard lock(mutex_);
   if (is_aborted_) return finish();
   std::map<int, Parcel> parcels = parcels_for(call);

@@ -52,7 +52,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void connect(const std::string& id);
   /// An empty parcel for each other rank that the call waits for.
   std::map<int, Parcel> parcels_for(const Call& call) const;
-  void start(const Call& call, std::function<void()> finish);
+  void start(const Call& call, const std::function<void()>& finish);
   /// False, with the state set, if `job` throws.
   bool attempt(const std::function<void()>& job);
   void serve();
