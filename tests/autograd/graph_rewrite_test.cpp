@@ -185,7 +185,7 @@ int64_t check_expression(uint64_t seed) {
 
 }  // namespace
 
-TEST_CASE("graph: random expressions give their eager results", "[device][math]") {
+TEST_CASE("graph: random expressions give their eager results", "[device][math][heavy]") {
   int64_t saved = 0;
   for (uint64_t seed = 0; seed < 300; ++seed) saved += check_expression(seed);
   CHECK(saved > 3000);

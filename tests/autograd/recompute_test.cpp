@@ -197,7 +197,7 @@ void require_halved_activations(Device device) {
 
 }  // namespace
 
-TEST_CASE("recompute: results are bit-equal whatever the block contains", "[device]") {
+TEST_CASE("recompute: results are bit-equal whatever the block contains", "[device][heavy]") {
   set_deterministic(true);
   for (const auto& [name, body] : bodies()) {
     for (const std::optional<DType> autocast : {std::optional<DType>(), std::optional(DType::f16)}) {

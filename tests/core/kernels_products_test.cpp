@@ -204,7 +204,7 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
   }
 }
 
-TEST_CASE_METHOD(KernelTest, "A large f32 convolution stays close to f64", "[device]") {
+TEST_CASE_METHOD(KernelTest, "A large f32 convolution stays close to f64", "[device][heavy]") {
   // Enough tiles for several chunks of Winograd's method, which f64 does not use, and so too many for plain loops.
   const ConvCase conv{"large", {9, 130, 31, 32}, {67, 130, 3, 3}, {.padding = 1}};
   const Array x = random(conv.x, DType::f32, 0, 1);

@@ -180,7 +180,7 @@ TEST_CASE("A checkpoint moves between three axes with ZeRO-3 and one rank", "[ra
   check_moves({}, {three_axes}, 1e-8);
 }
 
-TEST_CASE("A checkpoint moves between seeded random layouts", "[ranks][checkpoint]") {
+TEST_CASE("A checkpoint moves between seeded random layouts", "[ranks][checkpoint][heavy]") {
   std::mt19937 random(5);
   const auto pick = [&](int count) { return static_cast<int>(random() % static_cast<unsigned>(count)); };
   const auto draw = [&] {

@@ -71,7 +71,7 @@ void check_combination(uint64_t seed) {
 
 }  // namespace
 
-TEST_CASE("graph: random combinations of distributed features match their eager runs", "[ranks]") {
+TEST_CASE("graph: random combinations of distributed features match their eager runs", "[ranks][heavy]") {
   check_combination(GENERATE(range(0, 24)));
 }
 

@@ -107,7 +107,7 @@ struct Chain : nn::Sequential {
 
 }  // namespace
 
-TEST_CASE("Each schedule trains as one rank does, with each ZeRO stage and any other axes", "[ranks]") {
+TEST_CASE("Each schedule trains as one rank does, with each ZeRO stage and any other axes", "[ranks][heavy]") {
   const auto axes = GENERATE(dist::MeshOptions{1, 1, 1}, dist::MeshOptions{3, 1, 1}, dist::MeshOptions{1, 1, 2},
                              dist::MeshOptions{1, 1, 3}, dist::MeshOptions{1, 1, 4}, dist::MeshOptions{2, 1, 2},
                              dist::MeshOptions{1, 2, 2}, dist::MeshOptions{2, 2, 2});

@@ -129,7 +129,7 @@ void check_combination(uint64_t seed) {
 
 }  // namespace
 
-TEST_CASE("Random combinations of distributed features match one rank", "[ranks]") {
+TEST_CASE("Random combinations of distributed features match one rank", "[ranks][heavy]") {
   check_combination(GENERATE(range(0, 36)));
 }
 

@@ -311,7 +311,8 @@ TEST_CASE("graph: a step's scheduler and collective may depend on the epoch", "[
   });
 }
 
-TEST_CASE("Trainer: random combinations of distributed features train and score alike in both modes", "[ranks]") {
+TEST_CASE("Trainer: random combinations of distributed features train and score alike in both modes",
+          "[ranks][heavy]") {
   check_combination(GENERATE(range(0, 8)));
 }
 

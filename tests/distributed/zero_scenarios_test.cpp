@@ -249,7 +249,7 @@ void require_hybrid_resumes(int ranks) {
 
 }  // namespace
 
-TEST_CASE("zero: wide layers in f32 at stages 2 and 3, accumulated and resumed", "[ranks][device]") {
+TEST_CASE("zero: wide layers in f32 at stages 2 and 3, accumulated and resumed", "[ranks][device][heavy]") {
   const Notes expected = on_one_rank(2, Wide{});
   test::on_ranks(2, [&](dist::ProcessGroup& group) {
     const Notes second = on_group(group, stage_2, Wide{});
@@ -268,7 +268,7 @@ TEST_CASE("zero: wide layers in f32 at stages 2 and 3, accumulated and resumed",
   });
 }
 
-TEST_CASE("zero: wide layers in f16 at stages 2 and 3, with and without prefetching", "[ranks][device]") {
+TEST_CASE("zero: wide layers in f16 at stages 2 and 3, with and without prefetching", "[ranks][device][heavy]") {
   const Wide script{.dtype = DType::f16};
   const Notes expected = on_one_rank(2, script);
   test::on_ranks(2, [&](dist::ProcessGroup& group) {
@@ -287,7 +287,7 @@ TEST_CASE("zero: wide layers in f16 at stages 2 and 3, with and without prefetch
   });
 }
 
-TEST_CASE("zero: wide layers unclipped, and offloaded with an overflow on one rank", "[ranks][device]") {
+TEST_CASE("zero: wide layers unclipped, and offloaded with an overflow on one rank", "[ranks][device][heavy]") {
   for (const Wide& script :
        {Wide{.clips = false, .epochs = 2}, Wide{.dtype = DType::f16, .epochs = 3, .overflows_at = 1}}) {
     const Notes expected = on_one_rank(2, script);
@@ -318,22 +318,22 @@ TEST_CASE("zero: wide layers take the memory per rank that their stage allows", 
   });
 }
 
-TEST_CASE("zero: all 144 hybrid cases on 8 ranks", "[ranks]") {
+TEST_CASE("zero: all 144 hybrid cases on 8 ranks", "[ranks][heavy]") {
   const std::vector<HybridCase> cases = hybrid_cases(8);
   REQUIRE(cases.size() == 144);
   require_hybrid_cases(8, cases);
 }
 
-TEST_CASE("zero: all 12 hybrid cases resume bit for bit on 8 ranks", "[ranks]") { require_hybrid_resumes(8); }
+TEST_CASE("zero: all 12 hybrid cases resume bit for bit on 8 ranks", "[ranks][heavy]") { require_hybrid_resumes(8); }
 
 // Ranks that share a GPU are too slow for all of the above. On a CPU these only repeat it with fewer ranks.
 
-TEST_CASE("zero: the legal hybrid cases on 2 ranks", "[ranks][device][gpu-subset]") {
+TEST_CASE("zero: the legal hybrid cases on 2 ranks", "[ranks][device][gpu-subset][heavy]") {
   require_hybrid_cases(2, hybrid_cases(2));
   require_hybrid_resumes(2);
 }
 
-TEST_CASE("zero: 24 seeded hybrid cases on 4 ranks", "[ranks][device][gpu-subset]") {
+TEST_CASE("zero: 24 seeded hybrid cases on 4 ranks", "[ranks][device][gpu-subset][heavy]") {
   require_hybrid_cases(4, seeded_cases(4, 24));
 }
 

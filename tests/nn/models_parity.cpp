@@ -111,11 +111,11 @@ void check_training(const std::string& name) {
 
 }  // namespace
 
-TEST_CASE("mlp trains as in PyTorch", "[device][math]") { check_training("mlp"); }
+TEST_CASE("mlp trains as in PyTorch", "[device][math][heavy]") { check_training("mlp"); }
 TEST_CASE("convnet trains as in PyTorch", "[device][math]") { check_training("convnet"); }
-TEST_CASE("resnet9 trains as in PyTorch", "[device][math]") { check_training("resnet9"); }
-TEST_CASE("vit trains as in PyTorch", "[device][math]") { check_training("vit"); }
-TEST_CASE("vit-small trains as in PyTorch", "[device]") { check_training("vit-small"); }
+TEST_CASE("resnet9 trains as in PyTorch", "[device][math][heavy]") { check_training("resnet9"); }
+TEST_CASE("vit trains as in PyTorch", "[device][math][heavy]") { check_training("vit"); }
+TEST_CASE("vit-small trains as in PyTorch", "[device][heavy]") { check_training("vit-small"); }
 
 TEST_CASE("models have their twins' names, shapes and initial statistics") {
   const std::string name = GENERATE("mlp", "convnet", "resnet9", "vit", "vit-small");

@@ -381,7 +381,7 @@ TEST_CASE("graph: launches and memory grow in proportion to the batch and the de
   CHECK(deep.arena_bytes <= 10 * base.arena_bytes);
 }
 
-TEST_CASE("graph: 10,000 steps take no new memory from the device", "[device]") {
+TEST_CASE("graph: 10,000 steps take no new memory from the device", "[device][heavy]") {
   nn::Linear layer(4, 3);
   layer.to(test::device());
   optim::AdamW optimizer(layer.parameters());

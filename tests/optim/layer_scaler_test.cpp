@@ -203,7 +203,7 @@ TEST_CASE("layer scales: the MLP on blobs in f16 has the gradients of f32", "[de
   if (weight < 1) REQUIRE(gradients(DType::f16, 1, {}).norm().item<double>() == 0);
 }
 
-TEST_CASE("layer scales: the ConvNet on CIFAR-10 trains as without them", "[device][cifar]") {
+TEST_CASE("layer scales: the ConvNet on CIFAR-10 trains as without them", "[device][cifar][heavy]") {
   require_scaled_run_equals_plain(convnet_scenario(20));
 }
 

@@ -30,7 +30,7 @@ void require_modes_match(const std::string& flags) {
 
 }  // namespace
 
-TEST_CASE("Every bundled model trains alike in both modes", "[device]") {
+TEST_CASE("Every bundled model trains alike in both modes", "[device][heavy]") {
   for (const std::string model : {"mlp", "convnet --precision bf16", "resnet9", "resnet18 --image-size 32", "speedrun",
                                   "vit --depth 2 --dropout 0.1 --precision fp16 --loss-scale 64 --layer-scale auto",
                                   "vit-small --depth 1 --image-size 32 --recipe deit --precision bf16 --half-weights",
@@ -40,7 +40,7 @@ TEST_CASE("Every bundled model trains alike in both modes", "[device]") {
   if (device().is_cuda()) require_modes_match("--steps 6 --batch-size 4 --model convnet --autotune");
 }
 
-TEST_CASE("The shipped graph configurations train alike in both modes", "[device]") {
+TEST_CASE("The shipped graph configurations train alike in both modes", "[device][heavy]") {
   for (const std::string name : {"vit-dp2-tp2", "vit-dp2-pp2", "vit-dp4-zero3", "vit-dp2-tp2-pp2-zero3"}) {
     const Sandbox box;
     std::filesystem::copy_file(source_dir() / "examples/configs" / (name + ".toml"), box / "run.toml");
@@ -49,7 +49,8 @@ TEST_CASE("The shipped graph configurations train alike in both modes", "[device
   }
 }
 
-TEST_CASE("The speedrun scores alike in both modes, with its views, an average and a short last batch", "[device]") {
+TEST_CASE("The speedrun scores alike in both modes, with its views, an average and a short last batch",
+          "[device][heavy]") {
   const Sandbox box;
   for (int index = 0; index < 16; ++index) {
     const auto folder = box / (index < 9 ? "photos/train" : "photos/val") / std::to_string(index % 2);

@@ -78,7 +78,7 @@ TEST_CASE("The plain recipe depends on nothing but the weights, however the batc
   CHECK(test::relative_error(box.weights("start").at("conv1.weight"), trained) > 1e-6);
 }
 
-TEST_CASE("The deit recipe has its schedule, initial weights and decay groups", "[device]") {
+TEST_CASE("The deit recipe has its schedule, initial weights and decay groups", "[device][heavy]") {
   const Sandbox box;
   const std::string deit = "--recipe deit --model vit --width 16 --patch-size 16 --depth 1 ";
   // W is exactly 2, though 120 times the nearest double to 5/300 need not be.
