@@ -303,7 +303,9 @@ TEST_CASE("zero: subgroups train different models, and engines share a backward 
   });
 
   require_as_one_rank([](Run& run) {
-    Run inner = run.is_baseline() ? Run(run.ranks()) : Run(run.group(), {.zero_stage = 3, .whole_tensor_size = 0});
+    // One optimizer updates on one device.
+    const dist::ParallelOptions sharded{.zero_stage = 3, .whole_tensor_size = 0, .offload = run.options().offload};
+    Run inner = run.is_baseline() ? Run(run.ranks()) : Run(run.group(), sharded);
     Net& other = inner.spread(make_net());
     Net& net = run.spread(make_net());
     net.body = [&](Net& self, const Tensor& x) { return self.run_blocks(other(self.run_blocks(x, {0, 1})), {2, 3}); };
