@@ -4,6 +4,7 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
+#include "tools/cli/recorded_settings.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"
 #include "tools/trainer/evaluate.h"

@@ -9,6 +9,7 @@
 #include "tools/cli/classifier.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/image_sets.h"
+#include "tools/cli/recorded_settings.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"
 #include "tools/cli/words.h"

@@ -14,6 +14,7 @@
 #include "tools/cli/config_file.h"
 #include "tools/cli/earlier_run.h"
 #include "tools/cli/image_sets.h"
+#include "tools/cli/recorded_settings.h"
 #include "tools/cli/report_parts.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"

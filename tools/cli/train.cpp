@@ -13,6 +13,7 @@
 #include "tools/cli/models.h"
 #include "tools/cli/optimization.h"
 #include "tools/cli/profile.h"
+#include "tools/cli/recorded_settings.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/speedrun.h"
 #include "tools/cli/train_settings.h"

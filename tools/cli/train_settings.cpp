@@ -8,6 +8,7 @@
 #include "tools/cli/image_sets.h"
 #include "tools/cli/layout.h"
 #include "tools/cli/recipes.h"
+#include "tools/cli/recorded_settings.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"
 #include "tools/cli/words.h"

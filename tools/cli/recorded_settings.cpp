@@ -1,0 +1,90 @@
+#include "tools/cli/recorded_settings.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "core/fail.h"
+#include "tools/cli/models.h"
+#include "tools/cli/recipes.h"
+#include "tools/cli/setup.h"
+#include "tools/cli/weights.h"
+#include "tools/cli/words.h"
+#include "tools/trainer/json_object.h"
+
+namespace tessera::cli {
+namespace {
+
+constexpr std::array recorded_options = {"model",     "precision",       "half-weights", "depth",    "width",
+                                         "heads",     "patch-size",      "gelu",         "norm-eps", "normalize",
+                                         "eval-crop", "eval-batch-size", "image-size",   "tta"};
+constexpr const char* classes_key = "tessera.classes";
+
+std::string metadata_key(const std::string& option) { return "tessera." + option; }
+
+Values recorded_values(const Metadata& metadata, const std::string& file) {
+  Values values;
+  for (const char* name : recorded_options) {
+    if (const auto found = metadata.find(metadata_key(name)); found != metadata.end()) {
+      values[name] = {{found->second}, file + ": " + found->first};
+    }
+  }
+  return values;
+}
+
+std::vector<std::string> recorded_classes(const Metadata& metadata, const std::string& file) {
+  if (!metadata.contains(classes_key)) return {};
+  try {
+    return nlohmann::json::parse(metadata.at(classes_key)).get<std::vector<std::string>>();
+  } catch (const nlohmann::json::exception&) {
+    detail::fail<InputError>("{}: {} is not a JSON list of names", file, classes_key);
+  }
+}
+
+}  // namespace
+
+Metadata weights_metadata(Settings settings) {
+  Metadata metadata = {{"format", "pt"}};
+  const Options options = options_of(in_eval, settings);
+  for (const char* name : recorded_options) {
+    const Option& option = *find_option(options, name);
+    std::string value = toml_value(option).value_or("");
+    std::erase(value, '"');
+    if (option.applies(settings) && !value.empty()) metadata[metadata_key(name)] = value;
+  }
+  std::vector<std::string> quoted(settings.classes.size());
+  std::transform(settings.classes.begin(), settings.classes.end(), quoted.begin(), detail::json_string);
+  metadata[classes_key] = "[" + join(quoted, ", ") + "]";
+  return metadata;
+}
+
+bool has_same_classes(const Metadata& recorded, const Settings& settings) {
+  return recorded.contains(classes_key) && recorded.at(classes_key) == weights_metadata(settings).at(classes_key);
+}
+
+Values inherited_values(const Settings& settings) {
+  const std::string file = weights_file(settings.init);
+  // A resumed run does not need it, and a new one says that it is missing when it loads it.
+  if (std::error_code ignored; !std::filesystem::exists(file, ignored)) return {};
+  Values values = recorded_values(load_safetensors_metadata(file), file);
+  if (!settings.model.empty() && values.contains("model") && values["model"].words.front() != settings.model) return {};
+  for (const char* name : {"precision", "half-weights", "eval-crop", "eval-batch-size", "tta"}) values.erase(name);
+  return values;
+}
+
+void resolve_saved_settings(const char* command, const Options& options, const Values& flags, Settings& settings) {
+  assign(options, flags);
+  if (settings.weights.empty())
+    detail::fail<InputError>("{}: --weights is required; give a .safetensors file", command);
+  const std::string file = weights_file(settings.weights);
+  const Metadata metadata = load_safetensors_metadata(file);
+  Values values = flags;
+  values.merge(recorded_values(metadata, file));
+  assign(options, values);
+  require_model(command, settings);
+  values.merge(model_values(settings.model));
+  assign(options, values);
+  settings.classes = recorded_classes(metadata, file);
+}
+
+}  // namespace tessera::cli
