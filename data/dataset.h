@@ -109,10 +109,12 @@ class Subset final : public Dataset {
   std::vector<std::string> classes() const override { return dataset_->classes(); }
   /// Views for a range, and copies for a list of indices.
   std::vector<Tensor> tensors() const override;
+  /// The samples' places in the other dataset. Empty for a range.
+  const std::vector<int64_t>& indices() const { return indices_; }
 
  private:
   SharedDataset dataset_;
-  std::vector<int64_t> indices_;  ///< Empty for a range.
+  std::vector<int64_t> indices_;
   int64_t start_ = 0;
   int64_t length_ = 0;
 };
