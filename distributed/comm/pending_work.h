@@ -16,6 +16,8 @@ class PendingWork {
   PendingWork(std::shared_ptr<Communicator> group, const Call& call, Array input, Array output);
 
   void wait();
+  /// False if the deadline passes or the job fails first.
+  bool wait_until(Clock::time_point deadline);
   /// For a handle's destructor. Throws only where that is safe.
   void drop();
   /// The handle has moved, so it may now be in a container, whose destructor must not throw.
@@ -34,7 +36,6 @@ class PendingWork {
     std::unique_ptr<Request> request;
   };
 
-  bool wait_until(Clock::time_point deadline);
   bool finish(Clock::time_point deadline);
   void compare_heading() const;
 

@@ -42,7 +42,7 @@ Evaluator::Evaluator(dist::Parallel& parallel, train::Task task, const train::Ev
   if (graph) graph_.emplace(*graph);
 }
 
-train::Evaluation Evaluator::operator()(data::DataLoader& loader) {
+train::Evaluation Evaluator::operator()(data::DataLoader& loader, const std::function<data::Batch()>& next_batch) {
   const int64_t batches = batches_to_score(loader, options_.max_batches);
   check_shard(loader, parallel_->mesh());
   nn::ModuleBase& model = parallel_->model();
@@ -59,7 +59,7 @@ train::Evaluation Evaluator::operator()(data::DataLoader& loader) {
   ++evaluations_;
   loader.seek(0);
   for (int64_t i = 0; i < batches; ++i) {
-    const data::Batch batch = place_batch(loader.next(), device, options_.precision);
+    const data::Batch batch = place_batch(next_batch ? next_batch() : loader.next(), device, options_.precision);
     sums.add_(replays ? totals_by_graph(batch, pass) : totals_of(batch, pass));
     result.samples += batch.global_size;
   }

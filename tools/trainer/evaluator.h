@@ -14,7 +14,8 @@ class Evaluator {
   Evaluator(dist::Parallel& parallel, train::Task task, const train::EvaluateOptions& options,
             const std::optional<GraphOptions>& graph = {});
 
-  train::Evaluation operator()(data::DataLoader& loader);
+  /// `next_batch`, if set, stands in for `loader.next()`.
+  train::Evaluation operator()(data::DataLoader& loader, const std::function<data::Batch()>& next_batch = {});
 
  private:
   /// [2, functions]: each function's total over this rank's samples, and the count that it is a total of.

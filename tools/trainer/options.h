@@ -19,12 +19,14 @@ enum class Mode : uint8_t { eager, graph };
 
 struct CheckpointOptions {
   std::filesystem::path folder{};  ///< Empty: no checkpoints.
-  /// Saves after every so many steps, as well as the last step and the best. With 0 only a signal saves.
+  /// Saves after every so many steps, as well as the last step and the best. With 0 only an early end saves.
   std::optional<int64_t> every{};
   int keep_last = 3;  ///< Beside the best. 0 keeps all.
-  /// The best evaluation has the highest value of this metric or, for "loss", the lowest.
+  /// What the best evaluation is chosen by: "loss", a metric of the task, or either with "average_" in front.
   std::string best_metric = "top1";
   Metadata metadata{};
+  /// Unset, the highest value is best unless the metric's name ends in "loss".
+  std::optional<bool> higher_is_better{};
 };
 
 struct TrainerOptions {
@@ -61,7 +63,7 @@ struct TrainerOptions {
   /// Keeps a moving average of the weights. Evaluations score it too, as "average_loss" and "average_" + each metric.
   std::optional<double> average_decay{};
   CheckpointOptions checkpoints{};
-  /// During `fit`, SIGINT and SIGTERM end the run at the next report, with a checkpoint and without an evaluation.
+  /// During `fit`, the signals of `dist::InterruptGuard` end the run at the next report, saved and not evaluated.
   bool stop_on_signal = false;
 
   Mode mode = Mode::eager;  ///< `detect_anomaly` overrides it.

@@ -17,7 +17,8 @@ namespace train {
 struct RunDirectoryOptions {
   /// Every rank of the run makes the same calls, and the first one writes.
   dist::ProcessGroup group{};
-  /// Carries on the folder's run, if it has one, from this step. What was logged of later steps is dropped.
+  /// Carries on the folder's run, if it has one, from this step. What was logged of later steps is dropped, and
+  /// summary.json is removed, when the run first writes.
   std::optional<int64_t> resume_from{};
 };
 
@@ -43,6 +44,8 @@ class RunDirectory final : public Callback {
   void on_checkpoint(int64_t step) override;
 
  private:
+  void take_over() const;
+
   std::filesystem::path path_;
   dist::ProcessGroup group_;
   std::unique_ptr<detail::MetricsFile> metrics_;  ///< Only on the first rank.

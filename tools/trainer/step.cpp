@@ -51,9 +51,11 @@ TrainStep::Outputs TrainStep::run(const Batch& batch) {
   optimizer_->zero_grad();
   const Tensor loss = forward_backward(batch);
   const optim::StepOptions how{.clip_norm = options_.clip_norm, .clip_per_group = options_.clip_per_group};
+  is_updating_ = true;
   const optim::StepResult result = scaler_ ? scaler_->step(*optimizer_, how) : optimizer_->step(how);
   const Tensor loss_scale = scaler_ ? scaler_->loss_scale() : Tensor();
   if (scaler_) scaler_->update();
+  is_updating_ = false;
   return {loss, result.skipped, result.grad_norm, loss_scale};
 }
 

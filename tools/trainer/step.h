@@ -34,6 +34,8 @@ class TrainStep {
   GraphStats graph_stats() const { return graph_ ? graph_->stats() : GraphStats(); }
   /// Null where nothing is scaled.
   optim::GradScaler* scaler() const { return scaler_.get(); }
+  /// After a step has thrown: whether the optimizer had begun to change the weights.
+  bool is_updating() const { return is_updating_; }
 
  private:
   using Outputs = std::array<Tensor, 4>;  ///< The fields of a StepOutput.
@@ -49,6 +51,7 @@ class TrainStep {
   std::unique_ptr<optim::GradScaler> scaler_;
   dist::PassOptions pass_;
   std::optional<Graph<Outputs(const data::Batch&)>> graph_;
+  bool is_updating_ = false;
 };
 
 }  // namespace tessera::detail

@@ -8,6 +8,10 @@
 #include "../../optim/weight_average.h"
 #include "evaluate.h"
 
+namespace tessera::detail {
+struct TrainerAccess;
+}  // namespace tessera::detail
+
 namespace tessera::train {
 
 struct RankUsage {
@@ -50,7 +54,8 @@ class Trainer {
   /// Loads the newest checkpoint, from any layout, and moves to its step. Unset if there is none.
   std::optional<dist::CheckpointInfo> resume();
 
-  /// Trains from `step()` to the end of the run, with the loader moved to that step. Throws if the loss stays NaN.
+  /// Trains from `step()` to the end of the run, with the loader moved to that step. Throws if the loss stays NaN or
+  /// the weights end up not finite. A failure that leaves the weights whole is thrown on every rank, after a checkpoint.
   FitResult fit(data::DataLoader& train_loader);
   FitResult fit(data::DataLoader& train_loader, data::DataLoader& test_loader);
   /// For callbacks: makes `fit` evaluate and return after the step that is running. Another `fit` carries on.
@@ -66,6 +71,7 @@ class Trainer {
   dist::Checkpointer* checkpointer() const;
 
  private:
+  friend struct detail::TrainerAccess;
   class Loop;
   std::optional<dist::Parallel> alone_;  ///< For a model that is not spread.
   std::unique_ptr<Loop> loop_;
