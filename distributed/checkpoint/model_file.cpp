@@ -1,21 +1,31 @@
+#include "distributed/checkpoint/model_file.h"
+
 #include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "core/geometry.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/agreement.h"
-#include "distributed/checkpoint/entries.h"
-#include "distributed/checkpoint/folder.h"
 #include "distributed/checkpoint/parts.h"
 #include "nn/state_match.h"
 
 // Plain safetensors files of a model, written and read one tensor at a time.
-namespace tessera::dist {
-
-namespace fs = std::filesystem;
-using namespace detail;
-
+namespace tessera::detail {
 namespace {
+
+/// Throws if a finite element of `whole` is infinite in `stored`, its cast.
+void require_in_range(std::string_view where, const std::string& name, const Array& whole, const Array& stored) {
+  const Array source = to_device(whole, Device::cpu());
+  const Array overflowed = map(
+      Fn::logical_and, {map(Fn::is_inf, {stored}, DType::boolean), map(Fn::is_finite, {source}, DType::boolean)});
+  const Array lost = map(Fn::where, {overflowed, map(Fn::abs, {source}), 0}, source.dtype());
+  const double largest = *reduce({.kind = op::Reduce::Kind::max}, lost, ~0U, DType::f64).data<double>();
+  if (largest == 0) return;
+  fail("{}: '{}' has a value of magnitude {:g}, which is beyond the range of {}; save it in a wider dtype, such as {}",
+       where, name, largest, stored.dtype(), whole.dtype());
+}
+
+}  // namespace
 
 void require_floating(std::string_view op, std::optional<DType> dtype) {
   if (dtype && !is_floating_point(*dtype)) fail<InputError>("{}: the dtype is {}; it must be floating", op, *dtype);
@@ -25,22 +35,22 @@ SafetensorsEntry entry_for(const std::string& name, const Shape& shape, DType dt
   return {name, shape, stored_type(is_floating_point(dtype) ? cast_to.value_or(dtype) : dtype)};
 }
 
-void write_values(AtomicFile& out, const SafetensorsEntry& entry, const Array& whole) {
+void write_values(AtomicFile& out, std::string_view op, const SafetensorsEntry& entry, const Array& whole) {
   if (whole.numel() == 0) return;
-  std::string bytes(entry.stored_bytes(), '\0');
-  read_into(bytes.data(), entry.type.dtype, whole);
-  out.write(bytes);
+  const Array stored = Array::empty(whole.shape(), entry.type.dtype, Device::cpu());
+  read_into(stored.data(), stored.dtype(), whole);
+  if (promote_types(whole.dtype(), stored.dtype()) != stored.dtype()) require_in_range(op, entry.name, whole, stored);
+  out.write({stored.data<char>(), stored.nbytes()});
 }
 
-fs::path one_checkpoint(const fs::path& path) {
-  std::error_code error;
-  if (fs::exists(path / manifest_name, error)) return path;
-  const std::vector<PublishedStep> steps = published_steps(path);
-  if (steps.empty()) {
-    fail<InputError>("export: '{}' is neither a checkpoint, which has a {}, nor a folder of them", path, manifest_name);
-  }
-  return steps.back().path;
-}
+}  // namespace tessera::detail
+
+namespace tessera::dist {
+
+namespace fs = std::filesystem;
+using namespace detail;
+
+namespace {
 
 Array read_part(const SafetensorsReader& file, const std::string& name, const Placement& placement) {
   const SafetensorsEntry& entry = file.entry(name);
@@ -53,31 +63,6 @@ Array read_part(const SafetensorsReader& file, const std::string& name, const Pl
 }
 
 }  // namespace
-
-CheckpointInfo export_checkpoint(const fs::path& checkpoint, const fs::path& file, const ExportOptions& options) {
-  require_floating("export", options.dtype);
-  CheckpointReader reader(one_checkpoint(checkpoint));
-  reader.require(options.module, module_kind);
-  std::error_code error;
-  if (fs::exists(file, error) && fs::equivalent(fs::canonical(file).parent_path(), reader.info().path, error)) {
-    fail<InputError>("export: '{}' lies in the checkpoint itself; write to another folder", file);
-  }
-
-  const std::string prefix = options.module + '/';
-  SafetensorsHeader header{.metadata = options.metadata};
-  header.metadata.merge(reader.info().metadata);
-  for (const std::string& name : reader.keys_under(prefix)) {
-    const StoredTensor& tensor = reader.tensor(prefix + name);
-    header.entries.push_back(entry_for(name, tensor.shape, tensor.dtype, options.dtype));
-  }
-  AtomicFile out(file);
-  begin_safetensors(out, text("export: '{}'", file), header);
-  for (const size_t index : data_order(header.entries)) {
-    write_values(out, header.entries[index], reader.read_whole(prefix + header.entries[index].name));
-  }
-  out.commit();
-  return reader.info();
-}
 
 void save_model(const nn::ModuleBase& model, const fs::path& file, const ProcessGroup& group,
                 const SaveModelOptions& options) {
@@ -102,7 +87,7 @@ void save_model(const nn::ModuleBase& model, const fs::path& file, const Process
     const Array& owned = owned_values(slots[index].slot->tensor);
     const Array whole = placement.is_whole ? reshape(owned, placement.global_shape) : gather_whole(placement, owned);
     all_or_none(group, [&] {
-      if (out) write_values(*out, header.entries[index], whole);
+      if (out) write_values(*out, "save_model", header.entries[index], whole);
     });
   }
   all_or_none(group, [&] {
