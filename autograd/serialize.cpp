@@ -1,10 +1,9 @@
 #include "autograd/serialize.h"
 
-#include <utility>
-
 #include "autograd/tensor_impl.h"
 #include "core/array_ops.h"
 #include "core/safetensors.h"
+#include "core/weight_files.h"
 
 namespace tessera {
 
@@ -19,12 +18,12 @@ void save_safetensors(const StateDict& tensors, const std::filesystem::path& pat
 }
 
 StateDict load_safetensors(const std::filesystem::path& path, Device device) {
+  WeightFiles files(path);
   StateDict tensors;
-  for (auto& [name, array] : read_safetensors(path).arrays)
-    tensors[name] = wrap(to_device(std::exchange(array, {}), device));
+  for (const std::string& name : files.names()) tensors[name] = wrap(to_device(files.file_of(name).read(name), device));
   return tensors;
 }
 
-Metadata load_safetensors_metadata(const std::filesystem::path& path) { return SafetensorsReader(path).metadata(); }
+Metadata load_safetensors_metadata(const std::filesystem::path& path) { return WeightFiles(path).metadata(); }
 
 }  // namespace tessera

@@ -23,11 +23,16 @@ static_assert(std::endian::native == std::endian::little,
 
 constexpr uint64_t prefix_bytes = sizeof(uint64_t);
 
-/// Widens integers that are packed at the start of `data` to fill it. Going backwards overwrites none that is unread.
+/// Widens elements that are packed at the start of `data` to fill it. Going backwards overwrites none that is unread.
 void widen_in_place(std::byte* data, size_t count, const StoredType& type) {
   const size_t wide_bytes = element_size(type.dtype);
   for (size_t index = count; index-- > 0;) {
     const std::byte* narrow = data + (index * type.bytes);
+    if (type.decode != nullptr) {
+      const float decoded = type.decode(std::to_integer<uint8_t>(*narrow));
+      std::memcpy(data + (index * wide_bytes), &decoded, sizeof(decoded));
+      continue;
+    }
     const bool negative = type.is_signed && narrow[type.bytes - 1] >= std::byte{0x80};
     int64_t value = negative ? -1 : 0;
     std::memcpy(&value, narrow, type.bytes);
@@ -105,7 +110,12 @@ uint64_t SafetensorsReader::open_file(const std::filesystem::path& path) {
   }
   file_.reset(std::fopen(path.c_str(), "rbe"));
   if (!file_ || fstat(fileno(file_.get()), &status) != 0) {
-    fail<InputError>("{}: {}", where_, std::generic_category().message(errno));
+    const std::string reason = std::generic_category().message(errno);
+    std::error_code not_a_link;
+    const std::filesystem::path target = std::filesystem::read_symlink(path, not_a_link);
+    if (not_a_link) fail<InputError>("{}: {}", where_, reason);
+    fail<InputError>("{}: it is a link to '{}': {}; when copying a folder of links, follow them, as `cp -rL` does",
+                     where_, target, reason);
   }
   return static_cast<uint64_t>(status.st_size);
 }
@@ -178,6 +188,11 @@ Array SafetensorsReader::read_elements(const SafetensorsEntry& source, int64_t f
   const auto count = static_cast<size_t>(array.numel());
   read_bytes(data, data_start_ + source.offset + (static_cast<uint64_t>(first) * type.bytes), count * type.bytes);
   if (type.bytes < element_size(type.dtype)) widen_in_place(data, count, type);
+  const auto is_negative = [](int64_t value) { return value < 0; };
+  if (type.name == "U64" && std::ranges::any_of(std::span(array.data<int64_t>(), count), is_negative)) {
+    fail<InputError>("{}: tensor {} has a U64 value of 2^63 or more, which no dtype here can hold", where_,
+                     shown(source.name));
+  }
   if (type.dtype == DType::boolean) {
     // Kernels assume that a bool is 0 or 1.
     for (std::byte& value : std::span(data, count)) value = std::min(value, std::byte{1});

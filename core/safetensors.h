@@ -30,7 +30,8 @@ std::vector<size_t> data_order(const std::vector<SafetensorsEntry>& entries);
 /// Writes the header, with its offsets filled in. The caller then writes the entries' bytes in `data_order`.
 void begin_safetensors(AtomicFile& out, std::string_view where, SafetensorsHeader header);
 
-/// Row-major CPU arrays, in the header's order. I8, I16 and U16 are widened to i32, and U32 to i64.
+/// Row-major CPU arrays, in the header's order. I8, I16 and U16 become i32, U32 and U64 i64, and
+/// 8-bit floats f32.
 SafetensorsFile read_safetensors(const std::filesystem::path& path);
 
 /// Reads parts of a file, as `read_safetensors` would give them. Threads may share a reader.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -20,6 +21,27 @@ constexpr std::string_view metadata_key = "__metadata__";
 constexpr size_t max_names = 200'000;
 constexpr size_t max_fields = 100;
 
+constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
+
+/// A sign, an exponent and a mantissa, with subnormals. The 8-bit types differ in which patterns are not finite.
+float finite_float8(uint8_t bits, unsigned mantissa_bits, int bias) {
+  const unsigned one = 1U << mantissa_bits;
+  const unsigned exponent = (bits & 0x7fU) >> mantissa_bits;
+  const unsigned significand = (bits & (one - 1)) + (exponent > 0 ? one : 0);
+  const int power = static_cast<int>(std::max(exponent, 1U)) - bias - static_cast<int>(mantissa_bits);
+  return std::ldexp(static_cast<float>(significand), power) * (bits >= 0x80 ? -1.0F : 1.0F);
+}
+
+float from_e4m3(uint8_t bits) { return (bits & 0x7fU) == 0x7f ? not_a_number : finite_float8(bits, 3, 7); }
+float from_e4m3_fnuz(uint8_t bits) { return bits == 0x80 ? not_a_number : finite_float8(bits, 3, 8); }
+float from_e5m2_fnuz(uint8_t bits) { return bits == 0x80 ? not_a_number : finite_float8(bits, 2, 16); }
+
+float from_e5m2(uint8_t bits) {
+  const float value = finite_float8(bits, 2, 15);
+  if ((bits & 0x7fU) == 0x7c) return value * std::numeric_limits<float>::infinity();
+  return (bits & 0x7fU) > 0x7c ? not_a_number : value;
+}
+
 // The first row with a dtype is how that dtype is written.
 constexpr auto stored_types = std::to_array<StoredType>({
     {"F64", DType::f64, 8, true},
@@ -34,6 +56,11 @@ constexpr auto stored_types = std::to_array<StoredType>({
     {"I16", DType::i32, 2, true},
     {"U16", DType::i32, 2, false},
     {"U32", DType::i64, 4, false},
+    {"U64", DType::i64, 8, false},
+    {"F8_E4M3", DType::f32, 1, true, from_e4m3},
+    {"F8_E5M2", DType::f32, 1, true, from_e5m2},
+    {"F8_E4M3FNUZ", DType::f32, 1, true, from_e4m3_fnuz},
+    {"F8_E5M2FNUZ", DType::f32, 1, true, from_e5m2_fnuz},
 });
 
 void check_name_count(std::string_view where, size_t count) {

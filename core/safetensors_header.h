@@ -23,6 +23,7 @@ struct StoredType {
   DType dtype = DType::f32;
   size_t bytes = 0;
   bool is_signed = false;
+  float (*decode)(uint8_t) = nullptr;  ///< For an 8-bit floating type.
 };
 
 StoredType stored_type(DType dtype);

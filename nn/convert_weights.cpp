@@ -6,6 +6,7 @@
 
 #include "autograd/ops/join.h"
 #include "core/fail.h"
+#include "nn/saved_names.h"
 
 namespace tessera::nn {
 namespace {
@@ -67,14 +68,19 @@ Tensor joined(const std::string& name, const Assembly& assembly) {
   }
 }
 
-}  // namespace
-
-StateDict convert_weights(const StateDict& weights, const std::vector<WeightRule>& rules) {
-  std::map<std::string, Assembly> assemblies;
+/// The first rule that no tensor follows, or the number of rules.
+size_t first_idle_rule(const StateDict& weights, const std::vector<WeightRule>& rules) {
   std::vector<bool> used(rules.size());
+  for (const auto& entry : weights) {
+    if (const WeightRule* rule = destination_of(entry.first, rules).rule) used[rule - rules.data()] = true;
+  }
+  return std::find(used.begin(), used.end(), false) - used.begin();
+}
+
+StateDict converted(const StateDict& weights, const std::vector<WeightRule>& rules) {
+  std::map<std::string, Assembly> assemblies;
   for (const auto& [name, tensor] : weights) {
     const auto [target, rule, part] = destination_of(name, rules);
-    if (rule != nullptr) used[rule - rules.data()] = true;
     if (rule != nullptr && rule->drop) continue;
     const Assembly fresh{rule, std::vector<Tensor>(rule != nullptr ? rule->from.size() : 1)};
     Assembly& assembly = assemblies.try_emplace(target, fresh).first->second;
@@ -83,13 +89,21 @@ StateDict convert_weights(const StateDict& weights, const std::vector<WeightRule
     }
     assembly.parts[part] = rule != nullptr && rule->transpose && tensor.dim() == 2 ? tensor.t() : tensor;
   }
-  if (const size_t idle = std::find(used.begin(), used.end(), false) - used.begin(); idle < rules.size()) {
-    fail<InputError>("convert_weights: rule {}, from '{}', fits none of the {} tensors", idle,
-                     rules[idle].from.empty() ? "" : rules[idle].from[0], weights.size());
-  }
   StateDict result;
   for (const auto& [name, assembly] : assemblies) result[name] = joined(name, assembly);
   return result;
+}
+
+}  // namespace
+
+StateDict convert_weights(const StateDict& weights, const std::vector<WeightRule>& rules) {
+  const size_t idle_as_saved = first_idle_rule(weights, rules);
+  if (idle_as_saved == rules.size()) return converted(weights, rules);
+  const StateDict unwrapped = detail::without_wrappers(weights);
+  const size_t idle = std::max(idle_as_saved, first_idle_rule(unwrapped, rules));
+  if (idle == rules.size()) return converted(unwrapped, rules);
+  fail<InputError>("convert_weights: rule {}, from '{}', fits none of the {} tensors", idle,
+                   rules[idle].from.empty() ? "" : rules[idle].from[0], weights.size());
 }
 
 }  // namespace tessera::nn

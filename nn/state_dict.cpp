@@ -25,12 +25,20 @@ StateDict ModuleBase::state_dict(const StateDictOptions& options) const {
 LoadResult ModuleBase::load_state_dict(const StateDict& state, bool strict) {
   std::set<std::string> names;
   for (const auto& entry : state) names.insert(entry.first);
-  const StateMatch match = match_state("load_state_dict", *this, names, strict, [&](const std::string& name) {
+  const auto describe = [&](const std::string& name) {
     const Array& source = array_of(state.at(name), "load_state_dict: '" + name + "'");
-    return OfferedTensor{.shape = source.shape(), .is_meta = source.device().is_meta()};
-  });
+    return OfferedTensor{source.shape(), source.device().is_meta(), is_floating_point(source.dtype())};
+  };
+  const auto are_same = [&](const std::string& first, const std::string& second, const Tensor& /*target*/) {
+    return have_same_values(array_of(state.at(first)), array_of(state.at(second)));
+  };
+  const StateMatch match = match_weights("load_state_dict", *this, names, strict, describe, are_same);
   for_each_owner(parameters(), &ShardOwner::absorb_edits);
-  for (const auto& [name, tensor] : match.targets) load_value(impl_of(tensor), array_of(state.at(name)));
+  for (const auto& [name, tensor] : match.targets) {
+    TensorImpl& impl = impl_of(tensor);
+    const Array& source = array_of(state.at(name));
+    load_value(impl, source.shape() == global_shape(impl) ? source : source.select(0, 0));
+  }
   for_each_owner(parameters(), &ShardOwner::reload_weights);
   return match.result;
 }

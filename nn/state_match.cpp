@@ -1,17 +1,108 @@
 #include "nn/state_match.h"
 
-#include <map>
+#include <unordered_map>
 
 #include "autograd/shard.h"
+#include "core/array_ops.h"
+#include "core/capped_list.h"
 #include "core/fail.h"
+#include "nn/normalization.h"
+#include "nn/saved_names.h"
 
 namespace tessera::detail {
 namespace {
 
+enum class Origin : uint8_t { checkpoint, any_tool };
+
 std::string section(std::string_view title, const std::vector<std::string>& items) {
-  std::string listed;
-  for (const std::string& item : items) listed += (listed.empty() ? "" : ", ") + item;
-  return items.empty() ? "" : text("\n  {}: {}", title, listed);
+  return items.empty() ? "" : text("\n  {}: {}", title, capped_list(items));
+}
+
+/// What is wrong with the saved tensors that the model does have a place for.
+struct Misfits {
+  std::vector<std::string> mismatched;
+  std::vector<std::string> integer;
+  std::vector<std::string> untied;
+
+  /// Returns whether the tensor fits.
+  bool check(const std::string& name, const OfferedTensor& source, const ModuleState::Slot& slot, Origin origin) {
+    const TensorImpl& own = impl_of(slot.tensor);
+    const Shape shape = global_shape(own);
+    const bool stands_for_scalar = origin == Origin::any_tool && shape.size() == 0 && source.shape == Shape{1};
+    if (source.shape != shape && !stands_for_scalar) {
+      mismatched.push_back(text("{} is {} in the state and {} in the model", name, source.shape, shape));
+    } else if (source.is_meta && !own.value.device().is_meta()) {
+      mismatched.push_back(name + " is a meta tensor, with no data");
+    } else if (!source.is_floating && slot.role == ModuleState::Role::parameter && shape.size() >= 2) {
+      // Such a matrix is quantised, and means nothing without its scales. Masks are buffers, and may be integers.
+      integer.push_back(name);
+    } else {
+      return true;
+    }
+    return false;
+  }
+
+  std::string sections() const {
+    return section("mismatched", mismatched) +
+           section("integer matrices for floating parameters (dequantize or convert them first)", integer) +
+           section("tied in the model, but with different values (keep one name, or untie them)", untied);
+  }
+};
+
+bool is_batch_counter(const NamedSlot& found) {
+  return found.slot->name == "num_batches_tracked" && dynamic_cast<const nn::BatchNorm*>(found.module) != nullptr;
+}
+
+/// From the model's names to the saved ones.
+std::unordered_map<std::string, std::string> saved_names(const std::vector<NamedSlot>& slots,
+                                                         const std::set<std::string>& offered, Origin origin) {
+  std::vector<std::string> own;
+  own.reserve(slots.size());
+  for (const NamedSlot& found : slots) own.push_back(found.name);
+  if (origin == Origin::any_tool) return pair_names(own, offered);
+  std::unordered_map<std::string, std::string> pairs;
+  for (const std::string& name : own) {
+    if (offered.contains(name)) pairs[name] = name;
+  }
+  return pairs;
+}
+
+StateMatch match(std::string_view where, const nn::ModuleBase& module, const std::set<std::string>& offered,
+                 bool strict, const DescribeOffered& describe, const CompareOffered& are_same, Origin origin) {
+  const std::vector<NamedSlot> slots = saved_slots(module);
+  const auto names = saved_names(slots, offered, origin);
+  std::set<std::string> unexpected = offered;
+  // For each tensor that the state names, the first of its names that fits.
+  std::unordered_map<const TensorImpl*, std::optional<std::string>> sources;
+  StateMatch found;
+  Misfits misfits;
+  for (const NamedSlot& own : slots) {
+    const auto pair = names.find(own.name);
+    if (pair == names.end()) continue;
+    const std::string& name = pair->second;
+    const Tensor& tensor = own.slot->tensor;
+    unexpected.erase(name);
+    std::optional<std::string>& source = sources[&impl_of(tensor)];
+    if (!misfits.check(name, describe(name), *own.slot, origin)) continue;
+    if (!source) {
+      source = name;
+      found.targets.emplace_back(name, tensor);
+    } else if (are_same && !are_same(*source, name, tensor)) {
+      misfits.untied.push_back(text("{} and {}", *source, name));
+    }
+  }
+
+  for (const NamedSlot& own : slots) {
+    const bool is_optional = origin == Origin::any_tool && is_batch_counter(own);
+    if (!is_optional && !sources.contains(&impl_of(own.slot->tensor))) found.result.missing_keys.push_back(own.name);
+  }
+  found.result.unexpected_keys.assign(unexpected.begin(), unexpected.end());
+  std::string problems = misfits.sections();
+  if (strict) {
+    problems += section("missing", found.result.missing_keys) + section("unexpected", found.result.unexpected_keys);
+  }
+  if (!problems.empty()) fail<InputError>("{}: the state does not fit this {}{}", where, class_name(module), problems);
+  return found;
 }
 
 }  // namespace
@@ -23,40 +114,28 @@ std::vector<NamedSlot> saved_slots(const nn::ModuleBase& module) {
 }
 
 StateMatch match_state(std::string_view where, const nn::ModuleBase& module, const std::set<std::string>& offered,
-                       bool strict, const std::function<OfferedTensor(const std::string&)>& describe) {
-  const std::vector<NamedSlot> slots = saved_slots(module);
-  std::set<std::string> unexpected = offered;
-  std::map<const TensorImpl*, std::string> sources;
-  std::vector<std::string> mismatched;
-  for (const NamedSlot& found : slots) {
-    if (unexpected.erase(found.name) == 0) continue;
-    const TensorImpl& own = impl_of(found.slot->tensor);
-    const OfferedTensor source = describe(found.name);
-    if (source.shape != global_shape(own)) {
-      mismatched.push_back(
-          text("{} is {} in the state and {} in the model", found.name, source.shape, global_shape(own)));
-    } else if (source.is_meta && !own.value.device().is_meta()) {
-      mismatched.push_back(found.name + " is a meta tensor, with no data");
-    }
-    sources[&own] = found.name;
-  }
+                       bool strict, const DescribeOffered& describe, const CompareOffered& are_same) {
+  return match(where, module, offered, strict, describe, are_same, Origin::checkpoint);
+}
 
-  StateMatch match;
-  for (const NamedSlot& found : slots) {
-    const auto source = sources.find(&impl_of(found.slot->tensor));
-    if (source == sources.end()) {
-      match.result.missing_keys.push_back(found.name);
-    } else if (source->second == found.name) {
-      match.targets.emplace_back(found.name, found.slot->tensor);
-    }
-  }
-  match.result.unexpected_keys.assign(unexpected.begin(), unexpected.end());
-  std::string problems = section("mismatched", mismatched);
-  if (strict) {
-    problems += section("missing", match.result.missing_keys) + section("unexpected", match.result.unexpected_keys);
-  }
-  if (!problems.empty()) fail<InputError>("{}: the state does not fit this {}{}", where, class_name(module), problems);
-  return match;
+StateMatch match_weights(std::string_view where, const nn::ModuleBase& module, const std::set<std::string>& offered,
+                         bool strict, const DescribeOffered& describe, const CompareOffered& are_same) {
+  return match(where, module, offered, strict, describe, are_same, Origin::any_tool);
+}
+
+bool have_same_values(const Array& first, const Array& second) {
+  if (first.numel() == 0 || first.device().is_meta() || second.device().is_meta()) return true;
+  const bool is_one_view = first.storage() == second.storage() && first.offset() == second.offset() &&
+                           first.dtype() == second.dtype() && first.strides() == second.strides();
+  if (is_one_view) return true;
+  const Array a = to_device(first, Device::cpu());
+  const Array b = reshape(to_device(second, Device::cpu()), a.shape());
+  const auto test = [](Fn fn, const Array& x, const Array& y) { return map(fn, {x, y}, DType::boolean); };
+  const Array either_is_number = test(Fn::logical_or, test(Fn::eq, a, a), test(Fn::eq, b, b));
+  const Array differs = test(Fn::logical_and, test(Fn::ne, a, b), either_is_number);
+  int64_t count = 0;
+  read_into(&count, DType::i64, reduce({}, differs, ~0U, DType::i64));
+  return count == 0;
 }
 
 }  // namespace tessera::detail

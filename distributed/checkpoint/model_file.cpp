@@ -4,6 +4,7 @@
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "core/geometry.h"
+#include "core/weight_files.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/agreement.h"
 #include "distributed/checkpoint/parts.h"
@@ -16,8 +17,8 @@ namespace {
 /// Throws if a finite element of `whole` is infinite in `stored`, its cast.
 void require_in_range(std::string_view where, const std::string& name, const Array& whole, const Array& stored) {
   const Array source = to_device(whole, Device::cpu());
-  const Array overflowed = map(
-      Fn::logical_and, {map(Fn::is_inf, {stored}, DType::boolean), map(Fn::is_finite, {source}, DType::boolean)});
+  const Array overflowed =
+      map(Fn::logical_and, {map(Fn::is_inf, {stored}, DType::boolean), map(Fn::is_finite, {source}, DType::boolean)});
   const Array lost = map(Fn::where, {overflowed, map(Fn::abs, {source}), 0}, source.dtype());
   const double largest = *reduce({.kind = op::Reduce::Kind::max}, lost, ~0U, DType::f64).data<double>();
   if (largest == 0) return;
@@ -52,14 +53,36 @@ using namespace detail;
 
 namespace {
 
-Array read_part(const SafetensorsReader& file, const std::string& name, const Placement& placement) {
-  const SafetensorsEntry& entry = file.entry(name);
-  const Array owned = host_part(placement, entry.type.dtype);
-  for (const Run& run : runs_from(filled_shape(entry.shape.size(), 0), entry.shape, pieces_of(placement, owned))) {
+Array read_part(WeightFiles& files, const std::string& name, const Placement& placement) {
+  const SafetensorsReader& file = files.file_of(name);
+  const Shape& shape = placement.global_shape;
+  const Array owned = host_part(placement, file.entry(name).type.dtype);
+  for (const Run& run : runs_from(filled_shape(shape.size(), 0), shape, pieces_of(placement, owned))) {
     copy_run(owned, file.read_range(name, run.source, run.count),
              {.source = 0, .target = run.target, .count = run.count});
   }
   return owned;
+}
+
+/// Of tied names, each rank compares only its own part.
+StateMatch match_files(const nn::ModuleBase& model, const fs::path& path, WeightFiles& files, const ProcessGroup& group,
+                       bool strict) {
+  const auto describe = [&](const std::string& name) {
+    const SafetensorsEntry& entry = files.file_of(name).entry(name);
+    return OfferedTensor{.shape = entry.shape, .is_floating = is_floating_point(entry.type.dtype)};
+  };
+  const auto are_same = [&](const std::string& first, const std::string& second, const Tensor& target) {
+    const Placement placement = placement_in(group, target);
+    return have_same_values(read_part(files, first, placement), read_part(files, second, placement));
+  };
+  try {
+    return match_weights(text("load_model: '{}'", path), model, {files.names().begin(), files.names().end()}, strict,
+                         describe, are_same);
+  } catch (const InputError& error) {
+    const std::string advice = lone_shard_advice(path);
+    if (advice.empty() || !strict) throw;
+    fail<InputError>("{}\n  {}", error.what(), advice);
+  }
 }
 
 }  // namespace
@@ -96,15 +119,12 @@ void save_model(const nn::ModuleBase& model, const fs::path& file, const Process
 }
 
 nn::LoadResult load_model(nn::ModuleBase& model, const fs::path& file, const ProcessGroup& group, bool strict) {
-  std::unique_ptr<SafetensorsReader> reader;
+  std::unique_ptr<WeightFiles> files;
   StateMatch match;
   std::vector<Placement> placements;
   all_or_none(group, [&] {
-    reader = std::make_unique<SafetensorsReader>(file);
-    std::set<std::string> names;
-    for (const SafetensorsEntry& entry : reader->entries()) names.insert(entry.name);
-    match = match_state(text("load_model: '{}'", file), model, names, strict,
-                        [&](const std::string& name) { return OfferedTensor{.shape = reader->entry(name).shape}; });
+    files = std::make_unique<WeightFiles>(file);
+    match = match_files(model, file, *files, group, strict);
     for (const auto& target : match.targets) placements.push_back(placement_in(group, target.second));
   });
 
@@ -112,7 +132,7 @@ nn::LoadResult load_model(nn::ModuleBase& model, const fs::path& file, const Pro
   all_or_none(group, [&] {
     for (size_t index = 0; index < placements.size(); ++index) {
       const auto& [name, tensor] = match.targets[index];
-      set_owned_values(tensor, read_part(*reader, name, placements[index]));
+      set_owned_values(tensor, read_part(*files, name, placements[index]));
     }
   });
   for_each_owner(model.parameters(), &ShardOwner::reload_weights);

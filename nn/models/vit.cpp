@@ -7,6 +7,7 @@
 #include "nn/convert_weights.h"
 #include "nn/convolution.h"
 #include "nn/init.h"
+#include "nn/saved_names.h"
 #include "nn/transformer.h"
 
 namespace tessera::nn::models {
@@ -76,19 +77,37 @@ ViT::ViT(const Options& options) {
 }
 
 StateDict vit_weights_from_transformers(const StateDict& weights) {
-  const std::string layer = "vit.encoder.layer.*.";
-  const std::string attention = layer + "attention.attention.";
-  return convert_weights(weights, {{{"vit.embeddings.cls_token"}, "cls_token"},
-                                   {{"vit.embeddings.position_embeddings"}, "pos_embed"},
-                                   {{"vit.embeddings.patch_embeddings.projection"}, "patch_embed.proj"},
-                                   {{layer + "layernorm_before"}, "blocks.*.norm1"},
-                                   {{attention + "query", attention + "key", attention + "value"}, "blocks.*.attn.qkv"},
-                                   {{layer + "attention.output.dense"}, "blocks.*.attn.proj"},
-                                   {{layer + "layernorm_after"}, "blocks.*.norm2"},
-                                   {{layer + "intermediate.dense"}, "blocks.*.mlp.fc1"},
-                                   {{layer + "output.dense"}, "blocks.*.mlp.fc2"},
-                                   {{"vit.layernorm"}, "norm"},
-                                   {{"classifier"}, "head"}});
+  StateDict saved = without_wrappers(weights);
+  const auto has = [&](const std::string& start) {
+    const auto next = saved.lower_bound(start);
+    return next != saved.end() && next->first.starts_with(start);
+  };
+  // A ViTModel is the `vit` of a classifier, with a pooler that no classifier uses.
+  const std::string vit = has("vit.") ? "vit." : "";
+  std::erase_if(saved, [&](const auto& entry) {
+    return entry.first.starts_with(vit + "pooler.") || entry.first == vit + "embeddings.mask_token";
+  });
+  // save_pretrained writes the names of transformers 4, and the state_dict of later versions has shorter ones.
+  const bool is_short = has(vit + "layers.");
+  const std::string layer = vit + (is_short ? "layers.*." : "encoder.layer.*.");
+  const auto part = [&](const char* long_name, const char* short_name) {
+    return layer + (is_short ? short_name : long_name);
+  };
+  std::vector<WeightRule> rules = {
+      {{vit + "embeddings.cls_token"}, "cls_token"},
+      {{vit + "embeddings.position_embeddings"}, "pos_embed"},
+      {{vit + "embeddings.patch_embeddings.projection"}, "patch_embed.proj"},
+      {{layer + "layernorm_before"}, "blocks.*.norm1"},
+      {{part("attention.attention.query", "attention.q_proj"), part("attention.attention.key", "attention.k_proj"),
+        part("attention.attention.value", "attention.v_proj")},
+       "blocks.*.attn.qkv"},
+      {{part("attention.output.dense", "attention.o_proj")}, "blocks.*.attn.proj"},
+      {{layer + "layernorm_after"}, "blocks.*.norm2"},
+      {{part("intermediate.dense", "mlp.fc1")}, "blocks.*.mlp.fc1"},
+      {{part("output.dense", "mlp.fc2")}, "blocks.*.mlp.fc2"},
+      {{vit + "layernorm"}, "norm"}};
+  if (has("classifier.")) rules.push_back({{"classifier"}, "head"});
+  return convert_weights(saved, rules);
 }
 
 }  // namespace tessera::nn::models

@@ -28,7 +28,7 @@ struct Marked {
     checkpoints.add("model", model).add("extra", extra);
   }
 
-  void mark(int step) { model.load_state_dict({{"weight", full({60, 10}, step)}}); }
+  void mark(int step) { model.load_state_dict({{"weight", full({60, 10}, static_cast<double>(step))}}); }
   bool has_mark(int step) const {
     return equal(model.state_dict().at("weight").to(Device::cpu()), full({60, 10}, 1.0 * step));
   }

@@ -86,7 +86,7 @@ TEST_CASE("a tied parameter is listed once, sums its uses and stays tied", "[dev
   REQUIRE(names_of(model.named_children()) == Names{"0", "1"});
   REQUIRE(names_of(model.state_dict()) == Names{"0.weight", "1.weight", "2.weight"});
 
-  model.load_state_dict({{"1.weight", full({1, 1}, 2)}});
+  model.load_state_dict({{"1.weight", full({1, 1}, 2.0)}});
   int completions = 0;
   first.weight.register_post_accumulate_grad_hook([&](const Tensor&) { ++completions; });
   model(ones({1, 1}, first.weight.options())).backward();
