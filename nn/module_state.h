@@ -31,6 +31,10 @@ struct ModuleState {
   HookList<nn::AroundHook> around_hooks;
   HookList<nn::BackwardHook> backward_pre_hooks;
   HookList<nn::BackwardHook> backward_hooks;
+
+  /// For a module that stands in for another, as a weight average does: slots of the other, by their names there, that
+  /// this one saves and loads with its own. A saved state may lack them.
+  std::function<std::vector<Slot*>()> borrowed_slots;
 };
 
 struct ModuleAccess {
@@ -46,6 +50,7 @@ struct NamedSlot {
   std::string name;
   const nn::ModuleBase* module;
   ModuleState::Slot* slot;
+  bool is_borrowed = false;
 };
 
 /// Every filled slot under every name that reaches it, parents first.

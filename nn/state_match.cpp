@@ -93,7 +93,7 @@ StateMatch match(std::string_view where, const nn::ModuleBase& module, const std
   }
 
   for (const NamedSlot& own : slots) {
-    const bool is_optional = origin == Origin::any_tool && is_batch_counter(own);
+    const bool is_optional = own.is_borrowed || (origin == Origin::any_tool && is_batch_counter(own));
     if (!is_optional && !sources.contains(&impl_of(own.slot->tensor))) found.result.missing_keys.push_back(own.name);
   }
   found.result.unexpected_keys.assign(unexpected.begin(), unexpected.end());
@@ -110,6 +110,9 @@ StateMatch match(std::string_view where, const nn::ModuleBase& module, const std
 std::vector<NamedSlot> saved_slots(const nn::ModuleBase& module) {
   std::vector<NamedSlot> slots = slots_of(module);
   std::erase_if(slots, [](const NamedSlot& found) { return found.slot->role == ModuleState::Role::transient_buffer; });
+  if (const auto& borrowed = ModuleAccess::state(module).borrowed_slots) {
+    for (ModuleState::Slot* slot : borrowed()) slots.push_back({slot->name, &module, slot, /*is_borrowed=*/true});
+  }
   return slots;
 }
 
