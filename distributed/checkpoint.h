@@ -121,7 +121,8 @@ struct ExportOptions {
 };
 
 /// Writes one module of a checkpoint as a plain safetensors file, holding one tensor at a time. `checkpoint` may also
-/// be a folder of checkpoints, which stands for its newest.
+/// be a folder of checkpoints, which stands for its newest, and a job may be saving to it. Throws InputError for a name
+/// of another format, such as "model.pt", and Error for weights that are not finite or do not fit the dtype.
 CheckpointInfo export_checkpoint(const std::filesystem::path& checkpoint, const std::filesystem::path& file,
                                  const ExportOptions& options = {});
 
@@ -137,8 +138,9 @@ void save_model(const nn::ModuleBase& model, const std::filesystem::path& file, 
 nn::LoadResult load_model(nn::ModuleBase& model, const std::filesystem::path& file, const ProcessGroup& group = {},
                           bool strict = true);
 
-/// While one lives, the first SIGINT or SIGTERM only sets a flag, so that a loop can finish its step and save. A second
-/// signal ends the process. Each rank may make its own.
+/// While one lives, SIGINT and SIGTERM only set a flag, so that a loop can finish its step and save; a second one ends
+/// the process. Unless the program ignores or handles them, SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU set the flag too, and
+/// SIGPIPE and SIGXFSZ become failed writes. Each rank may make its own.
 class InterruptGuard {
  public:
   InterruptGuard();

@@ -1,10 +1,13 @@
 #include "optim/weight_average.h"
 
+#include <map>
+
 #include "autograd/leaf.h"
 #include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/require.h"
-#include "nn/module_state.h"
+#include "core/storage.h"
+#include "nn/state_match.h"
 
 namespace tessera::optim {
 
@@ -27,13 +30,44 @@ void prepare(const std::vector<Tensor>& weights, const std::vector<Tensor>& aver
   for_each_owner(weights, &ShardOwner::absorb_edits);
 }
 
+uint64_t version_of(const Tensor& average) { return owned_values(average).storage()->version(); }
+
+/// The model's persistent buffers. They are looked up at each use, since a module may assign another tensor to one.
+class ModelBuffers {
+ public:
+  explicit ModelBuffers(const nn::ModuleBase& model) : model_(&model), alive_(ModuleAccess::state(model).lifetime) {
+    look_up();
+  }
+
+  std::vector<ModuleState::Slot*> operator()() {
+    if (!alive_.expired()) look_up();
+    std::vector<ModuleState::Slot*> slots;
+    slots.reserve(slots_.size());
+    for (auto& [name, slot] : slots_) slots.push_back(&slot);
+    return slots;
+  }
+
+ private:
+  void look_up() {
+    for (const NamedSlot& found : saved_slots(*model_)) {
+      if (found.slot->role != ModuleState::Role::buffer) continue;
+      slots_[found.name] = {found.name, found.slot->role, found.slot->tensor};
+    }
+  }
+
+  const nn::ModuleBase* model_;
+  std::weak_ptr<void> alive_;
+  std::map<std::string, ModuleState::Slot> slots_;
+};
+
 }  // namespace
 
 WeightAverage::WeightAverage(const nn::ModuleBase& model, const Options& options)
     : weights_(model.parameters()), decay_(options.decay) {
   require_probability("WeightAverage", "decay", options.decay);
   for_each_owner(weights_, &ShardOwner::absorb_edits);
-  for (const auto& [name, weights] : model.named_parameters()) {
+  std::map<const TensorImpl*, Tensor> average_of;
+  for (const Tensor& weights : weights_) {
     const Array& source = owned_values(weights);
     const Array values = Array::empty(source.shape(), compute_type(source.dtype()), source.device());
     copy_into(values, source);
@@ -42,8 +76,15 @@ WeightAverage::WeightAverage(const nn::ModuleBase& model, const Options& options
       leaf_state(impl_of(average)).shard =
           std::make_shared<Shard>(Shard{.placement = shard->placement, .weight = values});
     }
-    ModuleAccess::state(*this).slots.push_back({name, ModuleState::Role::buffer, average});
+    initial_versions_.push_back(version_of(average));
+    average_of[&impl_of(weights)] = average;
   }
+  ModuleState& state = ModuleAccess::state(*this);
+  for (const NamedSlot& found : slots_of(model)) {
+    if (found.slot->role != ModuleState::Role::parameter) continue;
+    state.slots.push_back({found.name, ModuleState::Role::buffer, average_of.at(&impl_of(found.slot->tensor))});
+  }
+  state.borrowed_slots = ModelBuffers(model);
 }
 
 void WeightAverage::update() {
@@ -67,9 +108,23 @@ void WeightAverage::swap() {
       updatable_value(weights);  // Gives a 16-bit value a master, so that swapping back loses nothing.
       load_value(weights, average);
     }
+    const bool is_initial = version_of(averages_[index]) == initial_versions_[index];
     copy_into(average, trained);
+    if (is_initial) initial_versions_[index] = version_of(averages_[index]);
   }
   for_each_owner(weights_, &ShardOwner::reload_weights);
 }
 
 }  // namespace tessera::optim
+
+void tessera::detail::follow_weights(optim::WeightAverage& average) {
+  using optim::owned_values;
+  using optim::version_of;
+  optim::prepare(average.weights_, average.averages_);
+  for (size_t index = 0; index < average.weights_.size(); ++index) {
+    const Tensor& values = average.averages_[index];
+    if (version_of(values) != average.initial_versions_[index]) continue;
+    copy_into(owned_values(values), owned_values(average.weights_[index]));
+    average.initial_versions_[index] = version_of(values);
+  }
+}

@@ -104,6 +104,57 @@ void apply(const dist::ProcessGroup& group, StagedLoad& load) {
   for (; !load.commits.empty(); load.commits.pop_front()) load.commits.front()();
 }
 
+dist::CheckpointInfo load_from(const CheckpointerState& state, const fs::path& checkpoint, bool holds_files) {
+  require_same_request(state, "load");
+  StagedLoad staged;
+  dist::CheckpointInfo info;
+  all_or_none(state.group, [&] {
+    CheckpointReader reader(checkpoint);
+    if (holds_files) reader.hold_files();
+    for (const auto& [name, entry] : state.entries) reader.require(name, entry.kind);
+    for_each_entry(state, [&](const CheckpointEntry& entry, const EntryContext& context) {
+      entry.stage(context, reader, staged);
+    });
+    info = reader.info();
+  });
+  apply(state.group, staged);
+  return info;
+}
+
+/// A running job deleted a checkpoint while it was being read.
+struct Pruned : std::exception {};
+
+std::optional<dist::CheckpointInfo> load_newest(CheckpointerState& state, bool holds_files) {
+  std::vector<PublishedStep> steps;  // Only the first rank has them.
+  std::istringstream newest_first(from_first_rank(state.group, [&] {
+    steps = published_steps(state.folder);
+    std::string names;
+    for (const PublishedStep& published : steps) names.insert(0, published.path.filename().string() + ' ');
+    return names;
+  }));
+
+  std::vector<std::string> skipped;
+  std::set<fs::path> damaged;
+  for (std::string name; newest_first >> name;) {
+    try {
+      dist::CheckpointInfo info = load_from(state, state.folder / name, holds_files);
+      info.skipped = std::move(skipped);
+      state.damaged = std::move(damaged);
+      return info;
+    } catch (const DamagedCheckpoint& error) {
+      const auto fate = [&] { return steps[steps.size() - 1 - skipped.size()].is_gone() ? "gone" : ""; };
+      if (!from_first_rank(state.group, fate).empty()) throw Pruned();
+      skipped.emplace_back(error.what());
+      damaged.insert(state.folder / name);
+    }
+  }
+  if (skipped.empty()) return {};
+  std::string problems;
+  for (const std::string& problem : skipped) problems += "\n  " + problem;
+  fail<InputError>("checkpoint: none in '{}' can be loaded; restore one, or remove them to start afresh{}",
+                   state.folder, problems);
+}
+
 }  // namespace
 
 namespace dist {
@@ -159,7 +210,10 @@ void Checkpointer::save(int64_t step, const SaveOptions& options) {
   require_same_request(state, text("save step {}", step));
   if (step < 0) fail("Checkpointer::save: the step is {}; it cannot be negative", step);
 
-  Manifest manifest{.step = step, .ranks = group.size(), .metadata = options.metadata};
+  Manifest manifest{.step = step,
+                    .ranks = group.size(),
+                    .higher_is_better = state.options.higher_is_better,
+                    .metadata = options.metadata};
   if (options.score && !std::isnan(*options.score)) manifest.score = options.score;
   for (const auto& [name, entry] : state.entries) manifest.kinds[name] = entry.kind;
   Snapshot snapshot(group.rank(), std::move(manifest));
@@ -187,49 +241,19 @@ void Checkpointer::wait() {
 
 std::optional<CheckpointInfo> Checkpointer::load_latest() {
   wait();
-  CheckpointerState& state = *state_;
-  std::istringstream newest_first(from_first_rank(state.group, [&] {
-    std::string names;
-    for (const PublishedStep& published : published_steps(state.folder))
-      names.insert(0, published.path.filename().string() + ' ');
-    return names;
-  }));
-
-  std::vector<std::string> skipped;
-  std::set<fs::path> damaged;
-  for (std::string name; newest_first >> name;) {
+  // Holding every rank's file open has a cost, which is worth paying once a running job has shown itself.
+  for (bool holds_files = false;; holds_files = true) {
     try {
-      CheckpointInfo info = load(state.folder / name);
-      info.skipped = std::move(skipped);
-      state.damaged = std::move(damaged);
-      return info;
-    } catch (const DamagedCheckpoint& error) {
-      skipped.emplace_back(error.what());
-      damaged.insert(state.folder / name);
+      return load_newest(*state_, holds_files);
+    } catch (const Pruned&) {
+      continue;
     }
   }
-  if (skipped.empty()) return {};
-  std::string problems;
-  for (const std::string& problem : skipped) problems += "\n  " + problem;
-  fail<InputError>("checkpoint: none in '{}' can be loaded; restore one, or remove them to start afresh{}",
-                   state.folder, problems);
 }
 
 CheckpointInfo Checkpointer::load(const fs::path& checkpoint) {
   wait();
-  require_same_request(*state_, "load");
-  StagedLoad staged;
-  CheckpointInfo info;
-  all_or_none(state_->group, [&] {
-    CheckpointReader reader(checkpoint);
-    for (const auto& [name, entry] : state_->entries) reader.require(name, entry.kind);
-    for_each_entry(*state_, [&](const CheckpointEntry& entry, const EntryContext& context) {
-      entry.stage(context, reader, staged);
-    });
-    info = reader.info();
-  });
-  apply(state_->group, staged);
-  return info;
+  return load_from(*state_, checkpoint, /*holds_files=*/false);
 }
 
 }  // namespace dist

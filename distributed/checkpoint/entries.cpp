@@ -4,6 +4,7 @@
 #include <cstring>
 #include <memory>
 
+#include "autograd/ops/elementwise.h"
 #include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
@@ -30,6 +31,23 @@ void save_module(const nn::ModuleBase& module, const EntryContext& context, Snap
     }
     const Array& owned = owned_values(tensor);
     snapshot.add(key, owned.dtype(), placement_in(context.group, tensor), owned);
+    const bool is_average = ModuleAccess::state(*found.module).borrowed_slots && !found.is_borrowed;
+    if (found.slot->role == ModuleState::Role::parameter || is_average) snapshot.mark_parameter(key);
+  }
+}
+
+/// A model that was saved before two of its tensors were tied may have other values for each name.
+void require_equal_ties(const nn::ModuleBase& module, const EntryContext& context, CheckpointReader& reader) {
+  std::map<const TensorImpl*, std::string> first_names;
+  for (const NamedSlot& found : saved_slots(module)) {
+    const std::string key = context.key(found.name);
+    if (!reader.contains(key)) continue;
+    const std::string& first = first_names.emplace(&impl_of(found.slot->tensor), found.name).first->second;
+    if (reader.resolve(key) == reader.resolve(context.key(first))) continue;
+    const Placement placement = placement_in(context.group, found.slot->tensor);
+    if (equal(wrap(reader.read(key, placement)), wrap(reader.read(context.key(first), placement)))) continue;
+    fail<InputError>("{}: '{}' and '{}' are tied in this model, but were saved with different values; untie them",
+                     reader.where(context.name), first, found.name);
   }
 }
 
@@ -37,6 +55,7 @@ void stage_module(nn::ModuleBase& module, const EntryContext& context, Checkpoin
   const StateMatch match = match_state(
       reader.where(context.name), module, reader.keys_under(context.key("")), /*strict=*/true,
       [&](const std::string& name) { return OfferedTensor{.shape = reader.tensor(context.key(name)).shape}; });
+  require_equal_ties(module, context, reader);
   std::vector<std::pair<Tensor, Array>> parts;
   for (const auto& [name, tensor] : match.targets) {
     parts.emplace_back(tensor, reader.read(context.key(name), placement_in(context.group, tensor)));

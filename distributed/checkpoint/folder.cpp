@@ -1,8 +1,11 @@
 #include "distributed/checkpoint/folder.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <charconv>
 #include <random>
+#include <tuple>
 #include <utility>
 
 #include "core/atomic_file.h"
@@ -73,18 +76,11 @@ void give_name(const fs::path& staging, int64_t step) {
 /// One whose manifest cannot be read neither counts nor is deleted.
 void prune(const fs::path& folder, const dist::CheckpointerOptions& options) {
   if (options.keep_last == 0) return;
-  const std::vector<dist::CheckpointInfo> all = dist::list_checkpoints(folder);
-  const double sign = options.higher_is_better ? 1 : -1;
-  std::optional<double> best_score;
-  size_t best = all.size();
-  for (size_t index = 0; index < all.size(); ++index) {
-    const std::optional<double>& score = all[index].score;
-    if (!score || (best_score && sign * *score <= sign * *best_score)) continue;
-    best_score = score;
-    best = index;
-  }
+  std::vector<ListedStep> all = list_steps(folder);
+  std::erase_if(all, [](const ListedStep& listed) { return !listed.manifest; });
+  const std::optional<size_t> best = best_of(all, options.higher_is_better);
   for (size_t index = 0; index + static_cast<size_t>(options.keep_last) < all.size(); ++index) {
-    if (index != best) discard(all[index].path);
+    if (index != best) discard(all[index].published.path);
   }
 }
 
@@ -93,16 +89,71 @@ bool is_superseded(const fs::path& path) {
          fs::exists(fs::path(path).replace_extension());
 }
 
-}  // namespace
-
-std::vector<PublishedStep> published_steps(const fs::path& folder) {
+std::vector<PublishedStep> scan(const fs::path& folder) {
   std::vector<PublishedStep> steps;
   for (const fs::path& path : contents_of(folder)) {
     const std::optional<int64_t> step = step_of(path.filename().string());
-    if (step && !is_superseded(path)) steps.push_back({*step, path});
+    if (step) steps.push_back({*step, path, inode_of(path)});
   }
-  std::sort(steps.begin(), steps.end(), [](const auto& a, const auto& b) { return a.step < b.step; });
+  // A step sorts before the one that it replaces, which then does not count.
+  std::ranges::sort(steps, {}, [](const PublishedStep& each) { return std::tie(each.step, each.path); });
+  const auto superseded = std::ranges::unique(steps, {}, &PublishedStep::step);
+  steps.erase(superseded.begin(), superseded.end());
   return steps;
+}
+
+ListedStep with_manifest(const PublishedStep& published) {
+  try {
+    Manifest manifest = read_manifest(published.path / manifest_name);
+    manifest.tensors.clear();
+    return {.published = published, .manifest = std::move(manifest)};
+  } catch (const InputError& error) {
+    return {.published = published, .problem = error.what()};
+  }
+}
+
+}  // namespace
+
+uint64_t inode_of(const fs::path& path) {
+  struct stat status{};
+  return lstat(path.c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
+bool PublishedStep::is_gone() const { return inode_of(path) != inode; }
+
+std::vector<PublishedStep> published_steps(const fs::path& folder) {
+  // A scan that overlaps two renames can miss both the new checkpoint and the old one.
+  std::vector<PublishedStep> steps = scan(folder);
+  for (std::vector<PublishedStep> again; (again = scan(folder)) != steps;) steps = std::move(again);
+  return steps;
+}
+
+std::vector<ListedStep> list_steps(const fs::path& folder) {
+  std::vector<ListedStep> steps;
+  do {
+    steps.clear();
+    for (const PublishedStep& published : published_steps(folder)) steps.push_back(with_manifest(published));
+  } while (
+      std::ranges::any_of(steps, [](const ListedStep& each) { return !each.manifest && each.published.is_gone(); }));
+  return steps;
+}
+
+std::optional<size_t> best_of(const std::vector<ListedStep>& steps, bool higher_is_better) {
+  const double sign = higher_is_better ? 1 : -1;
+  std::optional<double> best_score;
+  std::optional<size_t> best;
+  for (size_t index = 0; index < steps.size(); ++index) {
+    const std::optional<double> score = steps[index].score();
+    if (!score || (best_score && sign * *score <= sign * *best_score)) continue;
+    best_score = score;
+    best = index;
+  }
+  return best;
+}
+
+bool is_published(const fs::path& path) {
+  std::error_code error;
+  return step_of(path.filename().string()) && fs::exists(path / manifest_name, error);
 }
 
 std::string begin_save(const fs::path& folder, int64_t step, const std::set<fs::path>& damaged) {
@@ -174,16 +225,10 @@ void discard(const fs::path& checkpoint) {
 
 std::vector<dist::CheckpointInfo> dist::list_checkpoints(const fs::path& folder) {
   std::vector<CheckpointInfo> found;
-  for (const detail::PublishedStep& published : detail::published_steps(folder)) {
-    try {
-      detail::Manifest manifest = detail::read_manifest(published.path / detail::manifest_name);
-      found.push_back({.path = published.path,
-                       .step = manifest.step,
-                       .score = manifest.score,
-                       .metadata = std::move(manifest.metadata)});
-    } catch (const InputError&) {
-      continue;
-    }
+  for (const auto& [published, manifest, problem] : detail::list_steps(folder)) {
+    if (!manifest) continue;
+    found.push_back(
+        {.path = published.path, .step = manifest->step, .score = manifest->score, .metadata = manifest->metadata});
   }
   return found;
 }

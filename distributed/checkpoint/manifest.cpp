@@ -55,6 +55,11 @@ int64_t integer_member(const Json& object, const char* name, int64_t least, int6
 
 std::string string_member(const Json& object, const char* name) { return member(object, name, Json::value_t::string); }
 
+std::optional<bool> optional_flag(const Json& object, const char* name) {
+  if (!object.contains(name)) return {};
+  return member(object, name, Json::value_t::boolean).get<bool>();
+}
+
 Strings strings_member(const Json& object, const char* name) {
   Strings strings;
   for (const auto& [key, value] : member(object, name, Json::value_t::object).items()) {
@@ -112,7 +117,9 @@ StoredPiece to_piece(const Json& object, const StoredTensor& tensor, int64_t ran
 
 StoredTensor to_tensor(const std::string& key, const Json& object, int64_t ranks) {
   try {
-    StoredTensor tensor{.dtype = to_dtype(string_member(object, "dtype")), .shape = shape_member(object, "shape")};
+    StoredTensor tensor{.dtype = to_dtype(string_member(object, "dtype")),
+                        .shape = shape_member(object, "shape"),
+                        .is_parameter = optional_flag(object, "parameter").value_or(false)};
     check_shape("its shape", tensor.shape, tensor.dtype);
     for (const Json& piece : member(object, "pieces", Json::value_t::array)) {
       tensor.pieces.push_back(to_piece(piece, tensor, ranks));
@@ -126,6 +133,7 @@ StoredTensor to_tensor(const std::string& key, const Json& object, int64_t ranks
 Manifest to_manifest(const Json& root) {
   Manifest manifest{.step = integer_member(root, "step", 0, max_integer),
                     .ranks = integer_member(root, "ranks", 1, max_ranks),
+                    .higher_is_better = optional_flag(root, "higher_is_better"),
                     .metadata = strings_member(root, "metadata"),
                     .kinds = strings_member(root, "kinds"),
                     .aliases = strings_member(root, "aliases")};
@@ -214,6 +222,7 @@ std::string format_manifest(const Manifest& manifest) {
             {"aliases", manifest.aliases}, {"tensors", Json::object()}};
   // As a string, so that infinities fit and the checksum does not depend on how a library prints numbers.
   if (manifest.score) root["score"] = text("{}", *manifest.score);
+  if (manifest.higher_is_better) root["higher_is_better"] = *manifest.higher_is_better;
   for (const auto& [key, tensor] : manifest.tensors) {
     Json pieces = Json::array();
     for (const StoredPiece& piece : tensor.pieces) {
@@ -227,6 +236,7 @@ std::string format_manifest(const Manifest& manifest) {
     }
     root["tensors"][key] = {
         {"dtype", stored_type(tensor.dtype).name}, {"shape", to_list(tensor.shape)}, {"pieces", std::move(pieces)}};
+    if (tensor.is_parameter) root["tensors"][key]["parameter"] = true;
   }
   std::string json;
   try {

@@ -37,12 +37,14 @@ struct StoredTensor {
   DType dtype = DType::f32;
   Shape shape;
   std::vector<StoredPiece> pieces{};
+  bool is_parameter = false;  ///< Or the average of one. Unlike a buffer, such as a mask, it has no use for infinities.
 };
 
 struct Manifest {
   int64_t step = 0;
   int64_t ranks = 1;
   std::optional<double> score{};
+  std::optional<bool> higher_is_better{};  ///< Unset in a checkpoint that does not say.
   std::map<std::string, std::string> metadata{};
   std::map<std::string, std::string> kinds{};     ///< By the name that something was added under.
   std::map<std::string, StoredTensor> tensors{};  ///< By "name/key".

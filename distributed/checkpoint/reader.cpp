@@ -35,6 +35,16 @@ Manifest manifest_of(const std::filesystem::path& checkpoint) {
 CheckpointReader::CheckpointReader(std::filesystem::path checkpoint)
     : path_(std::move(checkpoint)), manifest_(manifest_of(path_)) {}
 
+void CheckpointReader::hold_files() {
+  for (int64_t rank = 0; rank < std::min<int64_t>(manifest_.ranks, max_open_files); ++rank) {
+    try {
+      files_.try_emplace(rank, path_ / piece_file_name(rank));
+    } catch (const InputError&) {
+      continue;  // A rank may have no file. One that is needed is reported when it is read.
+    }
+  }
+}
+
 dist::CheckpointInfo CheckpointReader::info() const {
   return {.path = path_,
           .step = manifest_.step,
@@ -64,6 +74,10 @@ std::set<std::string> CheckpointReader::keys_under(const std::string& prefix) co
   add_keys(manifest_.tensors, prefix, keys);
   add_keys(manifest_.aliases, prefix, keys);
   return keys;
+}
+
+bool CheckpointReader::contains(const std::string& key) const {
+  return manifest_.tensors.contains(key) || manifest_.aliases.contains(key);
 }
 
 const std::string& CheckpointReader::resolve(const std::string& key) const {

@@ -16,6 +16,10 @@ class CheckpointReader {
  public:
   explicit CheckpointReader(std::filesystem::path checkpoint);
 
+  /// Opens the ranks' files now, as many as it may, so that they stay readable if the checkpoint is deleted.
+  void hold_files();
+
+  const Manifest& manifest() const { return manifest_; }
   dist::CheckpointInfo info() const;
   /// How messages about what was added under `name` start.
   std::string where(const std::string& name) const;
@@ -24,6 +28,9 @@ class CheckpointReader {
   void require(const std::string& name, std::string_view kind) const;
   /// The rest of each key that starts with `prefix`.
   std::set<std::string> keys_under(const std::string& prefix) const;
+  bool contains(const std::string& key) const;
+  /// The key that a tensor is stored under, which differs for an alias. Throws InputError if it is missing.
+  const std::string& resolve(const std::string& key) const;
   /// Throws InputError if it is missing.
   const StoredTensor& tensor(const std::string& key) const;
 
@@ -32,7 +39,6 @@ class CheckpointReader {
   Array read_whole(const std::string& key);
 
  private:
-  const std::string& resolve(const std::string& key) const;
   /// The piece's file, checked to hold what the manifest says.
   const SafetensorsReader& file_of(const std::string& key, const StoredPiece& piece);
   Array read_block(const std::string& key, const StoredPiece& piece, int64_t first, int64_t count);

@@ -49,6 +49,14 @@ void Snapshot::add_whole(const std::string& key, const Array& values) {
   add(key, values.dtype(), whole_placement(values.shape()), values);
 }
 
+void Snapshot::add_alias(const std::string& alias, const std::string& key) {
+  if (rank_ == 0) manifest_.aliases[alias] = key;
+}
+
+void Snapshot::mark_parameter(const std::string& key) {
+  if (rank_ == 0) manifest_.tensors.at(key).is_parameter = true;
+}
+
 const Manifest& Snapshot::write(const std::filesystem::path& folder) {
   if (copies_.empty()) return manifest_;
   SafetensorsHeader header;

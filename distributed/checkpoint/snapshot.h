@@ -9,7 +9,7 @@
 namespace tessera::detail {
 
 /// One rank's share of a checkpoint, copied to plain host memory, so that any thread can write it while training goes
-/// on.
+/// on. The first rank's manifest describes every tensor and alias; another's lists only the pieces that it writes.
 class Snapshot {
  public:
   /// `manifest` has no tensors yet.
@@ -20,7 +20,9 @@ class Snapshot {
   /// `owned` is flat, or has the shape of a whole tensor. It may be undefined where this rank saves nothing.
   void add(const std::string& key, DType dtype, const Placement& placement, const Array& owned);
   void add_whole(const std::string& key, const Array& values);
-  void add_alias(const std::string& alias, const std::string& key) { manifest_.aliases[alias] = key; }
+  void add_alias(const std::string& alias, const std::string& key);
+  /// Notes that a tensor which has been added holds weights, as opposed to a buffer.
+  void mark_parameter(const std::string& key);
 
   /// Writes and syncs this rank's file, releasing the copies. Returns a manifest of what it holds.
   const Manifest& write(const std::filesystem::path& folder);
