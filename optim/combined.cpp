@@ -23,7 +23,9 @@ std::vector<ParamGroup> groups_of_all(const std::vector<std::shared_ptr<Optimize
 Combined::Combined(std::vector<std::shared_ptr<Optimizer>> parts)
     : Optimizer(groups_of_all(parts), 0), parts_(std::move(parts)) {
   auto own = OptimizerAccess::state(*this).slots.begin();
+  auto initial_lr = OptimizerAccess::state(*this).initial_lrs.begin();
   for (const std::shared_ptr<Optimizer>& part : parts_) {
+    for (const double lr : OptimizerAccess::state(*part).initial_lrs) *initial_lr++ = lr;
     for (const ParameterSlot& slot : OptimizerAccess::state(*part).slots) {
       if (!slot.state.empty()) fail("Combined: an optimizer already has state; combine them first, then step or load");
       *own++ = slot;

@@ -86,6 +86,14 @@ size_t checked_group(std::string_view op, const OptimizerState& state, size_t gr
 
 }  // namespace
 
+void set_current_lr(OptimizerState& state, size_t group, double lr) {
+  graphs::refuse("set_lr", "a replay would keep this rate; call it between steps, or call LRScheduler::step");
+  require_non_negative("set_lr", "lr", lr);
+  if (state.groups[group].lr == lr) return;
+  state.groups[group].lr = lr;
+  if (state.device_lrs[group].defined()) fill(state.device_lrs[group], lr);
+}
+
 const Array& ParameterSlot::state_like(const std::string& name, const Shape& shape, DType dtype, Device device) {
   Array& held = state[name];
   held = held.defined() ? cast(to_device(held, device), dtype) : full_array(shape, 0, dtype, device);
@@ -189,6 +197,7 @@ void Optimizer::add_param_group(const ParamGroup& group) {
     }
   }
   state_->groups.push_back({group.params, lr, weight_decay, group.schedule});
+  state_->initial_lrs.push_back(lr);
   state_->device_lrs.emplace_back();
   for (const Tensor& parameter : group.params) {
     state_->slots.push_back(
@@ -211,13 +220,11 @@ double Optimizer::lr(size_t group) const {
 }
 
 void Optimizer::set_lr(double lr, std::optional<size_t> group) {
-  graphs::refuse("set_lr", "a replay would keep this rate; call it between steps, or call LRScheduler::step");
-  require_non_negative("set_lr", "lr", lr);
   if (group) checked_group("set_lr", *state_, *group);
   for (size_t number = 0; number < state_->groups.size(); ++number) {
-    if (group.value_or(number) != number || state_->groups[number].lr == lr) continue;
-    state_->groups[number].lr = lr;
-    if (state_->device_lrs[number].defined()) fill(state_->device_lrs[number], lr);
+    if (group.value_or(number) != number) continue;
+    set_current_lr(*state_, number, lr);
+    state_->initial_lrs[number] = lr;
   }
 }
 

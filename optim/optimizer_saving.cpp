@@ -64,6 +64,14 @@ std::vector<std::vector<StateEntry>> detail::describe_state(const OptimizerState
   return described;
 }
 
+void detail::apply_settings(optim::Optimizer& optimizer, const std::vector<GroupSettings>& settings) {
+  for (size_t group = 0; group < settings.size(); ++group) {
+    optimizer.set_lr(settings[group].initial_lr, group);
+    set_current_lr(OptimizerAccess::state(optimizer), group, settings[group].lr);
+    optimizer.set_weight_decay(settings[group].weight_decay, group);
+  }
+}
+
 namespace optim {
 
 namespace {
@@ -108,6 +116,9 @@ StateDict Optimizer::state_dict() const {
   for (size_t number = 0; number < state_->groups.size(); ++number) {
     const ParamGroup& group = state_->groups[number];
     saved[setting_key(number, "lr")] = full({}, group.lr.value(), {.dtype = DType::f64});
+    if (const double initial_lr = state_->initial_lrs[number]; initial_lr != group.lr) {
+      saved[setting_key(number, "initial_lr")] = full({}, initial_lr, {.dtype = DType::f64});
+    }
     saved[setting_key(number, "weight_decay")] = full({}, group.weight_decay.value(), {.dtype = DType::f64});
   }
   std::vector<int64_t> counts;
@@ -122,10 +133,13 @@ StateDict Optimizer::state_dict() const {
 
 void Optimizer::load_state_dict(const StateDict& state) {
   StateReader reader(state);
-  std::vector<std::pair<double, double>> settings;
+  std::vector<GroupSettings> settings;
   for (size_t number = 0; number < state_->groups.size(); ++number) {
     const double lr = read_setting(reader, setting_key(number, "lr"));
-    settings.emplace_back(lr, read_setting(reader, setting_key(number, "weight_decay")));
+    const std::string initial_key = setting_key(number, "initial_lr");
+    settings.push_back({.lr = lr,
+                        .initial_lr = state.contains(initial_key) ? read_setting(reader, initial_key) : lr,
+                        .weight_decay = read_setting(reader, setting_key(number, "weight_decay"))});
   }
 
   const auto counts = reader.take(counts_key, {static_cast<int64_t>(state_->slots.size())}).to_vector<int64_t>();
@@ -155,10 +169,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
   }
   reader.require_all_taken();
 
-  for (size_t number = 0; number < settings.size(); ++number) {
-    set_lr(settings[number].first, number);
-    set_weight_decay(settings[number].second, number);
-  }
+  apply_settings(*this, settings);
   for (size_t index = 0; index < loaded.size(); ++index) state_->slots[index].state = std::move(loaded[index]);
 }
 

@@ -59,10 +59,24 @@ struct OptimizerState {
   /// The update has collectives, so a rank gets a piece of each trainable spread parameter, with or without a gradient.
   bool joins_every_update = false;
   std::vector<optim::ParamGroup> groups;
+  /// Each group's rate as the user last set it. A schedule starts from these, and changes only those in `groups`.
+  std::vector<double> initial_lrs;
   std::vector<Array> device_lrs;                              ///< Made at a group's first step.
   std::deque<ParameterSlot> slots;                            ///< In the order of the groups.
   std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< For recorded steps to watch.
 };
+
+/// Sets the rate that steps use, and leaves the initial one.
+void set_current_lr(OptimizerState& state, size_t group, double lr);
+
+/// What is saved of a group.
+struct GroupSettings {
+  double lr;
+  double initial_lr;
+  double weight_decay;
+};
+
+void apply_settings(optim::Optimizer& optimizer, const std::vector<GroupSettings>& settings);
 
 /// What a parameter's state holds, as all ranks see it.
 struct StateEntry {

@@ -98,10 +98,11 @@ void LRScheduler::set_step(int64_t step) {
   const double shared = factor_of(schedule_);
   const std::vector<ParamGroup>& groups = optimizer_->param_groups();
   // A group added later starts from the rate that it was added with.
-  while (base_lrs_.size() < groups.size()) base_lrs_.push_back(optimizer_->lr(base_lrs_.size()));
+  OptimizerState& state = OptimizerAccess::state(*optimizer_);
+  while (base_lrs_.size() < groups.size()) base_lrs_.push_back(state.initial_lrs[base_lrs_.size()]);
   for (size_t group = 0; group < groups.size(); ++group) {
     const Schedule& own = groups[group].schedule;
-    optimizer_->set_lr(base_lrs_[group] * (own ? factor_of(own) : shared), group);
+    set_current_lr(state, group, base_lrs_[group] * (own ? factor_of(own) : shared));
   }
   step_ = step;
 }
@@ -120,6 +121,8 @@ void LRScheduler::load_state_dict(const StateDict& state) {
   }
   base_lrs_ = std::move(base_lrs);
   set_step(step);
+  // So that a later schedule starts from them too, also if the optimizer's own saved state does not have them.
+  OptimizerAccess::state(*optimizer_).initial_lrs = base_lrs_;
 }
 
 }  // namespace tessera::optim

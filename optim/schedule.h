@@ -20,7 +20,8 @@ Schedule warmup_schedule(int64_t steps, Schedule after = constant_schedule());
 /// `first` for `steps` steps; then `after`, counting from 0.
 Schedule sequential_schedule(Schedule first, int64_t steps, Schedule after);
 
-/// Sets an optimizer's rates from a schedule, starting with step 0 now. Call `step` after each optimizer step, skipped
+/// Sets an optimizer's rates from a schedule, starting with step 0 now. Its factors multiply the rates that the user
+/// last gave the optimizer, whatever another schedule has made of them. Call `step` after each optimizer step, skipped
 /// or not: a schedule counts attempts, so it never waits for the device.
 class LRScheduler {
  public:

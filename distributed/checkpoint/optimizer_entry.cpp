@@ -11,8 +11,9 @@
 #include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
 
-// "settings" has each group's rate and decay. For each parameter P, "parameters.P" has its group and the number of its
-// entries "state.P.NAME", so that state which has gone missing differs from that of a parameter not yet updated.
+// "settings" has each group's rate and decay, and the optional "initial_lrs" its rate before any schedule. For each
+// parameter P, "parameters.P" has its group and the number of its entries "state.P.NAME", so that state which has gone
+// missing differs from that of a parameter not yet updated.
 namespace tessera::detail {
 namespace {
 
@@ -46,21 +47,40 @@ Placement state_placement(const EntryContext& context, const Tensor& parameter) 
   return placement;
 }
 
-std::vector<double> settings_of(const optim::Optimizer& optimizer) {
-  std::vector<double> settings;
-  for (const optim::ParamGroup& group : optimizer.param_groups()) {
-    settings.insert(settings.end(), {group.lr.value(), group.weight_decay.value()});
+std::vector<GroupSettings> settings_of(const OptimizerState& state) {
+  std::vector<GroupSettings> settings;
+  for (const optim::ParamGroup& group : state.groups) {
+    settings.push_back({group.lr.value(), state.initial_lrs[settings.size()], group.weight_decay.value()});
   }
   return settings;
 }
 
-Shape settings_shape(const optim::Optimizer& optimizer) { return {std::ssize(optimizer.param_groups()), 2}; }
+void save_settings(const OptimizerState& state, const EntryContext& context, Snapshot& snapshot) {
+  std::vector<double> pairs;
+  for (const GroupSettings& group : settings_of(state)) pairs.insert(pairs.end(), {group.lr, group.weight_decay});
+  const int64_t groups = std::ssize(state.groups);
+  snapshot.add_whole(context.key("settings"), Array::borrow(pairs.data(), {groups, 2}, DType::f64));
+  snapshot.add_whole(context.key("initial_lrs"), Array::borrow(state.initial_lrs.data(), {groups}, DType::f64));
+}
 
-void apply_settings(optim::Optimizer& optimizer, const std::vector<double>& settings) {
-  for (size_t group = 0; group < settings.size() / 2; ++group) {
-    optimizer.set_lr(settings[2 * group], group);
-    optimizer.set_weight_decay(settings[(2 * group) + 1], group);
+std::vector<GroupSettings> read_settings(int64_t groups, const EntryContext& context, CheckpointReader& reader) {
+  const auto read = [&](const std::string& name, const Shape& shape) {
+    std::vector<double> values = wrap(reader.read(context.key(name), whole_placement(shape))).to_vector<double>();
+    for (const double value : values) {
+      if (std::isfinite(value) && value >= 0) continue;
+      fail<InputError>("{} has a rate or decay of {}; it must be 0 or more", reader.where(context.name), value);
+    }
+    return values;
+  };
+  const std::vector<double> pairs = read("settings", {groups, 2});
+  const std::vector<double> initial_lrs =
+      reader.contains(context.key("initial_lrs")) ? read("initial_lrs", {groups}) : std::vector<double>();
+  std::vector<GroupSettings> settings;
+  for (size_t group = 0; group < pairs.size() / 2; ++group) {
+    const double lr = pairs[2 * group];
+    settings.push_back({lr, initial_lrs.empty() ? lr : initial_lrs[group], pairs[(2 * group) + 1]});
   }
+  return settings;
 }
 
 void save_optimizer(optim::Optimizer& optimizer, const EntryContext& context, Snapshot& snapshot) {
@@ -69,8 +89,7 @@ void save_optimizer(optim::Optimizer& optimizer, const EntryContext& context, Sn
   for (const SavedParameter& parameter : parameters) placement_in(context.group, parameter.slot->parameter);
   const std::vector<std::vector<StateEntry>> described = describe_state(state);
 
-  const std::vector<double> settings = settings_of(optimizer);
-  snapshot.add_whole(context.key("settings"), Array::borrow(settings.data(), settings_shape(optimizer), DType::f64));
+  save_settings(state, context, snapshot);
   for (size_t index = 0; index < parameters.size(); ++index) {
     const SavedParameter& parameter = parameters[index];
     const std::array<int64_t, 2> record{parameter.group, std::ssize(described[index])};
@@ -130,19 +149,12 @@ void stage_optimizer(optim::Optimizer& optimizer, const EntryContext& context, C
     fail<InputError>("{} has {} parameters, and this optimizer has {}", reader.where(context.name), saved,
                      parameters.size());
   }
-  const auto settings =
-      wrap(reader.read(context.key("settings"), whole_placement(settings_shape(optimizer)))).to_vector<double>();
-  for (const double value : settings) {
-    if (!std::isfinite(value) || value < 0) {
-      fail<InputError>("{} has a rate or decay of {}; it must be 0 or more", reader.where(context.name), value);
-    }
-  }
+  const std::vector<GroupSettings> settings = read_settings(std::ssize(state.groups), context, reader);
   const Device device = common_device("checkpoint", optimizer.parameters());
 
   // First, so that a scheduler has the last word on the rates.
-  load.attempts.push_front(
-      {.apply = [&optimizer, settings] { apply_settings(optimizer, settings); },
-       .undo = [&optimizer, before = settings_of(optimizer)] { apply_settings(optimizer, before); }});
+  load.attempts.push_front({.apply = [&optimizer, settings] { apply_settings(optimizer, settings); },
+                            .undo = [&optimizer, before = settings_of(state)] { apply_settings(optimizer, before); }});
   // Before the modules: a 16-bit parameter gets its master at its first update, and the saved bits need it now.
   load.commits.emplace_front([&state, device, states = std::move(states)] {
     for (size_t index = 0; index < states.size(); ++index) {

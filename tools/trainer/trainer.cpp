@@ -123,6 +123,9 @@ class Trainer::Loop {
     sent_bytes_ = 0;
     stopping_ = false;
     for (Callback* callback : callbacks_) callback->on_begin(plan);
+    // Other Trainers may have used the optimizer since, and the user may have set a rate or loaded weights.
+    if (scheduler_) scheduler_.emplace(optimizer_, options_.schedule).set_step(step_);
+    if (average_) detail::follow_weights(*average_);
     reports_.restart_clock();
   }
 
@@ -262,7 +265,11 @@ int64_t Trainer::step() const { return loop_->step_; }
 
 optim::GradScaler* Trainer::scaler() const { return loop_->train_step_.scaler(); }
 
-optim::WeightAverage* Trainer::average() const { return loop_->average_ ? &*loop_->average_ : nullptr; }
+optim::WeightAverage* Trainer::average() const {
+  if (!loop_->average_) return nullptr;
+  detail::follow_weights(*loop_->average_);
+  return &*loop_->average_;
+}
 
 dist::Checkpointer* Trainer::checkpointer() const {
   return loop_->checkpoints_ ? &loop_->checkpoints_->checkpointer() : nullptr;
