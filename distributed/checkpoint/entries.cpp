@@ -4,7 +4,6 @@
 #include <cstring>
 #include <memory>
 
-#include "autograd/ops/elementwise.h"
 #include "autograd/shard.h"
 #include "core/array_ops.h"
 #include "core/fail.h"
@@ -36,26 +35,18 @@ void save_module(const nn::ModuleBase& module, const EntryContext& context, Snap
   }
 }
 
-/// A model that was saved before two of its tensors were tied may have other values for each name.
-void require_equal_ties(const nn::ModuleBase& module, const EntryContext& context, CheckpointReader& reader) {
-  std::map<const TensorImpl*, std::string> first_names;
-  for (const NamedSlot& found : saved_slots(module)) {
-    const std::string key = context.key(found.name);
-    if (!reader.contains(key)) continue;
-    const std::string& first = first_names.emplace(&impl_of(found.slot->tensor), found.name).first->second;
-    if (reader.resolve(key) == reader.resolve(context.key(first))) continue;
-    const Placement placement = placement_in(context.group, found.slot->tensor);
-    if (equal(wrap(reader.read(key, placement)), wrap(reader.read(context.key(first), placement)))) continue;
-    fail<InputError>("{}: '{}' and '{}' are tied in this model, but were saved with different values; untie them",
-                     reader.where(context.name), first, found.name);
-  }
-}
-
 void stage_module(nn::ModuleBase& module, const EntryContext& context, CheckpointReader& reader, StagedLoad& load) {
-  const StateMatch match = match_state(
-      reader.where(context.name), module, reader.keys_under(context.key("")), /*strict=*/true,
-      [&](const std::string& name) { return OfferedTensor{.shape = reader.tensor(context.key(name)).shape}; });
-  require_equal_ties(module, context, reader);
+  const auto describe = [&](const std::string& name) {
+    return OfferedTensor{.shape = reader.tensor(context.key(name)).shape};
+  };
+  // A model that was saved before two of its tensors were tied may have other values for each name.
+  const auto are_same = [&](const std::string& first, const std::string& second, const Tensor& target) {
+    const Placement placement = placement_in(context.group, target);
+    return reader.resolve(context.key(first)) == reader.resolve(context.key(second)) ||
+           have_same_values(reader.read(context.key(first), placement), reader.read(context.key(second), placement));
+  };
+  const StateMatch match = match_state(reader.where(context.name), module, reader.keys_under(context.key("")),
+                                       /*strict=*/true, describe, are_same);
   std::vector<std::pair<Tensor, Array>> parts;
   for (const auto& [name, tensor] : match.targets) {
     parts.emplace_back(tensor, reader.read(context.key(name), placement_in(context.group, tensor)));

@@ -99,7 +99,7 @@ TEST_CASE("A tie that is made after a save is refused if the two tensors had com
     const dist::Parallel parallel = dist::parallelize(tied, dist::Mesh(group), {.zero_stage = 1});
     dist::Checkpointer loading(folder, group);
     loading.add("model", tied);
-    RANK_REQUIRE_ERROR(loading.load_latest(), "'first' and 'second'", "different values");
+    RANK_REQUIRE_ERROR(loading.load_latest(), "first and second", "different values");
     test::expect_close(tied.state_dict().at("first"), std::vector<double>{0, 0, 0});
     loading.load(folder / "step-00000001");
     test::expect_close(tied.state_dict().at("second"), std::vector<double>{1, 2, 3});
