@@ -78,6 +78,7 @@ class BackwardPass {
     return options_.scaling == nullptr ? Array() : options_.scaling->scale_of(scope, device);
   }
 
+  GradientScaling* scaling() const { return options_.scaling; }
   void queue_callback(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
 
   void pass_on(const Node& from, const Edge& edge, Array grad, const std::vector<Array>& sources) {
@@ -288,6 +289,8 @@ std::optional<Backward::Destination> Backward::destination(size_t input) {
 Array scale_in_this_pass(const TensorImpl& leaf) {
   return context().backward_pass->scale_of(leaf.leaf->scope.get(), leaf.value.device());
 }
+
+GradientScaling* scaling_of_this_pass() { return context().backward_pass->scaling(); }
 
 void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads, const BackwardOptions& options) {
   std::vector<Edge> edges;

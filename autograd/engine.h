@@ -17,6 +17,10 @@ class GradientScaling {
 
   virtual ~GradientScaling() = default;
 
+  /// The gradients will be averaged over this many ranks, so each rank's are that many times its part of the whole.
+  /// Dividing the scales by as much gives 16-bit gradients the values, and so the overflows, that one rank has.
+  virtual void share_among(int ranks) = 0;
+
   virtual Kind kind_of(const Scope* scope) const = 0;
   /// An f64 scalar that will not change, the same one for equal scopes; undefined for 1. Null is outside any module.
   virtual Array scale_of(const Scope* scope, Device device) = 0;
@@ -36,5 +40,7 @@ void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& g
 
 /// During a backward pass: the scale of the gradients that it gives to a leaf.
 Array scale_in_this_pass(const TensorImpl& leaf);
+/// During a backward pass: its scales, or null.
+GradientScaling* scaling_of_this_pass();
 
 }  // namespace tessera::detail

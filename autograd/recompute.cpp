@@ -8,6 +8,7 @@
 #include "core/context.h"
 #include "core/fail.h"
 #include "core/launch.h"
+#include "core/replica.h"
 #include "core/storage.h"
 
 namespace tessera {
@@ -55,6 +56,7 @@ struct Trace {
   std::vector<bool> input_requires_grad;
   std::optional<DType> autocast;
   RandomState random;
+  ReplicaState replica;
   std::shared_ptr<ModuleCall> module_call;
 
   std::vector<Dropped> dropped;
@@ -139,6 +141,7 @@ class SecondRun final : public SaveInterceptor, public LaunchObserver {
     const ScopedValue with_grad(rank.grad_enabled, true);
     const ScopedValue autocast(rank.autocast, trace_.autocast);
     const ScopedValue random(rank.random, trace_.random);
+    const ScopedValue place_in_batch(replica_state(), trace_.replica);
     const ScopedValue in_module(rank.module_call, trace_.module_call);
     trace_.function(inputs);
     if (saves_ != trace_.dropped.size()) throw_diverged();
@@ -265,6 +268,7 @@ std::vector<Tensor> recompute(TensorFunction function, const std::vector<Tensor>
   const auto trace = std::make_shared<Trace>(Trace{.function = std::move(function),
                                                    .autocast = rank.autocast,
                                                    .random = rank.random,
+                                                   .replica = replica_state(),
                                                    .module_call = rank.module_call});
   for (const Tensor& input : inputs) {
     trace->inputs.push_back(save(array_or_none(input)));

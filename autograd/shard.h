@@ -13,8 +13,9 @@ class ShardOwner {
  public:
   virtual ~ShardOwner() = default;
 
-  /// The value is about to be used, and `awaits_owner` is set.
-  virtual void provide_value(size_t index) = 0;
+  /// The value is about to be used, and `awaits_owner` is set. Unless `is_for_operation`, the user asks for the
+  /// values themselves, to read or edit them.
+  virtual void provide_value(size_t index, bool is_for_operation) = 0;
   /// The backward pass that is starting will reach this parameter.
   virtual void expect_gradient(size_t index) = 0;
   /// The local gradient is about to be written.

@@ -25,7 +25,10 @@ TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
 const Array& array_of(const Tensor& tensor, std::string_view op) {
   TensorImpl& impl = impl_of(tensor, op);
   if (impl.unfilled) fill_now(impl);
-  if (impl.awaits_owner) owner_of(impl)->provide_value(impl.leaf->shard->index);
+  if (impl.awaits_owner) {
+    const bool exposes_values = op == "detach" || op == "item" || op == "to_vector" || op == "data_ptr";
+    owner_of(impl)->provide_value(impl.leaf->shard->index, !exposes_values);
+  }
   return impl.value;
 }
 

@@ -5,6 +5,7 @@
 #include "core/context.h"
 #include "core/fail.h"
 #include "core/graph/recording.h"
+#include "core/replica.h"
 #include "core/scope.h"
 
 namespace tessera {
@@ -15,6 +16,7 @@ void manual_seed(uint64_t seed) {
   detail::graphs::refuse("manual_seed", "a replay would not seed again; call it between steps");
   context().random.generator = Generator(seed);
   context().random.draws_by_module.clear();
+  detail::note_seeding();
 }
 
 Generator& default_generator() { return context().random.generator; }
@@ -56,10 +58,14 @@ uint64_t detail::sample_stream(int64_t step, uint64_t count, const std::string& 
 
 detail::PhiloxKey detail::RandomState::next_sample_key(const Scope* scope) {
   // Drawing from the generator keeps the whole state of a plain loop in its seed and offset.
-  if (!position) return next_key(generator);
+  if (!position) {
+    const PhiloxKey key{.seed = per_sample_seed(), .stream = generator.advance()};
+    graphs::note_generator_draw(key);
+    return key;
+  }
   const std::string path = path_of(scope);
   const uint64_t count = draws_by_module[path]++;
-  const PhiloxKey key{.seed = generator.seed(), .stream = sample_stream(position->step, count, path)};
+  const PhiloxKey key{.seed = per_sample_seed(), .stream = sample_stream(position->step, count, path)};
   graphs::note_sample_draw(key, count, path);
   return key;
 }

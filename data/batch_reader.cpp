@@ -8,6 +8,7 @@
 #include "core/context.h"
 #include "core/fail.h"
 #include "core/host_transfers.h"
+#include "core/replica.h"
 #include "data/collate.h"
 #include "data/rows.h"
 #include "data/streams.h"
@@ -29,6 +30,7 @@ class UserCodeGuard {
 
  private:
   ScopedValue<RandomState> random_;
+  ScopedValue<ReplicaState> replica_{replica_state(), {}};
   ScopedValue<bool> grad_{context().grad_enabled, false};
   ScopedValue<std::optional<DType>> autocast_{context().autocast, std::nullopt};
 };

@@ -1,11 +1,13 @@
 #include "data/loader.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "autograd/ops/creation.h"
 #include "core/fail.h"
 #include "core/graph/recording.h"
 #include "data/batch_reader.h"
+#include "data/loader_settings.h"
 #include "data/prefetcher.h"
 
 namespace tessera::data {
@@ -47,9 +49,44 @@ int64_t saved_number(const std::map<std::string, Tensor>& state, const std::stri
 
 struct DataLoader::State {
   detail::BatchReader reader;
+  /// Where the seed came from, unless it was given or has become the first rank's.
+  std::optional<detail::Seeding> seeding{};
+  std::shared_ptr<const detail::LoaderSettings> settings{};  ///< Made with the first batch.
   int64_t step = 0;
   /// Its next batch is `step`'s. It starts on first use, and is dropped when the loader jumps or fails.
   std::unique_ptr<detail::Prefetcher> prefetcher{};
+
+  void reseed(uint64_t seed) {
+    seeding.reset();
+    if (seed == reader.options().seed) return;
+    prefetcher.reset();
+    settings.reset();
+    reader.reseed(seed);
+  }
+
+  /// Ranks that are seeded differently must still share out the same global batches.
+  void follow_first_rank() {
+    const auto replica = seeding ? detail::replica_seeded_by(*seeding) : nullptr;
+    const Shard shard = reader.options().shard;
+    if (replica != nullptr && shard.rank == replica->data_rank && shard.world == replica->data_ranks) {
+      reseed(replica->run_seed);
+    }
+  }
+
+  void note_share(const Batch& batch) {
+    const DataLoaderOptions& options = reader.options();
+    if (settings == nullptr) {
+      settings = std::make_shared<const detail::LoaderSettings>(detail::loader_settings(reader.dataset(), options));
+    }
+    const auto [rank, world] = options.shard;
+    const int64_t full_size = std::min(options.batch_size, reader.sampler().dataset_size());
+    detail::replica_state().share = {.settings = settings,
+                                     .rank = rank,
+                                     .world = world,
+                                     .step = batch.step,
+                                     .latest = detail::range_of_shard(batch.global_size, options.shard),
+                                     .full = detail::range_of_shard(full_size, options.shard)};
+  }
 
   Batch read() {
     const int workers = reader.options().num_workers;
@@ -63,15 +100,23 @@ struct DataLoader::State {
   }
 };
 
-DataLoader::DataLoader(SharedDataset dataset, DataLoaderOptions options)
-    : state_(std::make_unique<State>(State{.reader = {std::move(dataset), completed(std::move(options))}})) {}
+DataLoader::DataLoader(SharedDataset dataset, DataLoaderOptions options) {
+  const auto seeding = options.seed ? std::nullopt : std::optional(detail::Seeding::current());
+  state_ =
+      std::make_unique<State>(State{.reader = {std::move(dataset), completed(std::move(options))}, .seeding = seeding});
+}
 
 DataLoader::~DataLoader() = default;
 DataLoader::DataLoader(DataLoader&&) noexcept = default;
 DataLoader& DataLoader::operator=(DataLoader&&) noexcept = default;
 
 const Dataset& DataLoader::dataset() const { return state_->reader.dataset(); }
-const DataLoaderOptions& DataLoader::options() const { return state_->reader.options(); }
+
+const DataLoaderOptions& DataLoader::options() const {
+  state_->follow_first_rank();
+  return state_->reader.options();
+}
+
 int64_t DataLoader::size() const { return state_->reader.sampler().steps_per_epoch(); }
 int64_t DataLoader::step() const { return state_->step; }
 int64_t DataLoader::epoch() const { return step() / size(); }
@@ -84,8 +129,10 @@ void DataLoader::seek(int64_t step) {
 
 Batch DataLoader::next() {
   detail::graphs::refuse("DataLoader::next", "a replay would not load; pass the batch as an argument");
+  state_->follow_first_rank();
   try {
     Batch batch = state_->reader.finish(state_->read());
+    state_->note_share(batch);
     ++state_->step;
     return batch;
   } catch (...) {
@@ -127,7 +174,7 @@ void DataLoader::load_state_dict(const std::map<std::string, Tensor>& state) {
   if (step < 0) fail<InputError>("DataLoader: the state's step is {}; it cannot be negative", step);
 
   state_->prefetcher.reset();
-  state_->reader.reseed(seed);
+  state_->reseed(seed);
   state_->step = step;
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "data/dataset.h"
+#include "data/loader_settings.h"
 #include "data/permutation.h"
 
 namespace tessera::data {
@@ -31,10 +32,9 @@ BatchIndices Sampler::at(int64_t step, Shard shard) const {
   BatchIndices batch{.epoch = step / steps_per_epoch_,
                      .global_size = std::min(options_.batch_size, dataset_size_ - start)};
 
-  const int64_t share = batch.global_size / shard.world;
-  const int64_t larger_shares = batch.global_size % shard.world;
-  batch.first_sample = shard.rank * share + std::min<int64_t>(shard.rank, larger_shares);
-  batch.indices.resize(share + (shard.rank < larger_shares ? 1 : 0));
+  const auto [first_sample, size] = detail::range_of_shard(batch.global_size, shard);
+  batch.first_sample = first_sample;
+  batch.indices.resize(size);
   std::iota(batch.indices.begin(), batch.indices.end(), start + batch.first_sample);
 
   if (options_.shuffle && dataset_size_ != Dataset::endless) {

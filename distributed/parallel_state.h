@@ -10,6 +10,7 @@ namespace tessera::detail {
 
 class ShardEngine;
 class Pipeline;
+struct Replica;
 
 struct ParallelState {
   /// Removes the hooks.
@@ -21,8 +22,12 @@ struct ParallelState {
   std::shared_ptr<ShardEngine> engine;
   std::shared_ptr<Pipeline> pipeline;
   std::vector<HookHandle> hooks;
-  int64_t own_forward_hooks = 0;  ///< How many of the model's `parallelize` added.
-  bool defers_sync = false;       ///< Inside `no_sync`.
+  int64_t own_forward_hooks = 0;     ///< How many of the model's `parallelize` added.
+  bool defers_sync = false;          ///< Inside `no_sync`.
+  std::shared_ptr<Replica> replica;  ///< Null on one rank.
+  // Comparing the ranks' batches makes the host wait, so only the first pass of each kind does it.
+  bool has_checked_training = false;
+  bool has_checked_evaluation = false;
 };
 
 struct ParallelAccess {

@@ -89,8 +89,8 @@ ScaleTable::Round& ScaleTable::round(Device device) {
   if (round.copies == nullptr || round.copies->are_in_use()) {
     round.copies = std::make_shared<Copies>(Copies{Array::empty_like(loss_scale), Array::empty_like(layer_scales)});
   }
-  copy_into(round.copies->loss_scale, loss_scale);
-  copy_into(round.copies->layer_scales, layer_scales);
+  map_into(round.copies->loss_scale, Fn::div, {loss_scale, data_ranks_});
+  map_into(round.copies->layer_scales, Fn::div, {layer_scales, data_ranks_});
   fill(round.peaks, -1);
   round.has_begun = true;
   return round;
@@ -150,7 +150,7 @@ void ScaleTable::update() {
   const Tensor overflowed = logical_not(isfinite(seen));
   if (loss_is_dynamic_) loss_.update(overflowed.slice(0, 0, 1));
   if (!layers_.empty()) {
-    const Tensor before = wrap(round_->copies->layer_scales);
+    const Tensor before = is_automatic_.defined() ? layer_scales_.scales.clone() : Tensor();
     layer_scales_.update(overflowed.slice(0, 1));
     if (is_automatic_.defined()) {
       const Tensor chosen = scales_from_ranges(before, seen.slice(0, 1), overflowed.slice(0, 1), layer_scales_.policy);

@@ -25,6 +25,8 @@ class ScaleTable final : public GradientScaling {
 
   bool is_enabled() const { return loss_is_dynamic_ || !layers_.empty(); }
 
+  /// It takes effect when the next round begins.
+  void share_among(int ranks) override { data_ranks_ = ranks; }
   Kind kind_of(const Scope* scope) const override;
   Array scale_of(const Scope* scope, Device device) override;
   void observe(const Scope* scope, const Array& grad, bool changes_scale) override;
@@ -39,7 +41,8 @@ class ScaleTable final : public GradientScaling {
   void load_state_dict(const StateDict& state);
 
  private:
-  /// So that gradients can keep referring to the scales that they were made with.
+  /// So that gradients can keep referring to the scales that they were made with. They are divided by the
+  /// number of data ranks.
   struct Copies {
     Array loss_scale;
     Array layer_scales;
@@ -63,6 +66,7 @@ class ScaleTable final : public GradientScaling {
   std::vector<std::string> layer_prefixes() const;
 
   bool loss_is_dynamic_;
+  int data_ranks_ = 1;
   std::vector<Layer> layers_;
   std::unordered_map<const Scope*, int64_t> entries_;
   DynamicScales loss_;

@@ -6,6 +6,7 @@
 #include "autograd/ops/support.h"
 #include "core/context.h"
 #include "core/graph/recording.h"
+#include "core/replica.h"
 #include "core/storage.h"
 
 namespace tessera {
@@ -69,9 +70,18 @@ int64_t range_length(Scalar start, Scalar end, Scalar step, bool integral) {
 void detail::fill_per_sample(const Array& out, op::Random how) {
   RandomState& random = context().random;
   how.key = draw_key([&] { return random.next_sample_key(current_scope()); });
-  if (random.position && out.rank() > 0)
-    how.first_index += random.position->first_sample * with_erased(out.shape(), 0).numel();
-  fill_random(out, how);
+  Array by_sample = out;
+  if (out.rank() > 0 && random.position) {
+    // The batch's dimension may have been flattened together with the next.
+    const int64_t samples = replica_state().micro_batch_size;
+    if (samples > 0 && out.size(0) > samples && out.size(0) % samples == 0) {
+      by_sample = reshape(out, {samples, out.numel() / samples});
+    }
+    how.first_index += random.position->first_sample * with_erased(by_sample.shape(), 0).numel();
+  } else if (out.rank() > 0) {
+    how.first_index += elements_of_earlier_ranks(current_scope(), out.size(0), out.numel());
+  }
+  fill_random(by_sample, how);
 }
 
 Tensor detail::from_host(const void* values, size_t count, DType dtype, const Shape& shape,

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "autograd/label_mean.h"
 #include "autograd/ops/normalization.h"
 #include "autograd/ops/support.h"
 
@@ -141,8 +142,12 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntr
          input.size(class_dim));
   }
   if (is_floating_point(target_type)) return soft_cross_entropy(logits, target, class_dim, options);
-  return weight.defined() ? weighted_cross_entropy(logits, target, class_dim, options)
-                          : class_cross_entropy(logits, target, class_dim, options);
+  const auto loss = [&] {
+    return weight.defined() ? weighted_cross_entropy(logits, target, class_dim, options)
+                            : class_cross_entropy(logits, target, class_dim, options);
+  };
+  if (options.reduction != Reduction::mean) return loss();
+  return label_mean("cross_entropy", target, {options.ignore_index, weight}, loss);
 }
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& options) {

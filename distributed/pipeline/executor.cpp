@@ -5,6 +5,7 @@
 #include "autograd/modes.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "core/replica.h"
 #include "distributed/pipeline/passage.h"
 #include "distributed/pipeline/pipeline.h"
 #include "optim/scale_table.h"
@@ -55,6 +56,7 @@ class Executor {
   void forward(const Action& action, std::optional<Message> message) {
     const Batch& batch = micro_batches_[action.micro_batch];
     const SamplePositionGuard position(batch.position());
+    const ScopedValue samples(replica_state().micro_batch_size, batch.size());
     const AutocastGuard autocast(options_.autocast ? options_.autocast : autocast_dtype());
     // The mean of nothing is NaN, and no fault.
     const DetectAnomalyGuard anomalies(context().detect_anomalies && batch.size() > 0);
@@ -70,15 +72,17 @@ class Executor {
       outputs = {run_whole_model(*state_.model, batch, options_)};
     }
 
-    if (const std::optional<Action> next = schedule_.consumer(action)) {
+    const std::optional<Action> next = schedule_.consumer(action);
+    if (next) {
       mailbox_.send(*next, outputs);
     } else if (outputs.size() == 1) {
-      outputs = {on_output_(outputs[0], action.micro_batch)};
+      outputs = {on_output_.apply(outputs[0], action.micro_batch)};
     } else {
       fail("pipeline: the last segment returned {} tensors where one is needed", outputs.size());
     }
     if (pipeline_.is_cut()) end_forward(*state_.engine);
     if (!schedule_.workload().has_backward) return;
+    if (!next) outputs = {on_output_.weigh(outputs[0], action.micro_batch)};
     passage.leave(std::move(outputs));
     in_flight_[{action.chunk, action.micro_batch}] = std::move(passage);
   }
@@ -88,6 +92,7 @@ class Executor {
     BackwardOptions how;
     if (options_.scaler != nullptr && ScalerAccess::table(*options_.scaler).is_enabled()) {
       how.scaling = &ScalerAccess::table(*options_.scaler);
+      how.scaling->share_among(state_.mesh.data().size());
       if (message) how.seed_scale = how.scaling->scale_of(nullptr, state_.mesh.pipeline().device());
     }
     const bool is_last = action.micro_batch + 1 == std::ssize(micro_batches_);

@@ -7,8 +7,13 @@
 
 namespace tessera::detail {
 
-/// Takes the model's output for a micro-batch, on the last stage. In training it returns the loss to differentiate.
-using OutputHandler = std::function<Tensor(const Tensor& output, int micro_batch)>;
+/// What the last stage does with the model's output for each micro-batch.
+struct OutputHandler {
+  /// Runs users' functions as a part of the forward pass, so they may use the stage's weights.
+  std::function<Tensor(const Tensor& output, int micro_batch)> apply;
+  /// In training, turns that result into the loss to differentiate. The pass has ended, so it may wait for other ranks.
+  std::function<Tensor(const Tensor& result, int micro_batch)> weigh{};
+};
 
 /// A forward pass without a pipeline.
 Tensor run_whole_model(nn::ModuleBase& model, const data::Batch& batch, const dist::PassOptions& options);

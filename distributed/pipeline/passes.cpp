@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
@@ -11,7 +12,9 @@
 #include "core/array_ops.h"
 #include "core/fail.h"
 #include "distributed/pipeline/executor.h"
+#include "distributed/pipeline/label_weighting.h"
 #include "distributed/pipeline/pipeline.h"
+#include "distributed/same_run.h"
 
 namespace tessera::dist {
 
@@ -116,63 +119,89 @@ void share_results(const Mesh& mesh, const Tensor& values, ReduceOp op) {
 }  // namespace
 
 Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, const PassOptions& options) {
-  const ParallelState& state = *state_;
+  ParallelState& state = *state_;
   if (!loss) fail("forward_backward: the loss function is empty");
   if (!is_grad_enabled()) fail("forward_backward: a NoGradGuard is active; without gradients, call evaluate");
+  if (!std::exchange(state.has_checked_training, true)) require_same_run("forward_backward", state, &batch);
   const std::vector<Batch> parts = micro_batches_of("forward_backward", state, batch, options);
   // The engine averages over the data ranks, where these weights want a sum.
   const double data_ranks = state.mesh.data().size();
   const std::vector<Tensor> weights = term_weights(state, parts, options, data_ranks);
   const TensorOptions& result = state.pipeline->loss_options();
+  std::optional<LabelWeighting> labels;
+  if (!options.loss_terms && (parts.size() > 1 || data_ranks > 1))
+    labels.emplace(state.mesh.data(), parts, result.device);
 
-  Tensor total;
-  run_schedule(state, parts, options, true, [&](const Tensor& output, int index) {
+  std::vector<LabelTerm> terms;
+  const auto apply = [&](const Tensor& output, int index) {
     const Batch& part = parts[index];
+    std::optional<LabelMeanObserver> observer;
+    if (labels && part.size() > 0) observer.emplace(part.tensors);
     Tensor mean = as_scalar(loss(output, part), "the loss function");
+    terms = observer ? observer->terms_of(mean) : std::vector<LabelTerm>();
     mean = mean.to(compute_type(mean.dtype()));
     if (part.size() == 0) return loss_of_nothing(mean, output);
     if (!weights.empty()) {
       silence_if_weightless(output, weights[index]);
-      mean = weighted(mean, weights[index]);
-    } else if (const double weight = sample_weight(part, data_ranks); weight != 1) {
-      mean = mean * weight;
+      return weighted(mean, weights[index]);
     }
-    total = total.defined() ? total + mean.detach() : mean.detach();
-    return mean;
-  });
+    const double weight = sample_weight(part, data_ranks);
+    return weight == 1 ? mean : mean * weight;
+  };
+  Tensor total;
+  const auto weigh = [&](const Tensor& by_samples, int index) {
+    Tensor share = labels ? labels->corrected(by_samples, std::exchange(terms, {}), index) : by_samples;
+    if (parts[index].size() > 0) total = total.defined() ? total + share.detach() : share.detach();
+    return share;
+  };
+  run_schedule(state, parts, options, true, {apply, weigh});
   if (!state.defers_sync) finish_gradients(*state.engine);
 
   total = total.defined() ? total.to(result.device, result.dtype.value()) : zeros({}, result);
+  if (labels) total = labels->checked(total);
   share_results(state.mesh, total, ReduceOp::avg);
   return total;
 }
 
 std::vector<Tensor> Parallel::evaluate(const Batch& batch, const std::vector<LossFunction>& functions,
                                        const PassOptions& options) {
-  const ParallelState& state = *state_;
-  if (functions.empty() || std::any_of(functions.begin(), functions.end(), std::logical_not())) {
-    fail("evaluate: it needs at least one function to average, and none may be empty");
-  }
-  const std::vector<Batch> parts = micro_batches_of("evaluate", state, batch, options);
-  const std::vector<Tensor> weights = term_weights(state, parts, options, 1);
-  if (state.pipeline->take_buffers_changed() && state.mesh.data().size() > 1) broadcast_buffers(state);
-
-  const Device device = state.pipeline->loss_options().device;
-  const Tensor means = zeros({std::ssize(functions)}, {.dtype = DType::f64, .device = device});
-  run_schedule(state, parts, options, false, [&](const Tensor& output, int index) {
-    const Batch& part = parts[index];
-    for (int64_t slot = 0; slot < std::ssize(functions); ++slot) {
-      const Tensor mean = as_scalar(functions[slot](output, part), "a function to evaluate").to(device, DType::f64);
-      if (slot == 0 && !weights.empty()) {
-        means[slot].add_(weighted(mean, weights[index]));
-      } else if (part.size() > 0) {
-        means[slot].add_(mean, sample_weight(part, 1));
-      }
-    }
-    return Tensor();
-  });
-  share_results(state.mesh, means, ReduceOp::sum);
-  return means.unbind();
+  const MeanTotals totals = evaluation_totals(*state_, batch, functions, options);
+  return where(totals.weights() > 0, totals.means(), 0).unbind();
 }
 
 }  // namespace tessera::dist
+
+namespace tessera::detail {
+
+MeanTotals evaluation_totals(ParallelState& state, const data::Batch& batch,
+                             const std::vector<dist::LossFunction>& functions, const dist::PassOptions& options) {
+  if (functions.empty() || std::any_of(functions.begin(), functions.end(), std::logical_not())) {
+    fail("evaluate: it needs at least one function to average, and none may be empty");
+  }
+  if (!std::exchange(state.has_checked_evaluation, true)) require_same_run("evaluate", state, &batch);
+  const std::vector<data::Batch> parts = dist::micro_batches_of("evaluate", state, batch, options);
+  if (state.pipeline->take_buffers_changed() && state.mesh.data().size() > 1) broadcast_buffers(state);
+
+  const Device device = state.pipeline->loss_options().device;
+  MeanTotals totals(std::ssize(functions), device);
+  const auto add = [&](const Tensor& output, int index) {
+    const data::Batch& part = parts[index];
+    for (int64_t slot = 0; slot < std::ssize(functions); ++slot) {
+      const bool has_given_terms = slot == 0 && options.loss_terms;
+      std::optional<LabelMeanObserver> observer;
+      if (!has_given_terms && part.size() > 0) observer.emplace(part.tensors);
+      const Tensor mean = dist::as_scalar(functions[slot](output, part), "a function to evaluate");
+      if (observer) {
+        totals.add(slot, mean, part.size(), observer->terms_of(mean));
+      } else if (part.size() > 0) {
+        totals.add(slot, mean, dist::as_scalar(options.loss_terms(part), "loss_terms"));
+      }
+    }
+    return Tensor();
+  };
+  run_schedule(state, parts, options, false, {add});
+  dist::share_results(state.mesh, totals.sums, dist::ReduceOp::sum);
+  return totals;
+}
+
+}  // namespace tessera::detail

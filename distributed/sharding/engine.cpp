@@ -2,9 +2,11 @@
 
 #include <utility>
 
+#include "autograd/engine.h"
 #include "autograd/modes.h"
 #include "autograd/recompute.h"
 #include "core/fail.h"
+#include "distributed/same_run.h"
 
 namespace tessera::detail {
 namespace {
@@ -143,6 +145,8 @@ void ShardEngine::join_backward() {
     if (*joined == context().backward_pass) return;
     fail("backward: it was called inside another backward pass through this parallel model; use recompute instead");
   }
+  has_run_backward_ = true;
+  if (GradientScaling* scaling = scaling_of_this_pass()) scaling->share_among(state_.mesh.data().size());
   // A pass that the executor has prepared is also finished by it.
   const bool finishes = !prepared_ && !state_.defers_sync;
   const PreparedPass pass = std::exchange(prepared_, std::nullopt).value_or(PreparedPass{0, true});
@@ -159,7 +163,9 @@ void ShardEngine::join_backward() {
   gatherer_->begin_backward(pass.chunk, [this] { reducer_->advance(); });
 }
 
-void ShardEngine::provide_value(size_t index) { gatherer_->provide_value(flat_.members[index]); }
+void ShardEngine::provide_value(size_t index, bool is_for_operation) {
+  gatherer_->provide_value(flat_.members[index], is_for_operation);
+}
 
 void ShardEngine::expect_gradient(size_t index) {
   join_backward();
@@ -176,6 +182,8 @@ void ShardEngine::finish_gradients() {
   }
   prepared_.reset();
   reducer_->finish();
+  // This is the first point in a plain loop that every rank is sure to reach.
+  if (has_run_backward_ && !std::exchange(state_.has_checked_training, true)) require_same_run("backward", state_);
 }
 
 void ShardEngine::absorb_edits() { gatherer_->absorb_edits(); }

@@ -16,7 +16,7 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   /// takes none, and does nothing.
   static std::shared_ptr<ShardEngine> create(ParallelState& state, const LayoutMap& layouts);
 
-  explicit ShardEngine(const ParallelState& state) : state_(state) {}
+  explicit ShardEngine(ParallelState& state) : state_(state) {}
   ~ShardEngine() override;
 
   const FlatModel& flat() const { return flat_; }
@@ -25,7 +25,7 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   void end_forward();
   void prepare_backward(int chunk, bool is_last);
 
-  void provide_value(size_t index) override;
+  void provide_value(size_t index, bool is_for_operation) override;
   void expect_gradient(size_t index) override;
   void provide_gradient_buffer(size_t index) override;
   void gradient_complete(size_t index) override;
@@ -46,11 +46,12 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   /// Sets the running backward pass up, at the first sign of it.
   void join_backward();
 
-  const ParallelState& state_;
+  ParallelState& state_;
   FlatModel flat_;
   std::optional<Gatherer> gatherer_;
   std::optional<Reducer> reducer_;
   std::optional<PreparedPass> prepared_;
+  bool has_run_backward_ = false;
   /// Alive while the joined pass is, whether it finishes or throws.
   std::weak_ptr<const BackwardPass*> joined_pass_;
 };

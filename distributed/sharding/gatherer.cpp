@@ -116,7 +116,7 @@ void Gatherer::settle() {
   }
 }
 
-void Gatherer::provide_value(const Member& member) {
+void Gatherer::provide_value(const Member& member, bool is_for_operation) {
   const auto name = [&] { return path_of(member.leaf().scope.get()); };
   if (member.bucket == nullptr) {
     fail(
@@ -129,10 +129,10 @@ void Gatherer::provide_value(const Member& member) {
     await(*member.bucket);
     return;
   }
-  if (!pass_.is_running) {
+  if (!pass_.is_running && !is_for_operation) {
     fail(
-        "parallelize: '{}' is sharded, and whole only while the model runs; call model(...) rather than its forward, "
-        "read it with Parallel::full_parameter, and set it with load_state_dict",
+        "parallelize: '{}' is sharded, and whole only while the model or an operation uses it; read it with "
+        "Parallel::full_parameter, and set it with load_state_dict",
         name());
   }
   unit->borrowed = true;
@@ -203,6 +203,7 @@ void Gatherer::acquire(Unit& unit) {
   release_idle();
   // Units that are passed over stay whole, in case they come later.
   while (unit.is_ahead) reach_next();
+  if (!unit.resident && !pass_.is_running) require_all_ranks_at(unit);
   if (!unit.resident) start(unit);
   for (Bucket* bucket : unit.buckets) await(*bucket);
 }
@@ -225,6 +226,16 @@ void Gatherer::start(Unit& unit) const {
     }
   }
   unit.resident = true;
+}
+
+/// Units are often of one size, so a gather that only some ranks make could pair up with that of another unit, and mix
+/// their weights. A call whose size names the unit turns that into a mismatched collective.
+void Gatherer::require_all_ranks_at(const Unit& unit) const {
+  const dist::ProcessGroup& group = flat_.groups.gather;
+  const auto place = std::ranges::find_if(flat_.units, [&](const Unit& each) { return &each == &unit; });
+  if (group.size() > 1) {
+    group.all_reduce(wrap(full_array({place - flat_.units.begin() + 1}, 0, DType::u8, group.device())));
+  }
 }
 
 /// Follows the rank that ran the most units. Orders from several ranks need not combine into one that the model has.

@@ -12,7 +12,8 @@ namespace tessera::detail {
 /// Brings the values that the model computes with up to date with the owned weights: after each update where weights
 /// stay whole, and unit by unit in each pass where they are sharded.
 ///
-/// A pass gathers its units in one order on every rank, including those that this rank's branches skip.
+/// A pass gathers its units in one order on every rank, including those that this rank's branches skip. Outside a
+/// pass a unit is gathered when an operation first uses it, which every rank must then do.
 class Gatherer {
  public:
   Gatherer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overlaps) {
@@ -23,7 +24,7 @@ class Gatherer {
   void publish(bool rounds);
   /// Also waits for every gather, as they read the owned weights.
   void absorb_edits();
-  void provide_value(const Member& member);
+  void provide_value(const Member& member, bool is_for_operation);
 
   void begin_forward(int chunk);
   /// `between_units` runs before each unit is reached, used or not, so that the collectives which it starts fall at the
@@ -60,6 +61,7 @@ class Gatherer {
   void begin_pass(int chunk, Pass pass);
   void reach_next();
   void start(Unit& unit) const;
+  void require_all_ranks_at(const Unit& unit) const;
   void release_idle();
   void learn_order(const Pass& pass);
 

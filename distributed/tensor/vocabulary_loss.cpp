@@ -1,6 +1,7 @@
 #include "distributed/vocabulary_loss.h"
 
 #include "autograd/custom.h"
+#include "autograd/label_mean.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/support.h"
@@ -71,7 +72,8 @@ Tensor vocabulary_cross_entropy(const Tensor& logits, const Tensor& target, int6
       local_indices("vocabulary_cross_entropy: target", where(counts, column, 0), partition, group.rank());
   const Tensor losses = where(counts, row_losses(rows, local, classes, options.label_smoothing, group), 0);
   if (options.reduction == Reduction::none) return losses.reshape(labels.shape());
-  return options.reduction == Reduction::sum ? losses.sum() : losses.sum() / counts.sum();
+  if (options.reduction == Reduction::sum) return losses.sum();
+  return label_mean(name, labels, {options.ignore_index}, [&] { return losses.sum() / counts.sum(); });
 }
 
 }  // namespace tessera::dist

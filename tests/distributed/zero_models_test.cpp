@@ -281,7 +281,7 @@ TEST_CASE("zero: stepping around the engine is an error that says what to call",
     RANK_REQUIRE_ERROR(weight.grad(), "'head.weight'", "full_grad");
     RANK_REQUIRE_ERROR(weight.set_grad(zeros({5, 5})), "'head.weight'", "only backward");
     RANK_REQUIRE_ERROR(weight.detach().sub_(1), "'head.weight'", "full_parameter", "load_state_dict");
-    RANK_REQUIRE_ERROR(net->forward(zeros({1, 5}, weight.options())), "'mix'", "call model(...)");
+    RANK_REQUIRE_ERROR(net->mix.to_vector<double>(), "'mix'", "full_parameter");
     RANK_REQUIRE_ERROR(nn::init::zeros_(weight), "before parallelize");
     RANK_REQUIRE_ERROR(net->to(DType::f32), "already spread");
 

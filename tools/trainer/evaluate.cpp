@@ -1,10 +1,8 @@
 #include "tools/trainer/evaluate.h"
 
-#include "autograd/ops/creation.h"
-#include "autograd/ops/elementwise.h"
-#include "autograd/ops/join.h"
 #include "core/fail.h"
 #include "distributed/parallel_state.h"
+#include "distributed/pipeline/label_weighting.h"
 #include "tools/trainer/evaluator.h"
 #include "tools/trainer/forward.h"
 
@@ -51,7 +49,7 @@ train::Evaluation Evaluator::operator()(data::DataLoader& loader, const std::fun
   set_precision(model, options_.precision, options_.half_weights);
 
   const EvalModeGuard eval_mode(model);
-  const Tensor sums = zeros({2, std::ssize(functions_)}, {.dtype = DType::f64, .device = device});
+  const MeanTotals totals(std::ssize(functions_), device);
   train::Evaluation result;
   // A user's functions and hooks may collect what they are given, so they must be called for every batch.
   const bool replays = graph_ && has_only_library_functions(task_, functions_) &&
@@ -60,24 +58,20 @@ train::Evaluation Evaluator::operator()(data::DataLoader& loader, const std::fun
   loader.seek(0);
   for (int64_t i = 0; i < batches; ++i) {
     const data::Batch batch = place_batch(next_batch ? next_batch() : loader.next(), device, options_.precision);
-    sums.add_(replays ? totals_by_graph(batch, pass) : totals_of(batch, pass));
+    totals.sums.add_(replays ? totals_by_graph(batch, pass) : totals_of(batch, pass));
     result.samples += batch.global_size;
   }
   // Training may need the memory before the next evaluation.
   if (graph_) graph_->release_arenas();
-  if (parallel_->mesh().data().size() > 1) parallel_->mesh().data().all_reduce(sums);
 
-  const std::vector<double> means = (sums[0] / sums[1]).to_vector<double>();
+  const std::vector<double> means = totals.means().to_vector<double>();
   result.loss = means[0];
   for (size_t i = 0; i < task_.metrics.size(); ++i) result.metrics[task_.metrics[i].first] = means[i + 1];
   return result;
 }
 
 Tensor Evaluator::totals_of(const data::Batch& batch, const dist::PassOptions& pass) const {
-  const Tensor means = stack(parallel_->evaluate(batch, functions_, pass));
-  const Tensor counts = full(means.shape(), batch.size(), {.dtype = DType::f64, .device = means.device()});
-  if (task_.loss_terms && batch.size() > 0) counts.narrow(0, 0, 1).copy_(task_.loss_terms(batch).detach().flatten());
-  return stack({means * counts, counts});
+  return evaluation_totals(ParallelAccess::state(*parallel_), batch, functions_, pass).sums;
 }
 
 Tensor Evaluator::totals_by_graph(data::Batch batch, const dist::PassOptions& pass) {

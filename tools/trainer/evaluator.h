@@ -18,7 +18,7 @@ class Evaluator {
   train::Evaluation operator()(data::DataLoader& loader, const std::function<data::Batch()>& next_batch = {});
 
  private:
-  /// [2, functions]: each function's total over this rank's samples, and the count that it is a total of.
+  /// The `MeanTotals::sums` of a global batch.
   Tensor totals_of(const data::Batch& batch, const dist::PassOptions& pass) const;
   Tensor totals_by_graph(data::Batch batch, const dist::PassOptions& pass);
 

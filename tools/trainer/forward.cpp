@@ -4,6 +4,8 @@
 
 #include "core/context.h"
 #include "core/fail.h"
+#include "data/loader_settings.h"
+#include "distributed/same_run.h"
 
 namespace tessera::detail {
 
@@ -59,7 +61,10 @@ std::optional<GraphOptions> graph_options(const train::TrainerOptions& options) 
 
 void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh) {
   const data::Shard shard = loader.options().shard;
-  if (shard.rank == mesh.data().rank() && shard.world == mesh.data().size()) return;
+  if (shard.rank == mesh.data().rank() && shard.world == mesh.data().size()) {
+    require_same_loader("Trainer", mesh, loader_settings(loader.dataset(), loader.options()));
+    return;
+  }
   fail("Trainer: the loader gives shard {} of {}, and this is data rank {} of {}; set its shard to those", shard.rank,
        shard.world, mesh.data().rank(), mesh.data().size());
 }

@@ -39,7 +39,7 @@ struct MeanOverViews {
 /// Whether the task's `forward` and `loss_terms`, and `functions`, are all unset or the library's own.
 bool has_only_library_functions(const train::Task& task, const std::vector<train::BatchFunction>& functions);
 
-/// Throws unless the loader gives this rank's share of each batch.
+/// Throws unless the loader gives this rank's share of each batch, and of the same batches on all ranks. A collective.
 void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh);
 
 /// How many batches an evaluation takes. Throws if that is none, or has no end.

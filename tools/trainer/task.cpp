@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autograd/label_mean.h"
 #include "autograd/ops/elementwise.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/loss.h"
@@ -29,7 +30,9 @@ struct TopKAccuracy {
                    target.shape());
     }
     const Tensor guesses = output.topk(std::min(k, output.size(1))).indices;
-    return (guesses == target.unsqueeze(1)).any(1).to(DType::f64).mean();
+    const Tensor hits = (guesses == target.unsqueeze(1)).any(1).to(DType::f64).sum();
+    const detail::LabelWeights counted{CrossEntropyOptions().ignore_index};
+    return detail::label_mean("top_k_accuracy", target, counted, [&] { return hits / counted.total(target); });
   }
 
   int64_t k = 1;

@@ -1,0 +1,142 @@
+#include "autograd/label_mean.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "autograd/modes.h"
+#include "autograd/ops/support.h"
+#include "core/context.h"
+#include "core/storage.h"
+
+namespace tessera::detail {
+namespace {
+
+uint64_t key_of(const Array& array) { return array.storage()->generation(); }
+
+bool fills_storage(const Array& array) { return array.is_dense() && array.nbytes() == array.storage()->bytes(); }
+
+bool lies_in(const Array& view, const Array& whole) {
+  const auto end_of = [](const Array& array) { return array.offset() + extent_of(array.shape(), array.strides()); };
+  return view.storage() == whole.storage() && view.dtype() == whole.dtype() && view.offset() >= whole.offset() &&
+         end_of(view) <= end_of(whole);
+}
+
+}  // namespace
+
+Tensor LabelWeights::total(const Tensor& labels) const {
+  const NoGradGuard no_grad;
+  const Tensor classes = labels.to(DType::i64);
+  const Tensor counts = classes != ignore_index;
+  if (!class_weights.defined()) return counts.sum().to(DType::f64);
+  // The loss reports any label that is out of range.
+  const Tensor picked = class_weights.index_select(0, clamp(classes, 0, class_weights.numel() - 1).flatten());
+  return where(counts.flatten(), picked.to(DType::f64), 0).sum();
+}
+
+Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights& weights,
+                  const std::function<Tensor()>& compute) {
+  auto* observer = dynamic_cast<LabelMeanObserver*>(context().observer);
+  if (observer == nullptr) return compute();
+
+  Tensor mean;
+  {
+    const DetectAnomalyGuard may_be_a_mean_of_nothing(false);
+    mean = compute();
+  }
+  const Tensor count = weights.total(labels);
+  const auto if_counted = [](const Array& counted, const Array& value) {
+    return map(Fn::where, {counted, value, 0}, value.dtype());
+  };
+  mean = record(op, {mean}, if_counted(array_of(count), array_of(mean)), {array_of(count)},
+                [if_counted](Backward& pass) { pass.set(0, if_counted(pass.saved(0), pass.grad())); });
+
+  observer->scalars_[key_of(array_of(mean))] = {{observer->terms_.size(), 1.0}};
+  observer->terms_.push_back(
+      {.mean = mean, .count = count, .weights = weights, .labels = observer->view_by_sample(array_of(labels))});
+  // The caller may edit its result in place.
+  return mean.clone();
+}
+
+std::vector<LabelTerm> LabelMeanObserver::terms_of(const Tensor& result) {
+  for (const auto& [term, factor] : factors_of(array_of(result))) terms_[term].factor = factor;
+  scalars_.clear();
+  terms_.resize(std::min<size_t>(terms_.size(), max_terms));
+  return std::move(terms_);
+}
+
+void LabelMeanObserver::on_launch(const Launch& work) {
+  proceed(work);
+  const auto* map = std::get_if<op::Map>(&work.op);
+  for (const Array& output : work.outputs) {
+    if (!output.defined()) continue;
+    const bool is_followed = map != nullptr && fills_storage(output);
+    Factors factors = is_followed && output.numel() == 1 ? factors_after(*map, work.inputs) : Factors();
+    scalars_.erase(key_of(output));
+    if (!factors.empty()) scalars_[key_of(output)] = std::move(factors);
+
+    const bool copies = is_followed && map->fn == Fn::copy && work.inputs[0].defined();
+    Array source = copies ? view_by_sample(work.inputs[0]) : Array();
+    copied_from_.erase(key_of(output));
+    if (source.defined()) copied_from_[key_of(output)] = std::move(source);
+  }
+}
+
+LabelMeanObserver::Factors LabelMeanObserver::factors_of(const Array& value) const {
+  const auto found = value.defined() ? scalars_.find(key_of(value)) : scalars_.end();
+  return found != scalars_.end() ? found->second : Factors();
+}
+
+LabelMeanObserver::Factors LabelMeanObserver::factors_after(const op::Map& map,
+                                                            const std::vector<Array>& inputs) const {
+  Factors result;
+  const auto add = [&](size_t input, double times) {
+    for (const auto& [term, factor] : factors_of(inputs[input])) result[term] += factor * times;
+  };
+  const auto constant = [&](size_t input) { return map.constants.at(input).to<double>(); };
+  const auto samples = static_cast<double>(batch_[0].size(0));
+
+  if (map.fn == Fn::copy || map.fn == Fn::neg) {
+    add(0, map.fn == Fn::copy ? 1 : -1);
+  } else if (map.fn == Fn::add || map.fn == Fn::sub) {
+    add(0, 1);
+    add(1, map.fn == Fn::add ? 1 : -1);
+  } else if (map.fn == Fn::add_product && !inputs[2].defined()) {
+    add(0, 1);
+    add(1, constant(2));
+  } else if (map.fn == Fn::mul && inputs[0].defined() != inputs[1].defined()) {
+    const size_t value = inputs[0].defined() ? 0 : 1;
+    add(value, constant(1 - value));
+    if (samples > 1 && std::abs(constant(1 - value) * samples - 1) < 1e-6 && is_sum_over_samples(result)) return {};
+  } else if (map.fn == Fn::div && !inputs[1].defined()) {
+    add(0, 1 / constant(1));
+    if (constant(1) == samples && is_sum_over_samples(result)) return {};
+  }
+  return result;
+}
+
+/// A loop that averages each sample's own mean has a mean over samples, however many labels each sample has.
+bool LabelMeanObserver::is_sum_over_samples(const Factors& factors) const {
+  const int64_t samples = batch_[0].size(0);
+  const auto covers_batch = [this](const auto& entry) { return terms_[entry.first].labels.defined(); };
+  return std::ssize(factors) >= samples && (samples == 1 || std::ranges::none_of(factors, covers_batch));
+}
+
+Array LabelMeanObserver::view_by_sample(const Array& labels) const {
+  if (labels.numel() == 0) return {};
+  if (const auto copy = copied_from_.find(key_of(labels)); copy != copied_from_.end()) {
+    return fills_storage(labels) ? copy->second : Array();
+  }
+  for (const Tensor& tensor : batch_) {
+    const Array& whole = impl_of(tensor).value;
+    if (!lies_in(labels, whole)) continue;
+    if (labels.is_dense() && labels.numel() == whole.numel() && whole.is_dense()) return whole;
+    if (whole.size(0) == 1) {
+      return labels.as_strided(with_inserted(labels.shape(), 0, 1), with_inserted(labels.strides(), 0, whole.stride(0)),
+                               labels.offset());
+    }
+    if (labels.rank() > 0 && labels.size(0) == whole.size(0) && labels.stride(0) == whole.stride(0)) return labels;
+  }
+  return {};
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "autograd/tensor_impl.h"
+#include "core/launch.h"
+
+// A mean over labels, such as cross-entropy's, divides by the labels that count and not by the samples. Whoever splits
+// a batch must weight the parts by that divisor, and finds it by observing the user's function.
+namespace tessera::detail {
+
+/// How much each label counts in a mean.
+struct LabelWeights {
+  /// The mean's divisor, as an f64 scalar.
+  Tensor total(const Tensor& labels) const;
+
+  int64_t ignore_index = 0;
+  Tensor class_weights{};
+};
+
+/// One mean over labels in the result of a function.
+struct LabelTerm {
+  /// The result holds `factor * mean`. With 0 it holds none, or not in a way that can be weighted.
+  double factor = 0;
+  Tensor mean{};   ///< 0 where no label counts.
+  Tensor count{};  ///< Its divisor, as an f64 scalar.
+  LabelWeights weights{};
+  /// The labels as a view of the batch, with the samples in dimension 0. Undefined if they were computed from it.
+  Array labels{};
+};
+
+/// Returns `compute()`, a mean over `labels`. An observer hears of it, and makes a mean of nothing 0 in place of NaN.
+Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights& weights,
+                  const std::function<Tensor()>& compute);
+
+/// Follows the means over labels that a function computes for a batch, through sums and products with constants.
+class LabelMeanObserver final : public LaunchObserver {
+ public:
+  static constexpr int64_t max_terms = 8;
+
+  /// `batch` holds at least one sample, and outlives the observer.
+  explicit LabelMeanObserver(const std::vector<Tensor>& batch) : batch_(batch) {}
+
+  /// The first `max_terms` means, in the order of their calls. Call it once.
+  std::vector<LabelTerm> terms_of(const Tensor& result);
+
+  void on_launch(const Launch& work) override;
+
+ private:
+  friend Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights& weights,
+                           const std::function<Tensor()>& compute);
+
+  using Factors = std::unordered_map<size_t, double>;  ///< By term.
+
+  Factors factors_of(const Array& value) const;
+  Factors factors_after(const op::Map& map, const std::vector<Array>& inputs) const;
+  bool is_sum_over_samples(const Factors& factors) const;
+  Array view_by_sample(const Array& labels) const;
+
+  const std::vector<Tensor>& batch_;
+  std::vector<LabelTerm> terms_;
+  // By the generation of a storage.
+  std::unordered_map<uint64_t, Factors> scalars_;
+  std::unordered_map<uint64_t, Array> copied_from_;  ///< The part of the batch that it is a copy of.
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,66 @@
+// f16 overflows on the same steps on every layout.
+
+#include "tests/distributed/same_run_support.h"
+
+using namespace tessera;
+using namespace tessera::test::same_run;
+using data::Batch;
+
+namespace {
+
+struct History {
+  std::vector<bool> skipped;
+  Tensor weights;
+};
+
+/// The scale starts too high and grows after every clean step, so the run keeps meeting the edge of f16's range.
+History train_in_f16(const dist::Mesh& mesh, int zero_stage, std::optional<int64_t> micro_batch_size, bool is_plain,
+                     bool scales_layers) {
+  const Device device = mesh.all().device();
+  manual_seed(2);
+  const auto net = make_net(device);
+  net->to(DType::f32);
+  dist::Parallel parallel = dist::parallelize(*net, mesh, {.zero_stage = zero_stage, .whole_tensor_size = 0});
+  optim::SGD optimizer(net->parameters(), {.lr = 0.05});
+  const optim::ScalePolicy policy{.growth_interval = 2, .hysteresis = 1};
+  const optim::GradScalerOptions loss_scale{.init_scale = 0x1p23, .policy = policy};
+  const auto scaler = scales_layers ? std::make_unique<optim::LayerScaler>(
+                                          *net, optim::LayerScalerOptions{{{"0", 0x1p25}}, false, policy, loss_scale})
+                                    : std::make_unique<optim::GradScaler>(loss_scale);
+  std::vector<Tensor> set = samples(64);
+  set[0] = set[0].to(DType::f32);
+  data::DataLoader loader(data::TensorDataset(set), {.batch_size = 16, .shard = shard_of(mesh), .device = device});
+
+  History history;
+  for (int step = 0; step < 12; ++step) {
+    const Batch batch = loader.next();
+    optimizer.zero_grad();
+    if (is_plain) {
+      const AutocastGuard autocast(DType::f16);
+      scaler->backward(class_loss((*net)(batch[0]), batch));
+    } else {
+      parallel.forward_backward(batch, class_loss, {micro_batch_size, DType::f16, scaler.get()});
+    }
+    history.skipped.push_back(scaler->step(optimizer).skipped.item<bool>());
+    scaler->update();
+  }
+  history.weights = weights_of(*net);
+  return history;
+}
+
+}  // namespace
+
+TEST_CASE("fp16: every layout skips the steps that one rank skips", "[ranks]") {
+  const bool scales_layers = GENERATE(false, true);
+  const auto [axes, zero_stage, micro_batch_size, is_plain] =
+      GENERATE(table<dist::MeshOptions, int, std::optional<int64_t>, bool>(
+          {{{8, 1, 1}, 0, {}, false}, {{4, 1, 1}, 2, {}, true}, {{3, 1, 1}, 3, 2, false}, {{2, 1, 2}, 1, 2, false}}));
+  const History expected = train_in_f16({}, 0, {}, true, scales_layers);
+  const auto skips = std::ranges::count(expected.skipped, true);
+  REQUIRE((skips > 2 && skips < 9));
+  test::on_ranks(ranks_of(axes), [&](dist::ProcessGroup& group) {
+    const History actual = train_in_f16(dist::Mesh(group, axes), zero_stage, micro_batch_size, is_plain, scales_layers);
+    RANK_REQUIRE(actual.skipped == expected.skipped);
+    test::expect_match(actual.weights, expected.weights, 1e-4);
+  });
+}
