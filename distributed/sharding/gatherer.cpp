@@ -111,6 +111,10 @@ std::function<void()> Gatherer::keep() {
 }
 
 void Gatherer::settle() {
+  // A replay gathers into memory of its own, so no unit can stay whole from one side of the step to the other.
+  for (Unit& unit : flat_.units) {
+    if (unit.borrowed && !pass_.is_running) release(unit);
+  }
   for (Bucket& bucket : flat_.buckets) {
     if (bucket.gathering) bucket.kind.unit == nullptr ? await(bucket) : finish_gather(bucket);
   }
