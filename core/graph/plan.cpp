@@ -5,6 +5,7 @@
 #include "core/array_ops.h"
 #include "core/context.h"
 #include "core/graph/rewrite.h"
+#include "core/replica.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -113,7 +114,8 @@ void Plan::upload_places(SamplePosition position) {
     for (const Draw& draw : places.draws) {
       const uint64_t stream = draw.module ? sample_stream(position.step + draw.steps_ahead, draw.count, *draw.module)
                                           : generator.offset() + draw.count;
-      host_words_.insert(host_words_.end(), {static_cast<int64_t>(generator.seed()), static_cast<int64_t>(stream),
+      const uint64_t seed = draw.has_run_seed ? per_sample_seed() : generator.seed();
+      host_words_.insert(host_words_.end(), {static_cast<int64_t>(seed), static_cast<int64_t>(stream),
                                              draw.first_index + position.first_sample * draw.sample_size});
     }
     const Array used = places.words.narrow(0, 0, std::ssize(places.draws));

@@ -73,6 +73,7 @@ void Recorder::relate_draw(Step& step) const {
   const Array& out = step.launch.outputs[0];
   if (draw.module && out.rank() > 0) draw.sample_size = with_erased(out.shape(), 0).numel();
   draw.first_index = std::exchange(random->first_index, 0) - position_.first_sample * draw.sample_size;
+  draw.has_run_seed = random->key.seed != context().random.generator.seed();
   random->key = {};
 }
 

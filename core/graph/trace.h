@@ -38,6 +38,7 @@ struct Draw {
   int64_t steps_ahead = 0;
   int64_t first_index = 0;  ///< If the call's first sample were 0.
   int64_t sample_size = 0;
+  bool has_run_seed = false;  ///< Its seed is the first rank's, and not that of this rank's generator.
 
   friend bool operator==(const Draw&, const Draw&) = default;
 };
