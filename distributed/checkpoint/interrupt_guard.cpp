@@ -5,23 +5,43 @@
 #include <csignal>
 #include <ctime>
 #include <mutex>
+#include <optional>
+#include <utility>
 
 #include "distributed/checkpoint.h"
 
 namespace tessera::dist {
 namespace {
 
-constexpr std::array<int, 2> stop_signals{SIGINT, SIGTERM};
+enum class Role : uint8_t {
+  request,       ///< Asks to stop. A second request ends the process.
+  warning,       ///< Says that the terminal or the job's time is going. It may repeat, and a request may follow it.
+  failed_write,  ///< Would end the process where the write could just fail.
+};
+
+struct GuardedSignal {
+  int number;
+  Role role;
+};
+
+constexpr std::array<GuardedSignal, 8> guarded{{{SIGINT, Role::request},
+                                                {SIGTERM, Role::request},
+                                                {SIGHUP, Role::warning},
+                                                {SIGUSR1, Role::warning},
+                                                {SIGUSR2, Role::warning},
+                                                {SIGXCPU, Role::warning},
+                                                {SIGPIPE, Role::failed_write},
+                                                {SIGXFSZ, Role::failed_write}}};
 /// `timeout` and job launchers signal both a process and its group, so one request may arrive twice within this time.
 constexpr int64_t echo_milliseconds = 100;
 
 /// Signals belong to the process, so ranks that are threads share this.
 struct Interrupts {
   std::atomic<int> signal = 0;
-  std::atomic<int64_t> first_time = 0;
+  std::atomic<int64_t> first_time = 0;  ///< Of the first request.
   std::mutex mutex;
   int guards = 0;
-  std::array<struct sigaction, stop_signals.size()> previous{};
+  std::array<std::optional<struct sigaction>, guarded.size()> previous{};  ///< Unset for a signal that is left alone.
 };
 
 constinit Interrupts interrupts;
@@ -32,7 +52,15 @@ int64_t milliseconds_now() {
   return (now.tv_sec * 1000) + (now.tv_nsec / 1'000'000);
 }
 
-void note_signal(int number, siginfo_t* origin, void* /*context*/) {
+void note_warning(int number, siginfo_t* /*origin*/, void* /*context*/) {
+  int none = 0;
+  interrupts.signal.compare_exchange_strong(none, number);
+}
+
+/// Unlike SIG_IGN, a handler is not inherited by the programs that this one starts.
+void do_nothing(int /*number*/, siginfo_t* /*origin*/, void* /*context*/) {}
+
+void note_request(int number, siginfo_t* origin, void* /*context*/) {
   const int64_t now = milliseconds_now();
   if (int64_t first_time = 0; interrupts.first_time.compare_exchange_strong(first_time, now)) {
     interrupts.signal = number;
@@ -49,20 +77,28 @@ InterruptGuard::InterruptGuard() {
   if (interrupts.guards++ > 0) return;
   interrupts.signal = 0;
   interrupts.first_time = 0;
-  struct sigaction action{};
-  action.sa_sigaction = note_signal;
-  action.sa_flags = SA_SIGINFO | SA_RESTART;
-  sigemptyset(&action.sa_mask);
-  for (size_t index = 0; index < stop_signals.size(); ++index) {
-    sigaction(stop_signals[index], &action, &interrupts.previous[index]);
+  for (size_t index = 0; index < guarded.size(); ++index) {
+    const auto [number, role] = guarded[index];
+    struct sigaction previous{};
+    sigaction(number, nullptr, &previous);
+    // `nohup` ignores SIGHUP, and a program may have its own use for the others.
+    if (role != Role::request && previous.sa_handler != SIG_DFL) continue;
+    struct sigaction action{};
+    action.sa_sigaction = role == Role::request ? note_request : note_warning;
+    if (role == Role::failed_write) action.sa_sigaction = do_nothing;
+    action.sa_flags = SA_SIGINFO | SA_RESTART;
+    sigemptyset(&action.sa_mask);
+    sigaction(number, &action, nullptr);
+    interrupts.previous[index] = previous;
   }
 }
 
 InterruptGuard::~InterruptGuard() {
   const std::lock_guard lock(interrupts.mutex);
   if (--interrupts.guards > 0) return;
-  for (size_t index = 0; index < stop_signals.size(); ++index) {
-    sigaction(stop_signals[index], &interrupts.previous[index], nullptr);
+  for (size_t index = 0; index < guarded.size(); ++index) {
+    const std::optional<struct sigaction> previous = std::exchange(interrupts.previous[index], std::nullopt);
+    if (previous) sigaction(guarded[index].number, &*previous, nullptr);
   }
 }
 

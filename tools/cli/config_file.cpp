@@ -35,8 +35,7 @@ std::string read_text(const std::filesystem::path& path) {
   return bytes;
 }
 
-toml::table parse(const std::filesystem::path& path) {
-  const std::string contents = read_text(path);
+toml::table parse(const std::string& contents, const std::filesystem::path& path) {
   try {
     return toml::parse(contents);
   } catch (const toml::parse_error& error) {
@@ -87,8 +86,12 @@ Value value_of(const Option& option, const toml::node& node, const std::string& 
 }  // namespace
 
 Values read_config(const std::filesystem::path& path, const Options& options) {
+  return parse_config(read_text(path), path, options);
+}
+
+Values parse_config(const std::string& contents, const std::filesystem::path& path, const Options& options) {
   Values values;
-  const toml::table table = parse(path);
+  const toml::table table = parse(contents, path);
   for (const auto& [key, node] : table) {
     const std::string name(key.str());
     const std::string place = text("{}:{}", path, key.source().begin.line);

@@ -1,5 +1,6 @@
 #include "tools/cli/layout.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/context.h"
@@ -21,6 +22,15 @@ constexpr int64_t most_ranks = 1 << 20;
 std::optional<detail::Launcher> launcher() { return detail::detect_launcher(detail::current_environment); }
 
 int rank_count(const dist::MeshOptions& shape) { return shape.data * shape.tensor * shape.pipeline; }
+
+/// Whether `mesh_shape` accepts the sizes.
+bool multiplies_out(const LayoutSettings& layout) {
+  const int64_t model_ranks = layout.tp * layout.pp;
+  const int64_t asked = layout.ranks.value_or(layout.dp.value_or(1) * model_ranks);
+  const auto started = launcher();
+  const int64_t ranks = started ? started->size : asked;
+  return layout.ranks.value_or(ranks) == ranks && layout.dp.value_or(ranks / model_ranks) * model_ranks == ranks;
+}
 
 std::vector<int64_t> stage_layers(const std::vector<std::string>& words) {
   std::vector<int64_t> counts;
@@ -84,6 +94,30 @@ dist::MeshOptions mesh_shape(const Settings& settings) {
   return {.data = static_cast<int>(ranks / model_ranks),
           .tensor = static_cast<int>(layout.tp),
           .pipeline = static_cast<int>(layout.pp)};
+}
+
+int64_t data_ranks(const LayoutSettings& layout) {
+  return layout.dp.value_or(std::max<int64_t>(1, layout.ranks.value_or(1) / (layout.tp * layout.pp)));
+}
+
+void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before) {
+  LayoutSettings& layout = settings.layout;
+  const auto yields = [&](const char* name) { return !flags.contains(name) && !multiplies_out(layout); };
+  if (yields("dp")) layout.dp.reset();
+  if (yields("ranks")) layout.ranks.reset();
+  if (yields("pp")) layout.pp = 1;
+  if (yields("tp")) layout.tp = 1;
+
+  const int data = mesh_shape(settings).data;
+  if (!flags.contains("zero-group") && layout.zero_group > 0 && data % layout.zero_group != 0) layout.zero_group = 0;
+  const auto chunks = [](const LayoutSettings& of) {
+    return of.pp * (of.pp_schedule == "interleaved" ? of.pp_chunks : 1);
+  };
+  if (!flags.contains("pp-layers") && layout.pp_layers == before.pp_layers && chunks(layout) != chunks(before))
+    layout.pp_layers.clear();
+  const bool is_unavailable =
+      layout.backend == "mpi" ? !launcher() : layout.backend == "nccl" && canonical(settings.device) == "cpu";
+  if (!flags.contains("backend") && is_unavailable) layout.backend.clear();
 }
 
 bool is_first_process() { return launcher().value_or(detail::Launcher{}).rank == 0; }

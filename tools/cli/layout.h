@@ -3,13 +3,19 @@
 #include <functional>
 
 #include "distributed/parallel.h"
-#include "tools/cli/settings.h"
+#include "tools/cli/option.h"
 
 // How a command's work is laid out over ranks.
 namespace tessera::cli {
 
 /// The ranks along each axis, from the flags and any launcher. Throws InputError if they do not multiply out.
 dist::MeshOptions mesh_shape(const Settings& settings);
+
+/// The data ranks of a layout as it was saved, whatever has launched this process.
+int64_t data_ranks(const LayoutSettings& layout);
+
+/// For a resumed run, whose layout was `before`: drops the parts of it that do not suit the flags or the launcher.
+void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before);
 
 /// False where a launcher has started this process as a later rank.
 bool is_first_process();

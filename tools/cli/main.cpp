@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <iostream>
 
 #include "core/fail.h"
 #include "distributed/comm/failure.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/words.h"
+#include "tools/trainer/standard_streams.h"
 
 namespace tessera::cli {
 namespace {
@@ -67,6 +69,8 @@ void run(std::vector<std::string> words) {
       fail<InputError>("{}: '{}' follows no flag; the usage is `{}`", first, arguments.operands.front(), command.usage);
     }
     command.run(arguments);
+    // What a run prints is only its progress. Its results are files.
+    if (command.bit == in_train) return;
   }
   if (!std::cout.flush()) fail("cannot write to standard output");
 }
@@ -81,6 +85,9 @@ int report(const std::exception& error, int status) {
 }  // namespace tessera::cli
 
 int main(int argc, char** argv) {
+  tessera::detail::reserve_standard_streams();
+  // A file over the size limit is then an error like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     tessera::cli::run({argv + 1, argv + argc});
     return 0;

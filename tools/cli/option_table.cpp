@@ -85,7 +85,7 @@ void add_run(Table& t, Settings& s) {
   t.add("image-size", &s.image_size, "N", "Pixels along a side of the model's input (default: 224, or 32 in vit)",
         {.low = 1, .high = 4096}, in_models, any_size);
   t.add("weights", &s.weights, "FILE",
-        "A .safetensors file, saved by Tessera or PyTorch, or a folder with model.safetensors", {}, in_scores);
+        "A .safetensors file, saved by Tessera or PyTorch, an index of shards, or their folder", {}, in_scores);
   t.add("labels", &s.labels, "FILE", "The names of the classes, one on each line", {}, in_predict);
   t.add("top", &s.top, "N", "How many classes to name for each image", count, in_predict);
   t.add("data", &s.data, "PATH",
@@ -103,7 +103,8 @@ void add_run(Table& t, Settings& s) {
   t.add("recipe", &s.recipe, "baseline|plain|deit|speedrun", "A set of defaults; it supplies those marked *", {},
         in_train_plan);
   t.add("init", &s.init, "FILE",
-        "Start from the weights in a .safetensors file or its folder, with a new head if the classes differ in number");
+        "Start from the weights in a .safetensors file, an index of shards or their folder, with a new head if "
+        "theirs does not fit");
   t.add("weight-init", &s.weight_init, "default|deit",
         "deit draws linear weights from a normal distribution with deviation 0.02, and zeroes their biases");
   t.add("epochs", &s.trainer.epochs, "N", "Passes over the data", {.low = 1, .high = 1e6}, in_train, always, "steps");
@@ -223,7 +224,8 @@ void add_execution(Table& t, Settings& s) {
 void add_checkpoints(Table& t, Settings& s) {
   t.section("Checkpoints");
   t.add("checkpoint-every", &s.trainer.checkpoints.every, "N",
-        "Save every N steps, as well as the last and the best; with 0, only SIGINT and SIGTERM save", count_or_zero);
+        "Save every N steps, as well as the last and the best; with 0, only a run that ends early saves",
+        count_or_zero);
   t.add("keep-checkpoints", &s.keep_checkpoints, "N", "Keep the newest N and the best; 0 keeps all", {.high = 1e6});
   t.add("resume", &s.resume, "", "Carry on from the newest checkpoint in --out, if there is one");
 }

@@ -6,6 +6,7 @@
 #include "core/atomic_file.h"
 #include "core/fail.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/earlier_run.h"
 #include "tools/cli/report_parts.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/words.h"
@@ -129,6 +130,10 @@ std::string charts(const std::vector<Run>& runs) {
 std::string section(const Run& run, const Values& flags) {
   const std::string heading = text("<h2>{}</h2>", escaped(run.folder()));
   try {
+    // The first release left the weights of an earlier ending in place while it extended a run.
+    if (std::error_code ignored; !fs::exists(summary_path(run.folder()), ignored)) {
+      fail<InputError>("the run has not finished; carry on with --resume, or score a checkpoint with export and eval");
+    }
     return heading + mistakes(run.folder(), flags) + "\n";
   } catch (const InputError& error) {
     warn(printable_text(text("{} gets only its curves: {}", run.folder(), error.what())));

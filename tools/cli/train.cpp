@@ -1,30 +1,30 @@
 #include <algorithm>
+#include <cmath>
 #include <csignal>
 #include <filesystem>
 #include <future>
 #include <iostream>
+#include <mutex>
 
-#include "core/atomic_file.h"
 #include "core/fail.h"
+#include "distributed/comm/failure.h"
 #include "tools/cli/commands.h"
-#include "tools/cli/earlier_run.h"
 #include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
 #include "tools/cli/models.h"
 #include "tools/cli/optimization.h"
 #include "tools/cli/profile.h"
 #include "tools/cli/recorded_settings.h"
+#include "tools/cli/run_ending.h"
+#include "tools/cli/saved_settings.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/speedrun.h"
 #include "tools/cli/train_settings.h"
 #include "tools/cli/wall_clock.h"
 #include "tools/cli/weights.h"
 #include "tools/cli/words.h"
-#include "tools/trainer/forward.h"
 #include "tools/trainer/progress.h"
-#include "tools/trainer/run_directory.h"
 #include "tools/trainer/status_line.h"
-#include "tools/trainer/tensorboard.h"
 
 namespace tessera::cli {
 namespace {
@@ -44,19 +44,14 @@ void check_layer_names(const nn::Module& model, const optim::LayerScalerOptions&
   }
 }
 
-std::string unused_folder(const std::string& model) {
-  for (int number = 1;; ++number) {
-    std::string folder = text("runs/{}-{}", model, number);
-    if (std::error_code ignored; !fs::exists(folder, ignored)) return folder;
-  }
-}
-
 /// What all ranks start from. Making it writes nothing, so a refused run leaves no folder behind.
 struct Job {
   Settings settings;
   Options options;
   Values given;
   EarlierRun earlier;
+  std::vector<std::string> kept;     ///< The resumed run's settings that stand in for defaults.
+  std::vector<std::string> changes;  ///< Its settings that are changed, and may be.
   ImageSets images;
   WallClock clock;
   int64_t parameters = 0;
@@ -71,12 +66,12 @@ void check_model(Job& job) {
   rehearse_layout(job.settings);
 }
 
-train::TrainerOptions options_for(const Job& job) {
+train::TrainerOptions options_for(const Job& job, const std::string& folder) {
   train::TrainerOptions options = trainer_options(job.settings);
   options.epochs.reset();
   options.steps = job.steps;
   options.schedule = make_schedule(job.settings, job.steps);
-  options.checkpoints.folder = checkpoints_path(job.settings.out);
+  options.checkpoints.folder = checkpoints_path(folder);
   options.checkpoints.metadata = weights_metadata(job.settings);
   options.stop_on_signal = true;
   return options;
@@ -113,9 +108,10 @@ void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::op
   }
   if (resumed) {
     for (const std::string& reason : resumed->skipped) warn(reason);
-    const std::vector<std::string>& changes = job.earlier.changes;
+    const std::vector<std::string>& changes = job.changes;
     std::cout << text("resuming from step {}{}\n", resumed->step,
                       changes.empty() ? "" : " with " + join(changes, ", "));
+    if (!job.kept.empty()) std::cout << text("keeping the run's {}\n", join(job.kept, ", "));
   } else if (settings.resume) {
     std::cout << text("{} has no checkpoint yet; starting afresh\n", settings.out);
   }
@@ -129,18 +125,15 @@ std::string closing_line(const train::FitResult& result, const std::string& fold
               detail::clock_time(result.seconds), folder);
 }
 
-void save_weights(const train::RunDirectory& run, const dist::Parallel& parallel, optim::WeightAverage* average,
-                  const Settings& settings) {
-  const DType dtype = detail::dtype_of(precision_named(settings.save_precision));
-  const Metadata metadata = weights_metadata(settings);
-  run.save_model(parallel.model(), dtype, metadata);
-  if (average == nullptr) return;
-  average->swap();
-  dist::save_model(parallel.model(), run.path() / "average.safetensors", parallel.mesh().all(), {dtype, metadata});
+/// A checkpoint of the first release has no settings, but its optimizer shows a rate that was edited in config.toml.
+void check_resumed_rate(const Settings& settings, double expected, double found) {
+  if (settings.uses_speedrun_optimizer() || std::abs(found - expected) <= 1e-6 * expected) return;
+  refuse_changes(settings, {expected > 0 ? text("--lr {} (was {:.6g})", settings.lr, settings.lr * found / expected)
+                                         : "--lr 0 (was above that)"});
 }
 
-train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device device) {
-  const Settings& settings = job.settings;
+std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Device device) {
+  Settings settings = job.settings;
   const std::unique_ptr<nn::Module> model = build_model(settings, device);
   if (settings.model == "speedrun")
     speedrun::whiten(*model, sample_images(job.images, speedrun::whitening_images, settings, device));
@@ -149,24 +142,27 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings, job.steps);
   data::DataLoader train_batches = train_loader(job.images, settings, mesh, device);
   data::DataLoader test_batches = test_loader(job.images, settings, mesh, device);
-  train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options_for(job));
+  if (settings.out.empty()) settings.out = claim_new_folder(settings.model, mesh.all());
+  const train::TrainerOptions options = options_for(job, settings.out);
+  const double peak_rate = optimizer->lr();
+  train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options);
   // It would refuse a changed number of images, and people mend their folders between starts.
   if (!job.images.file_name) trainer.checkpointer()->add("loader", train_batches);
   const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
+  if (resumed && !job.earlier.has_checkpointed_settings) {
+    check_resumed_rate(settings, peak_rate * options.schedule(resumed->step), optimizer->lr());
+  }
+  const SettingsEntry settings_entry(*trainer.checkpointer(), settings);
 
   // From the moment that there is a folder until its files are complete, a signal does not cut the run short.
   const dist::InterruptGuard interrupts;
-  train::RunDirectory run(
-      settings.out,
-      {.group = mesh.all(), .resume_from = settings.resume ? std::optional(trainer.step()) : std::nullopt});
+  RunFolder folder(settings, job.earlier, mesh.all(), trainer.step(), /*is_claimed=*/job.settings.out.empty());
+  trainer.add_callback(folder);
+  RunEnding ending(settings, trainer, parallel, folder);
   train::ProgressBar progress({.unit = "images"});
-  trainer.add_callback(run);
-  const bool is_first = mesh.all().rank() == 0;
-  std::optional<train::TensorBoard> board;
   StepProfile profile;
+  const bool is_first = mesh.all().rank() == 0;
   if (is_first) {
-    trainer.add_callback(board.emplace(run.path()));
-    detail::write_file_atomically(config_path(run.path()), repeatable_config(settings));
     announce(job, mesh, train_batches.options().num_workers, resumed);
     trainer.add_callback(progress);
     if (settings.profile) trainer.add_callback(profile);
@@ -174,34 +170,37 @@ train::FitResult train_rank(const Job& job, const dist::Mesh& mesh, Device devic
 
   WallClock clock = job.clock;
   clock.lap("model");
-  train::FitResult result = trainer.fit(train_batches, test_batches);
-  if (result.signal != 0) return result;
-  clock.take("steps", result.seconds);
+  ending.fit(train_batches, test_batches);
+  clock.take("steps", ending.result().seconds);
   clock.lap("evaluation and checkpoints");
-  save_weights(run, parallel, trainer.average(), settings);
-  run.save_summary(result);
+  std::optional<RunProblem> problem = ending.save();
   clock.lap("saving");
-  if (is_first) {
-    std::cout << profile.report(run.path() / "profile.json") << clock.line() << closing_line(result, settings.out)
-              << std::flush;
+  if (is_first && !problem) {
+    std::cout << profile.report(fs::path(settings.out) / "profile.json") << clock.line()
+              << closing_line(ending.result(), settings.out) << std::flush;
   }
-  return result;
+  return problem;
 }
 
 }  // namespace
 
 void run_train(const Arguments& arguments) {
+  // A closed pipe loses the progress lines, not the run.
+  std::signal(SIGPIPE, SIG_IGN);
   Job job;
   Settings& settings = job.settings;
   job.options = options_of(in_train, settings);
-  job.given = resolve_train_settings(job.options, arguments.flags, settings);
-  if (settings.out.empty()) settings.out = unused_folder(settings.model);
+  TrainSources sources = resolve_train_settings(job.options, arguments.flags, settings);
+  job.given = std::move(sources.given);
+  job.earlier = std::move(sources.earlier);
+  job.kept = std::move(sources.kept);
+  if (!job.earlier.finished_steps) check_weights_are_safe(settings, job.earlier);
   std::future<std::optional<ImageSets>> at_hand =
       std::async(std::launch::async, find_data, settings, /*test_only=*/false);
   const Device device = start_device(settings);
   // A GPU's first call takes long. Ranks have other GPUs, in other processes.
   if (const auto [data, tensor, pipeline] = mesh_shape(settings); data * tensor * pipeline == 1) synchronize(device);
-  job.earlier = find_earlier_run(settings);
+  if (job.earlier.settings) job.changes = changed_settings(settings, *job.earlier.settings);
   // Before the classes are known, so that a refusal waits for no download.
   check_model(job);
   const std::optional<ImageSets> found = at_hand.get();
@@ -227,15 +226,20 @@ void run_train(const Arguments& arguments) {
         "--resume: the run in {} is at step {}, past its total of {}; --steps counts from the start", settings.out,
         job.earlier.checkpoint_step.value_or(0), job.steps);
   }
-  train::FitResult result;
+  check_weights_are_safe(settings, job.earlier);
+
+  // Thrown only once every rank has returned, because an exception in one rank stops the others wherever they are.
+  std::optional<RunProblem> problem;
+  std::mutex mutex;
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
-    const train::FitResult own = train_rank(job, mesh, own_device);
-    if (mesh.all().rank() == 0) result = own;
+    const std::optional<RunProblem> own = train_rank(job, mesh, own_device);
+    const std::lock_guard lock(mutex);
+    if (!problem || mesh.all().rank() == 0) problem = own;
   });
-  if (result.signal != 0) {
-    detail::fail("{} stopped the run at step {} of {}, which is saved; carry on with --resume",
-                 result.signal == SIGINT ? "SIGINT" : "SIGTERM", result.steps, job.steps);
-  }
+  if (problem && problem->is_bad_input && !is_first_process()) throw detail::EchoedInputError(problem->message);
+  if (!problem || !is_first_process()) return;
+  if (problem->is_bad_input) throw InputError(problem->message);
+  throw Error(problem->message);
 }
 
 }  // namespace tessera::cli

@@ -7,11 +7,20 @@
 #include <charconv>
 #include <fstream>
 #include <system_error>
+#include <thread>
 
 #include "core/fail.h"
 
 namespace tessera::detail {
 namespace {
+
+/// A checkpoint that does not fit fills the disk for a moment, until it is discarded.
+constexpr int full_disk_retries = 20;
+constexpr std::chrono::milliseconds retry_interval{100};
+
+[[noreturn]] void fail_as_taken(const std::filesystem::path& path) {
+  fail<InputError>("train: another process is writing {}; stop it, or choose another folder", path);
+}
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -29,31 +38,44 @@ std::optional<int64_t> step_of(std::string_view line) {
 MetricsFile::MetricsFile(std::filesystem::path path, std::optional<int64_t> last_step)
     // Exclusive, so that of two runs started at once only one gets the folder.
     : path_(std::move(path)), file_(std::fopen(path_.c_str(), last_step ? "ae" : "wxe")) {
+  if (!file_ && errno == EEXIST) fail_as_taken(path_);
   if (!file_) fail<InputError>("train: cannot create {}: {}", path_, last_error());
   // Some network file systems have no locks, which is no reason to refuse them.
-  if (flock(fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail<InputError>("train: another process is writing {}; stop it, or choose another folder", path_);
-  }
-  if (last_step) cut_after(*last_step);
+  if (flock(fileno(file_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) fail_as_taken(path_);
+  if (last_step) find_cut(*last_step);
 }
 
-void MetricsFile::cut_after(int64_t last_step) {
+void MetricsFile::find_cut(int64_t last_step) {
   std::ifstream lines(path_, std::ios::binary);
   if (!lines) fail<InputError>("train: cannot read {}: {}", path_, last_error());
-  off_t kept_bytes = 0;
+  kept_bytes_ = 0;
   // A line that reaches the end of the file has no newline, and so is torn.
   for (std::string line; std::getline(lines, line) && !lines.eof();) {
     const std::optional<int64_t> step = step_of(line);
     if (step > last_step) break;
     if (!step) continue;
-    kept_bytes = lines.tellg();
+    kept_bytes_ = lines.tellg();
     last_kept_line_ = line;
   }
-  if (ftruncate(fileno(file_.get()), kept_bytes) != 0) fail_to_write();
+}
+
+void MetricsFile::cut() {
+  if (kept_bytes_ && ftruncate(fileno(file_.get()), *kept_bytes_) != 0) fail_to_write();
+  kept_bytes_.reset();
 }
 
 void MetricsFile::append(const std::string& line) {
-  if (std::fputs(line.c_str(), file_.get()) < 0 || std::fflush(file_.get()) != 0) fail_to_write();
+  int retries = unwritten_.empty() ? full_disk_retries : 0;
+  unwritten_ += line;
+  while (!unwritten_.empty()) {
+    if (const ssize_t written = write(fileno(file_.get()), unwritten_.data(), unwritten_.size()); written >= 0) {
+      unwritten_.erase(0, static_cast<size_t>(written));
+    } else if ((errno == ENOSPC || errno == EDQUOT) && retries-- > 0) {
+      std::this_thread::sleep_for(retry_interval);
+    } else if (errno != EINTR) {
+      fail_to_write();
+    }
+  }
 }
 
 void MetricsFile::sync() {

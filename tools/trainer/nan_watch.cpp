@@ -7,6 +7,7 @@
 namespace tessera::detail {
 
 void NanWatch::observe(const train::StepReport& report) {
+  last_ = report;
   if (std::isfinite(report.loss) || patience_ == 0) {
     streak_ = 0;
     return;
@@ -15,8 +16,13 @@ void NanWatch::observe(const train::StepReport& report) {
   if (streak_ >= patience_) fail_run();
 }
 
-void NanWatch::check_ending() const {
+void NanWatch::check_ending(const std::optional<std::string>& diverged_parameter) const {
   if (has_diverged()) fail_run();
+  if (!diverged_parameter || patience_ == 0) return;
+  fail(
+      "train: the weights are not finite after step {}: '{}' holds a NaN or an infinity, so they were not saved; lower "
+      "the learning rate (it was {:.3g}), or clip the gradients",
+      last_.step, *diverged_parameter, last_.lr);
 }
 
 void NanWatch::fail_run() const {

@@ -30,9 +30,10 @@ void ReportQueue::push(const train::StepReport& report, const StepOutput& output
 }
 
 std::vector<train::StepReport> ReportQueue::drain() {
-  std::vector<train::StepReport> reports = std::exchange(waiting_, {});
-  if (reports.empty()) return reports;
+  if (waiting_.empty()) return {};
+  // It raises any error from a kernel, once. The reports then wait for the next call.
   const std::vector<double> values = values_.to_vector<double>();
+  std::vector<train::StepReport> reports = std::exchange(waiting_, {});
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
   restart_clock();
 

@@ -1,27 +1,57 @@
 #include "tools/trainer/run_checkpoints.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "autograd/ops/creation.h"
+#include "core/fail.h"
 
 namespace tessera::detail {
 namespace {
 
-bool higher_is_better(const train::CheckpointOptions& options) { return options.best_metric != "loss"; }
+bool higher_is_better(const train::CheckpointOptions& options) {
+  return options.higher_is_better.value_or(!options.best_metric.ends_with("loss"));
+}
+
+std::vector<std::string> metric_names(const train::TrainerOptions& options, const train::Task& task) {
+  std::vector<std::string> names = {"loss"};
+  for (const auto& [name, metric] : task.metrics) names.push_back(name);
+  if (!options.average_decay) return names;
+  for (const std::string& name : std::vector(names)) names.push_back("average_" + name);
+  return names;
+}
 
 }  // namespace
 
-RunCheckpoints::RunCheckpoints(const train::CheckpointOptions& options, const dist::ProcessGroup& group)
-    : options_(options),
-      checkpointer_(options.folder, group,
-                    {.keep_last = options.keep_last, .higher_is_better = higher_is_better(options)}) {
+RunCheckpoints::RunCheckpoints(const train::TrainerOptions& options, const train::Task& task,
+                               const dist::ProcessGroup& group)
+    : options_(options.checkpoints),
+      metric_names_(metric_names(options, task)),
+      checkpointer_(options_.folder, group,
+                    {.keep_last = options_.keep_last, .higher_is_better = higher_is_better(options_)}) {
   checkpointer_.add("best", best_);
 }
 
 std::optional<dist::CheckpointInfo> RunCheckpoints::load_latest() {
+  wait();
   std::optional<dist::CheckpointInfo> loaded = checkpointer_.load_latest();
-  if (loaded) saved_step_ = loaded->step;
+  if (loaded) saved_ = {.step = loaded->step, .has_score = loaded->score.has_value()};
   return loaded;
+}
+
+bool RunCheckpoints::has_best_metric() const {
+  return std::find(metric_names_.begin(), metric_names_.end(), options_.best_metric) != metric_names_.end();
+}
+
+void RunCheckpoints::check_best_metric() const {
+  // A task need not have the default metric.
+  const std::string& name = options_.best_metric;
+  if (has_best_metric() || name.empty() || name == train::CheckpointOptions().best_metric) return;
+  std::string names;
+  for (const std::string& known : metric_names_) names += (names.empty() ? "" : ", ") + known;
+  fail<InputError>("Trainer: checkpoints.best_metric is '{}', which evaluations do not have; use one of {}{}", name,
+                   names, name.starts_with("average_") ? ", or set average_decay" : "");
 }
 
 void RunCheckpoints::observe(const train::Evaluation& evaluation) {
@@ -48,9 +78,34 @@ bool RunCheckpoints::is_due(int64_t step, bool is_last) const {
 }
 
 void RunCheckpoints::save(int64_t step) {
-  if (step == saved_step_) return;
-  checkpointer_.save(step, {.score = step == scored_step_ ? score_ : std::nullopt, .metadata = options_.metadata});
-  saved_step_ = step;
+  wait();
+  const std::optional<double> score = step == scored_step_ ? score_ : std::nullopt;
+  if (has_failed(step) || (is_saved(step) && (saved_.has_score || !score))) return;
+  write(step, [&] {
+    checkpointer_.save(step, {.score = score, .metadata = options_.metadata});
+    writing_ = {.step = step, .has_score = score.has_value()};
+  });
+}
+
+void RunCheckpoints::wait() {
+  const std::optional<Checkpoint> written = std::exchange(writing_, {});
+  if (!written) return;
+  write(written->step, [&] {
+    checkpointer_.wait();
+    saved_ = *written;
+  });
+}
+
+void RunCheckpoints::write(int64_t step, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const dist::CommunicationError&) {
+    throw;
+  } catch (const Error& error) {
+    failed_step_ = step;
+    if (!report_failure_) throw;
+    report_failure_(error);
+  }
 }
 
 }  // namespace tessera::detail

@@ -8,6 +8,7 @@
 #include "core/fallbacks.h"
 #include "tools/trainer/json_object.h"
 #include "tools/trainer/metrics_file.h"
+#include "tools/trainer/standard_streams.h"
 
 namespace tessera::train {
 namespace {
@@ -43,6 +44,7 @@ void RunDirectory::check_unused(const fs::path& path) {
 
 RunDirectory::RunDirectory(fs::path path, const RunDirectoryOptions& options)
     : path_(std::move(path)), group_(options.group) {
+  detail::reserve_standard_streams();
   if (group_.rank() != 0) return;
   if (!options.resume_from) check_unused(path_);
   std::error_code error;
@@ -50,10 +52,19 @@ RunDirectory::RunDirectory(fs::path path, const RunDirectoryOptions& options)
   if (error) fail<InputError>("train: cannot create the folder {}: {}", path_, error.message());
   metrics_ = std::make_unique<detail::MetricsFile>(path_ / metrics_file, options.resume_from);
   throughput_ = std::make_unique<detail::MetricsFile>(path_ / "throughput.jsonl", options.resume_from.value_or(0));
-  fs::remove(path_ / summary_file, error);
+  if (!options.resume_from) throughput_->cut();
 }
 
 RunDirectory::~RunDirectory() = default;
+
+// Not in the constructor, so that a run that is refused before its first step leaves the earlier one as it was.
+void RunDirectory::take_over() const {
+  if (!metrics_->awaits_cut()) return;
+  std::error_code ignored;
+  fs::remove(path_ / summary_file, ignored);
+  throughput_->cut();
+  metrics_->cut();
+}
 
 void RunDirectory::save_model(const nn::ModuleBase& model, DType dtype, const Metadata& metadata) const {
   dist::save_model(model, path_ / model_file, group_, {.dtype = dtype, .metadata = metadata});
@@ -61,6 +72,7 @@ void RunDirectory::save_model(const nn::ModuleBase& model, DType dtype, const Me
 
 void RunDirectory::save_summary(const FitResult& result) const {
   if (!metrics_) return;
+  take_over();
   JsonObject summary;
   summary.integer("resumed_from", result.first_step).integer("steps", result.steps);
   summary.integer("skipped_steps", result.skipped_steps).number("loss", result.loss);
@@ -84,6 +96,7 @@ void RunDirectory::save_summary(const FitResult& result) const {
 
 void RunDirectory::on_step(const StepReport& report) {
   if (!metrics_) return;
+  take_over();
   JsonObject line;
   line.integer("step", report.step).number("loss", report.loss).number("lr", report.lr);
   if (report.grad_norm) line.number("grad_norm", *report.grad_norm);
@@ -96,6 +109,7 @@ void RunDirectory::on_step(const StepReport& report) {
 
 void RunDirectory::on_evaluation(const Evaluation& evaluation) {
   if (!metrics_) return;
+  take_over();
   // A run that is resumed at its last step scores that step again.
   if (metrics_->last_kept_line().starts_with(detail::text(R"({{"step": {}, "test_loss")", evaluation.step))) return;
   JsonObject line;

@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "core/fail.h"
+#include "tools/trainer/standard_streams.h"
 
 namespace tessera::train {
 namespace {
@@ -56,6 +57,7 @@ double seconds_since_1970() {
 // TensorBoard reads a folder's files in order of name.
 TensorBoard::TensorBoard(const std::filesystem::path& folder)
     : path_(folder / detail::text("events.out.tfevents.{:.6f}", seconds_since_1970())) {
+  detail::reserve_standard_streams();
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   file_.open(path_, std::ios::binary);

@@ -1,19 +1,35 @@
+// Every run ends in `fit`, in one of three ways:
+//  - It finishes, or is stopped by a signal or a callback. `end` scores and saves it.
+//  - Something fails on all ranks between two updates. That is any failure of a loader, a callback, a metric or a
+//    checkpoint, which SharedFailure spreads to the other ranks, and a failure that all ranks meet in a forward or
+//    backward pass. The weights are then whole, and `keep_progress` saves them before the failure is thrown.
+//  - Some ranks fail inside a pass, or an update or a collective fails. Only the earlier checkpoints remain.
+// Weights that have diverged are never saved, since they would push out the good checkpoints.
+
 #include "tools/trainer/trainer.h"
 
+#include <algorithm>
 #include <limits>
+#include <utility>
 
+#include "autograd/ops/creation.h"
 #include "core/fail.h"
 #include "core/memory.h"
 #include "tools/trainer/evaluator.h"
+#include "tools/trainer/finite_weights.h"
 #include "tools/trainer/forward.h"
 #include "tools/trainer/nan_watch.h"
 #include "tools/trainer/report_queue.h"
 #include "tools/trainer/run_checkpoints.h"
+#include "tools/trainer/shared_failure.h"
+#include "tools/trainer/standard_streams.h"
+#include "tools/trainer/trainer_access.h"
 #include "tools/trainer/usage.h"
 
 namespace tessera::train {
 namespace {
 
+using detail::Ending;
 using detail::fail;
 
 constexpr int64_t gpu_report_every = 32;
@@ -53,13 +69,13 @@ int64_t total_steps(const TrainerOptions& options, const data::DataLoader& loade
 
 class Trainer::Loop {
  public:
-  Loop(dist::Parallel& parallel, optim::Optimizer& optimizer, Task task, const TrainerOptions& options)
+  Loop(dist::Parallel& parallel, optim::Optimizer& optimizer, const Task& task, const TrainerOptions& options)
       : parallel_(parallel),
         optimizer_(optimizer),
         options_(checked(options)),
         train_step_(parallel, optimizer, task, options),
         evaluator_(
-            parallel, std::move(task),
+            parallel, holding_failures(task),
             {.precision = options.precision, .half_weights = options.half_weights, .max_batches = options.eval_batches},
             detail::graph_options(options)),
         reports_(options.report_every.value_or(train_step_.device().is_cuda() ? gpu_report_every : 1),
@@ -69,7 +85,8 @@ class Trainer::Loop {
     if (options.average_decay) average_.emplace(parallel.model(), optim::WeightAverageOptions{*options.average_decay});
     if (options.checkpoints.folder.empty()) return;
 
-    dist::Checkpointer& saved = checkpoints_.emplace(options.checkpoints, ranks()).checkpointer();
+    detail::reserve_standard_streams();
+    dist::Checkpointer& saved = checkpoints_.emplace(options, task, ranks()).checkpointer();
     saved.add("model", parallel.model()).add("optimizer", optimizer);
     if (scheduler_) saved.add("scheduler", *scheduler_);
     if (train_step_.scaler() != nullptr) saved.add("scaler", *train_step_.scaler());
@@ -92,13 +109,21 @@ class Trainer::Loop {
     check_loaders(train_loader, test_loader);
     std::optional<dist::InterruptGuard> interrupts;
     if (options_.stop_on_signal) interrupts.emplace();
-    begin({.first_step = step_, .steps = steps, .steps_per_epoch = train_loader.size()});
+    failure_.begin();
+    ending_ = Ending::broken;
 
     try {
+      begin({.first_step = step_, .steps = steps, .steps_per_epoch = train_loader.size()});
       take_steps(steps, train_loader, test_loader, interrupts);
       end(test_loader);
-    } catch (const InputError&) {
-      keep_progress();
+    } catch (const dist::CommunicationError&) {
+      ending_ = Ending::broken;
+      throw;
+    } catch (const std::exception& error) {
+      keep_progress(error.what());
+      throw;
+    } catch (...) {
+      keep_progress("the run failed");
       throw;
     }
     return result_;
@@ -106,8 +131,24 @@ class Trainer::Loop {
 
  private:
   friend class Trainer;
+  friend struct detail::TrainerAccess;
 
   const dist::ProcessGroup& ranks() const { return parallel_.mesh().all(); }
+
+  /// A user's function may fail on one rank's samples, or on the last pipeline stage, while the others go on scoring.
+  Task holding_failures(Task task) {
+    const auto hold = [this](BatchFunction& function) {
+      if (!function || detail::has_only_library_functions({}, {function})) return;
+      function = [this, inner = function](const Tensor& output, const data::Batch& batch) {
+        Tensor value;
+        return failure_.attempt([&] { value = inner(output, batch); }) ? value : zeros({});
+      };
+    };
+    hold(task.loss);
+    hold(task.test_loss);
+    for (auto& [name, metric] : task.metrics) hold(metric);
+    return task;
+  }
 
   /// A run that cannot be scored should fail now, not when it has finished.
   void check_loaders(const data::DataLoader& train_loader, const data::DataLoader* test_loader) const {
@@ -115,6 +156,13 @@ class Trainer::Loop {
     if (test_loader == nullptr) return;
     detail::check_shard(*test_loader, parallel_.mesh());
     detail::batches_to_score(*test_loader, options_.eval_batches);
+    if (checkpoints_) checkpoints_->check_best_metric();
+  }
+
+  /// One callback's failure does not keep the event from the others.
+  template <class Event, class... Args>
+  void notify(Event event, const Args&... args) {
+    for (Callback* callback : callbacks_) failure_.attempt([&] { (callback->*event)(args...); });
   }
 
   void begin(const RunPlan& plan) {
@@ -122,22 +170,34 @@ class Trainer::Loop {
     result_ = {.first_step = step_, .loss = std::numeric_limits<double>::quiet_NaN()};
     sent_bytes_ = 0;
     stopping_ = false;
-    for (Callback* callback : callbacks_) callback->on_begin(plan);
+    if (checkpoints_) checkpoints_->forget_failure();
+    notify(&Callback::on_begin, plan);
+    failure_.check();
+    if (!masks_) masks_ = detail::non_finite_names(parallel_.model().named_parameters(), ranks());
     // Other Trainers may have used the optimizer since, and the user may have set a rate or loaded weights.
     if (scheduler_) scheduler_.emplace(optimizer_, options_.schedule).set_step(step_);
     if (average_) detail::follow_weights(*average_);
     reports_.restart_clock();
   }
 
+  bool is_scoring_due(const data::DataLoader* test_loader) const {
+    return test_loader != nullptr && options_.eval_every && step_ % *options_.eval_every == 0;
+  }
+
   void take_steps(int64_t steps, data::DataLoader& train_loader, data::DataLoader* test_loader,
                   const std::optional<dist::InterruptGuard>& interrupts) {
+    // The run that is being resumed failed in this evaluation.
+    if (step_ < steps && is_scoring_due(test_loader) && checkpoints_ && checkpoints_->lacks_score(step_)) {
+      score(*test_loader);
+      save();
+    }
     while (step_ < steps && !stopping_ && result_.signal == 0) {
       take_step(train_loader);
       if (step_ == steps) break;
       // With several ranks, asking about signals makes the host wait, as a report does anyway.
       const bool asks = reports_.is_full() || ranks().size() == 1;
       if (reports_.is_full()) report();
-      const bool scores = test_loader != nullptr && options_.eval_every && step_ % *options_.eval_every == 0;
+      const bool scores = is_scoring_due(test_loader);
       if (scores) score(*test_loader);
       const bool saves = checkpoints_ && checkpoints_->is_due(step_, false);
       if (saves) save();
@@ -145,83 +205,153 @@ class Trainer::Loop {
     }
   }
 
-  /// A file that cannot be read leaves the weights whole. Several ranks cannot save, as only one of them met it.
-  void keep_progress() {
-    if (!checkpoints_ || ranks().size() > 1 || step_ == result_.first_step) return;
-    save();
-    checkpoints_->checkpointer().wait();
-  }
-
   void end(data::DataLoader* test_loader) {
     report();
-    nan_watch_.check_ending();
+    const std::optional<std::string> diverged = diverged_parameter();
+    failure_.attempt([&] { nan_watch_.check_ending(diverged); });
+    failure_.check();
     const int64_t state_bytes = detail::state_bytes(parallel_.model(), optimizer_);
     const bool is_scored = result_.evaluation && result_.evaluation->step == step_;
     if (test_loader != nullptr && !is_scored && result_.signal == 0) score(*test_loader);
-    if (checkpoints_ && (result_.signal != 0 || checkpoints_->is_due(step_, true))) {
-      save();
-      checkpoints_->checkpointer().wait();
-    }
+    settle(result_.signal != 0 || (checkpoints_ && checkpoints_->is_due(step_, true)));
+    failure_.check();
     result_.steps = step_;
     const int64_t peak_bytes = memory_stats(train_step_.device()).peak_allocated_bytes;
     result_.ranks = detail::gather_usage({peak_bytes, state_bytes, sent_bytes_}, ranks());
-    for (Callback* callback : callbacks_) callback->on_end();
+    notify(&Callback::on_end);
+    failure_.check();
+  }
+
+  /// Runs while the exception whose message is `cause` is being handled.
+  void keep_progress(const std::string& cause) {
+    ending_ = Ending::broken;
+    // The steps before a failure are logged in any case.
+    deliver_reports();
+    if (train_step_.is_updating() || !failure_.is_on_all_ranks()) return;
+    if (std::exchange(is_average_swapped_, false) && average_) average_->swap();
+    if (const std::optional<std::string> problem = settle(/*saves=*/true)) {
+      fail("{}; the {} steps before that could not be saved: {}", cause, step_, *problem);
+    }
   }
 
   void take_step(data::DataLoader& loader) {
-    try {
-      // It differs at the start, and if the same loader is also the one that is scored.
-      if (loader.step() != step_) loader.seek(step_);
-      const data::Batch batch = loader.next();
-      const int64_t sent_before = detail::sent_bytes(ranks());
-      reports_.push({.step = step_ + 1, .samples = batch.global_size, .lr = optimizer_.lr()}, train_step_(batch));
-      sent_bytes_ += detail::sent_bytes(ranks()) - sent_before;
-      ++step_;
-      if (scheduler_) scheduler_->step();
-      if (average_) average_->update();
-      for (Callback* callback : callbacks_) callback->on_update(step_);
-    } catch (...) {
-      // The steps before a failure are still logged.
-      report();
-      throw;
+    // It differs at the start, and if the same loader is also the one that is scored.
+    if (loader.step() != step_) loader.seek(step_);
+    const data::Batch batch = next_batch(loader);
+    const int64_t sent_before = detail::sent_bytes(ranks());
+    reports_.push({.step = step_ + 1, .samples = batch.global_size, .lr = optimizer_.lr()}, train_step_(batch));
+    sent_bytes_ += detail::sent_bytes(ranks()) - sent_before;
+    ++step_;
+    if (average_) average_->update();
+    if (scheduler_) failure_.attempt([&] { scheduler_->step(); });
+    notify(&Callback::on_update, step_);
+  }
+
+  /// No rank starts on a batch unless all have theirs.
+  data::Batch next_batch(data::DataLoader& loader) {
+    // Asking other GPUs makes the host wait, which is not worth it for samples that are already in memory.
+    if (ranks().size() > 1 && train_step_.device().is_cuda() && !loader.dataset().tensors().empty()) {
+      return loader.next();
     }
+    data::Batch batch;
+    failure_.attempt([&] { batch = loader.next(); });
+    failure_.check();
+    return batch;
+  }
+
+  void deliver_reports() {
+    failure_.attempt([&] {
+      for (const StepReport& report : reports_.drain()) {
+        result_.loss = report.loss;
+        result_.samples += report.samples;
+        result_.seconds += report.seconds;
+        result_.skipped_steps += report.skipped ? 1 : 0;
+        notify(&Callback::on_step, report);
+        nan_watch_.observe(report);
+      }
+    });
   }
 
   void report() {
-    for (const StepReport& report : reports_.drain()) {
-      result_.loss = report.loss;
-      result_.samples += report.samples;
-      result_.seconds += report.seconds;
-      result_.skipped_steps += report.skipped ? 1 : 0;
-      for (Callback* callback : callbacks_) callback->on_step(report);
-      nan_watch_.observe(report);
-    }
+    deliver_reports();
+    failure_.check();
+  }
+
+  Evaluation evaluate(data::DataLoader& loader) {
+    Evaluation evaluation = evaluator_(loader, [&] { return next_batch(loader); });
+    failure_.check();
+    return evaluation;
   }
 
   void score(data::DataLoader& loader) {
     report();
-    Evaluation evaluation = evaluator_(loader);
+    Evaluation evaluation = evaluate(loader);
     evaluation.step = step_;
     if (average_) {
       average_->swap();
-      const Evaluation averaged = evaluator_(loader);
+      is_average_swapped_ = true;
+      const Evaluation averaged = evaluate(loader);
+      is_average_swapped_ = false;
       average_->swap();
       evaluation.metrics["average_loss"] = averaged.loss;
       for (const auto& [name, value] : averaged.metrics) evaluation.metrics["average_" + name] = value;
     }
     result_.evaluation = evaluation;
     if (checkpoints_) checkpoints_->observe(evaluation);
-    for (Callback* callback : callbacks_) callback->on_evaluation(evaluation);
+    notify(&Callback::on_evaluation, evaluation);
+    failure_.check();
     reports_.restart_clock();
+  }
+
+  /// A parameter that training has made NaN or infinite. The last update can do that without any loss showing it.
+  std::optional<std::string> diverged_parameter() const {
+    if (!masks_) return {};
+    for (const std::string& name : detail::non_finite_names(parallel_.model().named_parameters(), ranks())) {
+      if (!masks_->contains(name)) return name;
+    }
+    return {};
+  }
+
+  bool has_diverged() const {
+    // A rank whose reports could not be read has not seen the losses that the others have.
+    const std::vector<std::string> verdicts = ranks().all_gather_bytes(nan_watch_.has_diverged() ? "diverged" : "");
+    return std::find(verdicts.begin(), verdicts.end(), "diverged") != verdicts.end() || diverged_parameter();
   }
 
   void save() {
     report();
-    // Checkpoints of ruined weights would push out the good ones.
-    if (!checkpoints_ || nan_watch_.has_diverged()) return;
-    for (Callback* callback : callbacks_) callback->on_checkpoint(step_);
-    checkpoints_->save(step_);
+    if (!checkpoints_ || has_diverged()) return;
+    notify(&Callback::on_checkpoint, step_);
+    failure_.attempt([&] { checkpoints_->save(step_); });
+    failure_.check();
     reports_.restart_clock();
+  }
+
+  /// Finishes the run's checkpoints, with one of this step if `saves`, and notes what became of the weights. Returns
+  /// why that one could not be written. All failures are also held.
+  std::optional<std::string> settle(bool saves) {
+    const bool is_whole = !has_diverged();
+    ending_ = is_whole ? Ending::whole : Ending::diverged;
+    if (!checkpoints_) return {};
+    // An earlier checkpoint's failure must not keep this one from being tried.
+    failure_.attempt([&] { checkpoints_->wait(); });
+    if (!is_whole) return {};
+    std::optional<std::string> problem;
+    if (saves && step_ > 0) {
+      notify(&Callback::on_checkpoint, step_);
+      failure_.attempt([&] {
+        try {
+          checkpoints_->save(step_);
+          checkpoints_->wait();
+        } catch (const Error& error) {
+          problem = error.what();
+          throw;
+        }
+      });
+    }
+    if (checkpoints_->has_failed(step_)) ending_ = Ending::unwritable;
+    if (checkpoints_->is_saved(step_)) ending_ = Ending::saved;
+    return problem;
   }
 
   dist::Parallel& parallel_;
@@ -235,10 +365,15 @@ class Trainer::Loop {
   std::optional<optim::WeightAverage> average_;
   std::optional<detail::RunCheckpoints> checkpoints_;
   std::vector<Callback*> callbacks_;
+  detail::SharedFailure failure_{ranks()};
+  /// The parameters that were not finite to begin with, such as attention masks.
+  std::optional<std::set<std::string>> masks_;
   FitResult result_;
+  Ending ending_ = Ending::broken;
   int64_t step_ = 0;
   int64_t sent_bytes_ = 0;
   bool stopping_ = false;
+  bool is_average_swapped_ = false;
 };
 
 Trainer::Trainer(nn::ModuleBase& model, optim::Optimizer& optimizer, Task task, const TrainerOptions& options)
@@ -276,3 +411,16 @@ dist::Checkpointer* Trainer::checkpointer() const {
 }
 
 }  // namespace tessera::train
+
+namespace tessera::detail {
+
+void TrainerAccess::survive_failed_checkpoints(train::Trainer& trainer, std::function<void(const Error&)> report) {
+  std::optional<RunCheckpoints>& checkpoints = trainer.loop_->checkpoints_;
+  if (checkpoints) checkpoints->survive_failures(std::move(report));
+}
+
+Ending TrainerAccess::ending(const train::Trainer& trainer) { return trainer.loop_->ending_; }
+
+void TrainerAccess::save(train::Trainer& trainer) { trainer.loop_->settle(/*saves=*/true); }
+
+}  // namespace tessera::detail

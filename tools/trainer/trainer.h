@@ -55,7 +55,8 @@ class Trainer {
   std::optional<dist::CheckpointInfo> resume();
 
   /// Trains from `step()` to the end of the run, with the loader moved to that step. Throws if the loss stays NaN or
-  /// the weights end up not finite. A failure that leaves the weights whole is thrown on every rank, after a checkpoint.
+  /// the weights end up not finite. A failure that leaves the weights whole is thrown on every rank, after a
+  /// checkpoint.
   FitResult fit(data::DataLoader& train_loader);
   FitResult fit(data::DataLoader& train_loader, data::DataLoader& test_loader);
   /// For callbacks: makes `fit` evaluate and return after the step that is running. Another `fit` carries on.
