@@ -83,7 +83,8 @@ void require_damaged_image_loses_nothing(const std::string& layout, int mpi_rank
     const std::string launcher = mpi_ranks > 0 ? fmt::format("bash mpirun.sh -n {}", mpi_ranks) : "";
     const std::string whole = box.read(image);
     write_file(box / image, whole.substr(0, 100));
-    const Result result = box.run(fmt::format("{}--steps 6 --eval-batch-size 4 --out run {}", constant, layout), launcher);
+    const Result result =
+        box.run(fmt::format("{}--steps 6 --eval-batch-size 4 --out run {}", constant, layout), launcher);
     INFO(layout << ", " << image << ": " << result.err);
     CHECK(result.status == 2);
     CHECK(contains(result.err, image));
@@ -232,13 +233,14 @@ TEST_CASE("A checkpoint holds its run's settings") {
   box.require_refusal(job + "--resume --steps 3 --seed 1", "--seed 1 (was 0)");
   box.ok("train --out run --resume --steps 3");
   fs::remove_all(box / "first");
-  CHECK(contains(box.ok(job + "--resume --steps 4"), "--lr 0.25"));
+  CHECK(contains(box.ok(job + "--model vit --resume --steps 4"), "--lr 0.25"));
   CHECK(column(box.metrics("run"), "lr") == std::vector<double>(4, 0.25));
 }
 
 TEST_CASE("Jobs that start at once get a folder each, or only one gets the folder that they name") {
   const PhotoBox box;
-  const std::string three_jobs = box.shell("for seed in 1 2 3; do (\"$@\" --seed $seed >/dev/null; echo $?) & done; wait");
+  const std::string three_jobs =
+      box.shell("for seed in 1 2 3; do (\"$@\" --seed $seed >/dev/null; echo $?) & done; wait");
   CHECK(box.run(constant + "--steps 2", three_jobs).out == "0\n0\n0\n");
   std::set<std::string> weights;
   for (const int number : {1, 2, 3}) weights.insert(box.read(fmt::format("runs/vit-{}/model.safetensors", number)));
@@ -328,7 +330,7 @@ TEST_CASE("A refused run leaves every file as it was") {
   box.require_refusal(resume + "--pp 3", "3 stages");
 
   // The next step reads it.
-  write_file(box / "photos/train/dog/15.png", "damaged");
+  fs::resize_file(box / "photos/train/dog/15.png", 100);
   box.require_refusal(resume, "15.png");
   box.require_refusal(resume + "--ranks 2", "15.png");
   CHECK(box.run(constant + "--batch-size 16 --out fresh").status == 2);

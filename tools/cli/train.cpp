@@ -99,13 +99,7 @@ void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::op
                       job.images.test->size(), mesh.all().size() > 1 ? " of rank 0" : "", workers);
   }
   for (const std::string& warning : job.images.warnings) warn(warning);
-  const int64_t classes = settings.num_classes();
-  const int64_t saved_classes =
-      loads_init(job) ? saved_class_count(settings, settings.init).value_or(classes) : classes;
-  if (saved_classes != classes) {
-    std::cout << text("--init has {} classes and the data has {}, so the head, {}, is replaced by a new one\n",
-                      saved_classes, classes, model_spec(settings.model).head);
-  }
+  if (loads_init(job)) std::cout << new_head_notice(settings);
   if (resumed) {
     for (const std::string& reason : resumed->skipped) warn(reason);
     const std::vector<std::string>& changes = job.changes;
