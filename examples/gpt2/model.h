@@ -45,19 +45,23 @@ struct Gpt2 : tessera::nn::Segmented {
     return plan;
   }
 
-  /// From openai-community/gpt2, which stores its linear layers as [in, out], and a mask as attn.bias.
+  /// From openai-community/gpt2, or what save_pretrained makes of it. Both store linear layers as [in, out].
   void load_published(const std::filesystem::path& folder) {
     using namespace tessera;
-    load_state_dict(nn::convert_weights(load_safetensors(folder / "model.safetensors"),
-                                        {{.from = {"wte"}, .to = "words"},
-                                         {.from = {"wpe"}, .to = "places"},
-                                         {.from = {"h.*.attn.bias"}, .drop = true},
+    StateDict weights = load_safetensors(folder);
+    if (weights.contains("transformer.wpe.weight")) weights = nn::convert_weights(weights, {{{"transformer"}, ""}});
+    std::vector<nn::WeightRule> rules = {{.from = {"wpe"}, .to = "places"},
                                          {.from = {"h.*.ln_1"}, .to = "blocks.*.norm1"},
                                          {.from = {"h.*.attn.c_attn"}, .to = "blocks.*.attn.qkv", .transpose = true},
                                          {.from = {"h.*.attn.c_proj"}, .to = "blocks.*.attn.proj", .transpose = true},
                                          {.from = {"h.*.ln_2"}, .to = "blocks.*.norm2"},
                                          {.from = {"h.*.mlp.c_fc"}, .to = "blocks.*.mlp.fc1", .transpose = true},
                                          {.from = {"h.*.mlp.c_proj"}, .to = "blocks.*.mlp.fc2", .transpose = true},
-                                         {.from = {"ln_f"}, .to = "norm"}}));
+                                         {.from = {"ln_f"}, .to = "norm"}};
+    // The tied matrix may stand under either name or both, and older files hold the causal mask.
+    if (weights.contains("wte.weight")) rules.push_back({.from = {"wte"}, .to = "words"});
+    if (weights.contains("h.0.attn.bias")) rules.push_back({.from = {"h.*.attn.bias"}, .drop = true});
+    if (weights.contains("lm_head.weight")) rules.push_back({.from = {"lm_head"}, .to = "head"});
+    load_state_dict(nn::convert_weights(weights, rules));
   }
 };
