@@ -72,7 +72,8 @@ std::optional<std::string> index_name_of(const std::string& shard) {
 
 /// A run or one of its checkpoints, whose other safetensors files are not the model.
 bool holds_checkpoints(const fs::path& folder) {
-  return is_present(folder / "checkpoints" / "") ||
+  const auto is_step = [](const std::string& name) { return name.starts_with("step-"); };
+  return std::ranges::any_of(names_in(folder / "checkpoints"), is_step) ||
          (is_present(folder / "manifest.json") && is_present(folder / "rank-00000.safetensors"));
 }
 

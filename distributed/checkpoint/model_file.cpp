@@ -110,7 +110,12 @@ void save_model(const nn::ModuleBase& model, const fs::path& file, const Process
     const Array& owned = owned_values(slots[index].slot->tensor);
     const Array whole = placement.is_whole ? reshape(owned, placement.global_shape) : gather_whole(placement, owned);
     all_or_none(group, [&] {
-      if (out) write_values(*out, "save_model", header.entries[index], whole);
+      try {
+        if (out) write_values(*out, "save_model", header.entries[index], whole);
+      } catch (const Error&) {
+        out.reset();  // Before the other ranks hear of it: the first of them to exit may end the job.
+        throw;
+      }
     });
   }
   all_or_none(group, [&] {
