@@ -28,7 +28,7 @@ struct Misfits {
   bool check(const std::string& name, const OfferedTensor& source, const ModuleState::Slot& slot, Origin origin) {
     const TensorImpl& own = impl_of(slot.tensor);
     const Shape shape = global_shape(own);
-    const bool stands_for_scalar = origin == Origin::any_tool && shape.size() == 0 && source.shape == Shape{1};
+    const bool stands_for_scalar = origin == Origin::any_tool && shape.empty() && source.shape == Shape{1};
     if (source.shape != shape && !stands_for_scalar) {
       mismatched.push_back(text("{} is {} in the state and {} in the model", name, source.shape, shape));
     } else if (source.is_meta && !own.value.device().is_meta()) {
