@@ -18,6 +18,8 @@ class Assigner {
       positions_[module] = all_.size();
       all_.push_back({.path = path, .module = module});
     }
+    std::set<const nn::ModuleBase*> seen;
+    find_shared(model, seen);
   }
 
   void apply(const dist::Rule& rule, size_t number, bool sequence_parallel) {
@@ -44,6 +46,11 @@ class Assigner {
   }
 
  private:
+  void find_shared(const nn::ModuleBase& module, std::set<const nn::ModuleBase*>& seen) {
+    if (!seen.insert(&module).second && !shared_.insert(&module).second) return;
+    for (const auto& [name, child] : ModuleAccess::state(module).children) find_shared(*child, seen);
+  }
+
   /// In the model's order.
   std::vector<Assignment*> select(const dist::Selector& selector) {
     std::set<Assignment*> chosen;
@@ -58,13 +65,19 @@ class Assigner {
     return {chosen.begin(), chosen.end()};
   }
 
-  static void mark_sequence(const std::vector<Assignment*>& chosen, int64_t dim) {
+  void mark_sequence(const std::vector<Assignment*>& chosen, int64_t dim) const {
+    // A module with several places in the model may also run last, so it gathers the tokens, and any module that runs
+    // next divides them again.
+    const auto is_shared = [&](const Assignment* assignment) { return shared_.contains(assignment->module); };
+    const bool has_shared = std::ranges::any_of(chosen, is_shared);
     for (Assignment* assignment : chosen) {
       if (assignment->is_sequence_module) {
         fail<InputError>("parallelize: two sequence rules match '{}'; keep one", assignment->path);
       }
       assignment->is_sequence_module = true;
       assignment->token_dim = dim;
+      assignment->begins_sequence = has_shared;
+      assignment->ends_sequence = is_shared(assignment);
     }
     chosen.front()->begins_sequence = true;
     chosen.back()->ends_sequence = true;
@@ -101,6 +114,7 @@ class Assigner {
 
   std::vector<Assignment> all_;
   std::unordered_map<const nn::ModuleBase*, size_t> positions_;
+  std::set<const nn::ModuleBase*> shared_;  ///< Those that more than one path reaches.
 };
 
 }  // namespace

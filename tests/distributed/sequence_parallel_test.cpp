@@ -1,6 +1,7 @@
 #include "autograd/modes.h"
 #include "core/memory.h"
 #include "distributed/group_access.h"
+#include "nn/containers.h"
 #include "nn/models/vit.h"
 #include "nn/transformer.h"
 #include "optim/sgd.h"
@@ -198,5 +199,21 @@ TEST_CASE("Under autocast 16 bits travel, and a row bias gets a gradient beyond 
     RANK_REQUIRE(y.dtype() == DType::f16 && world.sent_bytes() - before == y.numel() * 2);
     y.backward(full_like(y, 1024));
     test::expect_close(parallel.full_grad(mlp.fc2.bias), std::vector(4, 102400.0), {.atol = 0});
+  });
+}
+
+TEST_CASE("A block that has several places in a model matches one rank when tokens are divided", "[ranks]") {
+  const std::string order = GENERATE(as<std::string>(), "aba", "abb", "abab", "abac");
+  const auto make = [&] {
+    auto model = std::make_shared<nn::Sequential>();
+    std::map<char, std::shared_ptr<nn::TransformerBlock>> blocks;
+    for (const char name : order) {
+      if (!blocks.contains(name)) blocks[name] = std::make_shared<nn::TransformerBlock>(4, 2);
+      model->push_back(blocks[name]);
+    }
+    return model;
+  };
+  test::on_ranks(2, [&](dist::ProcessGroup& group) {
+    expect_as_dense(group, make, fixed_noise({2, 5, 4}), {.plan = dist::transformer_plan(), .sequence_parallel = true});
   });
 }
