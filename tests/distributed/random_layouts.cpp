@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cmath>
-#include <random>
 
 #include "autograd/ops.h"
 #include "core/fail.h"
@@ -35,21 +34,6 @@ constexpr std::array other_precisions{
     Precision{"bf16 weights", DType::bf16, DType::bf16, Scaling::none, half_bounds},
     Precision{"f16 weights, loss scale", DType::f16, DType::f16, Scaling::loss, half_bounds},
     Precision{"f16 weights, layer scales", DType::f16, DType::f16, Scaling::layers, half_bounds},
-};
-
-/// Unlike the standard distributions, the same with every standard library.
-class Dice {
- public:
-  explicit Dice(uint64_t seed) : engine_(seed) {}
-  int between(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
-  bool flip() { return between(0, 1) == 1; }
-  template <class T, size_t N>
-  T pick(const std::array<T, N>& choices) {
-    return choices.at(between(0, N - 1));
-  }
-
- private:
-  std::mt19937_64 engine_;
 };
 
 dist::ParallelOptions draw_parallel_options(Dice& dice, const dist::MeshOptions& mesh) {
@@ -106,23 +90,36 @@ Combination draw(uint64_t seed) {
   return drawn;
 }
 
-std::string describe(const Combination& drawn) {
+std::string describe_layout(const Combination& drawn) {
   const dist::ParallelOptions& options = drawn.parallel;
-  return text("seed {}: data {}, tensor {}, pipeline {}, schedule {}, sequence parallel {}\n", drawn.seed,
-              drawn.mesh.data, drawn.mesh.tensor, drawn.mesh.pipeline,
+  return text("data {}, tensor {}, pipeline {}, schedule {}, sequence parallel {}\n", drawn.mesh.data,
+              drawn.mesh.tensor, drawn.mesh.pipeline,
               std::array{"gpipe", "1f1b", "interleaved"}.at(static_cast<size_t>(options.pipeline.schedule)),
               options.sequence_parallel) +
          text("ZeRO {} in groups of {}, offload {}, buckets of {}, whole up to {}, overlap {} and {}\n",
               options.zero_stage, options.zero_group, options.offload, options.bucket_size, options.whole_tensor_size,
               options.overlap_grad_reduce, options.overlap_param_gather) +
-         text("batch {} in parts of {}, image {}, depth {}, dropout {}, drop path {}, recompute {}, frozen layer {}\n",
-              drawn.batch_size, drawn.micro_batch_size.value_or(0), drawn.model.image_size, drawn.model.depth,
-              drawn.model.dropout, drawn.model.drop_path, drawn.recomputes, drawn.freezes) +
-         text("overflow {}, accumulation {}, reloading {}, small units {}\n", drawn.overflows, drawn.accumulates,
-              drawn.reloads, !options.units.empty()) +
+         text("parts of {}, recompute {}, small units {}\n", drawn.micro_batch_size.value_or(0), drawn.recomputes,
+              !options.units.empty());
+}
+
+std::string describe(const Combination& drawn) {
+  return text("seed {}: {}", drawn.seed, describe_layout(drawn)) +
+         text("batch {}, image {}, depth {}, dropout {}, drop path {}, frozen layer {}\n", drawn.batch_size,
+              drawn.model.image_size, drawn.model.depth, drawn.model.dropout, drawn.model.drop_path, drawn.freezes) +
+         text("overflow {}, accumulation {}, reloading {}\n", drawn.overflows, drawn.accumulates, drawn.reloads) +
          text("{}, automatic scales {}, {}, clip {}, per group {}", drawn.precision.name, drawn.automatic_scales,
               drawn.adam ? "AdamW" : "SGD", drawn.step.clip_norm.value_or(0), drawn.step.clip_per_group);
 }
+
+train::Precision trainer_precision(const Precision& drawn) {
+  const DType dtype = drawn.autocast.value_or(drawn.weights);
+  if (dtype == DType::f64) return train::Precision::fp64;
+  if (dtype == DType::f32) return train::Precision::fp32;
+  return dtype == DType::bf16 ? train::Precision::bf16 : train::Precision::fp16;
+}
+
+bool has_half_weights(const Precision& drawn) { return drawn.weights == DType::f16 || drawn.weights == DType::bf16; }
 
 std::unique_ptr<nn::models::ViT> make_model(const Combination& drawn, Device device) {
   manual_seed(drawn.seed);
@@ -144,15 +141,22 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const Combination& drawn, const
   return std::make_unique<optim::AdamW>(groups, optim::AdamOptions{.lr = 1e-3, .eps = 1e-3});
 }
 
+optim::GradScalerOptions loss_scaler_options(const Combination& drawn) {
+  return {.init_scale = 64, .policy = {.growth_interval = 2}, .enabled = drawn.precision.scaling != Scaling::none};
+}
+
+optim::LayerScalerOptions layer_scaler_options(const Combination& drawn) {
+  return {.scales = {{"blocks.0", 128}, {"blocks.0.mlp.fc2", 32}, {"head", 16}},
+          .automatic = drawn.automatic_scales,
+          .policy = {.growth_interval = 1},
+          .loss = loss_scaler_options(drawn)};
+}
+
 std::unique_ptr<optim::GradScaler> make_scaler(const Combination& drawn, const nn::ModuleBase& model) {
-  const optim::GradScalerOptions loss{
-      .init_scale = 64, .policy = {.growth_interval = 2}, .enabled = drawn.precision.scaling != Scaling::none};
-  if (drawn.precision.scaling != Scaling::layers) return std::make_unique<optim::GradScaler>(loss);
-  return std::make_unique<optim::LayerScaler>(
-      model, optim::LayerScalerOptions{.scales = {{"blocks.0", 128}, {"blocks.0.mlp.fc2", 32}, {"head", 16}},
-                                       .automatic = drawn.automatic_scales,
-                                       .policy = {.growth_interval = 1},
-                                       .loss = loss});
+  if (drawn.precision.scaling == Scaling::layers) {
+    return std::make_unique<optim::LayerScaler>(model, layer_scaler_options(drawn));
+  }
+  return std::make_unique<optim::GradScaler>(loss_scaler_options(drawn));
 }
 
 data::Batch global_batch(const Combination& drawn, int64_t number) {

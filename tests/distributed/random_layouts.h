@@ -2,14 +2,33 @@
 
 // Random combinations of every distributed feature, with the model, optimizer, scaler and data of each.
 
+#include <array>
+#include <random>
+
 #include "data/batch.h"
 #include "distributed/parallel.h"
 #include "nn/models/vit.h"
 #include "optim/grad_scaler.h"
+#include "tools/trainer/options.h"
 
 namespace tessera::test::combinations {
 
 inline constexpr int64_t overflowing_step = 1;
+
+/// Unlike the standard distributions, the same with every standard library.
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : engine_(seed) {}
+  int between(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
+  bool flip() { return between(0, 1) == 1; }
+  template <class T, size_t N>
+  T pick(const std::array<T, N>& choices) {
+    return choices.at(between(0, N - 1));
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
 
 /// On the relative error of each loss, of each tensor's first gradient, and of the whole update.
 struct Bounds {
@@ -49,11 +68,18 @@ struct Combination {
 };
 
 Combination draw(uint64_t seed);
+/// The mesh, its options, the micro-batches and recomputation.
+std::string describe_layout(const Combination& drawn);
 std::string describe(const Combination& drawn);
+
+train::Precision trainer_precision(const Precision& drawn);
+bool has_half_weights(const Precision& drawn);
 
 std::unique_ptr<nn::models::ViT> make_model(const Combination& drawn, Device device);
 std::unique_ptr<optim::Optimizer> make_optimizer(const Combination& drawn, const nn::ModuleBase& model);
-/// The scales grow during the run.
+// The scales grow during the run.
+optim::GradScalerOptions loss_scaler_options(const Combination& drawn);
+optim::LayerScalerOptions layer_scaler_options(const Combination& drawn);
 std::unique_ptr<optim::GradScaler> make_scaler(const Combination& drawn, const nn::ModuleBase& model);
 
 data::Batch global_batch(const Combination& drawn, int64_t number);

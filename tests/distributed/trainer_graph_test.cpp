@@ -92,13 +92,6 @@ void fit(Run& run, Mode mode, const train::Task& task, const dist::ProcessGroup&
   trainer.fit(train_batches, test_batches);
 }
 
-train::Precision precision_of(const test::combinations::Precision& drawn) {
-  const DType dtype = drawn.autocast.value_or(drawn.weights);
-  if (dtype == DType::f64) return train::Precision::fp64;
-  if (dtype == DType::f32) return train::Precision::fp32;
-  return dtype == DType::bf16 ? train::Precision::bf16 : train::Precision::fp16;
-}
-
 void fit(Run& run, Mode mode, const test::combinations::Combination& drawn, const dist::ProcessGroup& group) {
   run.device = group.device();
   const auto model = make_model(drawn, group.device());
@@ -112,18 +105,17 @@ void fit(Run& run, Mode mode, const test::combinations::Combination& drawn, cons
   data::DataLoader loader(data::TensorDataset({repeated(samples[0]), repeated(samples[1])}),
                           {.batch_size = drawn.batch_size, .shard = {mesh.data().rank(), mesh.data().size()}});
   // Each rank checks at another time, so some replay while others record.
-  train::Trainer trainer(
-      parallel, *optimizer, train::classification(),
-      {.epochs = 3,
-       .micro_batch_size = drawn.micro_batch_size,
-       .precision = precision_of(drawn.precision),
-       .half_weights = drawn.precision.weights == DType::f16 || drawn.precision.weights == DType::bf16,
-       .loss_scaler = {.init_scale = 64},
-       .recompute = drawn.recomputes,
-       .eval_every = 3,
-       .average_decay = 0.5,
-       .mode = mode,
-       .graph = {.check_every = 2 + group.rank()}});
+  train::Trainer trainer(parallel, *optimizer, train::classification(),
+                         {.epochs = 3,
+                          .micro_batch_size = drawn.micro_batch_size,
+                          .precision = trainer_precision(drawn.precision),
+                          .half_weights = has_half_weights(drawn.precision),
+                          .loss_scaler = {.init_scale = 64},
+                          .recompute = drawn.recomputes,
+                          .eval_every = 3,
+                          .average_decay = 0.5,
+                          .mode = mode,
+                          .graph = {.check_every = 2 + group.rank()}});
   trainer.add_callback(run);
   trainer.fit(loader, loader);
 }
