@@ -17,9 +17,6 @@ constexpr int64_t test_slot = training_batches;
 /// A read of this many stays in the cache until it has been copied out.
 constexpr int64_t records_per_read = 64;
 
-constexpr std::array class_names = {"airplane", "automobile", "bird",  "cat",  "deer",
-                                    "dog",      "frog",       "horse", "ship", "truck"};
-
 int64_t slot_of(std::string_view name) {
   return std::find(cifar_batch_names.begin(), cifar_batch_names.end(), name) - cifar_batch_names.begin();
 }
@@ -89,7 +86,7 @@ void CifarBatches::read(const InputFile& file) const {
       file.read(buffer.data(), std::min(records_per_read, records - index) * record_bytes);
     const char* record = &buffer[index % records_per_read * record_bytes];
     const auto label = static_cast<unsigned char>(record[0]);
-    if (label >= class_names.size()) {
+    if (label >= cifar10_classes.size()) {
       if (index == 0) refuse_known_mistake(file.label, {record, record_bytes});
       fail<InputError>(
           "cifar10: record {} of {} has label {}, but labels are 0 to 9; the file is damaged or is not "
@@ -123,7 +120,7 @@ void CifarBatches::check_complete(const std::string& label) const {
 }
 
 data::Splits CifarBatches::splits() const {
-  const std::vector<std::string> classes(class_names.begin(), class_names.end());
+  const std::vector<std::string> classes(cifar10_classes.begin(), cifar10_classes.end());
   return {.train = train_.dataset(classes), .test = test_.dataset(classes)};
 }
 

@@ -11,6 +11,8 @@
 namespace tessera::detail {
 
 /// The training batches, then the test batch.
+inline constexpr std::array cifar10_classes = {"airplane", "automobile", "bird",  "cat",  "deer",
+                                               "dog",      "frog",       "horse", "ship", "truck"};
 constexpr std::array<std::string_view, 6> cifar_batch_names = {"data_batch_1.bin", "data_batch_2.bin",
                                                                "data_batch_3.bin", "data_batch_4.bin",
                                                                "data_batch_5.bin", "test_batch.bin"};

@@ -15,11 +15,11 @@ struct ImageFolderOptions {
   int64_t cache_bytes = int64_t{1} << 31;
 };
 
-/// A folder with a subfolder of JPEG and PNG files for each class, in order of name. A sample is a u8 image [3, H, W]
-/// and an i64 label. Give its loader `num_workers`. Copies share the cache.
+/// JPEG and PNG files, in a subfolder for each class or labelled by a CSV file; classes are in order of name. A sample
+/// is a u8 image [3, H, W] and an i64 label. Give its loader `num_workers`. Copies share the cache.
 class ImageFolder final : public Dataset {
  public:
-  /// Lists the files, and reads only their first bytes. Throws InputError if there are none.
+  /// Lists the files, and reads only their first bytes. Throws InputError if their labels are missing or in doubt.
   explicit ImageFolder(const std::filesystem::path& folder, const ImageFolderOptions& options = {});
 
   int64_t size() const override;
@@ -27,7 +27,7 @@ class ImageFolder final : public Dataset {
   std::vector<std::string> classes() const override;
 
   const std::filesystem::path& path(int64_t index) const;
-  /// Pictures that are left out: those that are empty, unreadable, in another format, or beside the class folders.
+  /// What is left out: pictures that are unreadable, in another format or unlabelled; broken links; empty folders.
   const std::vector<std::filesystem::path>& skipped() const;
 
  private:

@@ -31,6 +31,11 @@ void hear_warning(j_common_ptr decoder, int /*level*/) {
   if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE) throw_error(decoder);
 }
 
+/// In a single Huffman-coded scan, missing pixels have warnings of their own, so the closing marker need not be there.
+void hear_warning_in_single_scan(j_common_ptr decoder, int level) {
+  if (decoder->err->msg_code != JWRN_JPEG_EOF) hear_warning(decoder, level);
+}
+
 std::string exif_of(const jpeg_decompress_struct& decoder) {
   for (const jpeg_marker_struct* marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
     const std::string_view bytes(reinterpret_cast<const char*>(marker->data), marker->data_length);
@@ -62,6 +67,8 @@ DecodedImage decode_jpeg(std::string_view bytes, const std::string& label, std::
   jpeg_save_markers(&decoder, exif_marker, 0xFFFF);
   jpeg_read_header(&decoder, TRUE);
   check_image_size(label, decoder.image_height, decoder.image_width);
+  if (jpeg_has_multiple_scans(&decoder) == FALSE && decoder.arith_code == FALSE)
+    errors.emit_message = hear_warning_in_single_scan;
   const bool has_inks = decoder.num_components == 4;
   decoder.out_color_space = has_inks ? JCS_CMYK : JCS_RGB;
   const int64_t side = std::min(decoder.image_height, decoder.image_width);

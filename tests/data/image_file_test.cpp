@@ -73,6 +73,32 @@ TEST_CASE("read_image names what is wrong with a file") {
   REQUIRE_INPUT_ERROR(decoded(huge), "65549 by 65545", "134217728");
 }
 
+TEST_CASE("An image file that holds every pixel is read, whatever became of its end") {
+  const test::Files files = image_files();
+  const StateDict expected = test::read_fixture("images", "pixels/");
+  for (const std::string name : {"rgb.png", "alpha.png", "palette.png", "turned.png"}) {
+    INFO(name);
+    const std::string& png = files.at(name);
+    // The closing chunk has 12 bytes, and before it stand the data's CRC and zlib's checksum, of 4 each.
+    for (const size_t cut : {1, 4, 12, 14, 16, 19})
+      CHECK(equal(decoded(png.substr(0, png.size() - cut)), expected.at(name)));
+    CHECK(equal(decoded(png.substr(0, png.size() - 12) + std::string(40, '\0')), expected.at(name)));
+    REQUIRE_INPUT_ERROR(decoded(png.substr(0, png.size() - 26)), "ends too soon");
+
+    std::string unchecked = png;
+    ++unchecked[png.size() - 13];
+    CHECK(equal(decoded(unchecked), expected.at(name)));
+    ++unchecked[png.size() - 17];
+    REQUIRE_INPUT_ERROR(decoded(unchecked), "damaged");
+  }
+
+  const std::string& jpeg = files.at("large.jpg");
+  CHECK(equal(decoded(jpeg.substr(0, jpeg.size() - 2)), decoded(jpeg)));
+  REQUIRE_INPUT_ERROR(decoded(jpeg.substr(0, jpeg.size() - 4)), "damaged");
+  const std::string& progressive = files.at("progressive.jpg");
+  REQUIRE_INPUT_ERROR(decoded(progressive.substr(0, progressive.rfind("\xFF\xDA"))), "damaged");
+}
+
 TEST_CASE("A mutated image file is read or refused") {
   std::mt19937 random(1);
   int refused = 0;

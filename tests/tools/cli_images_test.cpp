@@ -115,7 +115,7 @@ TEST_CASE("Class folders with no test part hold some images out, the same on any
   const std::vector<json> alone = box.train("alone", flags + "--workers 0");
   const std::vector<json> spread = box.train("spread", flags + "--workers 3 --ranks 2 --cache-gb 0");
   require_close(from_vector(column(spread, "loss")), column(alone, "loss"), {.rtol = 1e-10});
-  CHECK(json::parse(box.ok("eval --weights alone --data photos --json"))["samples"] == 30);
+  CHECK(json::parse(box.run("eval --weights alone --data photos --json").out)["samples"] == 30);
   const json held = json::parse(box.ok("eval --weights alone --data photos --holdout 0.1 --json"));
   CHECK(held["samples"] == 3);
   CHECK(held["loss"] == alone.back()["test_loss"]);
@@ -123,7 +123,7 @@ TEST_CASE("Class folders with no test part hold some images out, the same on any
   write_file(box / "photos/green/a.webp", "");
   CHECK(contains(box.run(Sandbox::training("warned", flags)).err,
                  "1 pictures are left out, such as photos/green/a.webp"));
-  CHECK(contains(box.run(Sandbox::training("outer", "--data . --batch-size 4")).err, "inside ./photos"));
+  CHECK(contains(box.run(Sandbox::training("inner", "--data photos/green --batch-size 4")).err, "but no labels"));
   CHECK(contains(box.run(Sandbox::training("missing", "--data phots")).err, "phots does not exist"));
 }
 

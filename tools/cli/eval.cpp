@@ -1,28 +1,34 @@
 #include <iostream>
 
 #include "core/fail.h"
+#include "data/utf8.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
 #include "tools/cli/recorded_settings.h"
 #include "tools/cli/setup.h"
+#include "tools/cli/test_set.h"
 #include "tools/cli/weights.h"
+#include "tools/cli/words.h"
 #include "tools/trainer/evaluate.h"
 #include "tools/trainer/json_object.h"
 
 namespace tessera::cli {
 namespace {
 
-std::string json_line(const train::Evaluation& scores) {
+/// `data` is named if the user did not name it.
+std::string json_line(const train::Evaluation& scores, const std::string& data) {
   detail::JsonObject line;
   for (const auto& [name, value] : scores.metrics) line.number(name, value);
-  return line.number("loss", scores.loss).integer("samples", scores.samples).line();
+  line.number("loss", scores.loss).integer("samples", scores.samples);
+  return (data.empty() ? line : line.string("data", detail::as_utf8(data))).line();
 }
 
-std::string plain_line(const train::Evaluation& scores) {
+std::string plain_line(const train::Evaluation& scores, const TestSet& test) {
   std::string line;
   for (const auto& [name, value] : scores.metrics) line += detail::text("{} {:.4f}  ", name, value);
-  return line + detail::text("loss {:#.4g}  on {} images\n", scores.loss, scores.samples);
+  return line +
+         detail::text("loss {:#.4g}  on {} images of {}\n", scores.loss, scores.samples, printable_text(test.name));
 }
 
 }  // namespace
@@ -36,8 +42,9 @@ void run_eval(const Arguments& arguments) {
   const Device device = start_device(settings);
   const train::TrainerOptions how = trainer_options(settings);
   rehearse_layout(settings);
-  const ImageSets images = load_data(settings, /*test_only=*/true);
-  settings.classes = images.test->classes();
+  const bool is_data_given = arguments.flags.contains("data");
+  const TestSet test = load_test_set(settings, is_data_given);
+  const ImageSets& images = test.images;
 
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
     const std::unique_ptr<nn::Module> model = build_model(settings, own_device);
@@ -50,7 +57,8 @@ void run_eval(const Arguments& arguments) {
     if (mesh.all().rank() != 0) return;
     for (const std::string& warning : images.warnings) warn(warning);
     warn_about_unused(options, arguments.flags, settings);
-    std::cout << (settings.json ? json_line(scores) : plain_line(scores)) << std::flush;
+    std::cout << (settings.json ? json_line(scores, is_data_given ? "" : settings.data) : plain_line(scores, test))
+              << std::flush;
   });
 }
 

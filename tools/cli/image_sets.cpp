@@ -11,9 +11,10 @@
 #include "data/cifar100.h"
 #include "data/cifar_batches.h"
 #include "data/cifar_source.h"
-#include "data/folder_listing.h"
-#include "data/image_folder.h"
+#include "data/class_names.h"
+#include "data/input_file.h"
 #include "data/shapes.h"
+#include "data/utf8.h"
 #include "distributed/comm/rank_context.h"
 #include "tools/cli/models.h"
 #include "tools/cli/words.h"
@@ -24,6 +25,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::fail;
+using detail::text;
 
 /// Keeps the data out of the calling rank's allocator.
 class ApartFromRanks {
@@ -36,115 +38,77 @@ ImageSets in_memory(const data::Splits& splits) {
   return {std::make_shared<data::TensorDataset>(splits.train), std::make_shared<data::TensorDataset>(splits.test)};
 }
 
-/// None for what cannot be listed, which its reader then reports.
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::error_code ignored;
-  const std::vector<fs::directory_entry> entries = detail::visible_entries(folder, ignored);
-  return {entries.begin(), entries.end()};
-}
-
 bool is_folder(const fs::path& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);
 }
 
-/// The subfolder with the first of these names that holds folders itself, as a class called "train" would not.
-std::optional<fs::path> part_named(const fs::path& folder, std::initializer_list<std::string_view> names) {
-  const std::vector<fs::path> entries = entries_of(folder);
-  for (const std::string_view name : names) {
-    for (const fs::path& entry : entries) {
-      if (canonical(entry.filename().string()) != name) continue;
-      const std::vector<fs::path> inner = entries_of(entry);
-      if (std::any_of(inner.begin(), inner.end(), is_folder)) return entry;
+uLong crc_of(const std::string& bytes, uLong before = 0) {
+  return crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+/// Gives the test list the training list's labels. Where only it is scored, it may have more classes.
+void share_classes(detail::FolderLayout& layout, bool test_only) {
+  detail::ImageList& test = *layout.test;
+  std::vector<std::string> classes = layout.train->classes;
+  if (test.classes == classes) return;
+  std::vector<int64_t> places = detail::match_classes(test.classes, classes);
+  const bool is_by_order = places == std::vector(classes.size(), detail::no_class);
+  if (is_by_order) {
+    layout.warnings.push_back(
+        text("the test set's classes ({}) share no name with the training set's ({}), so they are matched by order",
+             detail::some_names(test.classes), detail::some_names(classes)));
+  }
+  for (int64_t label = 0; label < std::ssize(places); ++label) {
+    if (places[label] != detail::no_class) continue;
+    if (!is_by_order && !test_only) {
+      fail<InputError>(
+          "--data: the test set in {} has the class '{}', which is none of the {} known classes of {} ({}); "
+          "rename it, minding accents, or remove it",
+          test.folder, printable_text(test.classes[label]), classes.size(), layout.train->folder,
+          printable_text(detail::some_names(classes)));
     }
+    places[label] = is_by_order ? label : std::ssize(classes);
+    if (!is_by_order) classes.push_back(test.classes[label]);
   }
-  return {};
+  for (detail::LabelledFile& file : test.files) file.label = places[file.label];
+  test.classes = classes;
 }
 
-bool holds_class_folders(const fs::path& path) {
-  const std::vector<fs::path> entries = entries_of(path);
-  const auto is_cifar = [](const fs::path& entry) {
-    return !detail::other_cifar_edition(entry.filename().string()).empty();
-  };
-  return !entries.empty() && std::none_of(entries.begin(), entries.end(), is_cifar);
-}
-
-data::ImageFolder open_part(ImageSets& sets, const fs::path& folder, const data::ImageFolderOptions& options) {
-  data::ImageFolder images(folder, options);
-  const auto shown = [](const fs::path& path) { return printable_text(path.string()); };
-  if (!images.skipped().empty()) {
-    sets.warnings.push_back(
-        detail::text("{} pictures are left out, such as {}; only JPEG and PNG files inside class folders count",
-                     images.skipped().size(), shown(images.skipped().front())));
-  }
-  const auto is_nested = [&](int64_t index) {
-    return images.path(index).lexically_relative(folder).parent_path().has_parent_path();
-  };
-  if (is_nested(0) && is_nested(images.size() - 1)) {
-    sets.warnings.push_back(
-        detail::text("{} counts as class '{}'; if its own folder is the class, point --data one level further in",
-                     shown(images.path(0)), shown(*images.path(0).lexically_relative(folder).begin())));
-  }
-  return images;
-}
-
-/// Each class gives its share, chosen by a checksum of the names, so that a new file moves few others across.
-void hold_out(ImageSets& sets, const data::ImageFolder& all, double share, const fs::path& folder) {
-  std::map<fs::path, std::multimap<uLong, int64_t>> by_class;
-  for (int64_t index = 0; index < all.size(); ++index) {
-    const fs::path name = all.path(index).lexically_relative(folder);
-    by_class[*name.begin()].emplace(crc32_z(0, reinterpret_cast<const Bytef*>(name.c_str()), name.native().size()),
-                                    index);
-  }
-  std::vector<int64_t> kept;
-  std::vector<int64_t> held;
-  for (const auto& [name, members] : by_class) {
-    const int64_t due = std::llround(share * static_cast<double>(kept.size() + held.size() + members.size()));
-    for (const auto& [checksum, index] : members) (std::ssize(held) < due ? held : kept).push_back(index);
-  }
-  if (held.empty() || kept.empty()) {
+ImageSets image_files(const Settings& settings, bool test_only) {
+  detail::FolderLayout layout = detail::read_layout(settings.data);
+  if (!layout.train)
+    fail<InputError>("--data: {} has the test part {} but no folder named train", settings.data, layout.test->folder);
+  if (layout.train->classes.size() < 2) {
     fail<InputError>(
-        "--holdout: {} of the {} images in {} leaves {} for testing; change it, or give folders train and val", share,
-        all.size(), folder, held.size());
+        "--data: {} has only one class, '{}'; give each class a folder, as in cat/1.jpg, or add a "
+        "labels.csv with a file name and a label in each row",
+        layout.train->folder, printable_text(layout.train->classes.front()));
   }
-  sets.train = std::make_shared<data::Subset>(all, kept);
-  sets.test = std::make_shared<data::Subset>(all, held);
-  sets.file_name = [all, held, folder](int64_t index) {
-    return all.path(held[index]).lexically_relative(folder).string();
-  };
+  if (!layout.test) {
+    hold_out(layout, settings.holdout.value_or(usual_holdout));
+  } else if (settings.holdout) {
+    layout.warnings.push_back(text("--holdout has no effect, as {} is the test set", layout.test->folder));
+  }
+  return open_layout(std::move(layout), settings, test_only);
 }
 
-ImageSets class_folders(const Settings& settings, bool test_only) {
-  const fs::path folder = settings.data;
-  std::optional<fs::path> train = part_named(folder, {"train", "training"});
-  const std::optional<fs::path> test = part_named(folder, {"val", "valid", "validation", "test", "testing"});
-  // Beside other folders and no test part, it is a class, as of vehicles.
-  if (const auto entries = entries_of(folder); !test && std::count_if(entries.begin(), entries.end(), is_folder) > 1)
-    train.reset();
-  if (test && !train && !test_only)
-    fail<InputError>("--data: {} has the test part {} but no folder named train", folder, *test);
+/// CIFAR's readers get every other file, and would speak only of CIFAR.
+void refuse_other_file(const std::string& data) {
+  if (is_folder(data)) return;
+  if (!detail::is_named_as_picture(data) && !data.ends_with(".xlsx") && !data.ends_with(".ods")) return;
+  fail<InputError>(
+      "--data: {} is {}", data,
+      detail::is_named_as_picture(data) ? "one image; give a folder of them" : "a spreadsheet; save it as CSV");
+}
 
-  ImageSets sets{.side = stored_side(settings)};
-  data::ImageFolderOptions options{sets.side, settings.classes, test_only ? 0 : std::llround(settings.cache_gb * 1e9)};
-  const fs::path first_folder = train.value_or(test.value_or(folder));
-  const data::ImageFolder first = open_part(sets, first_folder, options);
-  if (first.classes().size() < 2) {
-    fail<InputError>("--data: {} has only one class; if the classes are inside {}, give that folder", first_folder,
-                     first_folder / first.classes().front());
-  }
-  if (!test && (settings.holdout || !test_only)) {
-    hold_out(sets, first, settings.holdout.value_or(usual_holdout), first_folder);
-    return sets;
-  }
-  if (settings.holdout) sets.warnings.push_back(detail::text("--holdout has no effect, as {} is the test set", *test));
-
-  options.classes = first.classes();
-  options.cache_bytes /= 4;
-  const data::ImageFolder scored = train && test ? open_part(sets, *test, options) : first;
-  sets.train = std::make_shared<data::ImageFolder>(first);
-  sets.test = std::make_shared<data::ImageFolder>(scored);
-  sets.file_name = [scored, folder](int64_t index) { return scored.path(index).lexically_relative(folder).string(); };
-  return sets;
+ImageSets cifar_copy(const std::string& data, bool test_only) try {
+  const auto cifar10 = detail::locate_cifar10(data);
+  if ((!cifar10 || !is_folder(*cifar10)) && detail::locate_cifar100(data)) return in_memory(data::load_cifar100(data));
+  return in_memory(data::load_cifar10(data, {.test_only = test_only}));
+} catch (const InputError& error) {
+  if (is_folder(data) || canonical(fs::path(data).filename().string()).find("cifar") != std::string::npos) throw;
+  fail<InputError>("{}. If it is an archive of your own images, unpack it and give its folder", error.what());
 }
 
 }  // namespace
@@ -153,6 +117,64 @@ bool is_named_dataset(const std::string& data) { return canonical(data) == "shap
 
 int64_t stored_side(const Settings& settings) {
   return static_cast<int64_t>(static_cast<double>(image_size(settings)) / settings.eval_crop);
+}
+
+bool names_image_files(const std::string& data) {
+  if (is_named_dataset(data)) return false;
+  if (!is_folder(data)) return detail::is_table_file(data);
+  if (detail::locate_cifar10(data) || detail::locate_cifar100(data)) return false;
+  std::error_code ignored;
+  const std::vector<fs::directory_entry> entries = detail::visible_entries(data, ignored);
+  return std::all_of(entries.begin(), entries.end(), [](const fs::path& entry) {
+    return detail::other_cifar_edition(entry.filename().string()).empty();
+  });
+}
+
+void hold_out(detail::FolderLayout& layout, double share) {
+  detail::ImageList& all = *layout.train;
+  std::vector<std::multimap<uLong, const detail::LabelledFile*>> by_class(all.classes.size());
+  for (const detail::LabelledFile& file : all.files)
+    by_class[file.label].emplace(crc_of(file.path.lexically_relative(all.folder).string()), &file);
+  std::vector<detail::LabelledFile> kept;
+  std::vector<detail::LabelledFile> held;
+  for (const auto& members : by_class) {
+    const int64_t due = std::llround(share * static_cast<double>(kept.size() + held.size() + members.size()));
+    for (const auto& [checksum, file] : members) (std::ssize(held) < due ? held : kept).push_back(*file);
+  }
+  if (held.empty() || kept.empty()) {
+    fail<InputError>(
+        "--holdout: {} of the {} images in {} leaves {} for testing; change it, or give folders train and val", share,
+        all.files.size(), all.folder, held.size());
+  }
+  all.files = std::move(kept);
+  layout.test = {all.folder, all.classes, std::move(held)};
+}
+
+std::string checksum_of(const detail::ImageList& list) {
+  // Other sets have files of the same names, so one file's bytes count too.
+  uLong sum = crc_of(detail::read_start(detail::open_file(list.files.front().path), 1 << 16));
+  for (const detail::LabelledFile& file : list.files)
+    sum = crc_of(file.path.lexically_relative(list.folder).string() + '\n', sum);
+  return text("{}-{:08x}", list.files.size(), sum);
+}
+
+ImageSets open_layout(detail::FolderLayout layout, const Settings& settings, bool test_only) {
+  if (layout.train) share_classes(layout, test_only);
+  ImageSets sets{.side = stored_side(settings)};
+  for (const std::string& warning : layout.warnings) sets.warnings.push_back(printable_text(warning));
+  const auto open = [&](detail::ImageList& list, double cache_gb) {
+    for (std::string& name : list.classes) name = detail::as_utf8(name);
+    return std::make_shared<detail::ImageListDataset>(std::move(list), sets.side, std::llround(cache_gb * 1e9));
+  };
+  if (!test_only) {
+    sets.checksum = checksum_of(*layout.train);
+    sets.train = open(*layout.train, settings.cache_gb);
+  }
+  const auto test = open(*layout.test, test_only ? 0 : settings.cache_gb / 4);
+  sets.test = test;
+  const fs::path root = is_folder(settings.data) ? settings.data : fs::path(settings.data).parent_path().string();
+  sets.file_name = [test, root](int64_t index) { return test->file(index).path.lexically_proximate(root).string(); };
+  return sets;
 }
 
 std::optional<ImageSets> find_data(const Settings& settings, bool test_only) {
@@ -172,11 +194,9 @@ std::optional<ImageSets> find_data(const Settings& settings, bool test_only) {
         "--data: {} does not exist; {}", settings.data,
         guess ? "did you mean " + *guess + "?" : "give a folder of class folders, a copy of CIFAR, cifar10 or shapes");
   }
-  if (const auto cifar10 = detail::locate_cifar10(settings.data); !cifar10 || !is_folder(*cifar10)) {
-    if (detail::locate_cifar100(settings.data)) return in_memory(data::load_cifar100(settings.data));
-    if (!cifar10 && holds_class_folders(settings.data)) return class_folders(settings, test_only);
-  }
-  return in_memory(data::load_cifar10(settings.data, {.test_only = test_only}));
+  if (names_image_files(settings.data)) return image_files(settings, test_only);
+  refuse_other_file(settings.data);
+  return cifar_copy(settings.data, test_only);
 }
 
 ImageSets load_data(const Settings& settings, bool test_only) {

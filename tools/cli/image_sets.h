@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "data/dataset.h"
+#include "data/folder_layout.h"
 #include "tools/cli/settings.h"
 
 namespace tessera::cli {
@@ -19,6 +20,8 @@ struct ImageSets {
   /// Of a test image; unset where they are not files.
   std::function<std::string(int64_t index)> file_name{};
   std::vector<std::string> warnings{};
+  /// Of the training files, by which `eval` knows them again wherever they lie; empty where they are not files.
+  std::string checksum{};
 };
 
 /// Whether `--data` is a name, not a path.
@@ -27,8 +30,18 @@ bool is_named_dataset(const std::string& data);
 /// The side that image files are scaled to as they are read.
 int64_t stored_side(const Settings& settings);
 
-/// Reads or generates the data; unset if that would take a download. Class folders are labelled by `settings.classes`,
-/// if there are any.
+/// Whether `--data` names image files, in a folder or through a table, and no copy of CIFAR.
+bool names_image_files(const std::string& data);
+
+/// Moves `share` of the training list to the test list. Each class gives its part, chosen by a checksum of the names,
+/// so that a new file moves few others across. Stored runs rely on this very choice.
+void hold_out(detail::FolderLayout& layout, double share);
+std::string checksum_of(const detail::ImageList& list);
+
+/// The datasets of a layout that has a test list, with the training list's classes if there is one.
+ImageSets open_layout(detail::FolderLayout layout, const Settings& settings, bool test_only);
+
+/// Reads or generates the data; unset if that would take a download.
 std::optional<ImageSets> find_data(const Settings& settings, bool test_only);
 /// The same, with any download.
 ImageSets load_data(const Settings& settings, bool test_only);

@@ -21,7 +21,7 @@ constexpr std::array commands = {
     Command{"eval", in_eval, "Score saved weights on the test set", "tessera eval --model M --weights FILE [FLAGS]",
             "tessera eval --model convnet --weights runs/first/model.safetensors --json", run_eval},
     Command{"predict", in_predict, "Name the classes of JPEG and PNG files",
-            "tessera predict IMAGE ... --weights FILE [FLAGS]",
+            "tessera predict IMAGE|FOLDER ... --weights FILE [FLAGS]",
             "tessera predict photo.jpg --weights runs/first/model.safetensors", run_predict, true},
     Command{"report", in_report, "Show runs' curves and mistakes on one HTML page", "tessera report DIR ... [FLAGS]",
             "tessera report runs/first runs/second --out report.html", run_report, true},

@@ -75,7 +75,7 @@ struct Parser {
     }
     if (word().empty()) fail<InputError>("{}: the value is empty; give a {}", value.origin, canonical(kind));
     const char* home = std::getenv("HOME");
-    *field = word().starts_with("~/") && home != nullptr ? home + word().substr(1) : word();
+    *field = word().starts_with("~/") && home != nullptr ? home + word().substr(1) : path_from_text(word());
   }
 };
 
@@ -93,7 +93,9 @@ struct Printer {
   Text operator()(const bool* field) const { return *field ? "true" : "false"; }
   Text operator()(const int64_t* field) const { return std::to_string(*field); }
   Text operator()(const double* field) const { return text("{}", *field); }
-  Text operator()(const std::string* field) const { return field->empty() ? Text() : detail::json_string(*field); }
+  Text operator()(const std::string* field) const {
+    return field->empty() ? Text() : detail::json_string(path_as_text(*field));
+  }
 
   template <class T>
   Text operator()(const std::optional<T>* field) const {

@@ -89,11 +89,11 @@ void add_run(Table& t, Settings& s) {
   t.add("labels", &s.labels, "FILE", "The names of the classes, one on each line", {}, in_predict);
   t.add("top", &s.top, "N", "How many classes to name for each image", count, in_predict);
   t.add("data", &s.data, "PATH",
-        "A folder of class folders; a CIFAR-10 or CIFAR-100 folder or .tar.gz; cifar10, which is found or downloaded; "
-        "or shapes, which is generated",
+        "Images, in class folders or with a labels.csv; a CIFAR-10 or CIFAR-100 folder or .tar.gz; cifar10, which is "
+        "found or downloaded; or shapes, which is generated. eval takes the run's own, if the weights record it",
         {}, in_train_eval);
   t.add("holdout", &s.holdout, "X",
-        "The share of images kept for testing, in class folders with no test part (default: 0.1 in train, all in eval)",
+        "The share of images kept for testing, if there is no test folder (default: 0.1; with eval's --data, all)",
         inside_unit, in_train_eval);
   t.add("out", &s.out, "DIR", "Where the run's files go (default: a new folder under runs/)");
   t.add("out", &s.out, "FILE", "The file to write", {}, in_export);

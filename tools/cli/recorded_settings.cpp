@@ -5,8 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.h"
+#include "tools/cli/config_file.h"
+#include "tools/cli/earlier_run.h"
+#include "tools/cli/image_sets.h"
 #include "tools/cli/models.h"
 #include "tools/cli/recipes.h"
+#include "tools/cli/saved_classes.h"
 #include "tools/cli/setup.h"
 #include "tools/cli/weights.h"
 #include "tools/cli/words.h"
@@ -19,6 +23,9 @@ constexpr std::array recorded_options = {"model",     "precision",       "half-w
                                          "heads",     "patch-size",      "gelu",         "norm-eps", "normalize",
                                          "eval-crop", "eval-batch-size", "image-size",   "tta"};
 constexpr const char* classes_key = "tessera.classes";
+constexpr const char* data_key = "tessera.data";
+constexpr const char* holdout_key = "tessera.holdout";
+constexpr const char* checksum_key = "tessera.data-checksum";
 
 std::string metadata_key(const std::string& option) { return "tessera." + option; }
 
@@ -32,6 +39,17 @@ Values recorded_values(const Metadata& metadata, const std::string& file) {
   return values;
 }
 
+std::optional<TrainingData> configured_data(const std::filesystem::path& run) {
+  std::error_code ignored;
+  if (!exists(config_path(run), ignored) || !exists(run / "metrics.jsonl", ignored)) return {};
+  Settings trained;
+  const Options options = options_of(in_train, trained);
+  assign(options, read_config(config_path(run), options));
+  return TrainingData{trained.data, trained.holdout.value_or(usual_holdout)};
+}
+
+}  // namespace
+
 std::vector<std::string> recorded_classes(const Metadata& metadata, const std::string& file) {
   if (!metadata.contains(classes_key)) return {};
   try {
@@ -41,7 +59,21 @@ std::vector<std::string> recorded_classes(const Metadata& metadata, const std::s
   }
 }
 
-}  // namespace
+std::optional<TrainingData> training_data(const std::string& weights) {
+  const std::filesystem::path file = weights_file(weights);
+  Metadata metadata = load_safetensors_metadata(file);
+  if (!metadata.contains(classes_key)) return {};
+  if (!metadata.contains(data_key)) return configured_data(file.parent_path());
+  TrainingData recorded{path_from_text(metadata[data_key]), parse_number(metadata[holdout_key]).value_or(usual_holdout),
+                        metadata[checksum_key]};
+  if (!(recorded.holdout > 0 && recorded.holdout < 1))
+    detail::fail<InputError>("{}: {} is {}; it must be between 0 and 1", file, holdout_key, recorded.holdout);
+  if (std::error_code ignored; is_named_dataset(recorded.data) || std::filesystem::exists(recorded.data, ignored))
+    return recorded;
+  const std::optional<TrainingData> configured = configured_data(file.parent_path());
+  if (configured && !is_named_dataset(configured->data)) recorded.data = configured->data;
+  return recorded;
+}
 
 Metadata weights_metadata(Settings settings) {
   Metadata metadata = {{"format", "pt"}};
@@ -55,11 +87,18 @@ Metadata weights_metadata(Settings settings) {
   std::vector<std::string> quoted(settings.classes.size());
   std::transform(settings.classes.begin(), settings.classes.end(), quoted.begin(), detail::json_string);
   metadata[classes_key] = "[" + join(quoted, ", ") + "]";
+  metadata[data_key] = settings.data;
+  if (is_named_dataset(settings.data)) return metadata;
+  metadata[data_key] =
+      path_as_text(std::filesystem::weakly_canonical(std::filesystem::absolute(settings.data)).string());
+  if (settings.data_checksum.empty()) return metadata;
+  metadata[holdout_key] = detail::text("{}", settings.holdout.value_or(usual_holdout));
+  metadata[checksum_key] = settings.data_checksum;
   return metadata;
 }
 
 bool has_same_classes(const Metadata& recorded, const Settings& settings) {
-  return recorded.contains(classes_key) && recorded.at(classes_key) == weights_metadata(settings).at(classes_key);
+  return with_lost_letters(recorded_classes(recorded, settings.out), settings.classes) == settings.classes;
 }
 
 Values inherited_values(const Settings& settings) {

@@ -11,13 +11,10 @@
 #include "data/image_codecs.h"
 #include "data/loader.h"
 #include "tools/cli/classifier.h"
-#include "tools/cli/config_file.h"
-#include "tools/cli/earlier_run.h"
-#include "tools/cli/image_sets.h"
 #include "tools/cli/recorded_settings.h"
 #include "tools/cli/report_parts.h"
 #include "tools/cli/setup.h"
-#include "tools/cli/weights.h"
+#include "tools/cli/test_set.h"
 
 namespace tessera::cli {
 namespace {
@@ -36,14 +33,8 @@ struct Verdict {
 };
 
 Settings settings_of(const std::filesystem::path& run, const Values& flags) {
-  Settings trained;
-  const Options train_options = options_of(in_train, trained);
-  assign(train_options, read_config(config_path(run), train_options));
-
   Settings settings;
   settings.weights = run.string();
-  settings.data = trained.data;
-  settings.holdout = trained.holdout.value_or(usual_holdout);
   resolve_saved_settings("report", options_of(in_eval, settings), flags, settings);
   start_device(settings);
   return settings;
@@ -136,13 +127,15 @@ std::string pictures(std::vector<Verdict> wrong, const ImageSets& images, const 
 
 std::string mistakes(const std::filesystem::path& run, const Values& flags) {
   Settings settings = settings_of(run, flags);
-  const ImageSets images = load_data(settings, /*test_only=*/true);
-  settings.classes = images.test->classes();
+  const TestSet test = load_test_set(settings, /*is_data_given=*/false);
+  const ImageSets& images = test.images;
   const std::vector<Verdict> verdicts = verdicts_on(images, settings);
   std::vector<Verdict> wrong = verdicts;
   std::erase_if(wrong, [](const Verdict& verdict) { return verdict.guess == verdict.truth; });
-  return text("<p>{} of {} test images are wrong.</p>", wrong.size(), verdicts.size()) +
-         confusion_matrix(verdicts, classes_to_show(wrong, settings.classes.size()), settings.classes) +
+  std::string html = text("<p>{} of {} test images are wrong. They are those of {}.</p>", wrong.size(), verdicts.size(),
+                          escaped(test.name));
+  for (const std::string& warning : images.warnings) html += text("<p>Warning: {}.</p>", escaped(warning));
+  return html + confusion_matrix(verdicts, classes_to_show(wrong, settings.classes.size()), settings.classes) +
          pictures(wrong, images, settings.classes);
 }
 

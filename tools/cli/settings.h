@@ -64,6 +64,7 @@ struct Settings {
   int64_t top = 5;
 
   std::string data = "cifar10";
+  std::string data_checksum;  ///< From the data, not from an option.
   std::optional<double> holdout;
   std::optional<int64_t> workers;
   double cache_gb = 2;

@@ -201,6 +201,7 @@ void run_train(const Arguments& arguments) {
   job.images = found ? *found : load_data(settings, /*test_only=*/false);
   const int64_t assumed_classes = settings.num_classes();
   settings.classes = job.images.train->classes();
+  settings.data_checksum = job.images.checksum;
   if (settings.num_classes() != assumed_classes) check_model(job);
   if (job.images.file_name && job.earlier.checkpoint_step && !has_same_classes(job.earlier.metadata, settings)) {
     detail::fail<InputError>(

@@ -7,9 +7,12 @@
 #include <numeric>
 
 #include "core/fail.h"
+#include "data/utf8.h"
 
 namespace tessera::cli {
 namespace {
+
+constexpr std::string_view file_scheme = "file://";
 
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
@@ -49,9 +52,37 @@ std::string canonical(std::string_view word) {
   return result;
 }
 
-std::string printable_text(std::string text) {
-  std::replace_if(text.begin(), text.end(), [](unsigned char byte) { return byte < ' ' || byte == 0x7F; }, '?');
+std::string printable_text(const std::string& bytes) {
+  std::string text;
+  for (const unsigned char byte : detail::as_utf8(bytes)) {
+    // U+0080 to U+009F are controls too.
+    const bool ends_control = text.ends_with('\xC2') && byte < 0xA0;
+    if (ends_control) text.pop_back();
+    text += ends_control || byte < ' ' || byte == 0x7F ? '?' : static_cast<char>(byte);
+  }
   return text;
+}
+
+std::string path_as_text(const std::string& path) {
+  if (!path.starts_with('/') || detail::is_utf8(path)) return path;
+  std::string uri(file_scheme);
+  for (const unsigned char byte : path) {
+    uri += byte >= 0x80 || byte == '%' ? detail::text("%{:02X}", int{byte}) : std::string(1, static_cast<char>(byte));
+  }
+  return uri;
+}
+
+std::string path_from_text(const std::string& text) {
+  if (!text.starts_with(file_scheme) || text[file_scheme.size()] != '/') return text;
+  std::string path;
+  const char* const end = text.data() + text.size();
+  for (const char* at = text.data() + file_scheme.size(); at != end; ++at) {
+    unsigned char byte = 0;
+    const bool is_escape = *at == '%' && end - at > 2 && std::from_chars(at + 1, at + 3, byte, 16).ptr == at + 3;
+    path += is_escape ? static_cast<char>(byte) : *at;
+    if (is_escape) at += 2;
+  }
+  return path;
 }
 
 std::vector<std::string> split(std::string_view text, char separator) {

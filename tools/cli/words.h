@@ -11,8 +11,12 @@ namespace tessera::cli {
 /// In lower case, with "-" for "_" and without surrounding spaces.
 std::string canonical(std::string_view word);
 
-/// With "?" for each control character, so that a name cannot command a terminal or break a line.
-std::string printable_text(std::string text);
+/// In UTF-8, with "?" for each control character, so that a name cannot command a terminal or break a line.
+std::string printable_text(const std::string& bytes);
+
+/// TOML and JSON hold only Unicode, so an absolute path that is not UTF-8 is stored as a URI, as in file:///caf%E9.
+std::string path_as_text(const std::string& path);
+std::string path_from_text(const std::string& text);
 
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& words, std::string_view separator);
