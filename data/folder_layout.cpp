@@ -505,12 +505,14 @@ FolderLayout read_layout(const fs::path& source, const std::vector<std::string>&
   if (is_table_file(source)) return read_chosen_table(source, around);
   Reading reading = read_folder(source, around);
   if (reading.is_one_folder || (!reading.train && !reading.test)) {
+    if (std::any_of(reading.tables.begin(), reading.tables.end(), is_named_for_labels))
+      fail_unlabelled(source, reading.tables);
     around.tables = tables_beside(source);
     around.split = split_name(name_of(source)).split;
     Reading from_beside = read_flat(source, around);
     if (from_beside.train) {
       reading = std::move(from_beside);
-    } else if (!reading.train || std::any_of(reading.tables.begin(), reading.tables.end(), is_named_for_labels)) {
+    } else if (!reading.train) {
       fail_unlabelled(source, reading.tables);
     }
   }

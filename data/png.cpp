@@ -13,7 +13,6 @@ namespace {
 struct Progress {
   const std::string& label;
   std::string_view rest;
-  bool is_cut_short = false;
   bool has_bad_crc = false;
   bool has_bad_stream = false;  ///< zlib's own checksum, or its length, is wrong.
   int64_t rows = 0;             ///< Decoded so far, in all passes.
@@ -33,8 +32,7 @@ void hear_warning(png_structp decoder, png_const_charp message) {
 
 void read_bytes(png_structp decoder, png_bytep out, size_t count) {
   Progress& progress = progress_of(decoder);
-  progress.is_cut_short = count > progress.rest.size();
-  if (progress.is_cut_short) png_error(decoder, "it ends too soon");
+  if (count > progress.rest.size()) png_error(decoder, "it ends too soon");
   std::memcpy(out, progress.rest.data(), count);
   progress.rest.remove_prefix(count);
 }
@@ -104,7 +102,7 @@ DecodedImage decode_png(std::string_view bytes, const std::string& label) {
     is_stream_checked = !progress.has_bad_stream;
     png_read_end(png, info);
   } catch (const InputError&) {
-    if (progress.rows < stored_rows(height, width, passes) || !(is_stream_checked || progress.is_cut_short)) throw;
+    if (progress.rows < stored_rows(height, width, passes)) throw;
   }
   // One of the two checksums must vouch for the pixels.
   if (progress.has_bad_crc && !is_stream_checked) throw_error(png, "its checksums are wrong");

@@ -164,6 +164,9 @@ TEST_CASE("labels.csv is read as spreadsheets and pandas save it") {
     CHECK(tree.labels("images") == pets);
     CHECK(tree.open().skipped().empty());
   }
+  tree.write("images/labels.csv", "file,label\n");
+  REQUIRE_INPUT_ERROR(tree.open("images"), "images/labels.csv' does not give");
+  fs::remove(tree / "images/labels.csv");
   tree.write("labels.csv", "a.png;tench, Tinca\nb.png;\"6\"\" nail; bent\"\nc.png;tench, Tinca\n");
   CHECK(tree.open().classes() == Names{"6\" nail; bent", "tench, Tinca"});
 }

@@ -13,6 +13,7 @@
 #include "nn/linear.h"
 #include "nn/saved_names.h"
 #include "tools/cli/models.h"
+#include "tools/cli/saved_classes.h"
 #include "tools/cli/setup.h"
 #include "tools/trainer/forward.h"
 
@@ -146,7 +147,7 @@ void load_weights(const dist::Parallel& parallel, const Settings& settings, cons
 void load_initial_weights(const dist::Parallel& parallel, const Settings& settings) {
   const SavedModel saved = inspect(settings, settings.init);
   if (saved.classes == settings.num_classes()) {
-    load_weights(parallel, settings, settings.init);
+    load_weights(parallel, settings, settings.init, initial_head_rows(settings, parallel.mesh().all().rank() == 0));
   } else {
     load_backbone(parallel, settings, saved);
   }
