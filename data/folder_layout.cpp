@@ -376,6 +376,10 @@ Reading read_splits(const FolderSplits& splits, Surroundings around) {
     around.known_classes.erase(std::unique(around.known_classes.begin(), around.known_classes.end()),
                                around.known_classes.end());
   }
+  for (const fs::path& other : splits.others) {
+    if (split_name(other.filename().string()).split == Split::train)
+      reading.warnings.push_back(text("{} is left out, as {} is the training set", other, splits.train));
+  }
   around.split = Split::test;
   around.label_column = reading.label_column;
   around.has_chosen_table = around.has_chosen_table && split_of_table(around.tables.front()) != Split::train;
@@ -400,6 +404,11 @@ Reading read_splits(const FolderSplits& splits, Surroundings around) {
     reading.skipped.push_back(folder);
     reading.warnings.push_back(text("{} has no labels, so it is left out", folder));
   }
+  const auto stray = std::find_if(splits.others.begin(), splits.others.end(), [](const fs::path& other) {
+    return split_name(other.filename().string()).split == Split::none;
+  });
+  if (stray != splits.others.end())
+    reading.warnings.push_back(text("{} is named as no split, so it is left out", *stray));
   return reading;
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "data/split_names.h"
+#include "data/utf8.h"
 
 namespace tessera::detail {
 namespace {
@@ -42,14 +43,36 @@ void refuse_lone_partner(const fs::path& train, const fs::path& other) {
   if (!others.empty() && std::none_of(others.begin(), others.end(), is_shared)) return;
   fail<InputError>(
       "'{0}' could be a class beside '{1}', or a training set with classes such as '{2}'; for the latter give '{0}' "
-      "itself, or rename '{1}' to val; for the former, move its images out of its subfolders",
+      "itself, or name the two train and val; for the former, move its images out of its subfolders",
       train, other.filename(), *classes.begin());
 }
 
-FolderSplits splits_of(const fs::path& train, const Candidates& tests) {
+FolderSplits splits_of(const FolderListing& folder, const fs::path& train, const Candidates& tests) {
   FolderSplits splits{train};
   for (const Candidate& test : tests) splits.tests.push_back(test.path);
+  for (const fs::path& path : folder.image_folders) {
+    const Split split = split_name(path.filename().string()).split;
+    if (path != train && (split == Split::none || split == Split::train)) splits.others.push_back(path);
+  }
   return splits;
+}
+
+/// No folder is named as a training set.
+std::optional<FolderSplits> beside_tests(const FolderListing& folder, const Candidates& tests, const Paths& strays,
+                                         bool has_standard_test) {
+  if (strays.size() == 1 && !tests.empty()) {
+    const std::string name = lower_case(strays.front().filename().string());
+    // Such as "images", which is no class.
+    const bool says_nothing = split_name(name).rest.empty() && name.find_first_of("0123456789") == std::string::npos;
+    if (says_nothing && (!has_standard_test || !inner_classes(strays.front()).empty()))
+      return splits_of(folder, strays.front(), tests);
+    const bool is_opposite = name.ends_with(lower_case(tests.front().path.filename().string()));
+    if (!has_standard_test && !is_opposite && tests.front().name.rest.empty())
+      refuse_lone_partner(strays.front(), tests.front().path);
+  }
+  const bool are_all_tests = strays.empty() && tests.size() > 1 && tests[0].name.rest == tests[1].name.rest &&
+                             tests[0].name.rank != tests[1].name.rank;
+  return has_standard_test || are_all_tests ? std::optional(splits_of(folder, {}, tests)) : std::nullopt;
 }
 
 }  // namespace
@@ -78,17 +101,13 @@ std::optional<FolderSplits> find_splits(const FolderListing& folder, bool has_ta
   const bool has_standard_test =
       any_test([](const Candidate& test) { return test.name.is_standard && has_subfolders(test.path); });
 
-  if (trains.empty()) {
-    const bool are_all_tests = strays.empty() && tests.size() > 1 && tests[0].name.rest == tests[1].name.rest &&
-                               tests[0].name.rank != tests[1].name.rank;
-    return has_standard_test || are_all_tests ? std::optional(splits_of({}, tests)) : std::nullopt;
-  }
+  if (trains.empty()) return beside_tests(folder, tests, strays, has_standard_test);
   const Candidate& train = trains.front();
   if (tests.empty()) {
     if (rest.empty() && strays.size() == 1 && trains.size() == 1) refuse_lone_partner(train.path, strays.front());
     const bool has_only_extras = rest.empty() && strays.empty() && trains.size() > 1 && !trains[1].name.rest.empty();
     const bool is_labelled = has_only_extras && (has_tables || !inner_classes(train.path).empty());
-    return is_labelled ? std::optional(splits_of(train.path, {})) : std::nullopt;
+    return is_labelled ? std::optional(splits_of(folder, train.path, {})) : std::nullopt;
   }
 
   const bool is_paired = any_test([&](const Candidate& test) { return test.name.rest == rest; });
@@ -100,7 +119,7 @@ std::optional<FolderSplits> find_splits(const FolderListing& folder, bool has_ta
     fail<InputError>("both '{}' and '{}' are named as training sets; rename the one to use to train, or give it itself",
                      train.path, trains[1].path);
   }
-  return splits_of(train.path, tests);
+  return splits_of(folder, train.path, tests);
 }
 
 }  // namespace tessera::detail

@@ -10,6 +10,7 @@ namespace tessera::detail {
 struct FolderSplits {
   std::filesystem::path train;  ///< Empty if there is none.
   Paths tests{};                ///< The first that has labels is the test set.
+  Paths others{};               ///< Image folders that are neither.
 };
 
 /// Unset where the subfolders are classes. A name alone does not decide, as a train is also a vehicle: a split has a

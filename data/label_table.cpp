@@ -192,7 +192,25 @@ class TableReader {
     return std::set(groups.begin(), groups.end()).size() == groups.size();
   }
 
-  std::optional<size_t> find_label_column(const std::string& wanted_heading) const {
+  /// If the columns are a class each, with a 1 in at most one of them, rewrites the first as a column of labels.
+  bool merge_one_hot(const Columns& columns) {
+    if (columns.size() < 2 || columns.back() >= header_.cells.size()) return false;
+    std::vector<std::string> labels;
+    for (const CsvRow* row : named_rows_) {
+      std::string& label = labels.emplace_back();
+      for (const size_t column : columns) {
+        const std::optional<double> value = number_in(cell(*row, column));
+        if (value == 0) continue;
+        if (value != 1 || !label.empty()) return false;
+        label = cell(header_, column);
+      }
+    }
+    for (size_t i = 0; i < labels.size(); ++i) rows_[named_rows_[i] - rows_.data()].cells[columns.front()] = labels[i];
+    header_.cells.at(columns.front()) = "label";
+    return true;
+  }
+
+  std::optional<size_t> find_label_column(const std::string& wanted_heading) {
     std::set<size_t> filled;
     for (const CsvRow* row : named_rows_) {
       for (size_t column = 0; column < row->cells.size(); ++column) {
@@ -215,6 +233,7 @@ class TableReader {
                               prefer([&](size_t column) { return key(column) == heading_key(wanted_heading); })) ||
                              prefer([&](size_t column) { return key(column) == "label"; }) ||
                              prefer([&](size_t column) { return is_among(key(column), label_headings); });
+      if (!is_headed && merge_one_hot(columns)) return columns.front();
       if (!is_headed && !wanted_heading.empty()) return {};
     }
     if (columns.size() > max_label_candidates) fail_between(columns);

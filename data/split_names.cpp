@@ -30,6 +30,8 @@ constexpr auto split_words = std::to_array<SplitWord>({
     {"evaluation", Split::test},
     {"holdout", Split::test},
     {"tests", Split::test},
+    {"tst", Split::test},
+    {"trn", Split::train},
     {"pred", Split::unlabelled},
     {"predict", Split::unlabelled},
     {"prediction", Split::unlabelled},
@@ -77,10 +79,12 @@ SplitName split_name(const std::string& name) {
     } else if (known->split != result.split) {
       // Such as train_test_split, which holds both, or test_unlabelled.
       if (known->split == Split::unlabelled) result.split = Split::unlabelled;
-      if (known->split == Split::test && result.split == Split::train && word.starts_with("test")) return {};
+      if (known->split == Split::test && result.split == Split::train && word.starts_with("test"))
+        return {.rest = name};
     }
   }
-  return result;
+  const bool is_negated = result.rest == "not" || result.rest == "no" || result.rest == "non";
+  return is_negated ? SplitName{.rest = name} : result;
 }
 
 }  // namespace tessera::detail

@@ -67,6 +67,7 @@ TEST_CASE("Splits and wrappers are never taken for classes") {
            "train/cat/a.png train/dog/b.png train_extra/1.png",
            "train/cat/images/a.png train/dog/images/b.png val/images/1.png test/images/1.png",
            "seg_train/seg_train/cat/a.png seg_train/seg_train/dog/b.png seg_pred/seg_pred/1.png",
+           "images/cat/a.png images/dog/b.png test/1.png",
            "TrainSet/cat/a.png TrainSet/dog/b.png testset/1.png",
            "archive/pets/cat/a.png archive/pets/dog/b.png __MACOSX/archive/._a.png .cache/1.png",
            "pets/cat/a.png pets/dog/b.png pets/preview.png cover.png",
@@ -95,6 +96,7 @@ TEST_CASE("A class may be named as a split is") {
            {"car/images/1.png train/images/1.png", {"car", "train"}},
            {"bullet_train/1.png test_tube/1.png", {"bullet_train", "test_tube"}},
            {"invalid/1.png valid/1.png", {"invalid", "valid"}},
+           {"invalid/torn/1.png invalid/fake/1.png valid/1.png", {"invalid", "valid"}},
            {"control/1.png test/1.png", {"control", "test"}},
            {"runs/1.png walks/1.png", {"runs", "walks"}},
            {"faces/1.png faces/2.png", {"faces"}},
@@ -110,7 +112,8 @@ TEST_CASE("A layout without labels, or with two readings, is refused with the ca
   REQUIRE_INPUT_ERROR(Tree("train/images/1.png test/images/3.png").open(), "train' has 1 images", "no labels");
   REQUIRE_INPUT_ERROR(Tree("IMG_1.png DSC_2.png").open(), "no labels", "labels.csv");
   REQUIRE_INPUT_ERROR(Tree("train/cat/1.png train/dog/1.png check/cat/1.png check/dog/1.png").open(),
-                      "could be a class beside 'check'", "rename");
+                      "could be a class beside 'check'", "train and val");
+  REQUIRE_INPUT_ERROR(Tree("pets/cat/1.png pets/dog/1.png test/1.png").open(), "could be a class beside 'test'");
   REQUIRE_INPUT_ERROR(Tree("train_cat/1.png train_dog/1.png test_cat/1.png").open(), "named as training sets");
 }
 
@@ -156,6 +159,7 @@ TEST_CASE("labels.csv is read as spreadsheets and pandas save it") {
            "path,width,label,note\nimages/a.png,1,cat,\"two\nlines\"\n./images/b.png,2,dog,\nimages/c.png,2,cat,\n",
            "C:\\me\\images\\a.png,cat\n/home/me/B.PNG,dog\nc.jpg,cat\nc.png,cat\n",
            "id,class_id,class_name\na,0,cat\nb,1,dog\nc,0,cat\n",
+           "filename, cat, dog, eel\na.png, 1, 0, 0\nb.png, 0, 1, 0\nc.png, 1, 0, 0\n",
            "a.png cat\nb.png dog\nc.png cat\n",
        }) {
     INFO(table);

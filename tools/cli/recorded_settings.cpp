@@ -116,6 +116,13 @@ void resolve_saved_settings(const char* command, const Options& options, const V
   if (settings.weights.empty())
     detail::fail<InputError>("{}: --weights is required; give a .safetensors file", command);
   const std::string file = weights_file(settings.weights);
+  if (std::error_code ignored;
+      !std::filesystem::exists(file, ignored) && exists(checkpoints_path(settings.weights), ignored)) {
+    detail::fail<InputError>(
+        "{}: the run in {} has no model.safetensors yet; finish it with --resume, or take a checkpoint's weights with "
+        "`tessera export`",
+        command, settings.weights);
+  }
   const Metadata metadata = load_safetensors_metadata(file);
   Values values = flags;
   values.merge(recorded_values(metadata, file));
