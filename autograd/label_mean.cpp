@@ -57,25 +57,26 @@ Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights&
   return mean.clone();
 }
 
-std::vector<LabelTerm> LabelMeanObserver::terms_of(const Tensor& result) {
-  for (const auto& [term, factor] : factors_of(array_of(result))) terms_[term].factor = factor;
-  scalars_.clear();
-  terms_.resize(std::min<size_t>(terms_.size(), max_terms));
-  return std::move(terms_);
+std::vector<LabelTerm> LabelMeanObserver::terms_of(const Tensor& result) const {
+  std::vector<LabelTerm> held;
+  for (const auto& [term, factor] : factors_of(array_of(result))) {
+    if (std::ssize(held) < max_terms) held.emplace_back(terms_[term]).factor = factor;
+  }
+  return held;
 }
 
 void LabelMeanObserver::on_launch(const Launch& work) {
   proceed(work);
   const auto* map = std::get_if<op::Map>(&work.op);
+  const bool copies = map != nullptr && map->fn == Fn::copy && work.inputs[0].defined();
   for (const Array& output : work.outputs) {
     if (!output.defined()) continue;
-    const bool is_followed = map != nullptr && fills_storage(output);
-    Factors factors = is_followed && output.numel() == 1 ? factors_after(*map, work.inputs) : Factors();
+    const bool is_whole = fills_storage(output);
+    Factors factors = is_whole && output.numel() == 1 ? factors_after(work) : Factors();
     scalars_.erase(key_of(output));
     if (!factors.empty()) scalars_[key_of(output)] = std::move(factors);
 
-    const bool copies = is_followed && map->fn == Fn::copy && work.inputs[0].defined();
-    Array source = copies ? view_by_sample(work.inputs[0]) : Array();
+    Array source = is_whole && copies ? view_by_sample(work.inputs[0]) : Array();
     copied_from_.erase(key_of(output));
     if (source.defined()) copied_from_[key_of(output)] = std::move(source);
   }
@@ -86,8 +87,13 @@ LabelMeanObserver::Factors LabelMeanObserver::factors_of(const Array& value) con
   return found != scalars_.end() ? found->second : Factors();
 }
 
-LabelMeanObserver::Factors LabelMeanObserver::factors_after(const op::Map& map,
-                                                            const std::vector<Array>& inputs) const {
+LabelMeanObserver::Factors LabelMeanObserver::factors_after(const Launch& work) const {
+  const std::vector<Array>& inputs = work.inputs;
+  // The sum or mean of one number is that number.
+  if (std::holds_alternative<op::Reduce>(work.op) && inputs[0].numel() == 1) return factors_of(inputs[0]);
+  if (!std::holds_alternative<op::Map>(work.op)) return {};
+
+  const auto& map = std::get<op::Map>(work.op);
   Factors result;
   const auto add = [&](size_t input, double times) {
     for (const auto& [term, factor] : factors_of(inputs[input])) result[term] += factor * times;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -23,10 +24,9 @@ struct LabelWeights {
 
 /// One mean over labels in the result of a function.
 struct LabelTerm {
-  /// The result holds `factor * mean`. With 0 it holds none, or not in a way that can be weighted.
-  double factor = 0;
-  Tensor mean{};   ///< 0 where no label counts.
-  Tensor count{};  ///< Its divisor, as an f64 scalar.
+  double factor = 0;  ///< The result is `factor * mean` plus other things.
+  Tensor mean{};      ///< 0 where no label counts.
+  Tensor count{};     ///< Its divisor, as an f64 scalar.
   LabelWeights weights{};
   /// The labels as a view of the batch, with the samples in dimension 0. Undefined if they were computed from it.
   Array labels{};
@@ -44,8 +44,8 @@ class LabelMeanObserver final : public LaunchObserver {
   /// `batch` holds at least one sample, and outlives the observer.
   explicit LabelMeanObserver(const std::vector<Tensor>& batch) : batch_(batch) {}
 
-  /// The first `max_terms` means, in the order of their calls. Call it once.
-  std::vector<LabelTerm> terms_of(const Tensor& result);
+  /// The first `max_terms` means that `result` holds, in the order of their calls.
+  std::vector<LabelTerm> terms_of(const Tensor& result) const;
 
   void on_launch(const Launch& work) override;
 
@@ -53,10 +53,10 @@ class LabelMeanObserver final : public LaunchObserver {
   friend Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights& weights,
                            const std::function<Tensor()>& compute);
 
-  using Factors = std::unordered_map<size_t, double>;  ///< By term.
+  using Factors = std::map<size_t, double>;  ///< By term.
 
   Factors factors_of(const Array& value) const;
-  Factors factors_after(const op::Map& map, const std::vector<Array>& inputs) const;
+  Factors factors_after(const Launch& work) const;
   bool is_sum_over_samples(const Factors& factors) const;
   Array view_by_sample(const Array& labels) const;
 

@@ -97,7 +97,7 @@ std::string to_string(const Tensor& tensor) {
   if (tensor.device().is_meta() || tensor.numel() == 0) {
     out += tensor.numel() == 0 ? "[]" : "...";
   } else {
-    out += Layout(tensor).block(0);
+    out += Layout(tensor.detach()).block(0);
   }
   out += text(", shape={}, dtype={}", tensor.shape(), tensor.dtype());
   if (!tensor.device().is_cpu()) out += text(", device={}", tensor.device());

@@ -56,6 +56,10 @@ std::shared_ptr<ShardOwner> owner_of(const TensorImpl& impl);
 /// Calls a collective method once on each owner among `tensors`, in order of appearance.
 void for_each_owner(const std::vector<Tensor>& tensors, void (ShardOwner::*method)());
 
+/// `array_of` for values that go to the user. One rank may ask for those alone, so this starts no gather outside a
+/// pass.
+const Array& exposed_array_of(const Tensor& tensor, std::string_view op);
+
 /// The shape of the whole tensor.
 Shape global_shape(const TensorImpl& impl);
 

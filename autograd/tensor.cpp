@@ -25,11 +25,14 @@ TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
 const Array& array_of(const Tensor& tensor, std::string_view op) {
   TensorImpl& impl = impl_of(tensor, op);
   if (impl.unfilled) fill_now(impl);
-  if (impl.awaits_owner) {
-    const bool exposes_values = op == "detach" || op == "item" || op == "to_vector" || op == "data_ptr";
-    owner_of(impl)->provide_value(impl.leaf->shard->index, !exposes_values);
-  }
+  if (impl.awaits_owner) owner_of(impl)->provide_value(impl.leaf->shard->index, true);
   return impl.value;
+}
+
+const Array& exposed_array_of(const Tensor& tensor, std::string_view op) {
+  const TensorImpl& impl = impl_of(tensor, op);
+  if (impl.awaits_owner) owner_of(impl)->provide_value(impl.leaf->shard->index, false);
+  return array_of(tensor, op);
 }
 
 Array array_or_none(const Tensor& tensor) { return tensor.defined() ? array_of(tensor) : Array(); }
@@ -79,10 +82,10 @@ int64_t Tensor::size(int64_t dim) const {
   return sizes[wrap_dim("size", dim, sizes)];
 }
 
-void Tensor::read(void* host, DType dtype) const { read_into(host, dtype, array_of(*this, "to_vector")); }
+void Tensor::read(void* host, DType dtype) const { read_into(host, dtype, exposed_array_of(*this, "to_vector")); }
 
 void Tensor::read_item(void* host, DType dtype) const {
-  const Array& value = array_of(*this, "item");
+  const Array& value = exposed_array_of(*this, "item");
   if (value.numel() != 1) fail("item: shape {} has {} elements; it must have one", value.shape(), value.numel());
   read_into(host, dtype, value);
 }
@@ -143,7 +146,7 @@ void Tensor::retain_grad() const {
   if (!is_leaf()) edge.node->outputs[edge.output].retained_by = impl_;
 }
 
-Tensor Tensor::detach() const { return wrap(array_of(*this, "detach")); }
+Tensor Tensor::detach() const { return wrap(exposed_array_of(*this, "detach")); }
 
 void Tensor::backward(const Tensor& gradient, bool retain_graph) const {
   run_backward({*this}, {gradient}, {.retain_graph = retain_graph});

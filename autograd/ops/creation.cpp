@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "autograd/ops/support.h"
+#include "autograd/shard.h"
 #include "core/context.h"
 #include "core/graph/recording.h"
 #include "core/replica.h"
@@ -115,7 +116,7 @@ Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
 
 void* Tensor::data_ptr() const {
   graphs::refuse("data_ptr", "a replay would not repeat what is done with the pointer; use custom_launch");
-  const Array& array = array_of(*this, "data_ptr");
+  const Array& array = exposed_array_of(*this, "data_ptr");
   array.storage()->expose();
   return array.data();
 }

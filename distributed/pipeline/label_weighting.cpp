@@ -16,10 +16,6 @@ constexpr int64_t total_column = 0;
 constexpr int64_t divisor_column = 1;
 constexpr int64_t samples_column = 2;
 
-bool has_term(const std::vector<LabelTerm>& terms, size_t index) {
-  return index < terms.size() && terms[index].factor != 0;
-}
-
 }  // namespace
 
 void LabelWeighting::settle_divisors(const std::vector<LabelTerm>& terms) {
@@ -30,7 +26,6 @@ void LabelWeighting::settle_divisors(const std::vector<LabelTerm>& terms) {
   const Tensor totals = zeros({max_terms, 2}, {.dtype = DType::f64, .device = device_});
   divisors_.resize(terms.size());
   for (size_t index = 0; index < terms.size(); ++index) {
-    if (!has_term(terms, index)) continue;
     const LabelTerm& term = terms[index];
     Tensor own = term.count;
     if (const Array& first = term.labels; held > first_size && first.defined()) {
@@ -54,7 +49,7 @@ Tensor LabelWeighting::corrected(Tensor loss, const std::vector<LabelTerm>& term
   if (part.size() == 0) return loss;
   for (size_t index = 0; index < divisors_.size(); ++index) {
     Divisor& divisor = divisors_[index];
-    if (!divisor.labels.defined() || !has_term(terms, index)) {
+    if (index >= terms.size()) {
       divisor.expected = {};
       continue;
     }
@@ -94,7 +89,6 @@ void MeanTotals::add(int64_t function, const Tensor& mean, int64_t samples, cons
   const auto wide = [this](const Tensor& value) { return value.to(sums.device(), DType::f64); };
   Tensor rest = wide(mean);
   for (size_t index = 0; index < terms.size(); ++index) {
-    if (!has_term(terms, index)) continue;
     const Tensor value = wide(terms[index].mean) * terms[index].factor;
     const Tensor count = wide(terms[index].count);
     const Tensor row = sums[function][static_cast<int64_t>(index) + 1];

@@ -110,6 +110,34 @@ Tensor loss_of_nothing(const Tensor& loss, const Tensor& output) {
                 });
 }
 
+/// Observes users' functions on one micro-batch at a time. It begins with `PassOptions::forward`, where that is set,
+/// since the model may compute the loss itself.
+class ObservedPasses {
+ public:
+  ObservedPasses(const PassOptions& given, bool is_enabled) : options_(given), is_enabled_(is_enabled) {
+    if (!given.forward) return;
+    options_.forward = [this, &given](const Batch& part) {
+      begin(part);
+      return given.forward(part);
+    };
+  }
+
+  const PassOptions& options() const { return options_; }
+
+  void begin(const Batch& part) {
+    if (is_enabled_ && !observer_ && part.size() > 0) observer_.emplace(part.tensors);
+  }
+  std::vector<LabelTerm> terms_of(const Tensor& result) const {
+    return observer_ ? observer_->terms_of(result) : std::vector<LabelTerm>();
+  }
+  void end() { observer_.reset(); }
+
+ private:
+  PassOptions options_;
+  bool is_enabled_;
+  std::optional<LabelMeanObserver> observer_;
+};
+
 /// Combines the last stage's values over the data ranks, and tells the other stages.
 void share_results(const Mesh& mesh, const Tensor& values, ReduceOp op) {
   if (mesh.data().size() > 1 && is_last_stage(mesh)) mesh.data().all_reduce(values, op).wait();
@@ -132,13 +160,14 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
   if (!options.loss_terms && (parts.size() > 1 || data_ranks > 1))
     labels.emplace(state.mesh.data(), parts, result.device);
 
+  ObservedPasses observed(options, labels.has_value());
   std::vector<LabelTerm> terms;
   const auto apply = [&](const Tensor& output, int index) {
     const Batch& part = parts[index];
-    std::optional<LabelMeanObserver> observer;
-    if (labels && part.size() > 0) observer.emplace(part.tensors);
+    observed.begin(part);
     Tensor mean = as_scalar(loss(output, part), "the loss function");
-    terms = observer ? observer->terms_of(mean) : std::vector<LabelTerm>();
+    terms = observed.terms_of(mean);
+    observed.end();
     mean = mean.to(compute_type(mean.dtype()));
     if (part.size() == 0) return loss_of_nothing(mean, output);
     if (!weights.empty()) {
@@ -154,7 +183,7 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
     if (parts[index].size() > 0) total = total.defined() ? total + share.detach() : share.detach();
     return share;
   };
-  run_schedule(state, parts, options, true, {apply, weigh});
+  run_schedule(state, parts, observed.options(), true, {apply, weigh});
   if (!state.defers_sync) finish_gradients(*state.engine);
 
   total = total.defined() ? total.to(result.device, result.dtype.value()) : zeros({}, result);
@@ -184,22 +213,23 @@ MeanTotals evaluation_totals(ParallelState& state, const data::Batch& batch,
 
   const Device device = state.pipeline->loss_options().device;
   MeanTotals totals(std::ssize(functions), device);
+  dist::ObservedPasses observed(options, true);
   const auto add = [&](const Tensor& output, int index) {
     const data::Batch& part = parts[index];
+    observed.begin(part);
     for (int64_t slot = 0; slot < std::ssize(functions); ++slot) {
-      const bool has_given_terms = slot == 0 && options.loss_terms;
-      std::optional<LabelMeanObserver> observer;
-      if (!has_given_terms && part.size() > 0) observer.emplace(part.tensors);
       const Tensor mean = dist::as_scalar(functions[slot](output, part), "a function to evaluate");
-      if (observer) {
-        totals.add(slot, mean, part.size(), observer->terms_of(mean));
-      } else if (part.size() > 0) {
+      if (part.size() == 0) continue;
+      if (slot == 0 && options.loss_terms) {
         totals.add(slot, mean, dist::as_scalar(options.loss_terms(part), "loss_terms"));
+      } else {
+        totals.add(slot, mean, part.size(), observed.terms_of(mean));
       }
     }
+    observed.end();
     return Tensor();
   };
-  run_schedule(state, parts, options, false, {add});
+  run_schedule(state, parts, observed.options(), false, {add});
   dist::share_results(state.mesh, totals.sums, dist::ReduceOp::sum);
   return totals;
 }

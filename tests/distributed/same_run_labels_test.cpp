@@ -7,6 +7,7 @@
 #include "distributed/vocabulary_loss.h"
 #include "tests/distributed/same_run_support.h"
 #include "tools/trainer/evaluate.h"
+#include "tools/trainer/forward.h"
 #include "tools/trainer/trainer.h"
 
 using namespace tessera;
@@ -86,7 +87,7 @@ TEST_CASE("labels: classification() in micro-batches of one has the whole batch'
   test::require_close(model.weight.grad().flatten(), {-0.5, 0.5});
 }
 
-TEST_CASE("labels: a user's cross-entropy has the whole batch's loss and gradient on any layout", "[ranks]") {
+TEST_CASE("labels: a user's cross-entropy has the whole batch's loss and gradient on any layout", "[ranks][heavy]") {
   const auto [axes, zero_stage, micro_batch_size] = GENERATE(table<dist::MeshOptions, int, std::optional<int64_t>>(
       {{{1, 1, 1}, 0, 1}, {{1, 1, 1}, 0, 3}, {{4, 1, 1}, 3, {}}, {{2, 1, 2}, 1, {}}, {{2, 2, 1}, 2, 1}}));
   test::on_ranks(ranks_of(axes), [&](dist::ProcessGroup& group) {
@@ -104,6 +105,26 @@ TEST_CASE("labels: a rank may have no sample, and labels may be computed where a
     expect_whole_batch(mesh, 0, {}, padded_sequences(), "computed", masked);
     const std::vector<Tensor> two = Batch{.tensors = padded_sequences()}.narrow(2, 2).tensors;
     expect_whole_batch(mesh, 3, {}, two, "two samples", masked);
+  });
+}
+
+TEST_CASE("labels: the model may compute the loss itself", "[ranks]") {
+  test::on_ranks(2, [](dist::ProcessGroup& group) {
+    const dist::Mesh mesh(group);
+    const auto net = make_net(group.device());
+    const Batch whole = Batch{.tensors = padded_sequences()}.to(group.device());
+    const Tensor expected = token_loss((*net)(whole[0]), whole[1]);
+    expected.backward();
+    const Tensor gradient = net->parameters()[0].grad().clone();
+
+    dist::Parallel parallel = dist::parallelize(*net, mesh);
+    const dist::PassOptions options{.micro_batch_size = 2,
+                                    .forward = [&](const Batch& b) { return token_loss((*net)(b[0]), b[1]); }};
+    const auto as_given = [](const Tensor& loss, const Batch&) { return loss.mean(); };
+    const Batch share = share_of(padded_sequences(), mesh, group.device());
+    test::expect_match(parallel.evaluate(share, {as_given}, options)[0], expected, rounding);
+    test::expect_match(parallel.forward_backward(share, as_given, options), expected, rounding);
+    test::expect_match(parallel.full_grad(net->parameters()[0]), gradient, rounding);
   });
 }
 
@@ -148,8 +169,8 @@ TEST_CASE("labels: a mean of each sample's own mean stays a mean over samples", 
 
 TEST_CASE("labels: those that cannot be counted ahead must be even, or be given by loss_terms", "[device]") {
   const bool graphs = GENERATE(false, true);
-  const auto net = make_net(Device::cpu());
-  dist::Parallel parallel = dist::parallelize(*net, {});
+  const auto net = make_net(test::device());
+  dist::Parallel parallel = detail::on_one_rank(*net);
   dist::PassOptions options{.micro_batch_size = 1};
   const auto computed = [](const Tensor& y, const Batch& b) {
     return cross_entropy(y, where(b[1] < 0, ignored, b[1]));
@@ -157,11 +178,10 @@ TEST_CASE("labels: those that cannot be counted ahead must be even, or be given 
   const auto function = [&](const Batch& batch) { return parallel.forward_backward(batch, computed, options); };
   auto step = graph(function);
   const auto loss_for = [&](int64_t second_label) {
-    const Batch batch{.tensors = {samples(2)[0], from_vector(std::vector<int64_t>{1, second_label})}, .global_size = 2};
+    const Tensor labels = from_vector(std::vector<int64_t>{1, second_label});
+    const Batch batch = Batch{.tensors = {samples(2)[0], labels}, .global_size = 2}.to(test::device());
     const auto loss = (graphs ? step(batch) : function(batch)).item<double>();
-    CHECK(std::abs(loss -
-                   computed((*net)(batch[0].to(net->parameters()[0].device())), batch.to(net->parameters()[0].device()))
-                       .item<double>()) < rounding);
+    CHECK(std::abs(loss - computed((*net)(batch[0]), batch).item<double>()) < rounding);
   };
   for (int call = 0; call < 6; ++call) loss_for(2);
   REQUIRE_ERROR(loss_for(-1), "cannot be counted ahead", "loss_terms");

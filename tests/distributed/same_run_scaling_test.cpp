@@ -50,15 +50,15 @@ History train_in_f16(const dist::Mesh& mesh, int zero_stage, std::optional<int64
 
 }  // namespace
 
-TEST_CASE("fp16: every layout skips the steps that one rank skips", "[ranks]") {
+TEST_CASE("fp16: every layout skips the steps that one rank skips", "[ranks][heavy]") {
   const bool scales_layers = GENERATE(false, true);
   const auto [axes, zero_stage, micro_batch_size, is_plain] =
       GENERATE(table<dist::MeshOptions, int, std::optional<int64_t>, bool>(
           {{{8, 1, 1}, 0, {}, false}, {{4, 1, 1}, 2, {}, true}, {{3, 1, 1}, 3, 2, false}, {{2, 1, 2}, 1, 2, false}}));
-  const History expected = train_in_f16({}, 0, {}, true, scales_layers);
-  const auto skips = std::ranges::count(expected.skipped, true);
-  REQUIRE((skips > 2 && skips < 9));
   test::on_ranks(ranks_of(axes), [&](dist::ProcessGroup& group) {
+    const History expected = train_in_f16(dist::Mesh(group.subgroup({group.rank()})), 0, {}, true, scales_layers);
+    const auto skips = std::ranges::count(expected.skipped, true);
+    RANK_REQUIRE(skips > 2 && skips < 9);
     const History actual = train_in_f16(dist::Mesh(group, axes), zero_stage, micro_batch_size, is_plain, scales_layers);
     RANK_REQUIRE(actual.skipped == expected.skipped);
     test::expect_match(actual.weights, expected.weights, 1e-4);

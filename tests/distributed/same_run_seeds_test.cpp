@@ -78,7 +78,7 @@ void expect_refusal(const std::function<void()>& action, const std::vector<std::
 
 }  // namespace
 
-TEST_CASE("seeds: ranks that are seeded differently train as one rank does with the first's seed", "[ranks]") {
+TEST_CASE("seeds: ranks that are seeded differently train as one rank does with the first's seed", "[ranks][heavy]") {
   const Loop loop = GENERATE(Loop::trainer, Loop::forward_backward, Loop::plain, Loop::plain_graph);
   const auto axes = GENERATE(dist::MeshOptions{2, 1, 1}, dist::MeshOptions{2, 2, 1}, dist::MeshOptions{1, 1, 2});
   if (axes.pipeline > 1 && (loop == Loop::plain || loop == Loop::plain_graph)) return;

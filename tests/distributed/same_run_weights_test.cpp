@@ -72,7 +72,7 @@ Tensor train_with_penalty(const dist::Mesh& mesh, int zero_stage, Use use, Recor
 
 }  // namespace
 
-TEST_CASE("zero 3: a weight may be used outside its module, in any loop", "[ranks]") {
+TEST_CASE("zero 3: a weight may be used outside its module, in any loop", "[ranks][heavy]") {
   const Use use =
       GENERATE(Use::in_loss_function, Use::after_forward, Use::before_forward, Use::own_backward, Use::on_input);
   const bool is_of_all = GENERATE(false, true);

@@ -282,6 +282,7 @@ TEST_CASE("zero: stepping around the engine is an error that says what to call",
     RANK_REQUIRE_ERROR(weight.set_grad(zeros({5, 5})), "'head.weight'", "only backward");
     RANK_REQUIRE_ERROR(weight.detach().sub_(1), "'head.weight'", "full_parameter", "load_state_dict");
     RANK_REQUIRE_ERROR(net->mix.to_vector<double>(), "'mix'", "full_parameter");
+    RANK_REQUIRE_ERROR(to_string(net->mix), "'mix'", "full_parameter");
     RANK_REQUIRE_ERROR(nn::init::zeros_(weight), "before parallelize");
     RANK_REQUIRE_ERROR(net->to(DType::f32), "already spread");
 

@@ -37,7 +37,8 @@ enum class TestViews : uint8_t {
 /// Test-time augmentation: the mean of a model's outputs over views of [N, C, H, W] images. Shifts reflect the edge.
 Tensor mean_over_views(const std::function<Tensor(const Tensor&)>& model, const Tensor& images, TestViews views);
 
-/// The share of samples whose class, in the batch's second tensor, is among the `k` largest outputs.
+/// The share of samples whose class, in the batch's second tensor, is among the `k` largest outputs. Samples labelled
+/// -100 are left out, as `cross_entropy` leaves them out.
 BatchFunction top_k_accuracy(int64_t k);
 
 /// Cross-entropy, with the metrics top1 and top5. Evaluation does not smooth the labels.
