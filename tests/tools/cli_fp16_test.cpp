@@ -21,5 +21,5 @@ TEST_CASE("fp16 skips the same steps on 8 ranks, in micro-batches and in a pipel
   const std::vector<int64_t> expected = skipped_steps("one", "");
   REQUIRE(expected.size() < 10);
   CHECK(skipped_steps("eight", " --ranks 8") == expected);
-  CHECK(skipped_steps("cut", " --ranks 8 --pp 2 --micro-batch-size 3 --zero 3 --mode graph") == expected);
+  CHECK(skipped_steps("cut", " --ranks 8 --pp 2 --micro-batch-size 4 --zero 3 --mode graph") == expected);
 }
