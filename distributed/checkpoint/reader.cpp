@@ -19,9 +19,17 @@ void add_keys(const Map& map, const std::string& prefix, std::set<std::string>& 
   }
 }
 
+/// Tells a checkpoint that has been pruned from a damaged one.
+void require_present(const std::filesystem::path& checkpoint) {
+  if (std::error_code error; std::filesystem::exists(checkpoint, error) || error) return;
+  fail<DamagedCheckpoint>("checkpoint: '{}' does not exist; if a running job has just deleted it, take a newer one",
+                          checkpoint);
+}
+
 Manifest manifest_of(const std::filesystem::path& checkpoint) {
   std::error_code error;
   if (!std::filesystem::exists(checkpoint / manifest_name, error) && !error) {
+    require_present(checkpoint);
     fail<DamagedCheckpoint>("checkpoint: '{}' has no {}, so it is damaged or is not one step's folder", checkpoint,
                             manifest_name);
   }
@@ -135,6 +143,7 @@ const SafetensorsReader& CheckpointReader::file_of(const std::string& key, const
     }
     return file;
   } catch (const InputError& error) {
+    require_present(path_);
     fail<DamagedCheckpoint>("checkpoint: '{}' is damaged: {}", path_, error.what());
   }
 }

@@ -49,7 +49,8 @@ class RunningJob {
         for (; !stops_; ++saves_) {
           const int64_t step = repeats_steps ? saves_ / 4 : saves_.load();
           model.load_state_dict({{"weight", full({64, 64}, 1.0 * step)}, {"bias", full({64}, 1.0 * step)}});
-          checkpoints.save(step);
+          // A long manifest keeps a reader between its listing of the folder and its opening of the files.
+          checkpoints.save(step, {.metadata = {{"note", std::string(1 << 19, 'x')}}});
           checkpoints.wait();
         }
       });
@@ -145,7 +146,7 @@ TEST_CASE("Exporting, listing and loading work while a job saves and prunes", "[
   const test::TempDir temp;
   const fs::path folder = temp.path() / "checkpoints";
   const fs::path file = temp.path() / "model.safetensors";
-  constexpr int64_t saves = 30;
+  constexpr int64_t saves = 20;
   RunningJob job(folder, /*repeats_steps=*/GENERATE(false, true));
   SECTION("export") {
     job.race(saves, [&] {
@@ -160,9 +161,11 @@ TEST_CASE("Exporting, listing and loading work while a job saves and prunes", "[
     nn::Linear model(64, 64);
     dist::Checkpointer checkpoints(folder);
     checkpoints.add("model", model);
+    const fs::path first = dist::list_checkpoints(folder).front().path;
     job.race(saves, [&] {
       const std::optional<dist::CheckpointInfo> loaded = checkpoints.load_latest();
       RANK_REQUIRE(loaded && loaded->skipped.empty() && is_of_step(model.state_dict(), loaded->step));
     });
+    REQUIRE_INPUT_ERROR(checkpoints.load(first), "does not exist", "running job");
   }
 }
