@@ -49,6 +49,7 @@ Placement state_placement(const EntryContext& context, const Tensor& parameter) 
 
 std::vector<GroupSettings> settings_of(const OptimizerState& state) {
   std::vector<GroupSettings> settings;
+  settings.reserve(state.groups.size());
   for (const optim::ParamGroup& group : state.groups) {
     settings.push_back({group.lr.value(), state.initial_lrs[settings.size()], group.weight_decay.value()});
   }

@@ -3,6 +3,7 @@
 #include "tests/distributed/random_layouts_runs.h"
 
 #include <cstdlib>
+#include <set>
 #include <sstream>
 
 #include "autograd/modes.h"
