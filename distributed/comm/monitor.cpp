@@ -25,7 +25,7 @@ Monitor::Monitor(std::shared_ptr<Link> link, std::shared_ptr<Watch> watch, doubl
       timeout_seconds_(timeout_seconds),
       describe_end_(std::move(describe_end)),
       statuses_(link_->size()),
-      last_heard_(link_->size(), Clock::now()),
+      silences_(link_->size()),
       thread_([this] { run(); }) {}
 
 Monitor::~Monitor() { await_verdict(); }
@@ -60,11 +60,7 @@ std::vector<int> Monitor::peers() const {
 
 void Monitor::run() {
   try {
-    const Notice verdict = reach_verdict();
-    verdict_ = verdict.failure;
-    if (link_->rank() == 0) {
-      for (const int peer : peers()) link_->send(peer, encode(verdict));
-    }
+    reach_verdict();
     if (verdict_) watch_->alarm().ring(*verdict_);
     link_->close(!verdict_ || verdict_->kind != Failure::Kind::lost_rank);
   } catch (const std::exception& error) {
@@ -75,20 +71,27 @@ void Monitor::run() {
   }
   if (!verdict_) return;
   std::unique_lock lock(mutex_);
-  for (const Clock::time_point start = Clock::now(); !rank_has_ended_; changed_.wait_for(lock, polling_interval)) {
-    if (seconds_since(start) > grace_seconds(timeout_seconds_)) end_process(*verdict_);
+  for (const Stopwatch delay; !rank_has_ended_; changed_.wait_for(lock, polling_interval)) {
+    if (delay.seconds() > grace_seconds(timeout_seconds_)) end_process(*verdict_);
   }
 }
 
-Notice Monitor::reach_verdict() {
+void Monitor::reach_verdict() {
   while (true) {
     send_letters();
     report();
     for (const Link::Message& message : link_->receive(polling_interval)) {
-      if (const auto verdict = take(message)) return *verdict;
+      if (const auto verdict = take(message)) return adopt(*verdict, /*tells_peers=*/link_->rank() == 0);
     }
-    if (const auto verdict = judge()) return *verdict;
+    // Another rank's own verdict is that rank 0 is silent. If that one wakes up, it must not blame those that left.
+    if (const auto verdict = judge()) return adopt(*verdict, /*tells_peers=*/true);
   }
+}
+
+void Monitor::adopt(const Notice& verdict, bool tells_peers) {
+  verdict_ = verdict.failure;
+  if (!tells_peers) return;
+  for (const int peer : peers()) link_->send(peer, encode(verdict));
 }
 
 void Monitor::send_letters() {
@@ -105,9 +108,10 @@ void Monitor::send_letters() {
 
 void Monitor::report() {
   const bool is_news = !has_reported_end_ && (watch_->has_returned() || watch_->alarm().has_rung());
-  if (!is_news && seconds_since(last_report_) < std::min(timeout_seconds_ / 10, longest_heartbeat_seconds)) return;
+  const double interval = std::min(timeout_seconds_ / 10, longest_heartbeat_seconds);
+  if (!is_news && since_report_ && since_report_->seconds() < interval) return;
   has_reported_end_ = has_reported_end_ || is_news;
-  last_report_ = Clock::now();
+  since_report_.emplace();
   // Rank 0 only shows that it is alive.
   const std::string bytes =
       encode(link_->rank() == 0 ? Notice() : Notice{.status = watch_->status(), .failure = watch_->alarm().failure()});
@@ -119,7 +123,7 @@ std::optional<Notice> Monitor::take(const Link::Message& message) {
     const std::string how = describe_end_ ? describe_end_(message.from) : "its connection closed";
     return verdict_of(Failure{Failure::Kind::lost_rank, text("rank {} died: {}", message.from, how)});
   }
-  last_heard_.at(message.from) = Clock::now();
+  silences_.at(message.from) = Stopwatch();
   Notice notice = decode_notice(*message.bytes);
   if (notice.kind == Notice::Kind::verdict || notice.failure) return verdict_of(notice.failure);
   if (notice.kind == Notice::Kind::letter) {
@@ -131,7 +135,7 @@ std::optional<Notice> Monitor::take(const Link::Message& message) {
 }
 
 std::optional<Notice> Monitor::judge() {
-  for (const int peer : peers()) statuses_[peer].silent_seconds = seconds_since(last_heard_[peer]);
+  for (const int peer : peers()) statuses_[peer].silent_seconds = silences_[peer].seconds();
   if (link_->rank() == 0) {
     if (const auto failure = watch_->alarm().failure()) return verdict_of(failure);
     statuses_.front() = watch_->status();

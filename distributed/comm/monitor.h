@@ -32,11 +32,12 @@ class Monitor {
 
  private:
   void run();
-  Notice reach_verdict();
+  void reach_verdict();
   void send_letters();
   void report();
   std::optional<Notice> take(const Link::Message& message);
   std::optional<Notice> judge();
+  void adopt(const Notice& verdict, bool tells_peers);
   /// For rank 0, all the others; for them, rank 0.
   std::vector<int> peers() const;
 
@@ -47,8 +48,8 @@ class Monitor {
 
   // The thread's own.
   std::vector<RankStatus> statuses_;
-  std::vector<Clock::time_point> last_heard_;
-  Clock::time_point last_report_;
+  std::vector<Stopwatch> silences_;
+  std::optional<Stopwatch> since_report_;
   bool has_reported_end_ = false;
 
   std::mutex mutex_;

@@ -107,7 +107,7 @@ Addresses own_address(const Launcher& launcher, int port) {
 }
 
 std::pair<Socket, int> listen_at(const Launcher& launcher, double timeout_seconds) {
-  for (const Clock::time_point start = Clock::now();; std::this_thread::sleep_for(retry_interval)) {
+  for (const Stopwatch waited;; std::this_thread::sleep_for(retry_interval)) {
     int error = 0;
     for (const int port : launcher.ports) {
       const Addresses address = own_address(launcher, port);
@@ -118,7 +118,7 @@ std::pair<Socket, int> listen_at(const Launcher& launcher, double timeout_second
       }
       error = errno;
     }
-    if (error != EADDRINUSE || seconds_since(start) > std::min(timeout_seconds, longest_wait_for_port)) {
+    if (error != EADDRINUSE || waited.seconds() > std::min(timeout_seconds, longest_wait_for_port)) {
       fail<CommunicationError>("run: rank 0 cannot listen on {}: {}; choose another MASTER_PORT", ports_text(launcher),
                                std::generic_category().message(error));
     }
@@ -130,8 +130,8 @@ std::map<int, Socket> accept_all(const Launcher& launcher, double timeout_second
   const Banner banner(launcher);
   std::map<int, Socket> sockets;
   std::string refusal;
-  const Clock::time_point start = Clock::now();
-  while (std::ssize(sockets) < launcher.size - 1 && seconds_since(start) < timeout_seconds) {
+  const Stopwatch waited;
+  while (std::ssize(sockets) < launcher.size - 1 && waited.seconds() < timeout_seconds) {
     if (!is_readable(listener, retry_interval)) continue;
     Socket caller(accept4(listener.descriptor(), nullptr, nullptr, SOCK_CLOEXEC));
     Greeting greeting{banner};
@@ -186,16 +186,16 @@ class Search {
     const addrinfo* address;
     int port;
     Socket socket = Socket();
-    Clock::time_point start{};
+    Stopwatch age{};
   };
 
   static bool has_news(const Call& call) { return is_readable(call.socket, {}); }
-  static bool is_stale(const Call& call) { return seconds_since(call.start) > patience_seconds; }
-  bool is_late() const { return seconds_since(start_) > timeout_seconds_; }
+  static bool is_stale(const Call& call) { return call.age.seconds() > patience_seconds; }
+  bool is_late() const { return waited_.seconds() > timeout_seconds_; }
 
   void dial(Call& call) {
     call.socket = open_socket(*call.address);
-    call.start = Clock::now();
+    call.age = Stopwatch();
     const int descriptor = call.socket.descriptor();
     fcntl(descriptor, F_SETFL, O_NONBLOCK);
     if (connect(descriptor, call.address->ai_addr, call.address->ai_addrlen) == 0 || errno == EINPROGRESS) {
@@ -234,7 +234,7 @@ class Search {
 
   const Launcher& launcher_;
   double timeout_seconds_;
-  Clock::time_point start_ = Clock::now();
+  Stopwatch waited_;
   std::vector<Addresses> addresses_;
   std::vector<Call> calls_;
   std::string problem_ = "nothing answered";

@@ -64,14 +64,14 @@ class ThreadJob {
 
   /// Returns when `started` ranks have ended.
   void judge(size_t started, double timeout_seconds) {
-    Clock::time_point last_healthy = Clock::now();
+    Stopwatch since_healthy;
     std::unique_lock lock(mutex_);
     while (!rank_ended_.wait_for(lock, judging_interval, [&] { return ended_ == started; })) {
       if (const auto failure = alarm_->failure()) {
-        if (seconds_since(last_healthy) > grace_seconds(timeout_seconds)) end_process(*failure);
+        if (since_healthy.seconds() > grace_seconds(timeout_seconds)) end_process(*failure);
         continue;
       }
-      last_healthy = Clock::now();
+      since_healthy = Stopwatch();
       std::vector<RankStatus> statuses(size_);
       for (int rank = 0; rank < size_; ++rank) statuses[rank] = watches_[rank]->status();
       if (const auto failure = diagnose(statuses, timeout_seconds)) alarm_->ring(*failure);

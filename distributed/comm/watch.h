@@ -16,9 +16,17 @@ namespace tessera::detail {
 
 using Clock = std::chrono::steady_clock;
 
-inline double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
+/// Measures a time-out. It leaves out the time for which this process was stopped, as by Ctrl-Z or a scheduler's
+/// suspension, since nobody could be heard then. Such a stop shows as a long gap between two readings of any stopwatch,
+/// so whoever waits for a time-out must read one at least ten times a second.
+class Stopwatch {
+ public:
+  Stopwatch();
+  double seconds() const;
+
+ private:
+  double start_;
+};
 
 /// A sequence of calls that some ranks all make: a group's collectives, or the messages from one member to another.
 struct Channel {
@@ -58,7 +66,7 @@ class Watch {
   struct OpenWait {
     Ticket ticket;
     Call call;
-    Clock::time_point start;
+    Stopwatch age{};
   };
 
  public:

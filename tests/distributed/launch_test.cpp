@@ -293,6 +293,20 @@ TEST_CASE("a rank that is frozen or never comes back still ends its job", "[.slo
   require_outcome(run_job(mpirun(2), "run 0 freeze 2"), 1, "error: rank 1 has not answered");
 }
 
+TEST_CASE("a job that is suspended for longer than its time-out carries on") {
+  require_outcome(run_job("", "run 2 suspend 1.5"), 0, "gathered 01");
+  require_outcome(run_job("", "copies 3 suspend 1.5"), 0, "gathered 012");
+  require_outcome(run_job(mpirun(2), "run 0 suspend 1.5"), 0, "gathered 01");
+}
+
+TEST_CASE("a frozen rank 0 is blamed, also by itself when it wakes") {
+  require_outcome(run_job("", "copies 2 doze0 1.5"), 1, "error: rank 0 has not answered");
+  const Outcome outcome = run_job(mpirun(2), "run 0 freeze0 1.5");
+  INFO(outcome.output);
+  CHECK(outcome.count("error: rank 0 has not answered") >= 1);
+  CHECK(outcome.count("error: rank 0 has not answered") == outcome.count("error: "));
+}
+
 TEST_CASE("processes meet at MASTER_ADDR, also when the port is busy at first") {
   Port port;
   require_outcome(port.start_rank(0, 2, "gather 0.2").get(), 1, "choose another MASTER_PORT");

@@ -63,11 +63,11 @@ class Library final : public MpiLibrary {
 
     MPI_Request request = MPI_REQUEST_NULL;
     check(MPI_Comm_idup(MPI_COMM_WORLD, &newest_, &request), "MPI_Comm_idup");
-    for (const Clock::time_point start = Clock::now();; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    for (const Stopwatch waited;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
       int all_have_joined = 0;
       check(MPI_Test(&request, &all_have_joined, MPI_STATUS_IGNORE), "MPI_Comm_idup");
       if (all_have_joined != 0) break;
-      if (seconds_since(start) > timeout_seconds) {
+      if (waited.seconds() > timeout_seconds) {
         fail<dist::CommunicationError>("run: rank {} waited {} s for all {} processes to call dist::run", rank,
                                        timeout_seconds, size);
       }

@@ -3,6 +3,7 @@
 // LAUNCH is `run` for dist::run on the CPU. `copies` and `rendezvous` take the two ways in which GPU ranks start, with
 // letters standing in for NCCL.
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -79,6 +80,19 @@ void pass_more_than_2_to_the_31(dist::World& world) {
   say(text("from {} to {}", bytes.min().item<int>(), bytes[count - 1].item<int>()));
 }
 
+/// Stops this process, as a scheduler that suspends the job would, and has it continued after `seconds`.
+void suspend(int seconds) {
+  const pid_t self = getpid();
+  const pid_t waker = fork();
+  if (waker == 0) {
+    sleep(seconds);
+    kill(self, SIGCONT);
+    _exit(0);
+  }
+  static_cast<void>(std::raise(SIGSTOP));
+  waitpid(waker, nullptr, 0);
+}
+
 /// Rank 1 does the damage, or rank 0 in the scenarios that end in 0.
 void play(const std::string& scenario, dist::World& world) {
   say(text("rank {} is number {} of {} on its host, in process {}", world.rank(), world.local_rank(),
@@ -87,9 +101,16 @@ void play(const std::string& scenario, dist::World& world) {
   if (scenario == "large") return pass_more_than_2_to_the_31(world);
   world.barrier();
   if (scenario == "input") throw InputError("a bad flag");
+  if (scenario == "suspend" && (world.backend() != dist::Backend::threads || world.rank() == 1)) {
+    // Ranks that are threads stop together, with rank 0 by then in a collective.
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    suspend(2);
+    if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  }
   if (world.rank() == (scenario.ends_with('0') ? 0 : 1)) {
     if (scenario.starts_with("kill")) static_cast<void>(std::raise(SIGKILL));
-    if (scenario == "freeze") static_cast<void>(std::raise(SIGSTOP));
+    if (scenario.starts_with("freeze")) static_cast<void>(std::raise(SIGSTOP));
+    if (scenario.starts_with("doze")) suspend(3);
     if (scenario == "exit") std::_Exit(3);
     if (scenario == "hang") std::this_thread::sleep_for(std::chrono::hours(1));
     if (scenario == "throw") throw std::runtime_error("a bug");
@@ -106,7 +127,9 @@ void launch(const std::string& how, int ranks, const std::string& scenario, cons
     const auto open_world = [](detail::Monitor& monitor, detail::Membership members, const detail::HostPlace&) {
       return std::make_shared<LetterCommunicator>(monitor, std::move(members));
     };
-    detail::ProcessJob{.link = link, .describe_end = describe_end, .open_world = open_world}.run(function, options);
+    detail::ProcessJob{
+        .link = link, .describe_end = describe_end, .plan = {.backend = dist::Backend::nccl}, .open_world = open_world}
+        .run(function, options);
   };
   if (how == "run") {
     dist::run(ranks, function, options);
