@@ -53,9 +53,7 @@ bool is_parameter(const Tensor& tensor) {
 void require_new_name(std::string_view op, const ModuleState& state, const std::string& name) {
   if (name.empty() || name.find('.') != std::string::npos)
     fail("{}: the name '{}' must be non-empty, with no dot", op, name);
-  if (std::any_of(state.slots.begin(), state.slots.end(), [&](const auto& slot) { return slot.name == name; }) ||
-      std::any_of(state.children.begin(), state.children.end(),
-                  [&](const auto& child) { return child.first == name; })) {
+  if (state.child_named.contains(name) || std::ranges::count(state.slots, name, &ModuleState::Slot::name) > 0) {
     fail("{}: this module already has something named '{}'", op, name);
   }
 }
@@ -79,11 +77,10 @@ Tensor own_copy(const Tensor& value) {
 }
 
 template <class Named>
-auto find_named(std::string_view op, const Named& entries, const std::string& path) {
+[[noreturn]] void fail_to_find(std::string_view op, const Named& entries, const std::string& path) {
   std::string known;
   constexpr size_t longest_list = 400;
   for (const auto& [name, value] : entries) {
-    if (name == path) return value;
     if (!name.empty() && known.size() < longest_list) known += (known.empty() ? "" : ", ") + name;
   }
   fail<InputError>("{}: nothing is named '{}'; the names are {}{}", op, path, known,
@@ -92,9 +89,28 @@ auto find_named(std::string_view op, const Named& entries, const std::string& pa
 
 }  // namespace
 
+const nn::ModuleBase* detail::find_module(const nn::ModuleBase& root, std::string_view path) {
+  if (path.empty()) return &root;
+  const size_t dot = path.find('.');
+  const auto& children = ModuleAccess::state(root).child_named;
+  const auto child = children.find(std::string(path.substr(0, dot)));
+  if (child == children.end() || dot == path.size() - 1) return nullptr;
+  return dot == std::string_view::npos ? child->second : find_module(*child->second, path.substr(dot + 1));
+}
+
+const ModuleState::Slot* detail::find_filled_slot(const nn::ModuleBase& root, std::string_view path) {
+  const size_t dot = path.rfind('.');
+  const nn::ModuleBase* owner = dot == std::string_view::npos ? &root : find_module(root, path.substr(0, dot));
+  if (owner == nullptr || dot == 0) return nullptr;
+  const auto& slots = ModuleAccess::state(*owner).slots;
+  const auto slot = std::ranges::find(slots, path.substr(dot + 1), &ModuleState::Slot::name);
+  return slot != slots.end() && slot->tensor.defined() ? &*slot : nullptr;
+}
+
 std::vector<NamedSlot> detail::slots_of(const nn::ModuleBase& root, bool recurse) {
   std::vector<NamedSlot> found;
-  for (const auto& [path, module] : all_modules(root)) {
+  const nn::NamedModules only_root = {{"", const_cast<nn::ModuleBase*>(&root)}};
+  for (const auto& [path, module] : recurse ? all_modules(root) : only_root) {
     for (ModuleState::Slot& slot : ModuleAccess::state(*module).slots) {
       if (!slot.tensor.defined()) continue;
       found.push_back({join_path(path, slot.name), module, &slot});
@@ -105,7 +121,6 @@ std::vector<NamedSlot> detail::slots_of(const nn::ModuleBase& root, bool recurse
             found.back().name);
       }
     }
-    if (!recurse) break;
   }
   return found;
 }
@@ -139,15 +154,19 @@ NamedModules ModuleBase::named_modules() const {
 }
 
 ModuleBase& ModuleBase::get_submodule(const std::string& path) const {
-  return *find_named("get_submodule", all_modules(*this), path);
+  const ModuleBase* found = find_module(*this, path);
+  if (found == nullptr) fail_to_find("get_submodule", all_modules(*this), path);
+  return const_cast<ModuleBase&>(*found);
 }
 
 Tensor ModuleBase::get_parameter(const std::string& path) const {
+  const ModuleState::Slot* slot = find_filled_slot(*this, path);
+  if (slot != nullptr && slot->role == Role::parameter && is_parameter(slot->tensor)) return slot->tensor;
   NamedTensors named;
   for (const NamedSlot& found : slots_of(*this)) {
     if (found.slot->role == Role::parameter) named.emplace_back(found.name, found.slot->tensor);
   }
-  return find_named("get_parameter", named, path);
+  fail_to_find("get_parameter", named, path);
 }
 
 std::string ModuleBase::path() const { return path_of(state_->scope.get()); }
@@ -219,6 +238,7 @@ void ModuleBase::add_child(const std::string& name, std::shared_ptr<ModuleBase> 
     if (below.second == this) fail("add: '{}' contains the module that it is added to", name);
   }
   if (Scope& scope = *child->state_->scope; scope.parent == nullptr) scope = {name, state_->scope};
+  state_->child_named.emplace(name, child.get());
   state_->children.emplace_back(name, std::move(child));
 }
 

@@ -3,6 +3,8 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "core/scope.h"
@@ -22,6 +24,7 @@ struct ModuleState {
   std::shared_ptr<Scope> scope = std::make_shared<Scope>();
   std::deque<Slot> slots;  ///< A deque, as modules hold references to the tensors.
   std::vector<std::pair<std::string, std::shared_ptr<nn::ModuleBase>>> children;
+  std::unordered_map<std::string, nn::ModuleBase*> child_named;
   std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< For graphs, which may outlive the module, to watch.
   bool training = true;
   bool recompute = false;
@@ -55,6 +58,10 @@ struct NamedSlot {
 
 /// Every filled slot under every name that reaches it, parents first.
 std::vector<NamedSlot> slots_of(const nn::ModuleBase& root, bool recurse = true);
+
+/// Both are null where the path names nothing of their kind. They take time for the path, not for the model.
+const nn::ModuleBase* find_module(const nn::ModuleBase& root, std::string_view path);
+const ModuleState::Slot* find_filled_slot(const nn::ModuleBase& root, std::string_view path);
 
 /// The class's own name, without namespaces.
 std::string class_name(const nn::ModuleBase& module);

@@ -1,7 +1,5 @@
 #include "nn/segmented.h"
 
-#include <algorithm>
-
 #include "core/fail.h"
 #include "nn/containers.h"
 #include "nn/module_state.h"
@@ -31,11 +29,8 @@ Tensor Segmented::forward(const Tensor& x) {
 }
 
 void Segmented::add_segment(Segment segment) {
-  const std::vector<NamedSlot> slots = slots_of(*this);
   for (const std::string& path : segment.uses) {
-    if (std::none_of(slots.begin(), slots.end(), [&](const NamedSlot& found) { return found.name == path; })) {
-      get_submodule(path);
-    }
+    if (find_filled_slot(*this, path) == nullptr) get_submodule(path);
   }
   segments_.push_back(std::move(segment));
 }
