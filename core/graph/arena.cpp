@@ -1,6 +1,9 @@
 #include "core/graph/arena.h"
 
 #include <algorithm>
+#include <limits>
+#include <map>
+#include <set>
 
 #include "core/graph/dataflow.h"
 #include "core/memory.h"
@@ -79,15 +82,14 @@ class Leases {
   void hand_over_inputs(const Launch& work, size_t step) {
     std::vector<size_t> taken;
     for (size_t output = 0; output < work.outputs.size(); ++output) {
-      for (size_t input = 0; input < work.inputs.size(); ++input) {
+      if (!is_whole(work.outputs[output])) continue;
+      const size_t heir = trace_.index_of(work.outputs[output]);
+      if (trace_.buffers[heir].role != Buffer::Role::temporary) continue;
+      for (size_t input = 0; input < work.inputs.size() && !of_buffer_[heir]; ++input) {
         if (!may_alias(work.op, output, input) || !can_overwrite(work, output, input)) continue;
-        const size_t heir = trace_.index_of(work.outputs[output]);
         const size_t dying = trace_.index_of(work.inputs[input]);
         const std::optional<size_t> lease = of_buffer_[dying];
-        if (!lease || last_use_[dying] != step || of_buffer_[heir] || std::ranges::count(taken, dying) > 0 ||
-            trace_.buffers[heir].role != Buffer::Role::temporary) {
-          continue;
-        }
+        if (!lease || last_use_[dying] != step || std::ranges::count(taken, dying) > 0) continue;
         taken.push_back(dying);
         of_buffer_[heir] = lease;
         leases_[*lease].last = last_use_[heir];
@@ -102,7 +104,7 @@ class Leases {
 };
 
 /// Largest first, each at the lowest offset that is free throughout (Pisarchyk and Lee, 2020). Returns the size.
-int64_t place(std::vector<Lease*> leases) {
+int64_t place_by_size(std::vector<Lease*> leases) {
   std::ranges::stable_sort(leases, std::greater(), &Lease::bytes);
   std::vector<Lease> placed;  // By offset.
   int64_t size = 0;
@@ -119,6 +121,66 @@ int64_t place(std::vector<Lease*> leases) {
   return size;
 }
 
+/// Free bytes, which have no upper end.
+class Gaps {
+ public:
+  Gaps() { add(0, std::numeric_limits<int64_t>::max()); }
+
+  /// From the smallest gap that is large enough. Returns the offset.
+  int64_t take(int64_t bytes) {
+    const auto [size, offset] = *by_size_.lower_bound({bytes, 0});
+    remove(offset);
+    if (size > bytes) add(offset + bytes, size - bytes);
+    return offset;
+  }
+
+  void give_back(int64_t offset, int64_t bytes) {
+    if (by_offset_.contains(offset + bytes)) bytes += remove(offset + bytes);
+    if (auto before = by_offset_.lower_bound(offset); before != by_offset_.begin()) {
+      const auto [start, size] = *--before;
+      if (start + size == offset) bytes += remove(offset = start);
+    }
+    add(offset, bytes);
+  }
+
+ private:
+  void add(int64_t offset, int64_t bytes) {
+    by_offset_[offset] = bytes;
+    by_size_.emplace(bytes, offset);
+  }
+
+  int64_t remove(int64_t offset) {
+    const int64_t bytes = by_offset_.extract(offset).mapped();
+    by_size_.erase({bytes, offset});
+    return bytes;
+  }
+
+  std::map<int64_t, int64_t> by_offset_;
+  std::set<std::pair<int64_t, int64_t>> by_size_;
+};
+
+/// Best fit, as the allocator does it in eager mode. The leases are in the order of their first steps.
+int64_t place_in_order(const std::vector<Lease*>& leases) {
+  Gaps gaps;
+  std::multimap<size_t, const Lease*> live;  // By last step.
+  int64_t size = 0;
+  for (Lease* lease : leases) {
+    for (; !live.empty() && live.begin()->first < lease->first; live.erase(live.begin())) {
+      gaps.give_back(live.begin()->second->offset, live.begin()->second->bytes);
+    }
+    lease->offset = gaps.take(lease->bytes);
+    live.emplace(lease->last, lease);
+    size = std::max(size, lease->offset + lease->bytes);
+  }
+  return size;
+}
+
+/// Placing by size packs tighter, but takes quadratic time.
+int64_t place(const std::vector<Lease*>& leases) {
+  constexpr size_t most_by_size = 4096;
+  return leases.size() <= most_by_size ? place_by_size(leases) : place_in_order(leases);
+}
+
 }  // namespace
 
 ArenaLayout::ArenaLayout(const Trace& trace) {
@@ -129,7 +191,7 @@ ArenaLayout::ArenaLayout(const Trace& trace) {
     for (Lease& other : leases.all()) {
       if (other.device == lease.device) on_device.push_back(&other);
     }
-    sizes.emplace_back(lease.device, place(std::move(on_device)));
+    sizes.emplace_back(lease.device, place(on_device));
   }
   for (size_t buffer = 0; buffer < trace.buffers.size(); ++buffer) offsets.push_back(leases.offset_of(buffer));
 }

@@ -10,12 +10,13 @@ namespace tessera::detail::graphs {
 namespace {
 
 /// The place of the weight among the outputs of an update. Its copy comes next.
-std::optional<size_t> place_in_update(const Launch& update, const Array& weight) {
+std::optional<size_t> place_in_update(const Dataflow& flow, size_t step, const Array& weight) {
+  const Launch& update = flow[step];
   if (!holds_any_of<op::SgdUpdate, op::AdamUpdate>(update.op)) return std::nullopt;
   const size_t stride = holds_any_of<op::SgdUpdate>(update.op) ? op::SgdUpdate::outputs_per_parameter
                                                                : op::AdamUpdate::outputs_per_parameter;
-  for (size_t place = 0; place < update.outputs.size(); place += stride) {
-    if (is_same_memory(update.outputs[place], weight)) return place;
+  for (const size_t place : flow.outputs_in(weight, step)) {
+    if (place % stride == 0 && is_same_memory(update.outputs[place], weight)) return place;
   }
   return std::nullopt;
 }
@@ -54,18 +55,17 @@ void carry(Dataflow& flow, size_t step) {
   const std::vector<size_t> writers = flow.writers(weight);
   // A copy that is read after the update must still have the old values.
   if (writers.size() != 1 || (step < writers[0] && flow.users(out).back() >= writers[0])) return;
-  Launch update = flow[writers[0]];
-  const std::optional<size_t> place = place_in_update(update, weight);
+  const Launch& update = flow[writers[0]];
+  const std::optional<size_t> place = place_in_update(flow, writers[0], weight);
   const Array wanted = place ? as_update_output(copy, update.outputs[*place]) : Array();
   if (!place || !wanted.defined()) return;
 
-  Array& given = update.outputs[*place + 1];
+  const Array given = update.outputs[*place + 1];
   if (!given.defined()) {
-    given = wanted;
     trace.buffers[trace.index_of(out)].role = Buffer::Role::carried;
     trace.refreshes.push_back(trace.steps[step]);
     flow.remove(step);
-    flow.replace(writers[0], update.op, update.inputs, update.outputs);
+    flow.add_output(writers[0], *place + 1, wanted);
   } else if (trace.buffer_of(given).role == Buffer::Role::carried && given.dtype() == wanted.dtype() &&
              given.shape() == wanted.shape() && same_strides(given, wanted)) {
     // The same copy again, as for another micro-batch.

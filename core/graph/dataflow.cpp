@@ -23,6 +23,15 @@ bool covers(const Array& whole, const Array& part) {
   return whole.is_dense() && first_byte(whole) <= first_byte(part) && end_byte(whole) >= end_byte(part);
 }
 
+/// The distinct keys of a range in a multimap.
+std::vector<size_t> steps_of(auto entry, auto end) {
+  std::vector<size_t> steps;
+  for (; entry != end; ++entry) {
+    if (steps.empty() || steps.back() != entry->first) steps.push_back(entry->first);
+  }
+  return steps;
+}
+
 bool keeps_aliasing_contract(const Launch& work) {
   for (size_t output = 0; output < work.outputs.size(); ++output) {
     const Array& out = work.outputs[output];
@@ -86,14 +95,30 @@ Dataflow::~Dataflow() {
 }
 
 void Dataflow::enter(size_t step) {
-  users_.resize(trace_.buffers.size());
+  operands_.resize(trace_.buffers.size());
   removed_[step] = false;
-  for_each_array((*this)[step], [&](const Array& array, bool) { users_[trace_.index_of(array)].insert(step); });
+  for (size_t place = 0; place < (*this)[step].inputs.size(); ++place) enter(step, {false, place});
+  for (size_t place = 0; place < (*this)[step].outputs.size(); ++place) enter(step, {true, place});
+}
+
+void Dataflow::enter(size_t step, Operand operand) {
+  const Array& array = array_at(step, operand);
+  if (array.defined() && array.numel() > 0) operands_[trace_.index_of(array)].emplace(step, operand);
+}
+
+const Array& Dataflow::array_at(size_t step, Operand operand) const {
+  const Launch& work = (*this)[step];
+  return (operand.is_output ? work.outputs : work.inputs)[operand.place];
+}
+
+void Dataflow::add_output(size_t step, size_t place, Array array) {
+  trace_.steps[step].launch.outputs[place] = std::move(array);
+  enter(step, {true, place});
 }
 
 void Dataflow::remove(size_t step) {
   removed_[step] = true;
-  for_each_array((*this)[step], [&](const Array& array, bool) { users_[trace_.index_of(array)].erase(step); });
+  for_each_array((*this)[step], [&](const Array& array, bool) { operands_[trace_.index_of(array)].erase(step); });
 }
 
 void Dataflow::replace(size_t step, Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
@@ -121,24 +146,33 @@ std::optional<Fn> Dataflow::plain_map(std::optional<size_t> step) const {
 Dataflow::Use Dataflow::use_by(size_t step, const Array& array) const {
   const Launch& work = (*this)[step];
   Use use;
-  for_each_array(work, [&](const Array& used, bool is_output) {
-    if (!overlap(used, array)) return;
+  for (auto [entry, end] = operands_in(array).equal_range(step); entry != end; ++entry) {
+    const Array& used = array_at(step, entry->second);
+    const bool is_output = entry->second.is_output;
+    if (!overlap(used, array)) continue;
     use.reads |= !is_output || reads_outputs(work.op);
     use.writes |= is_output;
     use.overwrites_all |= is_output && !reads_outputs(work.op) && covers(used, array);
-  });
+  }
   return use;
 }
 
 std::vector<size_t> Dataflow::users_between(const Array& array, size_t first, size_t last) const {
   if (!array.defined() || first == last) return {};
-  const std::set<size_t>& users = users_[trace_.index_of(array)];
-  return {users.upper_bound(std::min(first, last)), users.lower_bound(std::max(first, last))};
+  const Operands& operands = operands_in(array);
+  return steps_of(operands.upper_bound(std::min(first, last)), operands.lower_bound(std::max(first, last)));
 }
 
 std::vector<size_t> Dataflow::users(const Array& array) const {
-  const std::set<size_t>& all = users_[trace_.index_of(array)];
-  return {all.begin(), all.end()};
+  return steps_of(operands_in(array).begin(), operands_in(array).end());
+}
+
+std::vector<size_t> Dataflow::outputs_in(const Array& array, size_t step) const {
+  std::vector<size_t> places;
+  for (auto [entry, end] = operands_in(array).equal_range(step); entry != end; ++entry) {
+    if (entry->second.is_output) places.push_back(entry->second.place);
+  }
+  return places;
 }
 
 std::vector<size_t> Dataflow::writers(const Array& array) const {
@@ -149,10 +183,12 @@ std::vector<size_t> Dataflow::writers(const Array& array) const {
 
 std::optional<size_t> Dataflow::writer(const Array& array, size_t step) const {
   if (!array.defined()) return std::nullopt;
-  const std::set<size_t>& users = users_[trace_.index_of(array)];
-  const auto found = std::find_if(std::make_reverse_iterator(users.lower_bound(step)), users.rend(),
-                                  [&](size_t user) { return use_by(user, array).writes; });
-  return found == users.rend() ? std::nullopt : std::optional(*found);
+  const Operands& operands = operands_in(array);
+  const auto writes = [&](const auto& entry) {
+    return entry.second.is_output && overlap(array_at(entry.first, entry.second), array);
+  };
+  const auto found = std::find_if(std::make_reverse_iterator(operands.lower_bound(step)), operands.rend(), writes);
+  return found == operands.rend() ? std::nullopt : std::optional(found->first);
 }
 
 std::vector<size_t> Dataflow::readers(const Array& array, size_t step) const {

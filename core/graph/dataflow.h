@@ -1,8 +1,8 @@
 #pragma once
 
 #include <initializer_list>
+#include <map>
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "core/graph/trace.h"
@@ -52,6 +52,8 @@ class Dataflow {
   std::optional<size_t> writer(const Array& array, size_t step) const;
   /// The steps that read what the array holds after `step`. `size()` is among them if it outlives the trace.
   std::vector<size_t> readers(const Array& array, size_t step) const;
+  /// The places among a step's outputs that are in the array's buffer.
+  std::vector<size_t> outputs_in(const Array& array, size_t step) const;
   bool is_read_only_by(const Array& array, size_t step, std::initializer_list<size_t> allowed) const;
   /// Whether no step between the two writes the array, or uses it at all.
   bool is_unchanged(const Array& array, size_t first, size_t last) const;
@@ -63,6 +65,8 @@ class Dataflow {
                               std::vector<Array> outputs);
   /// Unchecked.
   void replace(size_t step, Op op, std::vector<Array> inputs, std::vector<Array> outputs);
+  /// Fills an output that is undefined. Unchecked.
+  void add_output(size_t step, size_t place, Array array);
   void remove(size_t step);
 
  private:
@@ -72,15 +76,25 @@ class Dataflow {
     bool overwrites_all = false;
   };
 
+  /// An update has thousands of these, so a question about one buffer looks only at those that are in it.
+  struct Operand {
+    bool is_output = false;
+    size_t place = 0;
+  };
+  using Operands = std::multimap<size_t, Operand>;  ///< By step.
+
+  const Operands& operands_in(const Array& array) const { return operands_[trace_.index_of(array)]; }
+  const Array& array_at(size_t step, Operand operand) const;
   Use use_by(size_t step, const Array& array) const;
   /// The steps between the two, in either order, that use the array's buffer.
   std::vector<size_t> users_between(const Array& array, size_t first, size_t last) const;
   bool can_meet_at(const std::vector<size_t>& parts, size_t place) const;
   void enter(size_t step);
+  void enter(size_t step, Operand operand);
 
   Trace& trace_;
   std::vector<bool> removed_;
-  std::vector<std::set<size_t>> users_;  ///< By buffer.
+  std::vector<Operands> operands_;  ///< By buffer.
 };
 
 }  // namespace tessera::detail::graphs

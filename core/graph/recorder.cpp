@@ -5,8 +5,16 @@
 
 #include "core/fail.h"
 #include "core/geometry.h"
+#include "core/memory.h"
 
 namespace tessera::detail::graphs {
+namespace {
+
+/// Host memory for one launch, in the two recordings that are compared and in the plan.
+constexpr int64_t bytes_per_step = 4096;
+constexpr int64_t negligible_bytes = 16 << 20;
+
+}  // namespace
 
 Recorder::Recorder(SamplePosition position, OriginSource origin, bool is_lenient)
     : position_(position), origin_(origin), is_lenient_(is_lenient) {}
@@ -17,6 +25,7 @@ void Recorder::on_launch(const Launch& work) {
     if (std::holds_alternative<op::Transfer>(work.op) && work.outputs[0].device().is_cpu()) {
       refuse("to", "a copy to the host waits for the device; return the tensor and move it outside");
     }
+    if (!work.stream.device().is_cpu()) device_ = work.stream.device();
     add_step(work, false);
   }
   // A user's kernel may do as it likes; it is run again as a whole.
@@ -32,11 +41,30 @@ void Recorder::check_stream(const Launch& work) const {
 }
 
 void Recorder::add_step(const Launch& work, bool is_on_host) {
+  if (record_.is_too_long) {
+    // Aliased arguments are still to be found.
+    for_each_array(work, [&](const Array& array, bool is_output) {
+      if (array.storage()->generation() <= last_earlier_generation_) stand_in_for(array, is_output, {});
+    });
+    return;
+  }
   Step step{.launch = work, .origin = origin_(), .is_on_host = is_on_host};
   for (Array& array : step.launch.inputs) array = stand_in_for(array, false, step);
   for (Array& array : step.launch.outputs) array = stand_in_for(array, true, step);
   relate_draw(step);
   record_.trace.steps.push_back(std::move(step));
+  if (!has_grown_too_long()) return;
+  record_.is_too_long = true;
+  record_.trace.steps = std::vector<Step>();
+}
+
+// Eager mode holds one micro-batch at a time, whereas a recording grows with each.
+bool Recorder::has_grown_too_long() {
+  const bool was_in_backward = std::exchange(is_in_backward_, context().backward_pass != nullptr);
+  if (is_in_backward_ && !was_in_backward) ++backward_passes_;
+  if (backward_passes_ < 2) return false;
+  const int64_t bytes = ++repeated_steps_ * bytes_per_step;
+  return bytes > negligible_bytes && bytes > memory_stats(device_).peak_allocated_bytes / 4;
 }
 
 Array Recorder::stand_in_for(const Array& array, bool is_written, const Step& step) {
@@ -97,7 +125,7 @@ std::shared_ptr<void> Recorder::begin_unfinished_work(std::string why) {
 }
 
 void Recorder::watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make) {
-  if (!owners_.insert(owner).second) return;
+  if (record_.is_too_long || !owners_.insert(owner).second) return;
   const Pause before_the_step;
   WatchedState watched{.owner = owner, .state = make(), .before = {}};
   if (watched.state.settle) watched.state.settle();
@@ -142,7 +170,7 @@ Record Recorder::take_record() {
       continue;
     }
     buffer.role = Buffer::Role::outside;
-    if (in_states.contains(buffer.generation)) continue;
+    if (in_states.contains(buffer.generation) || !record_.trace.obstacle.empty()) continue;
     const auto maker = std::ranges::find_if(record_.trace.steps, [&](const Step& step) {
       return std::ranges::count(step.launch.outputs, buffer.stand_in, &Array::storage) > 0;
     });

@@ -23,6 +23,8 @@ struct Record {
   Trace trace;
   std::vector<WatchedState> states;
   std::vector<std::function<void()>> effects;
+  /// The step has so many micro-batches that its recording would outweigh its tensors. The trace then has no steps.
+  bool is_too_long = false;
 };
 
 /// Follows one call of a step, which runs as it would without it. It keeps no memory alive.
@@ -53,6 +55,7 @@ class Recorder final : public LaunchObserver {
 
  private:
   Array stand_in_for(const Array& array, bool is_written, const Step& step);
+  bool has_grown_too_long();
   void check_stream(const Launch& work) const;
   void relate_draw(Step& step) const;
   /// Returns the generations that the states hold now.
@@ -66,6 +69,10 @@ class Recorder final : public LaunchObserver {
   std::vector<Stream> streams_ = context().current_streams;
 
   Record record_;
+  Device device_ = Device::cpu();  ///< A GPU, once the step has used one.
+  bool is_in_backward_ = false;
+  int64_t backward_passes_ = 0;
+  int64_t repeated_steps_ = 0;                    ///< Since the second backward pass began.
   std::unordered_map<uint64_t, size_t> buffers_;  ///< By generation.
   std::map<std::pair<uint64_t, uint64_t>, Draw> draws_;
   std::set<std::weak_ptr<const void>, std::owner_less<>> owners_;

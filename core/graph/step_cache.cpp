@@ -6,6 +6,7 @@
 
 #include "core/array_ops.h"
 #include "core/fail.h"
+#include "core/fallbacks.h"
 #include "core/graph/arguments.h"
 
 namespace tessera::detail::graphs {
@@ -67,6 +68,14 @@ bool leaves_new_memory(const Trace& trace) {
       trace.buffers, [](const Buffer& buffer) { return buffer.role == Buffer::Role::outside && !buffer.was_there; });
 }
 
+StepCache::Results with_own_arrays(StepCache::Results results) {
+  const Pause after_the_step;
+  for (Array& result : results.arrays) {
+    if (result.defined()) result = clone(result);
+  }
+  return results;
+}
+
 /// Calls a function if it is destroyed by an exception.
 class OnFailure {
  public:
@@ -89,7 +98,7 @@ StepCache::Outcome StepCache::operator()(const Call& call, const Function& funct
   // During the unwinding, so that collectives in flight give up on their peers as they do outside a graph.
   const OnFailure forget([this] { recordings_.pop_front(); });
   Recording& recording = recordings_.front();
-  if (recording.runs_eagerly) return {function(call.arguments)};
+  if (recording.runs_eagerly) return {with_own_arrays(function(call.arguments))};
   const bool is_new_epoch = !recording.epochs.contains(call.epochs);
   if (is_new_epoch) recording.recordings_in_a_row = 0;
   if (fit != Fit::current || !recording.is_confirmed) return {record(call, function, Reason::unconfirmed)};
@@ -156,15 +165,15 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
     Recorder recorder(position_of(call), options_.origin, call.may_run_eagerly);
     results = function(recording.arguments);
     recorder.end(results.arrays);
-    {
-      const Pause after_the_step;
-      for (Array& result : results.arrays) {
-        if (result.defined()) result = clone(result);
-      }
-    }
+    results = with_own_arrays(std::move(results));
     latest = recorder.take_record();
   }
   copies.finish(latest.trace);
+  if (latest.is_too_long) {
+    note_fallback("graph", "a step of many micro-batches", "its recording would take too much memory; it runs eagerly");
+    recording = {.signature = std::move(recording.signature), .arguments = recording.arguments, .runs_eagerly = true};
+    return results;
+  }
 
   const Trace& earlier = recording.record.trace;
   // A step that takes a new turn may set things up there, which is then not the cause.
