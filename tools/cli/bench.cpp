@@ -13,6 +13,7 @@
 #include "optim/adam.h"
 #include "optim/sgd.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/memory_check.h"
 #include "tools/cli/models.h"
 #include "tools/cli/profile.h"
 #include "tools/cli/recipes.h"
@@ -36,6 +37,7 @@ struct Measurement {
   double step_seconds = 0;
   double startup_seconds = 0;
   double tflops = 0;
+  bool is_replayed = false;
   int64_t peak_mib = 0;
   std::string profile;
 };
@@ -97,7 +99,10 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   seconds_per_step(1);
   result.startup_seconds = seconds_since(start);
   // Until a step has been replayed twice: the second time captures it.
-  while (mode_of(settings) == train::Mode::graph && step.graph_stats().replays < 2) seconds_per_step(1);
+  const bool asks_for_graph = mode_of(settings) == train::Mode::graph;
+  const auto is_settling = [&] { return step.graph_stats().replays < 2 && step.graph_stats().recordings < 8; };
+  while (asks_for_graph && is_settling()) seconds_per_step(1);
+  result.is_replayed = asks_for_graph && step.graph_stats().replays > 0;
   const int64_t count = std::max<int64_t>(1, static_cast<int64_t>(0.25 / seconds_per_step(3)));
   std::array<double, 5> rounds{};
   for (double& seconds : rounds) seconds = seconds_per_step(count);
@@ -152,8 +157,11 @@ void run_bench(const Arguments& arguments) {
     own.model = workload.model->name;
     assign(options_of(in_bench, own), model_values(own.model));
     assign(options_of(in_bench, own), arguments.flags);
+    own.batch_size = workload.batch;
+    own.optimizer = workload.model->optimizer;
+    require_memory_to_train(own);
     const Measurement result = measure(workload, own, device);
-    const std::string mode = mode_of(own) == train::Mode::graph ? "graph" : "eager";
+    const std::string mode = result.is_replayed ? "graph" : "eager";
     std::cout << (settings.json ? json_row(workload, result, mode, device) : table_row(workload, result, mode))
               << std::flush;
     (settings.json ? std::cerr : std::cout) << result.profile << std::flush;

@@ -11,6 +11,7 @@
 #include "tools/cli/commands.h"
 #include "tools/cli/layout.h"
 #include "tools/cli/loaders.h"
+#include "tools/cli/memory_check.h"
 #include "tools/cli/models.h"
 #include "tools/cli/optimization.h"
 #include "tools/cli/profile.h"
@@ -64,6 +65,7 @@ void check_model(Job& job) {
   job.parameters = 0;
   for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
   rehearse_layout(job.settings);
+  require_memory_to_train(job.settings);
 }
 
 train::TrainerOptions options_for(const Job& job, const std::string& folder) {

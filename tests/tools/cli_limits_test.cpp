@@ -1,0 +1,33 @@
+// Jobs that are too large are refused before they take memory, and the others take no more than they need.
+
+#include "tests/tools/sandbox.h"
+
+using namespace tessera::test;
+
+TEST_CASE("A job that cannot fit in this machine's memory is refused before it starts") {
+  const auto [command, cause] = GENERATE(table<std::string, std::string>({
+      {"train --data shapes --out run --model vit --width 1e6 --heads 1", "choose a smaller model"},
+      // No single tensor of this one is too large to be granted.
+      {"train --data shapes --out run --model vit --width 16384 --heads 1 --depth 1000", "choose a smaller model"},
+      {"train --data shapes --out run --model vit-base --image-size 2048 --batch-size 40000", "--micro-batch-size"},
+      {"bench vit:1 --width 1e6 --heads 1", "choose a smaller model"},
+      {"bench resnet18:10000000", "--micro-batch-size"},
+  }));
+  const Sandbox box;
+  const Result result = box.run(command + " --device cpu");
+  INFO(command << "\n" << result.err);
+  CHECK(result.status == 2);
+  CHECK(contains(result.err, "this machine has"));
+  CHECK(contains(result.err, cause));
+  CHECK(!std::filesystem::exists(box / "run"));
+}
+
+TEST_CASE("A run of very many micro-batches is not recorded, and its summary says so") {
+  const Sandbox box;
+  box.ok(
+      "train --model vit --width 8 --heads 1 --patch-size 32 --depth 4 --data shapes --batch-size 64 "
+      "--accumulation-steps 64 --steps 3 --eval-batches 0 --device cpu --out run");
+  const json fallbacks = box.summary("run")["fallbacks"];
+  REQUIRE(fallbacks.size() == 1);
+  CHECK(fallbacks[0]["operation"] == "graph");
+}
