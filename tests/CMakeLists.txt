@@ -113,7 +113,8 @@ set_tests_properties(examples.gpt2 PROPERTIES PASS_REGULAR_EXPRESSION "step 100:
 
 if(PROJECT_IS_TOP_LEVEL AND NOT TESSERA_SANITIZE)
   add_test(NAME package.install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check.sh install ${PROJECT_BINARY_DIR})
-  set_tests_properties(package.install PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+  add_test(NAME release.headers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/release/check_headers.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties(package.install release.headers PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
 # `make fuzz` links these with clang. Compiled here too, they are linted and cannot fall behind the readers.

@@ -21,6 +21,7 @@ SOURCES = [
     "examples/configs/*",
     "tests/distributed/*.sh",
     "tests/fixtures/**/*",
+    "tests/release/flags.txt",
     "tests/simulated_gpu/run",
     "tools/bench/*.py",
     "tools/bundle/*.py",
