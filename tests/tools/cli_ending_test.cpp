@@ -178,6 +178,25 @@ TEST_CASE("With room for the model but for no checkpoint, the model is written")
   }
 }
 
+TEST_CASE("When a run's checkpoints fill the disk, the oldest makes room for the model") {
+  const PhotoBox box;
+  fs::create_directory(box / "disk");
+  box.ok(constant + "--steps 2 --out probe");
+  size_t pages = 0;
+  for (const auto& [file, bytes] : box.files("probe/checkpoints")) pages += (bytes.size() + 4095) / 4096;
+  // The disk holds two checkpoints and the logs. It lasts only as long as the script.
+  const std::string small_disk =
+      "unshare --map-root-user --mount " +
+      box.shell(
+          fmt::format("mount -t tmpfs -o nr_blocks={} tmpfs disk || exit; \"$@\"; cp -r disk/run .", (2 * pages) + 8));
+  const Result result = box.run(constant + "--steps 8 --checkpoint-every 2 --out disk/run", small_disk);
+  if (result.status != 0 && !contains(result.err, "tessera")) SKIP("this machine does not let tests mount a disk");
+  INFO(result.err);
+  CHECK(contains(result.err, "step-00000002 is deleted, to make room for the weights"));
+  CHECK(box.saved_step() == 4);
+  box.require_as_unbroken(constant + "--steps 8");
+}
+
 TEST_CASE("When the metrics no longer fit, the run ends with its weights on disk") {
   const PhotoBox box;
   const Result result = box.run(endless, box.shell(small_files));

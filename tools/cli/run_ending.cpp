@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "autograd/shard.h"
 #include "core/fail.h"
 #include "tools/cli/recorded_settings.h"
 #include "tools/cli/setup.h"
@@ -28,6 +29,22 @@ DType dtype_named(const std::string& precision) { return detail::dtype_of(precis
 
 /// It holds any weights that the run can have.
 DType full_dtype(const Settings& settings) { return settings.precision == "fp64" ? DType::f64 : DType::f32; }
+
+nn::NamedTensors parameters_and_buffers(const nn::ModuleBase& model) {
+  nn::NamedTensors tensors = model.named_parameters();
+  for (auto& buffer : model.named_buffers()) tensors.push_back(std::move(buffer));
+  return tensors;
+}
+
+/// A little more than the model's file takes.
+uintmax_t file_bytes(const nn::ModuleBase& model, DType dtype) {
+  constexpr uintmax_t bytes_of_an_entry = 256;
+  uintmax_t bytes = 1U << 15U;
+  for (const auto& [name, tensor] : parameters_and_buffers(model)) {
+    bytes += bytes_of_an_entry + (detail::global_shape(detail::impl_of(tensor)).numel() * element_size(dtype));
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -59,11 +76,8 @@ std::optional<RunProblem> RunEnding::save() {
   if (failure_ && (trainer_.step() == 0 || TrainerAccess::ending(trainer_) == Ending::diverged)) return failure_;
   if (failure_) return save_unfinished(*failure_);
 
-  const std::set<std::string> non_finite = [&] {
-    nn::NamedTensors tensors = parallel_.model().named_parameters();
-    for (auto& buffer : parallel_.model().named_buffers()) tensors.push_back(std::move(buffer));
-    return detail::non_finite_names(tensors, parallel_.mesh().all());
-  }();
+  const std::set<std::string> non_finite =
+      detail::non_finite_names(parameters_and_buffers(parallel_.model()), parallel_.mesh().all());
   if (!non_finite.empty()) {
     return RunProblem{
         text("train: the weights are not finite after step {}: '{}' holds a NaN or an infinity, so {} was not written; "
@@ -76,6 +90,10 @@ std::optional<RunProblem> RunEnding::save() {
 
 std::optional<std::string> RunEnding::save_weights(DType dtype) {
   try {
+    // The weights are then all that there is of the latest steps.
+    if (TrainerAccess::ending(trainer_) == Ending::unwritable && settings_.keep_checkpoints != 0) {
+      folder_.make_room(file_bytes(parallel_.model(), dtype) * (trainer_.average() == nullptr ? 1 : 2));
+    }
     folder_.save_weights(parallel_.model(), trainer_.average(), dtype, weights_metadata(settings_));
     return {};
   } catch (const dist::CommunicationError&) {

@@ -1,10 +1,12 @@
 #include "tools/cli/run_folder.h"
 
+#include <algorithm>
 #include <iostream>
 
 #include "core/atomic_file.h"
 #include "core/fail.h"
 #include "distributed/checkpoint/agreement.h"
+#include "distributed/checkpoint/folder.h"
 #include "tools/cli/saved_settings.h"
 #include "tools/cli/setup.h"
 
@@ -121,6 +123,20 @@ void RunFolder::save_weights(const nn::ModuleBase& model, optim::WeightAverage* 
     throw;
   }
   average->swap();
+}
+
+void RunFolder::make_room(uintmax_t bytes) const {
+  detail::from_first_rank(ranks_, [&] {
+    const std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(checkpoints_path(path_));
+    const auto best = std::ranges::max_element(saved, {}, &dist::CheckpointInfo::score);
+    for (auto old = saved.begin(); saved.end() - old > 1; ++old) {
+      if (std::error_code ignored; fs::space(path_, ignored).available >= bytes) break;
+      if (old == best && best->score) continue;
+      detail::discard(old->path);
+      warn(text("{} is deleted, to make room for the weights", old->path));
+    }
+    return std::string();
+  });
 }
 
 /// The event file only repeats the metrics, so losing it does not end the run.

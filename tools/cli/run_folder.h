@@ -30,6 +30,9 @@ class RunFolder final : public train::Callback {
 
   /// Writes model.safetensors, and average.safetensors if there is an average. A collective.
   void save_weights(const nn::ModuleBase& model, optim::WeightAverage* average, DType dtype, const Metadata& metadata);
+  /// If the disk has fewer bytes free, deletes old checkpoints until it has, but never the newest or the best. A
+  /// collective.
+  void make_room(uintmax_t bytes) const;
   void save_summary(const train::FitResult& result) const { run_.save_summary(result); }
 
   void on_begin(const train::RunPlan& plan) override;
