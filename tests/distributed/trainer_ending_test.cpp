@@ -1,6 +1,7 @@
 // How a Trainer's run ends when something goes wrong, and which checkpoint is its best.
 
 #include <cmath>
+#include <csignal>
 #include <stdexcept>
 
 #include "autograd/ops.h"
@@ -190,6 +191,11 @@ TEST_CASE("Trainer: a loss function that throws on every rank loses no steps", "
   if (test::device().is_cpu()) require_steps_survive({.data = 2}, "loss");
 }
 
+TEST_CASE("Trainer: a loss function that throws on one rank ends the job with its message", "[.slow]") {
+  const auto fit = [](dist::ProcessGroup& group) { Run(dist::Mesh(group), {}, group.rank() == 1 ? "loss" : "").fit(); };
+  REQUIRE_ERROR(test::on_ranks(2, fit), "rank 1 failed: a mishap");
+}
+
 TEST_CASE("Trainer: the rank that failed throws its own exception, and the others name it", "[ranks]") {
   test::on_ranks(2, [](dist::ProcessGroup& group) {
     Run run(dist::Mesh(group), {}, "on_step");
@@ -201,6 +207,23 @@ TEST_CASE("Trainer: the rank that failed throws its own exception, and the other
     }
     test::expect(false, "fit throws the callback's exception");
   });
+}
+
+TEST_CASE("A scheduler's warning may repeat and be followed by SIGTERM, and a program's own handler stays") {
+  const auto usual = std::signal(SIGUSR1, SIG_DFL);
+  const auto own = std::signal(SIGUSR2, [](int) {});
+  {
+    const dist::InterruptGuard guard;
+    std::raise(SIGUSR2);
+    CHECK(guard.received() == 0);
+    std::raise(SIGUSR1);
+    std::raise(SIGUSR1);
+    CHECK(guard.received() == SIGUSR1);
+    std::raise(SIGTERM);
+    CHECK(guard.received() == SIGTERM);
+  }
+  CHECK(std::signal(SIGUSR1, usual) == SIG_DFL);
+  std::signal(SIGUSR2, own);
 }
 
 TEST_CASE("Trainer: the best checkpoint has the lowest loss, or follows higher_is_better", "[device]") {

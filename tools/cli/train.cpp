@@ -121,11 +121,18 @@ std::string closing_line(const train::FitResult& result, const std::string& fold
               detail::clock_time(result.seconds), folder);
 }
 
-/// A checkpoint of the first release has no settings, but its optimizer shows a rate that was edited in config.toml.
-void check_resumed_rate(const Settings& settings, double expected, double found) {
-  if (settings.uses_speedrun_optimizer() || std::abs(found - expected) <= 1e-6 * expected) return;
-  refuse_changes(settings, {expected > 0 ? text("--lr {} (was {:.6g})", settings.lr, settings.lr * found / expected)
-                                         : "--lr 0 (was above that)"});
+/// A checkpoint of the first release has no settings. Loading it replaces the optimizer's rate and decay, so an edit of
+/// those in config.toml shows as a difference from `asked`.
+void check_loaded_optimizer(const Settings& settings, const optim::ParamGroup& asked, double factor,
+                            const optim::Optimizer& loaded) {
+  if (settings.uses_speedrun_optimizer()) return;
+  std::vector<std::string> changes;
+  const auto compare = [&](const char* name, double now, double before) {
+    if (std::abs(now - before) > 1e-6 * now) changes.push_back(text("--{} {} (was {:.6g})", name, now, before));
+  };
+  if (factor > 0) compare("lr", asked.lr.value_or(0), loaded.lr() / factor);
+  compare("weight-decay", asked.weight_decay.value_or(0), loaded.param_groups().front().weight_decay.value_or(0));
+  if (!changes.empty()) refuse_changes(settings, changes);
 }
 
 std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Device device) {
@@ -140,13 +147,13 @@ std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Dev
   data::DataLoader test_batches = test_loader(job.images, settings, mesh, device);
   if (settings.out.empty()) settings.out = claim_new_folder(settings.model, mesh.all());
   const train::TrainerOptions options = options_for(job, settings.out);
-  const double peak_rate = optimizer->lr();
+  const optim::ParamGroup first_group = optimizer->param_groups().front();
   train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options);
   // It would refuse a changed number of images, and people mend their folders between starts.
   if (!job.images.file_name) trainer.checkpointer()->add("loader", train_batches);
   const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
   if (resumed && !job.earlier.has_checkpointed_settings) {
-    check_resumed_rate(settings, peak_rate * options.schedule(resumed->step), optimizer->lr());
+    check_loaded_optimizer(settings, first_group, options.schedule(resumed->step), *optimizer);
   }
   const SettingsEntry settings_entry(*trainer.checkpointer(), settings);
 
