@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <csignal>
 #include <map>
+#include <set>
 
 #include "autograd/ops.h"
 #include "data/image_file.h"

@@ -64,12 +64,13 @@ SettingsEntry::SettingsEntry(dist::Checkpointer& checkpointer, Settings settings
 }
 
 std::optional<Values> checkpointed_values(const fs::path& run) {
-  const std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(checkpoints_path(run));
-  for (auto checkpoint = saved.rbegin(); checkpoint != saved.rend(); ++checkpoint) {
-    const std::optional<std::string> config = config_in(checkpoint->path);
+  std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(checkpoints_path(run));
+  std::reverse(saved.begin(), saved.end());
+  for (const dist::CheckpointInfo& checkpoint : saved) {
+    const std::optional<std::string> config = config_in(checkpoint.path);
     if (!config) continue;
     Settings unused;
-    return parse_config(*config, checkpoint->path, options_of(in_train, unused));
+    return parse_config(*config, checkpoint.path, options_of(in_train, unused));
   }
   return {};
 }

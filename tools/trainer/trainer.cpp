@@ -69,13 +69,14 @@ int64_t total_steps(const TrainerOptions& options, const data::DataLoader& loade
 
 class Trainer::Loop {
  public:
-  Loop(dist::Parallel& parallel, optim::Optimizer& optimizer, const Task& task, const TrainerOptions& options)
+  Loop(dist::Parallel& parallel, optim::Optimizer& optimizer, Task task, const TrainerOptions& options)
       : parallel_(parallel),
         optimizer_(optimizer),
         options_(checked(options)),
-        train_step_(parallel, optimizer, task, options),
+        task_(std::move(task)),
+        train_step_(parallel, optimizer, task_, options),
         evaluator_(
-            parallel, holding_failures(task),
+            parallel, holding_failures(task_),
             {.precision = options.precision, .half_weights = options.half_weights, .max_batches = options.eval_batches},
             detail::graph_options(options)),
         reports_(options.report_every.value_or(train_step_.device().is_cuda() ? gpu_report_every : 1),
@@ -86,7 +87,7 @@ class Trainer::Loop {
     if (options.checkpoints.folder.empty()) return;
 
     detail::reserve_standard_streams();
-    dist::Checkpointer& saved = checkpoints_.emplace(options, task, ranks()).checkpointer();
+    dist::Checkpointer& saved = checkpoints_.emplace(options, task_, ranks()).checkpointer();
     saved.add("model", parallel.model()).add("optimizer", optimizer);
     if (scheduler_) saved.add("scheduler", *scheduler_);
     if (train_step_.scaler() != nullptr) saved.add("scaler", *train_step_.scaler());
@@ -357,6 +358,7 @@ class Trainer::Loop {
   dist::Parallel& parallel_;
   optim::Optimizer& optimizer_;
   TrainerOptions options_;
+  Task task_;
   detail::TrainStep train_step_;
   detail::Evaluator evaluator_;
   detail::ReportQueue reports_;
