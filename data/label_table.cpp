@@ -181,6 +181,7 @@ class TableReader {
   std::vector<size_t> grouping(size_t column) const {
     std::map<std::string_view, size_t> firsts;
     std::vector<size_t> groups;
+    groups.reserve(named_rows_.size());
     for (const CsvRow* row : named_rows_)
       groups.push_back(firsts.emplace(cell(*row, column), groups.size()).first->second);
     return groups;
@@ -283,7 +284,7 @@ class TableReader {
         fail<InputError>("'{}', line {}: the label runs over several lines; check its quotes", table_, row.line);
       if (is_among(cell(row, column), missing_values)) continue;
       if (const CsvRow* earlier = rows[image];
-          earlier && class_name(cell(*earlier, column)) != class_name(cell(row, column))) {
+          earlier != nullptr && class_name(cell(*earlier, column)) != class_name(cell(row, column))) {
         fail<InputError>("'{}': '{}' is '{}' in line {} and '{}' in line {}; give each image one label", table_, name,
                          cell(*earlier, column), earlier->line, cell(row, column), row.line);
       }

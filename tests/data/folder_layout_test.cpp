@@ -147,8 +147,7 @@ TEST_CASE("labels.csv is read as spreadsheets and pandas save it") {
   const Tree tree("images/a.png images/b.png images/c.png");
   for (const std::string table : {
            "filename,label\na.png,cat\nb.png,dog\nc.png,cat\n",
-           "\xEF\xBB\xBF"
-           "a.png,cat\r\nb.png,dog\r\nc.png,cat",
+           "\uFEFFa.png,cat\r\nb.png,dog\r\nc.png,cat",
            "Datei;Tier\rc.png;cat\rb.png;dog\ra.png;cat\r",
            "sep=|\nfile|class\na.png|cat\nb.png|dog\nc.png|cat\n",
            "label\timage\ncat\ta\ndog\tb\ncat\tc\n",

@@ -105,7 +105,7 @@ TEST_CASE("eval and report score a run on its own test set, and name it") {
     const std::string run = "run-" + data;
     box.ok(fmt::format("{}--steps 2 --data {} --out {} --holdout 0.2", train, data, run));
     const auto check = [&](const std::string& weights) {
-      const json scores = json::parse(box.ok(eval + "--weights " + weights));
+      const json scores = json::parse(box.ok(fmt::format("{}--weights {}", eval, weights)));
       CHECK(scores["loss"] == box.summary(run)["test_loss"]);
       CHECK(scores.value("data", "").ends_with(data));
     };
@@ -189,7 +189,8 @@ TEST_CASE("Classes match by name in eval, predict and --init") {
   for (const std::string layout : {"", " --ranks 2 --zero 3 --whole-tensor-size 0"}) {
     fs::remove_all(box / "tuned");
     CHECK(
-        contains(box.ok(train + "--steps 1 --lr 0 --init published --data photos --out tuned" + layout), "reordered"));
+        contains(box.ok(fmt::format("{}--steps 1 --lr 0 --init published --data photos --out tuned{}", train, layout)),
+                 "reordered"));
     for (const char* name : {"head.weight", "head.bias"})
       CHECK(equal(box.weights("tuned").at(name), box.weights("run").at(name).flip(0)));
   }

@@ -110,9 +110,9 @@ TrainingImages training_images(const detail::FolderLayout& layout, const Setting
   }
 }
 
-void warn_about_training_images(detail::FolderLayout& layout, const TrainingImages& training) {
+void warn_about_training_images(detail::FolderLayout& layout, const detail::ImageList& training) {
   std::set<std::pair<dev_t, ino_t>> trained;
-  for (const detail::LabelledFile& file : training.list->files) trained.insert(identity_of(file));
+  for (const detail::LabelledFile& file : training.files) trained.insert(identity_of(file));
   const std::vector<detail::LabelledFile>& scored = layout.test->files;
   const auto count = std::count_if(scored.begin(), scored.end(), [&](const detail::LabelledFile& file) {
     return trained.contains(identity_of(file));
@@ -122,11 +122,6 @@ void warn_about_training_images(detail::FolderLayout& layout, const TrainingImag
         text("{} of the {} images are the run's training images, so the score is too good; "
              "without --data and --holdout, its own test set is scored",
              count, scored.size()));
-  } else if (training.has_changed) {
-    layout.warnings.push_back(
-        text("the files in {} have changed since the run, so some of the images that are now held "
-             "out may have been training images",
-             training.list->folder));
   }
 }
 
@@ -218,7 +213,13 @@ TestSet test_files(Settings& settings, const SavedClasses& saved, const std::opt
     if (cannot_tell && (split == detail::Split::train || (saved.is_recorded && split != detail::Split::test)))
       layout.warnings.push_back(text("all of {} is scored, so any training images in it count too", name));
   }
-  if (training.list) warn_about_training_images(layout, training);
+  if (training.list && (!is_own_data || settings.holdout)) warn_about_training_images(layout, *training.list);
+  if (training.has_changed) {
+    layout.warnings.push_back(
+        text("the files in {} have changed since the run, which may have trained on other images "
+             "than it would now, and so on some that are scored",
+             training.list->folder));
+  }
 
   TestSet test{open_layout(std::move(layout), settings, /*test_only=*/true), name};
   const auto& files = dynamic_cast<const detail::ImageListDataset&>(*test.images.test);
