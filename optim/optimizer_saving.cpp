@@ -109,6 +109,15 @@ double read_setting(StateReader& reader, const std::string& key) {
   return value;
 }
 
+/// Saved only if a schedule has changed the rate, and then with a flag, so that one which has gone missing shows.
+std::optional<double> read_initial_lr(const StateDict& state, StateReader& reader, size_t group) {
+  const std::string key = setting_key(group, "initial_lr");
+  const std::string flag_key = setting_key(group, "is_scheduled");
+  if (!state.contains(key) && !state.contains(flag_key)) return {};
+  reader.take(flag_key, {});
+  return read_setting(reader, key);
+}
+
 }  // namespace
 
 StateDict Optimizer::state_dict() const {
@@ -118,6 +127,7 @@ StateDict Optimizer::state_dict() const {
     saved[setting_key(number, "lr")] = full({}, group.lr.value(), {.dtype = DType::f64});
     if (const double initial_lr = state_->initial_lrs[number]; initial_lr != group.lr) {
       saved[setting_key(number, "initial_lr")] = full({}, initial_lr, {.dtype = DType::f64});
+      saved[setting_key(number, "is_scheduled")] = full({}, true);
     }
     saved[setting_key(number, "weight_decay")] = full({}, group.weight_decay.value(), {.dtype = DType::f64});
   }
@@ -136,9 +146,8 @@ void Optimizer::load_state_dict(const StateDict& state) {
   std::vector<GroupSettings> settings;
   for (size_t number = 0; number < state_->groups.size(); ++number) {
     const double lr = read_setting(reader, setting_key(number, "lr"));
-    const std::string initial_key = setting_key(number, "initial_lr");
     settings.push_back({.lr = lr,
-                        .initial_lr = state.contains(initial_key) ? read_setting(reader, initial_key) : lr,
+                        .initial_lr = read_initial_lr(state, reader, number).value_or(lr),
                         .weight_decay = read_setting(reader, setting_key(number, "weight_decay"))});
   }
 
