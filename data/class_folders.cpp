@@ -16,11 +16,20 @@ namespace fs = std::filesystem;
 void warn_about_nesting(Reading& reading, const ImageList& list) {
   std::map<fs::path, std::set<int64_t>> classes_with_subfolder;
   const LabelledFile* doubtful = nullptr;
+  const LabelledFile* misplaced = nullptr;
   for (const LabelledFile& file : list.files) {
     const fs::path inner = file.path.lexically_relative(list.folder / list.classes[file.label]);
     if (!inner.has_parent_path()) continue;
     classes_with_subfolder[*inner.begin()].insert(file.label);
-    if (doubtful == nullptr || split_name(list.classes[file.label]).is_standard) doubtful = &file;
+    const std::string& name = list.classes[file.label];
+    const std::string subfolder = inner.begin()->string();
+    if (subfolder != name && std::binary_search(list.classes.begin(), list.classes.end(), subfolder)) misplaced = &file;
+    if (doubtful == nullptr || split_name(name).is_standard) doubtful = &file;
+  }
+  if (misplaced != nullptr) {
+    reading.warnings.push_back(
+        text("{} counts as class '{}', though it lies in a folder that is named as another class", misplaced->path,
+             list.classes[misplaced->label]));
   }
   // One subfolder for each class, or the same in all, as Tiny ImageNet's images/, divides nothing.
   size_t shared = 0;

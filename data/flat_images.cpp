@@ -16,9 +16,10 @@ namespace fs = std::filesystem;
 /// A table that is named for no split may list them all, and their files may have the same names.
 TableImages images_for(const fs::path& table, const fs::path& folder, const Paths& images, Split split) {
   TableImages result{folder, images};
-  const fs::path base = fs::absolute(table).lexically_normal().parent_path();
+  fs::path base = fs::absolute(table).lexically_normal().parent_path();
   const fs::path own = fs::absolute(folder).lexically_normal();
   if (split == Split::none || split_of_table(table) != Split::none || is_within(base, own)) return result;
+  if (!is_within(own, base)) base = base.parent_path();
   for (const fs::path& sibling : list_folder(base).image_folders) {
     if (!is_within(own, sibling) && split_name(sibling.filename().string()).split != Split::none)
       append(result.others, find_images(sibling).images);

@@ -18,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t max_levels = 16;
+constexpr size_t most_tables_in_subfolder = 16;
 
 [[noreturn]] void fail_unlabelled(const fs::path& folder, const Paths& tables) {
   const FoundImages found = find_images(folder);
@@ -28,6 +29,10 @@ constexpr size_t max_levels = 16;
                                   : text("has only files that cannot be read, such as '{}'", found.skipped.front());
   } else if (!tables.empty()) {
     cause += text(": '{}' does not give their file names beside a column of labels", tables.back());
+  }
+  for (const fs::path& file : list_folder(folder).other_files) {
+    if (found.images.empty() || (file.extension() != ".xlsx" && file.extension() != ".ods")) continue;
+    fail<InputError>("'{}' {}; if they are in '{}', save that as CSV", folder, cause, file);
   }
   fail<InputError>(
       "'{}' {}, and no subfolder with JPEG or PNG files for each class; give each class one, as in cat/1.jpg, or add "
@@ -83,7 +88,7 @@ Reading read_splits(const FolderSplits& splits, Surroundings around) {
   if (!reading.train) fail_unlabelled(splits.tests.front(), around.tables);
   for (const fs::path& folder : splits.tests) {
     reading.skipped.push_back(folder);
-    reading.warnings.push_back(text("{} has no labels, so it is left out", folder));
+    reading.warnings.push_back(text("{} has no labels of the training set's classes, so it is left out", folder));
   }
   const auto stray = std::find_if(splits.others.begin(), splits.others.end(), [](const fs::path& other) {
     return split_name(other.filename().string()).split == Split::none;
@@ -122,14 +127,25 @@ void account_for_rest(Reading& reading, const std::vector<FolderListing>& levels
   leave_out_unreadable(reading, unused, "they lie outside the class folders");
 }
 
+Paths tables_in(const FolderListing& folder) {
+  Paths files = folder.other_files;
+  for (const fs::path& inner : folder.other_folders) {
+    const std::string name = lower_case(inner.filename().string());
+    if (name != "annotations" && name != "labels" && name != "metadata") continue;
+    // Detection sets keep a file for each image there.
+    const Paths more = list_folder(inner).other_files;
+    if (more.size() <= most_tables_in_subfolder) append(files, more);
+  }
+  std::erase_if(files, [](const fs::path& file) { return !may_be_label_table(file); });
+  return files;
+}
+
 Reading read_folder(const fs::path& top, Surroundings around) {
   std::vector<FolderListing> levels = {list_folder(top)};
   while (levels.size() < max_levels && is_wrapper(levels.back(), around))
     levels.push_back(list_folder(levels.back().image_folders.front()));
   for (const FolderListing& level : levels) {
-    if (around.has_chosen_table) break;
-    std::copy_if(level.other_files.begin(), level.other_files.end(), std::back_inserter(around.tables),
-                 may_be_label_table);
+    if (!around.has_chosen_table) append(around.tables, tables_in(level));
   }
 
   const FolderListing& folder = levels.back();
@@ -169,7 +185,10 @@ Paths tables_beside(const fs::path& folder) {
 }
 
 FolderLayout read_chosen_table(const fs::path& table, Surroundings around) {
-  const fs::path folder = table.has_parent_path() ? table.parent_path() : ".";
+  fs::path folder = table.has_parent_path() ? table.parent_path() : ".";
+  // As in annotations/train.csv.
+  if (const FolderListing own = list_folder(folder); own.image_folders.empty() && own.pictures.empty())
+    folder = (folder / "..").lexically_normal();
   around.tables = {table};
   around.has_chosen_table = true;
   // A test set's table labels only its own split.

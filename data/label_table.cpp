@@ -328,6 +328,15 @@ class TableReader {
       labels.warnings.push_back(text("'{}' and '{}' in '{}' count as two classes; if they are one, spell them alike",
                                      first->second, name, table_));
     }
+    const auto joins_two = std::find_if(classes.begin(), classes.end(), [&](const std::string& name) {
+      const size_t gap = name.find_first_of(" |;,");
+      return gap != std::string::npos && places.contains(name.substr(0, gap)) &&
+             places.contains(name.substr(name.find_last_of(" |;,") + 1));
+    });
+    if (joins_two != classes.end()) {
+      labels.warnings.push_back(
+          text("'{}' in '{}' counts as one class, as an image has one label", *joins_two, table_));
+    }
     for (size_t image = 0; image < rows.size(); ++image) {
       if (rows[image] == nullptr) continue;
       labels.list.files.push_back({images_.wanted[image], places[class_name(cell(*rows[image], column))]});

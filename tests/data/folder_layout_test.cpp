@@ -192,14 +192,15 @@ TEST_CASE("Numbered files and numeric labels are not mistaken for an index") {
 }
 
 TEST_CASE("A table beside the splits labels only its own") {
-  for (const std::string name : {"train.csv", "trainLabels.csv", "labels.csv"}) {
+  for (const std::string name : {"train.csv", "trainLabels.csv", "labels.csv", "annotations/labels.csv"}) {
     INFO(name);
     const Tree tree("train/a.png train/b.png train/c.png test/a.png test/b.png test/c.png");
     tree.write(name, "id,breed\na,cat\nb,dog\nc,cat\n");
     tree.write("test.csv", "id,age\na,1\nb,2\nc,2\n");
     tree.write("sample_submission.csv", "id,breed\na,dog\nb,cat\nc,dog\n");
     CHECK(tree.labels() == pets);
-    CHECK(tree.labels("train") == pets);
+    CHECK(tree.labels(name) == pets);
+    if (!name.starts_with("annotations")) CHECK(tree.labels("train") == pets);
     CHECK(tree.open().path(0) == tree / "train/a.png");
   }
   const Tree tree("train/a.png train/b.png test/a.png test/b.png");
