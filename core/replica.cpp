@@ -72,7 +72,7 @@ int64_t elements_of_earlier_ranks(const Scope* scope, int64_t rows, int64_t elem
   if (elements == 0) return 0;
   const std::shared_ptr<Replica> replica =
       latest_replica([&](const Replica& each) { return scope == nullptr || is_inside(scope, each.model.get()); });
-  if (replica != nullptr) replica->has_drawn = true;
+  if (replica != nullptr) replica->drawn_seed = per_sample_seed();
   watch_share();
   return earlier_elements(replica.get(), rows, elements);
 }

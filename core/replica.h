@@ -28,8 +28,8 @@ struct Replica {
   int data_rank = 0;
   int data_ranks = 1;
   Seeding own{};
-  uint64_t run_seed = 0;   ///< The first rank's, which stands in for `own` in per-sample draws and loaders.
-  bool has_drawn = false;  ///< It has made a per-sample draw.
+  uint64_t run_seed = 0;  ///< The first rank's, which stands in for `own` in per-sample draws and loaders.
+  std::optional<uint64_t> drawn_seed{};  ///< Of its latest per-sample draw without a SamplePositionGuard.
 };
 
 /// Names and values that must be the same on all ranks that share out the same global batches.

@@ -120,8 +120,8 @@ void require_same_run(std::string_view op, const ParallelState& state, const dat
   Agreement agreement;
   add_loader(agreement, mesh);
   if (batch != nullptr) add_batch(agreement, mesh, *batch);
-  if (state.replica->has_drawn) {
-    agreement.add(peers_of_data_rank(mesh), "the seed of dropout", text("{}", per_sample_seed()),
+  if (const std::optional<uint64_t> seed = state.replica->drawn_seed) {
+    agreement.add(peers_of_data_rank(mesh), "the seed of dropout", text("{}", *seed),
                   "tensor ranks must draw the same masks, so call manual_seed before parallelize, or with one seed");
   }
   agreement.require(op, mesh.all());

@@ -113,6 +113,24 @@ TEST_CASE("seeds: an epoch under the Trainer holds every sample once when each r
   });
 }
 
+TEST_CASE("seeds: each Trainer takes the first rank's seed as it then is", "[ranks]") {
+  const auto train_twice = [](const dist::Mesh& mesh) {
+    manual_seed(1);
+    const auto net = make_net(mesh.all().device(), noisy);
+    dist::Parallel parallel = dist::parallelize(*net, mesh, {.plan = plan()});
+    data::DataLoader loader(data::TensorDataset(samples(8)), {.batch_size = 4, .shuffle = true});
+    for (const uint64_t seed : {10, 20}) {
+      manual_seed(seed + mesh.all().rank());
+      run_epoch(Loop::trainer, parallel, *net, loader);
+    }
+    return weights_of(*net);
+  };
+  const Tensor expected = train_twice({});
+  test::on_ranks(2, [&](dist::ProcessGroup& group) {
+    test::expect_match(train_twice(dist::Mesh(group, {.tensor = 2})), expected, rounding);
+  });
+}
+
 TEST_CASE("seeds: loaders that would deal out different global batches are refused", "[ranks]") {
   const Loop loop = GENERATE(Loop::trainer, Loop::forward_backward, Loop::plain);
   test::on_ranks(2, [&](dist::ProcessGroup& group) {

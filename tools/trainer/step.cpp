@@ -2,6 +2,7 @@
 
 #include "autograd/modes.h"
 #include "core/fail.h"
+#include "distributed/parallel_state.h"
 #include "distributed/pipeline/stages.h"
 #include "tools/trainer/forward.h"
 
@@ -31,6 +32,8 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
       device_(device_of(parallel.model())),
       pass_(pass_options(parallel.model(), task, options.precision)) {
   if (!loss_) fail("Trainer: the task has no loss function; set Task::loss");
+  // The ranks may have been seeded again since an earlier run.
+  ParallelAccess::state(parallel).has_checked_training = false;
   nn::ModuleBase& model = parallel.model();
   set_precision(model, options.precision, options.half_weights);
   if (options.recompute) recompute_layers(model);
