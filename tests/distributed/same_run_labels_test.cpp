@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "autograd/graph.h"
+#include "core/fail.h"
 #include "distributed/vocabulary_loss.h"
 #include "tests/distributed/same_run_support.h"
 #include "tools/trainer/evaluate.h"
@@ -66,7 +67,8 @@ void expect_whole_batch(const dist::Mesh& mesh, int zero_stage, std::optional<in
   test::expect_match(parallel.evaluate(share, {loss}, options)[0], expected, rounding, name + ": evaluation");
   test::expect_match(parallel.forward_backward(share, loss, options), expected, rounding, name + ": the loss");
   for (const auto& [path, parameter] : reference->named_parameters()) {
-    test::expect_match(parallel.full_grad(net->get_parameter(path)), parameter.grad(), rounding, name + ": " + path);
+    test::expect_match(parallel.full_grad(net->get_parameter(path)), parameter.grad(), rounding,
+                       detail::text("{}: {}", name, path));
   }
 }
 
