@@ -91,3 +91,14 @@ TEST_CASE("release: a finished run is scored, exported, reported and made longer
   CHECK(contains(box.ok("train --out run --resume --steps 10"), "resuming from step 8"));
   CHECK(column(box.metrics("run"), "loss").size() == 10);
 }
+
+TEST_CASE("release: a rate that was edited in config.toml is refused, although its checkpoints hold no settings") {
+  const Sandbox box;
+  copy_run(box, "fp16", "run");
+  std::string config = box.read("run/config.toml");
+  const std::string line = "lr = 0.1\n";
+  write_file(box / "run/config.toml", config.replace(config.find(line), line.size(), "lr = 0.5\n"));
+  const Result result = box.run("train --out run --resume --steps 10");
+  CHECK(result.status == 2);
+  CHECK(contains(result.err, "--lr 0.5 (was 0.1)"));
+}
