@@ -5,6 +5,7 @@
 #include "core/array_ops.h"
 #include "core/context.h"
 #include "core/fail.h"
+#include "distributed/pipeline/pipeline.h"
 #include "distributed/same_run.h"
 #include "distributed/sharding/engine.h"
 #include "distributed/sharding/sync_batch_norm.h"
@@ -108,6 +109,7 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   if (mesh.tensor().size() > 1) apply_tensor_plan(*state, layouts);
   if (options.sync_batch_norm && mesh.data().size() > 1) synchronize_batch_norms(*state);
   state->engine = ShardEngine::create(*state, layouts);
+  state->pipeline->buffers() = StageBuffers(model, layouts, mesh.pipeline().size());
   state->replica = make_replica(*state);
   state->own_forward_hooks = count_forward_hooks(model) - earlier_hooks;
   return ParallelAccess::make(std::move(state));

@@ -129,7 +129,7 @@ void run_schedule(const ParallelState& state, const std::vector<Batch>& micro_ba
     fail("pipeline: PassOptions::forward cannot be cut into stages; leave it unset, and the model's segments are run");
   }
   const GradModeGuard history(trains);
-  Executor(state, micro_batches, options, trains, on_output).run();
+  state.pipeline->buffers().keep_during([&] { Executor(state, micro_batches, options, trains, on_output).run(); });
 }
 
 }  // namespace tessera::detail

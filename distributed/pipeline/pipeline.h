@@ -6,6 +6,7 @@
 #include "distributed/parallel_state.h"
 #include "distributed/pipeline/mailbox.h"
 #include "distributed/pipeline/schedule.h"
+#include "distributed/pipeline/stage_buffers.h"
 #include "nn/segmented.h"
 
 namespace tessera::detail {
@@ -29,6 +30,7 @@ class Pipeline {
 
   const Schedule& schedule(int micro_batches, bool has_backward);
   FormatBook& formats() { return formats_; }
+  StageBuffers& buffers() { return buffers_; }
 
   /// Where batches go and where losses are summed, which stages that never see a loss must know too.
   const TensorOptions& loss_options();
@@ -47,6 +49,7 @@ class Pipeline {
 
   std::optional<Schedule> schedule_;
   FormatBook formats_;
+  StageBuffers buffers_;
   std::optional<TensorOptions> loss_options_;
   std::shared_ptr<bool> buffers_changed_ = std::make_shared<bool>();  ///< Shared with recorded steps.
   HookHandle training_watch_;
