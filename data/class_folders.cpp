@@ -7,6 +7,7 @@
 #include "core/fail.h"
 #include "data/class_names.h"
 #include "data/folder_reading.h"
+#include "data/utf8.h"
 
 namespace tessera::detail {
 namespace {
@@ -14,41 +15,35 @@ namespace {
 namespace fs = std::filesystem;
 
 void warn_about_nesting(Reading& reading, const ImageList& list) {
-  std::map<fs::path, std::set<int64_t>> classes_with_subfolder;
-  const LabelledFile* doubtful = nullptr;
+  // For each class, its first subfolder. One alone, as Tiny ImageNet's images/, divides nothing.
+  std::map<int64_t, std::string> subfolders;
+  const LabelledFile* divided = nullptr;
   const LabelledFile* misplaced = nullptr;
   for (const LabelledFile& file : list.files) {
-    const fs::path inner = file.path.lexically_relative(list.folder / list.classes[file.label]);
-    if (!inner.has_parent_path()) continue;
-    classes_with_subfolder[*inner.begin()].insert(file.label);
     const std::string& name = list.classes[file.label];
+    const fs::path inner = file.path.lexically_relative(list.folder / name).parent_path();
+    if (inner.empty()) continue;
     const std::string subfolder = inner.begin()->string();
     if (subfolder != name && std::binary_search(list.classes.begin(), list.classes.end(), subfolder)) misplaced = &file;
-    if (doubtful == nullptr || split_name(name).is_standard) doubtful = &file;
+    const bool is_second = subfolders.emplace(file.label, inner.string()).first->second != inner.string();
+    if (is_second && (divided == nullptr || split_name(name).is_standard)) divided = &file;
   }
   if (misplaced != nullptr) {
     reading.warnings.push_back(
         text("{} counts as class '{}', though it lies in a folder that is named as another class", misplaced->path,
              list.classes[misplaced->label]));
   }
-  // One subfolder for each class, or the same in all, as Tiny ImageNet's images/, divides nothing.
-  size_t shared = 0;
-  size_t subfolders = 0;
-  for (const auto& [name, classes] : classes_with_subfolder) {
-    shared += classes.size() > 1 ? 1 : 0;
-    subfolders += classes.size();
-  }
-  const auto is_nested = [&](const LabelledFile& file) {
-    return file.path.lexically_relative(list.folder).parent_path().has_parent_path();
-  };
-  const bool is_all_nested = is_nested(list.files.front()) && is_nested(list.files.back());
-  if (classes_with_subfolder.size() < 2) return;
-  if (shared < 2 && !(is_all_nested && subfolders > list.classes.size()) &&
-      !split_name(list.classes[doubtful->label]).is_standard)
-    return;
-  reading.warnings.push_back(text("{} counts as class '{}'; if its own folder is the class, give {} instead",
-                                  doubtful->path, list.classes[doubtful->label],
-                                  list.folder / list.classes[doubtful->label]));
+  if (divided == nullptr) return;
+  const std::string& name = list.classes[divided->label];
+  reading.warnings.push_back(
+      text("{} counts as class '{}'; if its own folder is the class, give {} instead, or name the splits train and val",
+           divided->path, name, list.folder / name));
+}
+
+/// Not one that only describes the images, as metadata.csv and a train.csv of folds do.
+bool claims_labels(const TableLabels& labels) {
+  return is_named_for_labels(labels.table) ||
+         (split_of_table(labels.table) == Split::train && (labels.column.empty() || is_label_heading(labels.column)));
 }
 
 /// Class folders win over a table that agrees with them. One that does not may know better, as where the folders are
@@ -77,7 +72,7 @@ bool table_overrules(Reading& reading, const TableLabels& labels) {
   const std::string difference =
       text("{} gives {} images another label than their folder's name, such as '{}' for {}", labels.table,
            differing.size(), labels.list.classes[differing.front()->label], differing.front()->path);
-  if (cuts_across && 2 * differing.size() > labels.list.files.size()) {
+  if (cuts_across && claims_labels(labels) && 2 * differing.size() > labels.list.files.size()) {
     fail<InputError>("{}; to use the table, give it in place of the folder, and to use the folders, move it away",
                      difference);
   }
@@ -129,10 +124,11 @@ Reading read_class_folders(const FolderListing& folder) {
   for (const std::string& name : list.classes) {
     if (const SplitName meaning = split_name(name); meaning.is_standard) splits.insert(meaning.split);
   }
-  if (splits.size() > 1) {
+  // Two classes may well be valid and invalid, or control and test.
+  if (splits.size() > 1 || (splits.contains(Split::test) && list.classes.size() > 2)) {
     reading.warnings.push_back(
-        text("every folder in {} counts as a class ({}); if some are splits, move the others away", folder.path,
-             some_names(list.classes)));
+        text("every folder in {} counts as a class ({}); if some are splits, keep them apart from the classes",
+             folder.path, some_names(list.classes)));
   }
   warn_about_nesting(reading, list);
   return reading;
@@ -141,7 +137,8 @@ Reading read_class_folders(const FolderListing& folder) {
 Reading read_classes(const FolderListing& folder, Surroundings around) {
   Reading reading = read_class_folders(folder);
   std::erase_if(around.tables, [](const fs::path& table) {
-    return !is_named_for_labels(table) && split_of_table(table) != Split::train;
+    const bool is_metadata = lower_case(table.stem().string()).ends_with("metadata");
+    return !is_named_for_labels(table) && split_of_table(table) != Split::train && !is_metadata;
   });
   if (around.tables.empty() || count_known(folder.image_folders, around) > 0) return reading;
   const FoundImages found = find_images(folder.path);

@@ -95,7 +95,8 @@ std::optional<TableLabels> labels_from_tables(const fs::path& folder, const Path
   for (const auto& [rank, tables] : by_rank) {
     std::optional<TableLabels> chosen;
     for (const fs::path& table : tables) {
-      auto labels = read_label_table(table, images_for(table, folder, images, around.split), around.label_column);
+      auto labels = read_label_table(table, images_for(table, folder, images, around.split),
+                                     {around.known_classes, around.label_column});
       if (labels && chosen) {
         fail<InputError>("both '{}' and '{}' label the images in '{}'; give the one to use in place of the folder",
                          chosen->table, table, folder);

@@ -67,6 +67,8 @@ Reading read_splits(const FolderSplits& splits, Surroundings around) {
   }
   around.split = Split::test;
   around.label_column = reading.label_column;
+  // A test set's table often has no labels, but other columns.
+  if (reading.train && around.label_column.empty()) around.label_column = "label";
   around.has_chosen_table = around.has_chosen_table && split_of_table(around.tables.front()) != Split::train;
   // Class folders need no guessing, so they come before tables and names.
   Paths tests = splits.tests;

@@ -105,8 +105,8 @@ std::optional<FolderSplits> find_splits(const FolderListing& folder, bool has_ta
   const Candidate& train = trains.front();
   if (tests.empty()) {
     if (rest.empty() && strays.size() == 1 && trains.size() == 1) refuse_lone_partner(train.path, strays.front());
-    const bool has_only_extras = rest.empty() && strays.empty() && trains.size() > 1 && !trains[1].name.rest.empty();
-    const bool is_labelled = has_only_extras && (has_tables || !inner_classes(train.path).empty());
+    if (!rest.empty() || !strays.empty() || trains.size() < 2) return {};
+    const bool is_labelled = (has_tables && !trains[1].name.rest.empty()) || !inner_classes(train.path).empty();
     return is_labelled ? std::optional(splits_of(folder, train.path, {})) : std::nullopt;
   }
 

@@ -77,9 +77,9 @@ class TableReader {
   TableReader(const fs::path& table, const TableImages& images)
       : table_(table), images_(images), rows_(read_csv(table)), index_(images, fs::absolute(table).parent_path()) {}
 
-  std::optional<TableLabels> read(const std::string& wanted_heading) {
+  std::optional<TableLabels> read(const ExpectedLabels& expected) {
     if (!find_file_column()) return {};
-    const std::optional<size_t> column = find_label_column(wanted_heading);
+    const std::optional<size_t> column = find_label_column(expected);
     if (!column) return {};
     TableLabels labels{.table = table_, .list = {images_.folder}, .column = cell(header_, *column)};
     const std::vector<const CsvRow*> rows = rows_by_image(*column, labels.missing);
@@ -211,7 +211,27 @@ class TableReader {
     return true;
   }
 
-  std::optional<size_t> find_label_column(const std::string& wanted_heading) {
+  std::vector<std::string> values_of(size_t column) const {
+    std::set<std::string> values;
+    for (const CsvRow* row : named_rows_) values.insert(class_name(cell(*row, column)));
+    values.erase("");
+    return {values.begin(), values.end()};
+  }
+
+  bool has_any_class(size_t column, const std::vector<std::string>& classes) const {
+    // Numbers would match a column of sizes or ages as well.
+    std::vector<std::string> names = values_of(column);
+    std::erase_if(names, number_in);
+    return std::ranges::any_of(match_classes(names, classes), [](int64_t place) { return place != no_class; });
+  }
+
+  bool names_splits(size_t column) const {
+    return std::ranges::all_of(values_of(column),
+                               [](const std::string& value) { return split_name(value).split != Split::none; });
+  }
+
+  std::optional<size_t> find_label_column(const ExpectedLabels& expected) {
+    const std::string& wanted_heading = expected.column;
     std::set<size_t> filled;
     for (const CsvRow* row : named_rows_) {
       for (size_t column = 0; column < row->cells.size(); ++column) {
@@ -225,19 +245,21 @@ class TableReader {
       if (!better.empty()) columns = better;
       return !better.empty();
     };
-    if (has_header()) {
-      const auto key = [&](size_t column) { return heading_key(cell(header_, column)); };
-      std::erase_if(columns, [&](size_t column) {
-        return is_among(key(column), index_headings) && (column >= header_.cells.size() || is_unique(column));
-      });
-      const bool is_headed = (!wanted_heading.empty() &&
-                              prefer([&](size_t column) { return key(column) == heading_key(wanted_heading); })) ||
-                             prefer([&](size_t column) { return key(column) == "label"; }) ||
-                             prefer([&](size_t column) { return is_among(key(column), label_headings); });
-      if (!is_headed && merge_one_hot(columns)) return columns.front();
-      if (!is_headed && !wanted_heading.empty()) return {};
-    }
+    const auto key = [&](size_t column) { return heading_key(cell(header_, column)); };
+    std::erase_if(columns, [&](size_t column) {
+      return has_header() && is_among(key(column), index_headings) &&
+             (column >= header_.cells.size() || is_unique(column));
+    });
+    const bool is_headed = (!wanted_heading.empty() &&
+                            prefer([&](size_t column) { return key(column) == heading_key(wanted_heading); })) ||
+                           prefer([&](size_t column) { return key(column) == "label"; }) ||
+                           prefer([&](size_t column) { return is_among(key(column), label_headings); });
+    if (!is_headed && merge_one_hot(columns)) return columns.front();
+    const bool is_told = is_headed || (columns.size() <= max_label_candidates &&
+                                       prefer([&](size_t column) { return has_any_class(column, expected.classes); }));
+    if (!is_told && has_header() && !wanted_heading.empty()) return {};
     if (columns.size() > max_label_candidates) fail_between(columns);
+    if (!is_told) std::erase_if(columns, [&](size_t column) { return names_splits(column); });
     prefer([&](size_t column) { return !is_unique(column); });
     if (columns.empty()) return {};
     for (const size_t column : columns) {
@@ -307,8 +329,8 @@ class TableReader {
     const auto is_fraction = [](const std::string& name) { return name.find_first_of(".,") != std::string::npos; };
     const bool are_measurements =
         are_numbers && 2 * classes.size() > labelled && std::any_of(classes.begin(), classes.end(), is_fraction);
-    if (are_measurements || (classes.size() == labelled && labelled >= too_many_to_differ &&
-                             !is_among(heading_key(labels.column), label_headings))) {
+    if (are_measurements ||
+        (classes.size() == labelled && labelled >= too_many_to_differ && !is_label_heading(labels.column))) {
       fail<InputError>(
           "'{}': {} has {} different values for {} images ({}), so it holds no classes; add a column of "
           "classes, headed `label`",
@@ -374,8 +396,10 @@ bool may_be_label_table(const fs::path& file) {
 }
 
 std::optional<TableLabels> read_label_table(const fs::path& table, const TableImages& images,
-                                            const std::string& column) {
-  return TableReader(table, images).read(column);
+                                            const ExpectedLabels& expected) {
+  return TableReader(table, images).read(expected);
 }
+
+bool is_label_heading(const std::string& heading) { return is_among(heading_key(heading), label_headings); }
 
 }  // namespace tessera::detail

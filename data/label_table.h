@@ -27,12 +27,23 @@ struct TableImages {
   bool others_come_first = false;
 };
 
+/// What is known of the labels before a table is read.
+struct ExpectedLabels {
+  /// A column with one of these is preferred.
+  std::vector<std::string> classes{};
+  /// If set, a table with a header has labels only under this heading or a usual one, or in a column with `classes`.
+  std::string column{};
+};
+
 /// By its name: a .csv or .tsv file, or a .txt file such as labels.txt or train.txt, but no sample submission.
 bool may_be_label_table(const std::filesystem::path& file);
 
-/// Unset if the table labels none of the wanted images. With `column`, the labels have that heading or a usual one.
-/// Throws InputError where the table can be read in two ways, or contradicts itself.
+/// Unset if the table labels none of the wanted images. Throws InputError where the table can be read in two ways, or
+/// contradicts itself.
 std::optional<TableLabels> read_label_table(const std::filesystem::path& table, const TableImages& images,
-                                            const std::string& column = "");
+                                            const ExpectedLabels& expected);
+
+/// Such as "label", "Class" and "category_id".
+bool is_label_heading(const std::string& heading);
 
 }  // namespace tessera::detail

@@ -32,6 +32,7 @@ constexpr auto split_words = std::to_array<SplitWord>({
     {"tests", Split::test},
     {"tst", Split::test},
     {"trn", Split::train},
+    {"trainval", Split::train},
     {"pred", Split::unlabelled},
     {"predict", Split::unlabelled},
     {"prediction", Split::unlabelled},

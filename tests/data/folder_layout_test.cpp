@@ -65,6 +65,8 @@ TEST_CASE("Splits and wrappers are never taken for classes") {
            "train/cat/a.png train/dog/b.png test_stg1/1.png",
            "train/cat/a.png train/dog/b.png unlabeled/1.png",
            "train/cat/a.png train/dog/b.png train_extra/1.png",
+           "train/cat/a.png train/dog/b.png train2/cat/1.png train2/dog/1.png",
+           "trainval/cat/a.png trainval/dog/b.png test/1.png",
            "train/cat/images/a.png train/dog/images/b.png val/images/1.png test/images/1.png",
            "seg_train/seg_train/cat/a.png seg_train/seg_train/dog/b.png seg_pred/seg_pred/1.png",
            "images/cat/a.png images/dog/b.png test/1.png",
@@ -160,6 +162,7 @@ TEST_CASE("labels.csv is read as spreadsheets and pandas save it") {
            "id,class_id,class_name\na,0,cat\nb,1,dog\nc,0,cat\n",
            "filename, cat, dog, eel\na.png, 1, 0, 0\nb.png, 0, 1, 0\nc.png, 1, 0, 0\n",
            "a.png cat\nb.png dog\nc.png cat\n",
+           "file,split,species\na.png,train,cat\nb.png,train,dog\nc.png,test,cat\n",
        }) {
     INFO(table);
     tree.write("labels.csv", table);
@@ -221,6 +224,7 @@ TEST_CASE("A table with gaps says what it leaves out, and one in doubt is refuse
            {"file,cat,dog\na,1,0\nb,0,1\nc,1,1\n", "column 'cat', column 'dog'"},
            {"file,label\na,cat\nb,dog, big\n", "line 3: the row has 3 cells"},
            {"file,label\na,\"cat\nb,dog\n", "line 2: a quote is never closed"},
+           {"file,split\na,train\nb,train\nc,test\n", "labels.csv' does not give"},
            {"file,label\na,0.25\nb,1.5\n", "holds no classes"},
            {"file,label\nx.png,cat\ny.png,dog\n", "labels.csv' does not give their file names"},
            {std::string("\xFF\xFE"
@@ -240,4 +244,17 @@ TEST_CASE("Class folders win over a table that agrees, and one that cuts across 
   tree.write("labels.csv", "a.png,cat\nb.png,dog\nc.png,cat\n");
   REQUIRE_INPUT_ERROR(tree.open(), "another label than their folder's name", "give it in place of the folder");
   CHECK(tree.labels("labels.csv") == pets);
+}
+
+TEST_CASE("A table about something else does not get in the way of class folders") {
+  for (const auto& [name, table] : std::map<std::string, std::string>{
+           {"labels.csv", "file,split\na.png,train\nb.png,test\nc.png,test\n"},
+           {"train.csv", "file,fold\na.png,0\nb.png,1\nc.png,1\n"},
+           {"metadata.csv", "file,label\na.png,day\nb.png,night\nc.png,night\n"},
+       }) {
+    INFO(name);
+    const Tree tree("cat/a.png cat/b.png dog/c.png");
+    tree.write(name, table);
+    CHECK(tree.labels() == "a.png=cat b.png=cat c.png=dog");
+  }
 }

@@ -74,8 +74,13 @@ TEST_CASE("train finds the classes and the test set of the usual layouts") {
   write_pets(box / "tiny/train", 5);
   write_images(box / "tiny/val/images", 1, 2);
   write_images(box / "tiny/val/images", 0, 1, 2);
-  write_file(box / "tiny/val/val_annotations.txt", "0.png\tdog\t5\n1.png\tdog\t6\n2.png\tcat\t7\n");
+  write_file(box / "tiny/val/val_annotations.txt", "0.png\tdog\t5\n1.png\tdog\t6\n2.png\tcat\t5\n");
   check("tiny", "10 training images and 3 test", "");
+  // A test set's table may hold anything but its labels.
+  for (const char* other : {"id,sex\n0,f\n1,m\n2,m\n", "id,width,height\n0,4,5\n1,4,6\n2,7,6\n"}) {
+    write_file(box / "kaggle/test.csv", other);
+    check("kaggle", "18 training images and 2 test", "kaggle/test has no labels");
+  }
 
   write_images(box / "flat", 0, 5);
   write_images(box / "flat", 1, 5, 5);
@@ -93,6 +98,27 @@ TEST_CASE("train finds the classes and the test set of the usual layouts") {
   fs::create_directory_symlink("gone", box / "kaggle/train/cow");
   require_refusal(box.run(train + "--data kaggle --out refused"), "kaggle/train/cow' is a broken link");
   CHECK_FALSE(fs::exists(box / "refused"));
+}
+
+TEST_CASE("train warns of classes that may be splits or batches of files") {
+  const Sandbox box;
+  const auto warning = [&](const std::string& data) {
+    const Result result = box.run(fmt::format("{}--steps 1 --data {} --out run-{}", train, data, data));
+    CHECK(result.status == 0);
+    return result.err;
+  };
+  write_pets(box / "german/lernen", 5);
+  write_images(box / "german/pruefen", 2, 5);
+  CHECK(contains(warning("german"), "counts as class 'lernen'; if its own folder is the class, give german/lernen"));
+
+  write_pets(box / "beside", 5);
+  write_images(box / "beside/test", 2, 5);
+  CHECK(contains(warning("beside"), "counts as a class (cat, dog, test)"));
+
+  write_images(box / "skin/part_1", 0, 5);
+  write_images(box / "skin/part_2", 0, 5, 5);
+  write_file(box / "skin/metadata.csv", "image_id,dx\n0,mole\n1,wart\n5,mole\n6,wart\n");
+  CHECK(contains(warning("skin"), "metadata.csv gives 4 images another label"));
 }
 
 TEST_CASE("eval and report score a run on its own test set, and name it") {
