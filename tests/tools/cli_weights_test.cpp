@@ -88,6 +88,39 @@ TEST_CASE("Weights whose config.json gives another number of attention heads are
   require_refusal(box.run(Sandbox::training("none", model + "--init vit --heads 1")), {"pass --heads 2"});
 }
 
+TEST_CASE("eval and predict take what no shape shows from the files beside published weights") {
+  const Sandbox box;
+  save_shards(read_fixture("published", "vit/weights/"), box / "vit", 2);
+  data::write_png(randint(0, 256, {3, 8, 8}).to(DType::u8), box / "a.png");
+  const std::string predict =
+      "predict a.png --json --weights vit --model vit-base --image-size 8 --patch-size 4 --width 8 --depth 2 ";
+  const std::string usual = box.ok(predict + "--heads 2");
+  const std::string expected = box.ok(predict + "--heads 2 --gelu tanh --norm-eps 0.01 --normalize imagenet");
+  REQUIRE(expected != usual);
+
+  json config = {{"hidden_size", 8}, {"num_attention_heads", 2}, {"hidden_act", "gelu_new"}, {"layer_norm_eps", 0.01}};
+  json preprocessor = {{"image_mean", {0.485, 0.456, 0.406}}, {"image_std", {0.229, 0.224, 0.225}}};
+  const auto run = [&](const std::string& flags) {
+    write_file(box / "vit/config.json", config.dump());
+    write_file(box / "vit/preprocessor_config.json", preprocessor.dump());
+    return box.run(predict + flags);
+  };
+  CHECK(run("").out == expected);
+  CHECK(run("--heads 2 --gelu erf --norm-eps 1e-12 --normalize half").out == usual);
+
+  preprocessor["do_normalize"] = false;
+  CHECK(contains(run("").err, "no --normalize"));
+  config["hidden_act"] = "relu";
+  require_refusal(run(""), {"config.json", "relu", "--gelu"});
+  CHECK(run("--gelu erf").status == 0);
+
+  // As timm saves them.
+  fs::remove(box / "vit/preprocessor_config.json");
+  write_file(box / "vit/config.json",
+             R"({"pretrained_cfg": {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}})");
+  CHECK(box.ok(predict + "--heads 2 --gelu tanh --norm-eps 0.01") == expected);
+}
+
 TEST_CASE("--save-precision fp16 fails with status 1 for weights beyond its range") {
   const Sandbox box;
   const StateDict weights = vit_weights();

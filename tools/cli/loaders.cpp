@@ -11,25 +11,15 @@ namespace {
 
 constexpr data::ResizeOptions bicubic{.interpolation = data::InterpolationMode::bicubic};
 
-struct ChannelStatistics {
-  std::vector<double> mean;
-  std::vector<double> deviation;
-};
-
-ChannelStatistics statistics(const Settings& settings) {
-  if (settings.normalize == "imagenet") return {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
-  if (settings.normalize == "cifar10") return {{0.4914, 0.4822, 0.4465}, {0.2470, 0.2435, 0.2616}};
-  return {{0.5, 0.5, 0.5}, {0.5, 0.5, 0.5}};
-}
-
 data::Normalize normalize(const Settings& settings) {
-  const auto [mean, deviation] = statistics(settings);
+  const auto [mean, deviation] = channel_statistics(settings.normalize);
   return {mean, deviation, {.dtype = settings.precision == "fp64" ? DType::f64 : DType::f32}};
 }
 
 data::RandAugment rand_augment(const Settings& settings) {
   data::RandAugmentOptions options = settings.rand_augment;
-  for (size_t i = 0; i < options.fill.size(); ++i) options.fill[i] = std::lround(255 * statistics(settings).mean[i]);
+  for (size_t i = 0; i < options.fill.size(); ++i)
+    options.fill[i] = std::lround(255 * channel_statistics(settings.normalize).mean[i]);
   return data::RandAugment(options);
 }
 
@@ -70,6 +60,12 @@ int worker_count(const ImageSets& images, const Settings& settings, const dist::
 }
 
 }  // namespace
+
+ChannelStatistics channel_statistics(const std::string& name) {
+  if (name == "imagenet") return {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
+  if (name == "cifar10") return {{0.4914, 0.4822, 0.4465}, {0.2470, 0.2435, 0.2616}};
+  return {{0.5, 0.5, 0.5}, {0.5, 0.5, 0.5}};
+}
 
 data::Transform test_transform(const Settings& settings) {
   const int64_t size = image_size(settings);

@@ -8,6 +8,14 @@
 
 namespace tessera::cli {
 
+struct ChannelStatistics {
+  std::vector<double> mean;
+  std::vector<double> deviation;
+};
+
+/// For a value of `--normalize`.
+ChannelStatistics channel_statistics(const std::string& name);
+
 data::Transform test_transform(const Settings& settings);
 
 data::DataLoader train_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh, Device device);

@@ -9,6 +9,7 @@
 #include "tools/cli/earlier_run.h"
 #include "tools/cli/image_sets.h"
 #include "tools/cli/models.h"
+#include "tools/cli/published_settings.h"
 #include "tools/cli/recipes.h"
 #include "tools/cli/saved_classes.h"
 #include "tools/cli/setup.h"
@@ -126,6 +127,7 @@ void resolve_saved_settings(const char* command, const Options& options, const V
   const Metadata metadata = load_safetensors_metadata(file);
   Values values = flags;
   values.merge(recorded_values(metadata, file));
+  if (!metadata.contains(classes_key)) values.merge(published_values(file, values));
   assign(options, values);
   require_model(command, settings);
   values.merge(model_values(settings.model));
