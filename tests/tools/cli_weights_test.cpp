@@ -121,6 +121,16 @@ TEST_CASE("eval and predict take what no shape shows from the files beside publi
   CHECK(box.ok(predict + "--heads 2 --gelu tanh --norm-eps 0.01") == expected);
 }
 
+TEST_CASE("report writes no page under the name of another format") {
+  const Sandbox box;
+  box.ok(Sandbox::training("run", model));
+  const std::string weights = box.read("run/model.safetensors");
+  for (const std::string name : {"report.PDF", "run/model.safetensors"})
+    require_refusal(box.run("report run --eval-batches 0 --out " + name), {"writes only HTML", ".html"});
+  CHECK_FALSE(fs::exists(box / "report.PDF"));
+  CHECK((box.read("run/model.safetensors") == weights));
+}
+
 TEST_CASE("--save-precision fp16 fails with status 1 for weights beyond its range") {
   const Sandbox box;
   const StateDict weights = vit_weights();

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <fstream>
 #include <iostream>
 #include <map>
@@ -5,6 +7,7 @@
 
 #include "core/atomic_file.h"
 #include "core/fail.h"
+#include "data/utf8.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/earlier_run.h"
 #include "tools/cli/report_parts.h"
@@ -17,6 +20,11 @@ namespace {
 namespace fs = std::filesystem;
 using detail::fail;
 using detail::text;
+
+/// What people may hope for, and what a run's own files are.
+constexpr std::array other_formats = {".csv",   ".docx", ".ipynb", ".jpeg", ".jpg",         ".json",
+                                      ".jsonl", ".pdf",  ".png",   ".pptx", ".safetensors", ".svg",
+                                      ".tex",   ".toml", ".tsv",   ".xlsx", ".zip"};
 
 constexpr const char* page_start = R"html(<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -157,6 +165,11 @@ void run_report(const Arguments& arguments) {
   settings.out = "report.html";
   assign(options_of(in_report, settings), arguments.flags);
   if (arguments.operands.empty()) fail<InputError>("report: no run was given; name one or more folders");
+  const std::string extension = detail::lower_case(fs::path(settings.out).extension().string());
+  if (std::ranges::find(other_formats, extension) != other_formats.end()) {
+    fail<InputError>("report: '{}' is named as a {} file, but report writes only HTML; name it '{}'", settings.out,
+                     extension, fs::path(settings.out).replace_extension(".html"));
+  }
   start_device(settings);
   std::vector<Run> runs;
   runs.reserve(arguments.operands.size());
