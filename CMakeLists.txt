@@ -25,6 +25,7 @@ endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   include(Install)
+  include(Reference)
 endif()
 
 if(TESSERA_TESTS)

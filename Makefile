@@ -20,7 +20,7 @@ export TESSERA_DATA ?= $(abspath ../shared)
 endif
 
 .NOTPARALLEL:
-.PHONY: build install package gpu-bundle fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
+.PHONY: build install package gpu-bundle docs fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
 
 build: configure
 	cmake --build --preset $(PRESET) --target tessera_cli
@@ -36,6 +36,11 @@ package:
 gpu-bundle:
 	$(MAKE) everything PRESET=gpu-bundle CMAKE_FLAGS='$(filter-out -DCMAKE_CUDA_ARCHITECTURES=% -DTESSERA_CPU_ARCH=%,$(CMAKE_FLAGS))'
 	python3 tools/bundle/pack.py build-gpu-bundle build-gpu-bundle/tessera-gpu-bundle.tar.gz
+
+docs:
+	@tools/dev/setup docs
+	$(MAKE) configure
+	cmake --build --preset $(PRESET) --target tessera_reference
 
 fuzz: build
 	@tools/dev/setup fuzz
