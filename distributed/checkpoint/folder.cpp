@@ -102,11 +102,28 @@ std::vector<PublishedStep> scan(const fs::path& folder) {
   return steps;
 }
 
+std::string metric_of(const Manifest& manifest) {
+  const std::string prefix = text("best/{}", best_metric_prefix);
+  const auto found = manifest.tensors.lower_bound(prefix);
+  return found != manifest.tensors.end() && found->first.starts_with(prefix) ? found->first.substr(prefix.size()) : "";
+}
+
+void forget_other_metrics(std::vector<ListedStep>& steps) {
+  std::string latest;
+  bool has_changed = false;
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    if (latest.empty()) latest = step->metric;
+    has_changed = has_changed || (!step->metric.empty() && step->metric != latest);
+    if (has_changed && step->manifest) step->manifest->score.reset();
+  }
+}
+
 ListedStep with_manifest(const PublishedStep& published) {
   try {
     Manifest manifest = read_manifest(published.path / manifest_name);
+    std::string metric = metric_of(manifest);
     manifest.tensors.clear();
-    return {.published = published, .manifest = std::move(manifest)};
+    return {.published = published, .manifest = std::move(manifest), .metric = std::move(metric)};
   } catch (const InputError& error) {
     return {.published = published, .problem = error.what()};
   }
@@ -135,6 +152,7 @@ std::vector<ListedStep> list_steps(const fs::path& folder) {
     for (const PublishedStep& published : published_steps(folder)) steps.push_back(with_manifest(published));
   } while (
       std::ranges::any_of(steps, [](const ListedStep& each) { return !each.manifest && each.published.is_gone(); }));
+  forget_other_metrics(steps);
   return steps;
 }
 
@@ -225,7 +243,7 @@ void discard(const fs::path& checkpoint) {
 
 std::vector<dist::CheckpointInfo> dist::list_checkpoints(const fs::path& folder) {
   std::vector<CheckpointInfo> found;
-  for (const auto& [published, manifest, problem] : detail::list_steps(folder)) {
+  for (const auto& [published, manifest, problem, metric] : detail::list_steps(folder)) {
     if (!manifest) continue;
     found.push_back(
         {.path = published.path, .step = manifest->step, .score = manifest->score, .metadata = manifest->metadata});

@@ -13,6 +13,10 @@
 // lock: one that fails asks whether its checkpoint `is_gone`, and if so lists the folder again.
 namespace tessera::detail {
 
+/// A Trainer saves its best score so far in every checkpoint, in the entry "best". A further key there, which starts
+/// like this, names the metric.
+constexpr std::string_view best_metric_prefix = "metric.";
+
 /// 0 if nothing has that name.
 uint64_t inode_of(const std::filesystem::path& path);
 
@@ -33,11 +37,13 @@ struct ListedStep {
   PublishedStep published;
   std::optional<Manifest> manifest{};  ///< Without its tensors. Unset if it cannot be read.
   std::string problem{};               ///< Why not.
+  std::string metric{};                ///< What its score measures. Empty if it does not say.
 
   std::optional<double> score() const { return manifest ? manifest->score : std::nullopt; }
 };
 
-/// The same with their manifests, as they all were at one moment.
+/// The same with their manifests, as they all were at one moment. Scores from before a change of the metric are left
+/// out, since they cannot be compared.
 std::vector<ListedStep> list_steps(const std::filesystem::path& folder);
 
 /// The index of the first with the best score.

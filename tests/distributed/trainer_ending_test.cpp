@@ -85,8 +85,9 @@ struct Run {
       if (throws && (failing == "metric" || (failing == "average's metric" && evaluations == 2))) throw Mishap();
       return loss(output, batch);
     };
+    const bool loss_throws = failing == "loss" || (failing == "one rank's loss" && is_last(mesh));
     const auto training_loss = [=](const Tensor& output, const Batch& batch) {
-      if (failing == "loss" && batch.step == 3) throw Mishap();
+      if (loss_throws && batch.step == 3) throw Mishap();
       return loss(output, batch);
     };
     return {.loss = training_loss, .metrics = {{"own", metric}}, .test_loss = loss};
@@ -191,8 +192,42 @@ TEST_CASE("Trainer: a loss function that throws on every rank loses no steps", "
   if (test::device().is_cpu()) require_steps_survive({.data = 2}, "loss");
 }
 
-TEST_CASE("Trainer: a loss function that throws on one rank ends the job with its message", "[.slow]") {
-  const auto fit = [](dist::ProcessGroup& group) { Run(dist::Mesh(group), {}, group.rank() == 1 ? "loss" : "").fit(); };
+TEST_CASE("Trainer: a loss function that throws on one CPU rank loses no steps", "[ranks]") {
+  if (!test::device().is_cpu()) return;
+  for (const dist::MeshOptions shape : {dist::MeshOptions{.data = 2}, {.data = 2, .pipeline = 2}}) {
+    require_steps_survive(shape, "one rank's loss");
+  }
+}
+
+TEST_CASE("Trainer: a bad label in one rank's samples loses no steps") {
+  const bool is_in_test_set = GENERATE(false, true);
+  const test::TempDir dir;
+  test::on_ranks(2, [&](dist::ProcessGroup& group) {
+    manual_seed(1);
+    nn::Linear model(2, 3);
+    dist::Parallel parallel = dist::parallelize(model, dist::Mesh(group));
+    optim::SGD optimizer(model.parameters(), {.lr = 0.1});
+    const auto batches = [&](bool has_bad_label) {
+      const Tensor labels = tensor({0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, has_bad_label ? 3 : 2});
+      return data::DataLoader(data::TensorDataset({ones({12, 2}), labels}),
+                              {.batch_size = 4, .shard = {group.rank(), 2}});
+    };
+    data::DataLoader train_batches = batches(!is_in_test_set);
+    data::DataLoader test_batches = batches(is_in_test_set);
+    train::Trainer trainer(parallel, optimizer, train::classification(),
+                           {.steps = 3, .micro_batch_size = 1, .checkpoints = {.folder = dir.path()}});
+    RANK_REQUIRE_ERROR(trainer.fit(train_batches, test_batches), "cross_entropy");
+    const std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(dir.path());
+    RANK_REQUIRE(saved.size() == 1 && saved[0].step == (is_in_test_set ? 3 : 2));
+  });
+}
+
+TEST_CASE("Trainer: a model that throws on one rank ends the job with its message", "[.slow]") {
+  const auto fit = [](dist::ProcessGroup& group) {
+    Run run(dist::Mesh(group), {}, "");
+    if (group.rank() == 1) run.model.register_forward_pre_hook([](auto&&...) { throw Mishap(); });
+    run.fit();
+  };
   REQUIRE_ERROR(test::on_ranks(2, fit), "rank 1 failed: a mishap");
 }
 
@@ -235,6 +270,31 @@ TEST_CASE("Trainer: the best checkpoint has the lowest loss, or follows higher_i
   CHECK(kept_steps({.best_metric = "mse", .higher_is_better = false}) == Steps{2, 4});
   // The task has no top1, which is only the default.
   CHECK(kept_steps({}) == Steps{4});
+}
+
+TEST_CASE("Trainer: after a resume with another best metric, only that metric's scores are compared") {
+  const test::TempDir dir;
+  const auto fit = [&](int64_t steps, const std::string& best_metric) {
+    Line model;
+    optim::SGD optimizer(model.parameters(), {.lr = 0.25});
+    data::DataLoader train_batches = ones_to(8);
+    data::DataLoader test_batches = ones_to(6);
+    const auto tiny = [](const Tensor& output, const Batch& batch) { return squared_error(output, batch) / 1000; };
+    train::Trainer trainer(model, optimizer, {.loss = squared_error, .metrics = {{"tiny_loss", tiny}}},
+                           {.steps = steps,
+                            .eval_every = 1,
+                            .checkpoints = {.folder = dir.path(), .keep_last = 1, .best_metric = best_metric}});
+    trainer.resume();
+    trainer.fit(train_batches, test_batches);
+    return dist::list_checkpoints(dir.path()).front();
+  };
+  // The losses are 4, 0, 1, 2.25 and so on upwards.
+  CHECK(fit(2, "tiny_loss").step == 2);
+  // The task has no top1, so there is no new best to give way to.
+  CHECK(fit(3, "top1").step == 2);
+  // The step that is resumed is scored first.
+  CHECK(fit(6, "loss").score == 1);
+  CHECK(fit(7, "loss").step == 3);
 }
 
 TEST_CASE("Trainer: an unknown best metric is refused before the first step") {

@@ -112,6 +112,18 @@ TEST_CASE("export fails with status 1 on weights that the file cannot hold") {
   CHECK(box.run("export run --save-precision bf16 --out out").status == (std::isfinite(scale) ? 0 : 1));
 }
 
+TEST_CASE("export says what to do with weights that are no checkpoint") {
+  const Sandbox box;
+  fs::create_directory(box / "run");
+  write_file(box / "run/model.safetensors", "weights");
+  const Result of_folder = box.run("export run --out out");
+  CHECK(of_folder.status == 2);
+  CHECK(contains(of_folder.err, "copy run/model.safetensors"));
+  const Result of_file = box.run("export run/model.safetensors --out out");
+  CHECK(of_file.status == 2);
+  CHECK(contains(of_file.err, "give a run's folder"));
+}
+
 TEST_CASE("export refuses a name that promises another format") {
   const Sandbox box;
   save_run(box);

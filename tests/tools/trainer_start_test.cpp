@@ -67,6 +67,28 @@ TEST_CASE("Trainer: a schedule starts from the rate that the user last set", "[d
   }
 }
 
+TEST_CASE("Trainer: a rate that a callback sets for one step does not outlast a pause", "[device]") {
+  Slope slope;
+  train::Trainer trainer = slope.trainer({.steps = 4, .schedule = optim::linear_schedule(4)});
+  struct Freezer : train::Callback {
+    void on_update(int64_t step) override {
+      if (step == 1) optimizer->set_lr(0);
+      if (step == 2) trainer->stop();
+    }
+    optim::Optimizer* optimizer = nullptr;
+    train::Trainer* trainer = nullptr;
+  } freezer;
+  freezer.optimizer = &slope.optimizer;
+  freezer.trainer = &trainer;
+  trainer.add_callback(freezer);
+  CHECK(slope.fit(trainer) == 1);
+  SECTION("so the schedule carries on") { CHECK(slope.fit(trainer) == 0.5 + 0.25); }
+  SECTION("but one that is set in the pause does") {
+    slope.optimizer.set_lr(4);
+    CHECK(slope.fit(trainer) == 2 + 1);
+  }
+}
+
 TEST_CASE("Trainer: the rate that the user set outlasts a save and a load", "[device]") {
   const test::TempDir temp;
   Slope saved;

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "core/fail.h"
+#include "distributed/checkpoint/folder.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/earlier_run.h"
 #include "tools/cli/setup.h"
@@ -22,7 +23,16 @@ void run_export(const Arguments& arguments) {
   if (settings.out.empty()) fail<InputError>("export: --out is required; give the .safetensors file to write");
 
   fs::path source = arguments.operands.front();
-  if (std::error_code ignored; fs::is_directory(checkpoints_path(source), ignored)) source = checkpoints_path(source);
+  std::error_code ignored;
+  if (fs::is_directory(checkpoints_path(source), ignored)) {
+    source = checkpoints_path(source);
+  } else if (fs::exists(model_path(source), ignored) && !fs::exists(source / detail::manifest_name, ignored) &&
+             detail::published_steps(source).empty()) {
+    fail<InputError>("export: {} has no checkpoints; its weights are already a plain file, so copy {}", source,
+                     model_path(source));
+  } else if (fs::is_regular_file(source, ignored)) {
+    fail<InputError>("export: {} is a file; give a run's folder, or that of one of its checkpoints", source);
+  }
   const dist::ExportOptions options{.dtype = detail::dtype_of(precision_named(settings.save_precision))};
   const dist::CheckpointInfo exported = settings.best ? detail::export_best_checkpoint(source, settings.out, options)
                                                       : dist::export_checkpoint(source, settings.out, options);

@@ -6,12 +6,17 @@
 
 #include "autograd/ops/creation.h"
 #include "core/fail.h"
+#include "distributed/checkpoint/folder.h"
 
 namespace tessera::detail {
 namespace {
 
 bool higher_is_better(const train::CheckpointOptions& options) {
   return options.higher_is_better.value_or(!options.best_metric.ends_with("loss"));
+}
+
+std::string metric_key(const train::CheckpointOptions& options) {
+  return std::string(best_metric_prefix) + options.best_metric;
 }
 
 std::vector<std::string> metric_names(const train::TrainerOptions& options, const train::Task& task) {
@@ -62,12 +67,14 @@ void RunCheckpoints::observe(const train::Evaluation& evaluation) {
     score_ = found->second;
   }
   if (!score_ || !is_better(*score_)) return;
-  best_["score"] = full({}, *score_, {.dtype = DType::f64});
+  best_ = {{"score", full({}, *score_, {.dtype = DType::f64})}, {metric_key(options_), full({}, true)}};
   best_step_ = evaluation.step;
 }
 
 bool RunCheckpoints::is_better(double score) const {
-  if (best_.empty()) return !std::isnan(score);
+  // The first release saved the score alone.
+  const bool is_of_another_metric = best_.size() > 1 && !best_.contains(metric_key(options_));
+  if (best_.empty() || is_of_another_metric) return !std::isnan(score);
   const auto best = best_.at("score").item<double>();
   return higher_is_better(options_) ? score > best : score < best;
 }

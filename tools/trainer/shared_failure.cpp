@@ -61,11 +61,15 @@ void SharedFailure::check() {
     const std::string& notice = notices[rank];
     if (notice.empty()) continue;
     is_shared_ = true;
-    if (held_) std::rethrow_exception(std::exchange(held_, nullptr));
+    throw_if_held();
     const std::string message = text("rank {} stopped the run: {}", ranks_.global_rank(rank), notice.substr(1));
     if (notice.front() == bad_input) throw InputError(message);
     throw Error(message);
   }
+}
+
+void SharedFailure::throw_if_held() {
+  if (held_) std::rethrow_exception(std::exchange(held_, nullptr));
 }
 
 bool SharedFailure::is_on_all_ranks() {

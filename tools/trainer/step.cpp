@@ -24,10 +24,11 @@ std::unique_ptr<optim::GradScaler> make_scaler(const nn::ModuleBase& model, cons
 }  // namespace
 
 TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, const train::Task& task,
-                     const train::TrainerOptions& options)
+                     const train::TrainerOptions& options, std::function<void()> before_update)
     : parallel_(&parallel),
       optimizer_(&optimizer),
       loss_(task.loss),
+      before_update_(std::move(before_update)),
       options_(options),
       device_(device_of(parallel.model())),
       pass_(pass_options(parallel.model(), task, options.precision)) {
@@ -53,6 +54,7 @@ StepOutput TrainStep::operator()(const Batch& batch) {
 TrainStep::Outputs TrainStep::run(const Batch& batch) {
   optimizer_->zero_grad();
   const Tensor loss = forward_backward(batch);
+  if (before_update_) before_update_();
   const optim::StepOptions how{.clip_norm = options_.clip_norm, .clip_per_group = options_.clip_per_group};
   is_updating_ = true;
   const optim::StepResult result = scaler_ ? scaler_->step(*optimizer_, how) : optimizer_->step(how);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -21,9 +22,10 @@ struct StepOutput {
 /// One optimizer step on this rank's share of one global batch. Nothing here waits for the device.
 class TrainStep {
  public:
-  /// Gives the model the precision and the recomputation that the options ask for.
+  /// Gives the model the precision and the recomputation that the options ask for. `before_update` may throw to
+  /// leave the weights as they are; a replay does not call it.
   TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, const train::Task& task,
-            const train::TrainerOptions& options);
+            const train::TrainerOptions& options, std::function<void()> before_update = {});
   TrainStep(const TrainStep&) = delete;
   TrainStep& operator=(const TrainStep&) = delete;
 
@@ -46,6 +48,7 @@ class TrainStep {
   dist::Parallel* parallel_;
   optim::Optimizer* optimizer_;
   train::BatchFunction loss_;
+  std::function<void()> before_update_;
   train::TrainerOptions options_;
   Device device_;
   std::unique_ptr<optim::GradScaler> scaler_;

@@ -1,9 +1,9 @@
 // Every run ends in `fit`, in one of three ways:
 //  - It finishes, or is stopped by a signal or a callback. `end` scores and saves it.
-//  - Something fails on all ranks between two updates. That is any failure of a loader, a callback, a metric or a
-//    checkpoint, which SharedFailure spreads to the other ranks, and a failure that all ranks meet in a forward or
+//  - Something fails on all ranks between two updates. That is a failure of a loader, a callback, a loss, a metric or
+//    a checkpoint, which SharedFailure spreads to the other ranks, and a failure that all ranks meet in a forward or
 //    backward pass. The weights are then whole, and `keep_progress` saves them before the failure is thrown.
-//  - Some ranks fail inside a pass, or an update or a collective fails. Only the earlier checkpoints remain.
+//  - Some ranks fail inside the model, or an update or a collective fails. Only the earlier checkpoints remain.
 // Weights that have diverged are never saved, since they would push out the good checkpoints.
 
 #include "tools/trainer/trainer.h"
@@ -13,8 +13,10 @@
 #include <utility>
 
 #include "autograd/ops/creation.h"
+#include "autograd/ops/elementwise.h"
 #include "core/fail.h"
 #include "core/memory.h"
+#include "optim/optimizer_state.h"
 #include "tools/trainer/evaluator.h"
 #include "tools/trainer/finite_weights.h"
 #include "tools/trainer/forward.h"
@@ -74,7 +76,7 @@ class Trainer::Loop {
         optimizer_(optimizer),
         options_(checked(options)),
         task_(std::move(task)),
-        train_step_(parallel, optimizer, task_, options),
+        train_step_(parallel, optimizer, holding_loss(task_), options, [this] { check_loss(); }),
         evaluator_(
             parallel, holding_failures(task_),
             {.precision = options.precision, .half_weights = options.half_weights, .max_batches = options.eval_batches},
@@ -119,6 +121,8 @@ class Trainer::Loop {
       end(test_loader);
     } catch (const dist::CommunicationError&) {
       ending_ = Ending::broken;
+      // A function that failed may have left out a collective of its own.
+      failure_.throw_if_held();
       throw;
     } catch (const std::exception& error) {
       keep_progress(error.what());
@@ -135,11 +139,37 @@ class Trainer::Loop {
   friend struct detail::TrainerAccess;
 
   const dist::ProcessGroup& ranks() const { return parallel_.mesh().all(); }
+  const std::vector<double>& initial_lrs() const { return detail::OptimizerAccess::state(optimizer_).initial_lrs; }
 
-  /// A user's function may fail on one rank's samples, or on the last pipeline stage, while the others go on scoring.
+  /// Whether a rank whose training loss throws goes on to the update, where all stop. A replay cannot stop there, and a
+  /// GPU would have to be waited for.
+  bool holds_loss() const {
+    return ranks().size() > 1 && ranks().device().is_cpu() && !detail::graph_options(options_);
+  }
+
+  Task holding_loss(Task task) {
+    if (!task.loss || !holds_loss()) return task;
+    task.loss = [this, inner = task.loss](const Tensor& output, const data::Batch& batch) {
+      Tensor value;
+      // The other ranks wait for this one's backward pass.
+      return failure_.attempt([&] { value = inner(output, batch); }) ? value : output.sum() * 0;
+    };
+    return task;
+  }
+
+  void check_loss() {
+    if (!holds_loss()) return;
+    // Only the step's own traffic is reported.
+    const int64_t sent_before = detail::sent_bytes(ranks());
+    failure_.check();
+    sent_bytes_ -= detail::sent_bytes(ranks()) - sent_before;
+  }
+
+  /// A function may fail on one rank's samples, or on the last pipeline stage, while the others go on scoring.
   Task holding_failures(Task task) {
     const auto hold = [this](BatchFunction& function) {
-      if (!function || detail::has_only_library_functions({}, {function})) return;
+      const bool is_replayed = detail::graph_options(options_) && detail::has_only_library_functions({}, {function});
+      if (!function || is_replayed) return;
       function = [this, inner = function](const Tensor& output, const data::Batch& batch) {
         Tensor value;
         return failure_.attempt([&] { value = inner(output, batch); }) ? value : zeros({});
@@ -176,7 +206,8 @@ class Trainer::Loop {
     failure_.check();
     if (!masks_) masks_ = detail::non_finite_names(parallel_.model().named_parameters(), ranks());
     // Other Trainers may have used the optimizer since, and the user may have set a rate or loaded weights.
-    if (scheduler_) scheduler_.emplace(optimizer_, options_.schedule).set_step(step_);
+    if (scheduler_ && initial_lrs() != last_initial_lrs_) scheduler_.emplace(optimizer_, options_.schedule);
+    if (scheduler_) scheduler_->set_step(step_);
     if (average_) detail::follow_weights(*average_);
     reports_.restart_clock();
   }
@@ -219,6 +250,7 @@ class Trainer::Loop {
     result_.steps = step_;
     const int64_t peak_bytes = memory_stats(train_step_.device()).peak_allocated_bytes;
     result_.ranks = detail::gather_usage({peak_bytes, state_bytes, sent_bytes_}, ranks());
+    last_initial_lrs_ = initial_lrs();
     notify(&Callback::on_end);
     failure_.check();
   }
@@ -228,6 +260,7 @@ class Trainer::Loop {
     ending_ = Ending::broken;
     // The steps before a failure are logged in any case.
     deliver_reports();
+    last_initial_lrs_ = initial_lrs();
     if (train_step_.is_updating() || !failure_.is_on_all_ranks()) return;
     if (std::exchange(is_average_swapped_, false) && average_) average_->swap();
     if (const std::optional<std::string> problem = settle(/*saves=*/true)) {
@@ -364,6 +397,8 @@ class Trainer::Loop {
   detail::ReportQueue reports_;
   detail::NanWatch nan_watch_;
   std::optional<optim::LRScheduler> scheduler_;
+  /// As the last `fit` left them. A rate that a callback set lasts for one step, whether or not the run then pauses.
+  std::vector<double> last_initial_lrs_;
   std::optional<optim::WeightAverage> average_;
   std::optional<detail::RunCheckpoints> checkpoints_;
   std::vector<Callback*> callbacks_;
