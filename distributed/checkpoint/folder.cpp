@@ -111,10 +111,11 @@ std::string metric_of(const Manifest& manifest) {
 void forget_other_metrics(std::vector<ListedStep>& steps) {
   std::string latest;
   bool has_changed = false;
-  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    if (latest.empty()) latest = step->metric;
-    has_changed = has_changed || (!step->metric.empty() && step->metric != latest);
-    if (has_changed && step->manifest) step->manifest->score.reset();
+  for (size_t index = steps.size(); index-- > 0;) {
+    ListedStep& step = steps[index];
+    if (latest.empty()) latest = step.metric;
+    has_changed = has_changed || (!step.metric.empty() && step.metric != latest);
+    if (has_changed && step.manifest) step.manifest->score.reset();
   }
 }
 
