@@ -193,7 +193,7 @@ TEST_CASE("Trainer: a loss function that throws on every rank loses no steps", "
 }
 
 TEST_CASE("Trainer: a loss function that throws on one CPU rank loses no steps", "[ranks]") {
-  if (!test::device().is_cpu()) return;
+  if (!test::device().is_cpu()) SKIP("GPU ranks do not wait for each other before the update");
   for (const dist::MeshOptions shape : {dist::MeshOptions{.data = 2}, {.data = 2, .pipeline = 2}}) {
     require_steps_survive(shape, "one rank's loss");
   }
