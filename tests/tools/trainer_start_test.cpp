@@ -151,3 +151,15 @@ TEST_CASE("Trainer: the average starts from weights that are loaded before the f
     CHECK(average_of(longer) == 0.75 * -0.25 + 0.25 * -2);
   }
 }
+
+TEST_CASE("Trainer: a schedule that was loaded through the checkpointer carries on from its own step", "[device]") {
+  const test::TempDir folder;
+  const train::TrainerOptions one_step{
+      .steps = 1, .schedule = optim::linear_schedule(2), .checkpoints = {.folder = folder.path()}};
+  Slope slope;
+  CHECK(slope.fit(slope.trainer(one_step)) == 1);
+  Slope later;
+  train::Trainer trainer = later.trainer(one_step);
+  REQUIRE(trainer.checkpointer()->load_latest().has_value());
+  CHECK(later.fit(trainer) == 0.5);
+}

@@ -206,8 +206,11 @@ class Trainer::Loop {
     failure_.check();
     if (!masks_) masks_ = detail::non_finite_names(parallel_.model().named_parameters(), ranks());
     // Other Trainers may have used the optimizer since, and the user may have set a rate or loaded weights.
-    if (scheduler_ && initial_lrs() != last_initial_lrs_) scheduler_.emplace(optimizer_, options_.schedule);
-    if (scheduler_) scheduler_->set_step(step_);
+    if (scheduler_) {
+      const int64_t scheduled_step = scheduler_->current_step();
+      if (initial_lrs() != last_initial_lrs_) scheduler_.emplace(optimizer_, options_.schedule);
+      scheduler_->set_step(scheduled_step);
+    }
     if (average_) detail::follow_weights(*average_);
     reports_.restart_clock();
   }
