@@ -11,6 +11,8 @@ namespace {
 
 /// Moving a step keeps its arrays alive for longer, so it moves past only so many others.
 constexpr size_t farthest_move = 48;
+/// A buffer may have a part for every layer, as a gradient bucket has. Searching all of it for each would be quadratic.
+constexpr int longest_search = 128;
 
 int64_t first_byte(const Array& array) { return array.offset() * static_cast<int64_t>(element_size(array.dtype())); }
 
@@ -181,14 +183,21 @@ std::vector<size_t> Dataflow::writers(const Array& array) const {
   return found;
 }
 
-std::optional<size_t> Dataflow::writer(const Array& array, size_t step) const {
+std::optional<size_t> Dataflow::writer(const Array& array, size_t step) const { return writer_from(array, 0, step); }
+
+std::optional<size_t> Dataflow::nearby_writer(const Array& array, size_t step) const {
+  return writer_from(array, step - std::min(step, farthest_move), step);
+}
+
+std::optional<size_t> Dataflow::writer_from(const Array& array, size_t first, size_t step) const {
   if (!array.defined()) return std::nullopt;
   const Operands& operands = operands_in(array);
   const auto writes = [&](const auto& entry) {
     return entry.second.is_output && overlap(array_at(entry.first, entry.second), array);
   };
-  const auto found = std::find_if(std::make_reverse_iterator(operands.lower_bound(step)), operands.rend(), writes);
-  return found == operands.rend() ? std::nullopt : std::optional(found->first);
+  const auto end = std::make_reverse_iterator(operands.lower_bound(first));
+  const auto found = std::find_if(std::make_reverse_iterator(operands.lower_bound(step)), end, writes);
+  return found == end ? std::nullopt : std::optional(found->first);
 }
 
 std::vector<size_t> Dataflow::readers(const Array& array, size_t step) const {
@@ -203,7 +212,14 @@ std::vector<size_t> Dataflow::readers(const Array& array, size_t step) const {
 }
 
 bool Dataflow::is_read_only_by(const Array& array, size_t step, std::initializer_list<size_t> allowed) const {
-  return std::ranges::all_of(readers(array, step), [&](size_t reader) { return std::ranges::count(allowed, reader); });
+  const Operands& operands = operands_in(array);
+  int searched = 0;
+  for (auto entry = operands.upper_bound(step); entry != operands.end(); entry = operands.upper_bound(entry->first)) {
+    const Use use = use_by(entry->first, array);
+    if (++searched > longest_search || (use.reads && std::ranges::count(allowed, entry->first) == 0)) return false;
+    if (use.overwrites_all) return true;
+  }
+  return trace_.buffer_of(array).role != Buffer::Role::outside;
 }
 
 bool Dataflow::is_unchanged(const Array& array, size_t first, size_t last) const {

@@ -50,10 +50,13 @@ class Dataflow {
   std::vector<size_t> writers(const Array& array) const;
   /// The last step before `step` to write any of the array.
   std::optional<size_t> writer(const Array& array, size_t step) const;
+  /// The same, if it is near enough to be merged with `step`.
+  std::optional<size_t> nearby_writer(const Array& array, size_t step) const;
   /// The steps that read what the array holds after `step`. `size()` is among them if it outlives the trace.
   std::vector<size_t> readers(const Array& array, size_t step) const;
   /// The places among a step's outputs that are in the array's buffer.
   std::vector<size_t> outputs_in(const Array& array, size_t step) const;
+  /// It may say no where very many later steps use other parts of the array's buffer.
   bool is_read_only_by(const Array& array, size_t step, std::initializer_list<size_t> allowed) const;
   /// Whether no step between the two writes the array, or uses it at all.
   bool is_unchanged(const Array& array, size_t first, size_t last) const;
@@ -85,6 +88,7 @@ class Dataflow {
 
   const Operands& operands_in(const Array& array) const { return operands_[trace_.index_of(array)]; }
   const Array& array_at(size_t step, Operand operand) const;
+  std::optional<size_t> writer_from(const Array& array, size_t first, size_t step) const;
   Use use_by(size_t step, const Array& array) const;
   /// The steps between the two, in either order, that use the array's buffer.
   std::vector<size_t> users_between(const Array& array, size_t first, size_t last) const;

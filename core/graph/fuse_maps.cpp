@@ -180,7 +180,7 @@ std::optional<size_t> join_a_maker(Dataflow& flow, size_t step) {
   if (!is_map(flow, step)) return std::nullopt;
   std::set<size_t, std::greater<>> makers;
   for (const Array& input : flow[step].inputs) {
-    if (const std::optional<size_t> maker = flow.writer(input, step)) makers.insert(*maker);
+    if (const std::optional<size_t> maker = flow.nearby_writer(input, step)) makers.insert(*maker);
   }
   for (const size_t maker : makers) {
     if (const std::optional<size_t> place = join(flow, maker, step)) return place;
