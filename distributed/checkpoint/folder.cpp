@@ -75,7 +75,8 @@ void give_name(const fs::path& staging, int64_t step) {
 
 /// One whose manifest cannot be read neither counts nor is deleted.
 void prune(const fs::path& folder, const dist::CheckpointerOptions& options) {
-  if (options.keep_last == 0) return;
+  // Reading every manifest at each save would take time quadratic in a run that keeps them all.
+  if (options.keep_last == 0 || std::ssize(published_steps(folder)) <= options.keep_last) return;
   std::vector<ListedStep> all = list_steps(folder);
   std::erase_if(all, [](const ListedStep& listed) { return !listed.manifest; });
   const std::optional<size_t> best = best_of(all, options.higher_is_better);
