@@ -57,8 +57,10 @@ void require_memory_to_train(const Settings& settings) {
   for (const Tensor& parameter : model->parameters()) parameters += static_cast<double>(parameter.numel());
   const auto copies_below = [&](int64_t zero_stage) { return settings.layout.zero < zero_stage ? mesh.data : 1; };
   const int moments = settings.optimizer == "adamw" ? 2 : 0;
-  const double state = share * parameters * (settings.precision == "fp64" ? 8 : 4) *
-                       (copies_below(3) + copies_below(2) + moments * copies_below(1));
+  const int bytes = settings.precision == "fp64" ? 8 : 4;
+  const int weight_bytes = trainer_options(settings).half_weights ? 2 : bytes;
+  const double state =
+      share * parameters * (weight_bytes * copies_below(3) + bytes * (copies_below(2) + moments * copies_below(1)));
   if (state > available) {
     detail::fail<InputError>(
         "--model {} has {:.0f} parameters here, so training it takes at least {:.1f} GB, and this machine has {:.1f} "
