@@ -74,8 +74,8 @@ class BackwardPass {
     }
   }
 
-  Array scale_of(const Scope* scope, Device device) const {
-    return options_.scaling == nullptr ? Array() : options_.scaling->scale_of(scope, device);
+  Array full_scale_of(const Scope* scope, Device device) const {
+    return options_.scaling == nullptr ? Array() : options_.scaling->full_scale_of(scope, device);
   }
 
   GradientScaling* scaling() const { return options_.scaling; }
@@ -98,6 +98,13 @@ class BackwardPass {
     const bool unmoved =
         to.leaf->value.device() == to.outputs[0].device && compute_type(to.leaf->value.dtype()) == to.outputs[0].dtype;
     if (!unmoved || !to.leaf->requires_grad || !is_same_scale(scale_of(from), scale)) return std::nullopt;
+    if (!is_same_scale(scale, full_scale_of(to))) {
+      // Through `set`, the gradient would be rounded to 16 bits, which on one rank it is not.
+      const Node::Output& output = to.outputs[0];
+      staged_.emplace_back(&to, Array::empty(output.shape, output.dtype, output.device));
+      pending_.at(&to).reached = true;
+      return Backward::Destination{staged_.back().second, false};
+    }
     if (leaf.has_grad && !is_same_scale(leaf.grad_scale, scale)) return std::nullopt;
     pending_.at(&to).reached = true;
     if (leaf.has_grad) return Backward::Destination{leaf.grad, true};
@@ -173,14 +180,26 @@ class BackwardPass {
     return followed != followed_.end() ? followed->second : node.scope();
   }
 
-  Array scale_of(const Node& node) const { return scale_of(scaling_scope(node), node.outputs[0].device); }
+  Array scale_of(const Node& node) const {
+    if (options_.scaling == nullptr) return {};
+    return options_.scaling->scale_of(scaling_scope(node), node.outputs[0].device);
+  }
+
+  Array full_scale_of(const Node& node) const { return full_scale_of(scaling_scope(node), node.outputs[0].device); }
+
+  /// A node's gradient as users see it. Raising its scale widens it, as it might otherwise overflow.
+  Array at_full_scale(const Node& node, const Array& grad) const {
+    const Array scale = scale_of(node);
+    const Array full = full_scale_of(node);
+    return is_same_scale(scale, full) ? grad : rescale(grad, scale, full, compute_type(grad.dtype()));
+  }
 
   /// Brings a gradient to the shape, scale, dtype and device of the edge's tensor, and adds it to what has come so far.
   void deliver(const Edge& edge, Array grad, const Array& from_scale) {
     Node& node = *edge.node;
     const Node::Output& target = node.outputs[edge.output];
-    const Array scale = scale_of(node);
-    const bool converts = !is_same_scale(from_scale, scale);
+    const Array scale = node.leaf != nullptr ? full_scale_of(node) : scale_of(node);
+    const bool converts = !is_same_scale(from_scale, scale_of(node));
     if (grad.shape() != target.shape) {
       grad = sum_to(grad, target.shape, converts ? compute_type(grad.dtype()) : target.dtype);
     }
@@ -218,7 +237,7 @@ class BackwardPass {
     const LeafState& leaf = *node.leaf->leaf;
     if (pending.reached && node.leaf->requires_grad) {
       if (!pending.grads.empty()) {
-        accumulate_gradient(*node.leaf, run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), scale_of(node));
+        accumulate_gradient(*node.leaf, run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), full_scale_of(node));
       }
       for (const auto& hook : leaf.ready_hooks.current()) (*hook)(TensorAccess::handle(node.leaf));
     }
@@ -233,14 +252,22 @@ class BackwardPass {
       for (size_t index = 0; index < grads.size(); ++index) {
         if (!grads[index].defined()) continue;
         const Node::Output& output = node.outputs[index];
-        if (!output.hooks.empty()) grads[index] = run_hooks(output.hooks, std::move(grads[index]));
+        if (!output.hooks.empty()) {
+          const Array hooked = run_hooks(output.hooks, at_full_scale(node, grads[index]));
+          grads[index] = rescale(hooked, full_scale_of(node), scale_of(node), grads[index].dtype());
+        }
         if (context().detect_anomalies) {
           check_for_anomaly([&] { return "gathering the gradient for " + node.describe(); }, grads[index], {});
         }
-        if (const auto tensor = output.retained_by.lock()) accumulate_gradient(*tensor, grads[index], scale_of(node));
+        if (const auto tensor = output.retained_by.lock()) {
+          accumulate_gradient(*tensor, at_full_scale(node, grads[index]), full_scale_of(node));
+        }
       }
       Backward backward(*this, node, grads);
       node.backward(backward);
+      for (const auto& [to, grad] : std::exchange(staged_, {})) {
+        accumulate_gradient(*to->leaf, at_full_scale(*to, grad), full_scale_of(*to));
+      }
     }
     if (!options_.retain_graph &&
         std::any_of(node.saved.begin(), node.saved.end(), [](const auto& slot) { return slot != nullptr; })) {
@@ -272,6 +299,8 @@ class BackwardPass {
   std::unordered_map<const ModuleCall*, HookedCall> calls_;
   std::priority_queue<Node*, std::vector<Node*>, LaterFirst> ready_;
   std::vector<std::function<void()>> callbacks_;
+  /// The running node's destinations that have yet to be brought to the full scale, by leaf.
+  std::vector<std::pair<const Node*, Array>> staged_;
 };
 
 Array Backward::saved(size_t index) const {
@@ -287,7 +316,7 @@ std::optional<Backward::Destination> Backward::destination(size_t input) {
 }
 
 Array scale_in_this_pass(const TensorImpl& leaf) {
-  return context().backward_pass->scale_of(leaf.leaf->scope.get(), leaf.value.device());
+  return context().backward_pass->full_scale_of(leaf.leaf->scope.get(), leaf.value.device());
 }
 
 GradientScaling* scaling_of_this_pass() { return context().backward_pass->scaling(); }

@@ -18,12 +18,15 @@ class GradientScaling {
   virtual ~GradientScaling() = default;
 
   /// The gradients will be averaged over this many ranks, so each rank's are that many times its part of the whole.
-  /// Dividing the scales by as much gives 16-bit gradients the values, and so the overflows, that one rank has.
+  /// Dividing the scales by as much inside the pass gives 16-bit gradients the values, and so the overflows, that one
+  /// rank has.
   virtual void share_among(int ranks) = 0;
 
   virtual Kind kind_of(const Scope* scope) const = 0;
   /// An f64 scalar that will not change, the same one for equal scopes; undefined for 1. Null is outside any module.
   virtual Array scale_of(const Scope* scope, Device device) = 0;
+  /// The same before its division among ranks. Leaves and hooks get their gradients at this scale.
+  virtual Array full_scale_of(const Scope* scope, Device device) = 0;
   /// Sees each gradient at the scope's scale. One that `changes_scale` is seen on both sides of its edge.
   virtual void observe(const Scope* scope, const Array& grad, bool changes_scale) = 0;
 };

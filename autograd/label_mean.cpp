@@ -50,17 +50,24 @@ Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights&
   mean = record(op, {mean}, if_counted(array_of(count), array_of(mean)), {array_of(count)},
                 [if_counted](Backward& pass) { pass.set(0, if_counted(pass.saved(0), pass.grad())); });
 
-  observer->scalars_[key_of(array_of(mean))] = {{observer->terms_.size(), 1.0}};
-  observer->terms_.push_back(
-      {.mean = mean, .count = count, .weights = weights, .labels = observer->view_by_sample(array_of(labels))});
+  const Array by_sample = observer->view_by_sample(array_of(labels));
+  observer->scalars_[key_of(array_of(mean))] = {
+      .by_term = {{observer->terms_.size(), 1.0}}, .count = 1, .covers_batch = by_sample.defined()};
+  observer->terms_.push_back({.mean = mean, .count = count, .weights = weights, .labels = by_sample});
   // The caller may edit its result in place.
   return mean.clone();
 }
 
+void note_host_read(const Tensor& value) {
+  auto* observer = dynamic_cast<LabelMeanObserver*>(context().observer);
+  if (observer == nullptr || value.requires_grad()) return;
+  if (observer->factors_of(array_of(value)).count == 0) observer->has_read_data_ = true;
+}
+
 std::vector<LabelTerm> LabelMeanObserver::terms_of(const Tensor& result) const {
   std::vector<LabelTerm> held;
-  for (const auto& [term, factor] : factors_of(array_of(result))) {
-    if (std::ssize(held) < max_terms) held.emplace_back(terms_[term]).factor = factor;
+  for (const auto& [term, factor] : factors_of(array_of(result)).by_term) {
+    held.emplace_back(terms_[term]).factor = factor;
   }
   return held;
 }
@@ -74,7 +81,7 @@ void LabelMeanObserver::on_launch(const Launch& work) {
     const bool is_whole = fills_storage(output);
     Factors factors = is_whole && output.numel() == 1 ? factors_after(work) : Factors();
     scalars_.erase(key_of(output));
-    if (!factors.empty()) scalars_[key_of(output)] = std::move(factors);
+    if (factors.count > 0) scalars_[key_of(output)] = std::move(factors);
 
     Array source = is_whole && copies ? view_by_sample(work.inputs[0]) : Array();
     copied_from_.erase(key_of(output));
@@ -96,7 +103,11 @@ LabelMeanObserver::Factors LabelMeanObserver::factors_after(const Launch& work) 
   const auto& map = std::get<op::Map>(work.op);
   Factors result;
   const auto add = [&](size_t input, double times) {
-    for (const auto& [term, factor] : factors_of(inputs[input])) result[term] += factor * times;
+    const Factors added = factors_of(inputs[input]);
+    for (const auto& [term, factor] : added.by_term) result.by_term[term] += factor * times;
+    while (std::ssize(result.by_term) > max_terms) result.by_term.erase(std::prev(result.by_term.end()));
+    result.count = std::min(result.count + added.count, std::ssize(terms_));
+    result.covers_batch |= added.covers_batch;
   };
   const auto constant = [&](size_t input) { return map.constants.at(input).to<double>(); };
   const auto samples = static_cast<double>(batch_[0].size(0));
@@ -106,6 +117,8 @@ LabelMeanObserver::Factors LabelMeanObserver::factors_after(const Launch& work) 
   } else if (map.fn == Fn::add || map.fn == Fn::sub) {
     add(0, 1);
     add(1, map.fn == Fn::add ? 1 : -1);
+  } else if (has_read_data_) {
+    return {};
   } else if (map.fn == Fn::add_product && !inputs[2].defined()) {
     add(0, 1);
     add(1, constant(2));
@@ -123,8 +136,7 @@ LabelMeanObserver::Factors LabelMeanObserver::factors_after(const Launch& work) 
 /// A loop that averages each sample's own mean has a mean over samples, however many labels each sample has.
 bool LabelMeanObserver::is_sum_over_samples(const Factors& factors) const {
   const int64_t samples = batch_[0].size(0);
-  const auto covers_batch = [this](const auto& entry) { return terms_[entry.first].labels.defined(); };
-  return std::ssize(factors) >= samples && (samples == 1 || std::ranges::none_of(factors, covers_batch));
+  return factors.count >= samples && (samples == 1 || !factors.covers_batch);
 }
 
 Array LabelMeanObserver::view_by_sample(const Array& labels) const {

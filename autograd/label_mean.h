@@ -36,7 +36,13 @@ struct LabelTerm {
 Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights& weights,
                   const std::function<Tensor()>& compute);
 
+/// Call it when the host reads `value`.
+void note_host_read(const Tensor& value);
+
 /// Follows the means over labels that a function computes for a batch, through sums and products with constants.
+///
+/// Once the function has read something other than a loss on the host, its numbers may come from the batch, as a count
+/// of labels does. They are then no longer taken for constants.
 class LabelMeanObserver final : public LaunchObserver {
  public:
   static constexpr int64_t max_terms = 8;
@@ -53,7 +59,14 @@ class LabelMeanObserver final : public LaunchObserver {
   friend Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights& weights,
                            const std::function<Tensor()>& compute);
 
-  using Factors = std::map<size_t, double>;  ///< By term.
+  friend void note_host_read(const Tensor& value);
+
+  /// The means that a scalar holds. Its size is bounded, since a loop may add up a mean for each sample.
+  struct Factors {
+    std::map<size_t, double> by_term;  ///< The first `max_terms`.
+    int64_t count = 0;                 ///< Of all that were added.
+    bool covers_batch = false;         ///< One of them is over a view of the whole batch.
+  };
 
   Factors factors_of(const Array& value) const;
   Factors factors_after(const Launch& work) const;
@@ -62,6 +75,7 @@ class LabelMeanObserver final : public LaunchObserver {
 
   const std::vector<Tensor>& batch_;
   std::vector<LabelTerm> terms_;
+  bool has_read_data_ = false;
   // By the generation of a storage.
   std::unordered_map<uint64_t, Factors> scalars_;
   std::unordered_map<uint64_t, Array> copied_from_;  ///< The part of the batch that it is a copy of.

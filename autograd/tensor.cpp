@@ -1,6 +1,7 @@
 #include "autograd/tensor.h"
 
 #include "autograd/engine.h"
+#include "autograd/label_mean.h"
 #include "autograd/leaf.h"
 #include "autograd/leaf_watch.h"
 #include "autograd/record.h"
@@ -82,12 +83,16 @@ int64_t Tensor::size(int64_t dim) const {
   return sizes[wrap_dim("size", dim, sizes)];
 }
 
-void Tensor::read(void* host, DType dtype) const { read_into(host, dtype, exposed_array_of(*this, "to_vector")); }
+void Tensor::read(void* host, DType dtype) const {
+  read_into(host, dtype, exposed_array_of(*this, "to_vector"));
+  note_host_read(*this);
+}
 
 void Tensor::read_item(void* host, DType dtype) const {
   const Array& value = exposed_array_of(*this, "item");
   if (value.numel() != 1) fail("item: shape {} has {} elements; it must have one", value.shape(), value.numel());
   read_into(host, dtype, value);
+  note_host_read(*this);
 }
 
 bool Tensor::requires_grad() const { return impl_of(*this, "requires_grad").requires_grad || !is_leaf(); }
@@ -170,7 +175,14 @@ Tensor Tensor::to(Device device) const { return to(device, impl_of(*this, "to").
 Tensor Tensor::to(Device device, DType dtype) const {
   const Array& value = array_of(*this, "to");
   if (value.device() == device && value.dtype() == dtype) return *this;
-  return record_copy("to", *this, cast(to_device(value, device), dtype));
+  Tensor result = record_copy("to", *this, cast(to_device(value, device), dtype));
+  // Where the result is broadcast, its gradient is a sum over the batch. In 16 bits that sum could overflow on one rank
+  // and not on several.
+  if (const auto& node = impl_of(result).history.node;
+      node != nullptr && is_16_bit(dtype) && !is_16_bit(value.dtype())) {
+    node->outputs[0].dtype = compute_type(dtype);
+  }
+  return result;
 }
 
 Tensor Tensor::contiguous() const {

@@ -60,8 +60,7 @@ void ScaleTable::watch() {
     const auto describe = [&round](graphs::Fingerprint& now) {
       now.add(round.has_begun, round.has_stepped, round.copies != nullptr);
       if (round.copies == nullptr) return;
-      for (const Array* array : {&round.copies->loss_scale, &round.copies->layer_scales, &round.peaks})
-        now.add_memory(*array);
+      for (const Array* array : {&round.copies->full, &round.copies->divided, &round.peaks}) now.add_memory(*array);
     };
     const auto keep = [&round, first = round.copies] {
       return [&round, kept = round, has_new_copies = round.copies != first] {
@@ -84,13 +83,15 @@ ScaleTable::Round& ScaleTable::round(Device device) {
   if (!round.peaks.defined() || round.peaks.device() != device) {
     round = {.copies = nullptr, .peaks = Array::empty({std::ssize(layers_) + 1}, DType::f64, device)};
   }
-  const Array& loss_scale = array_of(loss_.scales);
-  const Array& layer_scales = array_of(layer_scales_.scales);
-  if (round.copies == nullptr || round.copies->are_in_use()) {
-    round.copies = std::make_shared<Copies>(Copies{Array::empty_like(loss_scale), Array::empty_like(layer_scales)});
+  const bool divides = data_ranks_ > 1;
+  if (round.copies == nullptr || round.copies->are_in_use() || round.copies->divided.defined() != divides) {
+    round.copies = std::make_shared<Copies>(
+        Copies{Array::empty_like(round.peaks), divides ? Array::empty_like(round.peaks) : Array()});
   }
-  map_into(round.copies->loss_scale, Fn::div, {loss_scale, data_ranks_});
-  map_into(round.copies->layer_scales, Fn::div, {layer_scales, data_ranks_});
+  const Copies& copies = *round.copies;
+  copy_into(copies.full.narrow(0, 0, 1), array_of(loss_.scales));
+  copy_into(copies.full.narrow(0, 1, std::ssize(layers_)), array_of(layer_scales_.scales));
+  if (divides) map_into(copies.divided, Fn::div, {copies.full, data_ranks_});
   fill(round.peaks, -1);
   round.has_begun = true;
   return round;
@@ -101,12 +102,17 @@ ScaleTable::Kind ScaleTable::kind_of(const Scope* scope) const {
   return entry > 0 ? layers_[static_cast<size_t>(entry - 1)].kind : Kind::given;
 }
 
+Array ScaleTable::pick(const Array& scales, const Scope* scope) const {
+  const int64_t entry = entry_of(scope);
+  return entry > 0 || loss_is_dynamic_ ? scales.select(0, entry) : Array();
+}
+
 Array ScaleTable::scale_of(const Scope* scope, Device device) {
   const Copies& now = *round(device).copies;
-  const int64_t entry = entry_of(scope);
-  if (entry > 0) return now.layer_scales.select(0, entry - 1);
-  return loss_is_dynamic_ ? now.loss_scale.select(0, 0) : Array();
+  return pick(now.divided.defined() ? now.divided : now.full, scope);
 }
+
+Array ScaleTable::full_scale_of(const Scope* scope, Device device) { return pick(round(device).copies->full, scope); }
 
 void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_scale) {
   // A layer can overflow in the gradient that it passes on while those of its own weights, in f32, stay finite. So

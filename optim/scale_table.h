@@ -29,6 +29,7 @@ class ScaleTable final : public GradientScaling {
   void share_among(int ranks) override { data_ranks_ = ranks; }
   Kind kind_of(const Scope* scope) const override;
   Array scale_of(const Scope* scope, Device device) override;
+  Array full_scale_of(const Scope* scope, Device device) override;
   void observe(const Scope* scope, const Array& grad, bool changes_scale) override;
 
   /// Notes the parameters whose gradients overflowed. With parameters spread over ranks, all ranks call it together.
@@ -41,13 +42,12 @@ class ScaleTable final : public GradientScaling {
   void load_state_dict(const StateDict& state);
 
  private:
-  /// So that gradients can keep referring to the scales that they were made with. They are divided by the
-  /// number of data ranks.
+  /// So that gradients can keep referring to the scales that they were made with. Both are by entry.
   struct Copies {
-    Array loss_scale;
-    Array layer_scales;
+    Array full;
+    Array divided;  ///< By the number of data ranks; undefined on one.
 
-    bool are_in_use() const { return loss_scale.storage().use_count() > 1 || layer_scales.storage().use_count() > 1; }
+    bool are_in_use() const { return full.storage().use_count() > 1 || divided.storage().use_count() > 1; }
   };
 
   /// What lasts from one update to the next. It keeps its memory where it can, which recorded steps depend on.
@@ -60,6 +60,7 @@ class ScaleTable final : public GradientScaling {
   };
 
   int64_t entry_of(const Scope* scope) const;
+  Array pick(const Array& scales, const Scope* scope) const;
   /// Begun on first use after an update, on the device that the scales then move to.
   Round& round(Device device);
   void watch();

@@ -259,3 +259,38 @@ TEST_CASE("labels: a replayed step weights each batch by its own labels", "[rank
     test::expect_match(weights_of(*net), weights_of(*reference), rounding);
   });
 }
+
+TEST_CASE("labels: a loss that undoes the mean with a count read on the host is not weighted again", "[ranks]") {
+  const auto micro_batch_size = GENERATE(std::optional<int64_t>(), std::optional<int64_t>(1));
+  test::on_ranks(2, [&](dist::ProcessGroup& group) {
+    const dist::Mesh mesh(group);
+    const std::vector<Tensor> labelled = Batch{.tensors = padded_sequences()}.narrow(3, 4).tensors;
+    const auto per_sequence = [](const Tensor& y, const Batch& b) {
+      return token_loss(y, b[1]) * ((b[1] != ignored).sum().item<double>() / static_cast<double>(b.size()));
+    };
+    expect_whole_batch(mesh, 0, micro_batch_size, labelled, "per sequence", per_sequence);
+    const auto watched = [](const Tensor& y, const Batch& b) {
+      const Tensor loss = token_loss(y, b[1]);
+      RANK_REQUIRE(loss.item<double>() > 0);
+      return 0.5 * loss;
+    };
+    expect_whole_batch(mesh, 0, micro_batch_size, labelled, "watched", watched);
+  });
+}
+
+TEST_CASE("labels: a plain loop that weights its uneven share by hand has the whole batch's gradient", "[ranks]") {
+  test::on_ranks(3, [](dist::ProcessGroup& group) {
+    const dist::Mesh mesh(group);
+    const auto net = make_net(group.device());
+    const Batch whole = Batch{.tensors = padded_sequences()}.to(group.device());
+    token_loss((*net)(whole[0]), whole[1]).backward();
+    const Tensor expected = net->parameters()[0].grad().clone();
+
+    const dist::Parallel parallel = dist::parallelize(*net, mesh);
+    const Batch batch = share_of(padded_sequences(), mesh, group.device());
+    const Tensor labels = (batch[1] != ignored).sum();
+    mesh.data().all_reduce(labels);
+    (token_loss((*net)(batch[0]), batch[1], {.reduction = Reduction::sum}) * mesh.data().size() / labels).backward();
+    test::expect_match(parallel.full_grad(net->parameters()[0]), expected, rounding);
+  });
+}

@@ -64,3 +64,56 @@ TEST_CASE("fp16: every layout skips the steps that one rank skips", "[ranks][hea
     test::expect_match(actual.weights, expected.weights, 1e-4);
   });
 }
+
+TEST_CASE("fp16: grad() and hooks see gradients at loss_scale() on any number of ranks", "[ranks]") {
+  const bool is_plain = GENERATE(true, false);
+  // The gradients that a program can read, divided by `scale`.
+  const auto gradients = [&](const dist::Mesh& mesh, std::optional<double> scale) {
+    const Device device = mesh.all().device();
+    std::vector<Tensor> seen;
+    const auto note = [&](const Tensor& grad) { seen.push_back(grad.flatten() / scale.value_or(1)); };
+    const auto hook = [&](const Tensor& grad) {
+      note(grad);
+      return grad * 2;
+    };
+    manual_seed(2);
+    Tensor hidden;
+    const auto net = make_net(device, [&](const Tensor& x) {
+      hidden = tanh(x);
+      hidden.retain_grad();
+      x.register_hook(hook);
+      return hidden;
+    });
+    dist::Parallel parallel = dist::parallelize(*net, mesh);
+    net->get_parameter("1.weight").register_hook(hook);
+    optim::GradScaler scaler({.init_scale = scale.value_or(1), .enabled = scale.has_value()});
+    const Batch batch = share_of(samples(6), mesh, device);
+    const auto pass = [&] {
+      if (is_plain) {
+        scaler.backward(class_loss((*net)(batch[0]), batch));
+      } else {
+        parallel.forward_backward(batch, class_loss, {.scaler = &scaler});
+      }
+    };
+    parallel.no_sync(pass);
+    note(net->get_parameter("0.weight").grad());
+    pass();
+    note(hidden.grad());
+    for (const Tensor& parameter : net->parameters()) note(parameter.grad());
+    RANK_REQUIRE(scaler.loss_scale().item<double>() == scale.value_or(1));
+    return cat(seen);
+  };
+  test::on_ranks(3, [&](dist::ProcessGroup& group) {
+    const dist::Mesh mesh(group);
+    const Tensor expected = gradients(mesh, std::nullopt);
+    test::expect_match(gradients(mesh, 1024), expected, rounding);
+  });
+}
+
+TEST_CASE("fp16: a weight that is cast and broadcast has its gradient summed over the batch in f32", "[device]") {
+  const Tensor weight = zeros({1, 2}, {.device = test::device(), .requires_grad = true});
+  const Tensor grad = full({4, 2}, 32768.0, {.dtype = DType::f16, .device = test::device()});
+  weight.to(DType::f16).expand({4, 2}).backward(grad);
+  (zeros_like(grad) + weight.to(DType::f16)).backward(grad);
+  test::require_close(weight.grad().flatten(), {8 * 32768.0, 8 * 32768.0});
+}
