@@ -62,10 +62,16 @@ std::shared_ptr<Replica> replica_seeded_by(const Seeding& seeding) {
   return latest_replica([&](const Replica& replica) { return replica.own == seeding; });
 }
 
+void note_draw_at_first_sample() {
+  const std::shared_ptr<Replica> replica = replica_seeded_by(Seeding::current());
+  if (replica != nullptr && replica->data_rank > 0) replica_state().has_own_data = true;
+}
+
 uint64_t per_sample_seed() {
   const Seeding seeding = Seeding::current();
   const std::shared_ptr<Replica> replica = replica_seeded_by(seeding);
-  return replica != nullptr ? replica->run_seed : seeding.seed;
+  if (replica == nullptr) return seeding.seed;
+  return replica_state().has_own_data ? replica->data_rank_seed : replica->run_seed;
 }
 
 int64_t elements_of_earlier_ranks(const Scope* scope, int64_t rows, int64_t elements) {

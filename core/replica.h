@@ -28,7 +28,8 @@ struct Replica {
   int data_rank = 0;
   int data_ranks = 1;
   Seeding own{};
-  uint64_t run_seed = 0;  ///< The first rank's, which stands in for `own` in per-sample draws and loaders.
+  uint64_t run_seed = 0;        ///< The first rank's, which stands in for `own` in per-sample draws and loaders.
+  uint64_t data_rank_seed = 0;  ///< That of this data rank's first rank, for draws on data of its own.
   std::optional<uint64_t> drawn_seed{};  ///< Of its latest per-sample draw without a SamplePositionGuard.
 };
 
@@ -54,6 +55,9 @@ struct ReplicaState {
   std::vector<std::weak_ptr<Replica>> replicas{};
   LoaderShare share{};
   int64_t micro_batch_size = 0;  ///< Of the pass that `forward_backward` or `evaluate` is running.
+  /// A data rank other than the first has drawn for sample 0 since a loader last gave it a share. Its positions are
+  /// then not those of a global batch, so only its seed keeps its draws apart from the other data ranks'.
+  bool has_own_data = false;
 };
 
 /// Of this thread's rank.
@@ -62,6 +66,8 @@ void note_seeding();
 
 /// The latest replica whose own seeding that is, or null.
 std::shared_ptr<Replica> replica_seeded_by(const Seeding& seeding);
+/// Call it before a per-sample draw at the first sample of a batch.
+void note_draw_at_first_sample();
 /// The seed of per-sample draws.
 uint64_t per_sample_seed();
 

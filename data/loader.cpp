@@ -80,6 +80,7 @@ struct DataLoader::State {
     }
     const auto [rank, world] = options.shard;
     const int64_t full_size = std::min(options.batch_size, reader.sampler().dataset_size());
+    if (world > 1) detail::replica_state().has_own_data = false;
     detail::replica_state().share = {.settings = settings,
                                      .rank = rank,
                                      .world = world,

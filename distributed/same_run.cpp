@@ -63,12 +63,12 @@ void add_loader(Agreement& agreement, const dist::Mesh& mesh) {
                 "give each loader the shard {mesh.data().rank(), mesh.data().size()}");
 }
 
-void add_batch(Agreement& agreement, const dist::Mesh& mesh, const data::Batch& batch) {
-  if (batch.global_size == 0) {
-    agreement.add("", "the size of the batch", text("{}", batch.size()),
-                  "shares of different sizes need Batch::global_size and Batch::first_sample");
-  } else {
+void add_batch(Agreement& agreement, const dist::Mesh& mesh, const data::Batch& batch, bool needs_global_size) {
+  if (batch.global_size != 0) {
     agreement.add("", "the batch's global_size", text("{}", batch.global_size), same_batches);
+  } else if (needs_global_size) {
+    agreement.add("", "the size of the batch", text("{}", batch.size()),
+                  "shares of different sizes need Batch::global_size and Batch::first_sample, or loss_terms");
   }
   const int stage = mesh.pipeline().rank();
   const bool reads_batch = stage == 0 || stage + 1 == mesh.pipeline().size();
@@ -85,9 +85,11 @@ void add_batch(Agreement& agreement, const dist::Mesh& mesh, const data::Batch& 
   }
 }
 
-void take_first_seed(Replica& replica, const dist::ProcessGroup& group) {
+void take_first_seed(Replica& replica, const dist::Mesh& mesh) {
   replica.own = Seeding::current();
-  replica.run_seed = std::stoull(group.all_gather_bytes(std::to_string(replica.own.seed))[0]);
+  const std::vector<std::string> seeds = mesh.all().all_gather_bytes(std::to_string(replica.own.seed));
+  replica.run_seed = std::stoull(seeds[0]);
+  replica.data_rank_seed = std::stoull(seeds[static_cast<size_t>(mesh.data().rank()) * mesh.tensor().size()]);
 }
 
 }  // namespace
@@ -99,7 +101,8 @@ std::shared_ptr<Replica> make_replica(const ParallelState& state) {
   auto replica = std::make_shared<Replica>(Replica{.model = ModuleAccess::state(*state.model).scope,
                                                    .data_rank = mesh.data().rank(),
                                                    .data_ranks = mesh.data().size()});
-  take_first_seed(*replica, mesh.all());
+  take_first_seed(*replica, mesh);
+  replica_state().has_own_data = false;
   std::vector<std::weak_ptr<Replica>>& replicas = replica_state().replicas;
   std::erase_if(replicas, [](const std::weak_ptr<Replica>& each) { return each.expired(); });
   replicas.push_back(replica);
@@ -113,19 +116,20 @@ void require_same_loader(std::string_view op, const dist::Mesh& mesh, const Load
   agreement.require(op, mesh.all());
 }
 
-void require_same_run(std::string_view op, const ParallelState& state, const data::Batch* batch) {
+void require_same_run(std::string_view op, const ParallelState& state, const data::Batch* batch,
+                      bool needs_global_size) {
   if (state.replica == nullptr) return;
   const graphs::Pause only_once;
   const dist::Mesh& mesh = state.mesh;
   Agreement agreement;
   add_loader(agreement, mesh);
-  if (batch != nullptr) add_batch(agreement, mesh, *batch);
+  if (batch != nullptr) add_batch(agreement, mesh, *batch, needs_global_size);
   if (const std::optional<uint64_t> seed = state.replica->drawn_seed) {
     agreement.add(peers_of_data_rank(mesh), "the seed of dropout", text("{}", *seed),
                   "tensor ranks must draw the same masks, so call manual_seed before parallelize, or with one seed");
   }
   agreement.require(op, mesh.all());
-  take_first_seed(*state.replica, mesh.all());
+  take_first_seed(*state.replica, mesh);
 }
 
 }  // namespace tessera::detail

@@ -70,6 +70,7 @@ int64_t range_length(Scalar start, Scalar end, Scalar step, bool integral) {
 
 void detail::fill_per_sample(const Array& out, op::Random how) {
   RandomState& random = context().random;
+  if (random.position && random.position->first_sample == 0 && out.numel() > 0) note_draw_at_first_sample();
   how.key = draw_key([&] { return random.next_sample_key(current_scope()); });
   Array by_sample = out;
   if (out.rank() > 0 && random.position) {

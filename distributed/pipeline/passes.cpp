@@ -150,7 +150,9 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
   ParallelState& state = *state_;
   if (!loss) fail("forward_backward: the loss function is empty");
   if (!is_grad_enabled()) fail("forward_backward: a NoGradGuard is active; without gradients, call evaluate");
-  if (!std::exchange(state.has_checked_training, true)) require_same_run("forward_backward", state, &batch);
+  if (!std::exchange(state.has_checked_training, true)) {
+    require_same_run("forward_backward", state, &batch, /*needs_global_size=*/!options.loss_terms);
+  }
   const std::vector<Batch> parts = micro_batches_of("forward_backward", state, batch, options);
   // The engine averages over the data ranks, where these weights want a sum.
   const double data_ranks = state.mesh.data().size();

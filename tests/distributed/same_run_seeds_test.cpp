@@ -288,3 +288,55 @@ TEST_CASE("dropout: recomputation repeats its masks after the loader has moved o
     RANK_REQUIRE(equal(gradient(true), gradient(false)));
   });
 }
+
+TEST_CASE("seeds: data ranks that number their own samples from 0 keep their own noise", "[ranks]") {
+  const Loop loop = GENERATE(Loop::forward_backward, Loop::plain, Loop::plain_graph);
+  const auto noise_of = [&](uint64_t seed, const dist::Mesh& mesh) {
+    manual_seed(seed);
+    const Tensor noise = zeros({4, 6}, {.dtype = DType::f64, .device = mesh.all().device()});
+    const auto net = make_net(mesh.all().device(), [&](const Tensor& x) {
+      return x + noise.copy_(randn_per_sample(x.shape(), x.options()));
+    });
+    dist::Parallel parallel = dist::parallelize(*net, mesh, {.plan = plan()});
+    data::DataLoader own(data::TensorDataset(samples(20)), {.batch_size = 4, .device = mesh.all().device()});
+    const auto function = [&](const Batch& batch) {
+      net->zero_grad();
+      class_loss((*net)(batch[0]), batch).backward();
+    };
+    auto step = graph(function);
+    std::vector<Tensor> drawn;
+    for (Batch batch : own) {
+      const SamplePositionGuard position(batch.position());
+      if (loop == Loop::forward_backward) {
+        batch.global_size *= mesh.data().size();
+        parallel.forward_backward(batch, class_loss);
+      } else {
+        loop == Loop::plain ? function(batch) : step(batch);
+      }
+      drawn.push_back(noise.clone());
+    }
+    return cat(drawn);
+  };
+  test::on_ranks(4, [&](dist::ProcessGroup& group) {
+    const dist::Mesh mesh(group, {.data = 2, .tensor = 2});
+    const Tensor expected = noise_of(42 + 2 * mesh.data().rank(), dist::Mesh(group.subgroup({group.rank()})));
+    RANK_REQUIRE(equal(noise_of(42 + group.rank(), mesh), expected));
+  });
+}
+
+TEST_CASE("seeds: shares of different sizes need no global_size where they are weighted without it", "[ranks]") {
+  test::on_ranks(2, [](dist::ProcessGroup& group) {
+    const auto net = make_net(group.device());
+    const Batch whole = Batch{.tensors = samples(7)}.to(group.device());
+    const Tensor expected = class_loss((*net)(whole[0]), whole);
+    expected.backward();
+    const Tensor gradient = net->parameters()[0].grad().clone();
+
+    dist::Parallel parallel = dist::parallelize(*net, dist::Mesh(group));
+    const Batch own{.tensors = whole.narrow(3L * group.rank(), 3 + group.rank()).tensors};
+    const dist::PassOptions options{.loss_terms = [](const Batch& b) { return (b[1] >= 0).sum(); }};
+    test::expect_match(parallel.forward_backward(own, class_loss, options), expected, rounding);
+    test::expect_match(parallel.full_grad(net->parameters()[0]), gradient, rounding);
+    test::expect_match(parallel.evaluate(own, {class_loss})[0], expected, rounding);
+  });
+}

@@ -1,4 +1,4 @@
-// Weights that ZeRO 3 shards, used outside their modules.
+// Weights that are sharded or split, used outside their modules.
 
 #include "autograd/graph.h"
 #include "tests/distributed/same_run_support.h"
@@ -117,4 +117,25 @@ TEST_CASE("zero 3: ranks that use different weights outside the model fail, and 
     net.get_parameter(group.rank() == 0 ? "0.weight" : "1.weight").sum().item<double>();
   };
   REQUIRE_ERROR(test::on_ranks(2, job), "every rank must make the same calls");
+}
+
+TEST_CASE("tensor parallelism: an L2 term on a split weight has one rank's gradient", "[ranks]") {
+  const auto gradient = [](const dist::Mesh& mesh) {
+    manual_seed(1);
+    const auto net = make_net(mesh.all().device());
+    dist::Parallel parallel = dist::parallelize(*net, mesh, {.zero_stage = 3, .plan = plan(), .whole_tensor_size = 0});
+    const auto loss = [&](const Tensor& y, const Batch& batch) {
+      Tensor total = class_loss(y, batch);
+      for (const Tensor& parameter : net->parameters()) total = total + 0.05 * square(parameter).sum();
+      return total;
+    };
+    parallel.forward_backward(share_of(samples(7), mesh, mesh.all().device()), loss);
+    std::vector<Tensor> all;
+    for (const Tensor& parameter : net->parameters()) all.push_back(parallel.full_grad(parameter).cpu().flatten());
+    return cat(all);
+  };
+  const Tensor expected = gradient({});
+  test::on_ranks(4, [&](dist::ProcessGroup& group) {
+    test::expect_match(gradient(dist::Mesh(group, {.data = 2, .tensor = 2})), expected, rounding);
+  });
 }

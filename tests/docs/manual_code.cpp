@@ -135,6 +135,13 @@ void data_parallel() {
   });
 }
 
+void uneven_shares(Net& net, const dist::Mesh& mesh, const data::Batch& batch) {
+  Tensor labels = (batch[1] != -100).sum();
+  mesh.data().all_reduce(labels);
+  Tensor total = cross_entropy(net(batch[0]), batch[1], {.reduction = Reduction::sum});
+  (total * mesh.data().size() / labels).backward();
+}
+
 void collectives(dist::World& world, const Tensor& total, const Tensor& peak) {
   world.all_reduce(total);                                        // synchronous
   dist::Work work = world.all_reduce(peak, dist::ReduceOp::max);  // overlaps with what follows
