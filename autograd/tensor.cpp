@@ -176,11 +176,11 @@ Tensor Tensor::to(Device device, DType dtype) const {
   const Array& value = array_of(*this, "to");
   if (value.device() == device && value.dtype() == dtype) return *this;
   Tensor result = record_copy("to", *this, cast(to_device(value, device), dtype));
-  // Where the result is broadcast, its gradient is a sum over the batch. In 16 bits that sum could overflow on one rank
+  // Where a weight is broadcast, its gradient is a sum over the batch. In 16 bits that sum could overflow on one rank
   // and not on several.
-  if (const auto& node = impl_of(result).history.node;
-      node != nullptr && is_16_bit(dtype) && !is_16_bit(value.dtype())) {
-    node->outputs[0].dtype = compute_type(dtype);
+  const TensorImpl& source = impl_->base != nullptr ? *impl_->base : *impl_;
+  if (tracks(result) && is_16_bit(dtype) && source.leaf != nullptr && source.leaf->is_parameter) {
+    impl_of(result).history.node->outputs[0].dtype = compute_type(dtype);
   }
   return result;
 }

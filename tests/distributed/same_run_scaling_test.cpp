@@ -111,9 +111,11 @@ TEST_CASE("fp16: grad() and hooks see gradients at loss_scale() on any number of
 }
 
 TEST_CASE("fp16: a weight that is cast and broadcast has its gradient summed over the batch in f32", "[device]") {
-  const Tensor weight = zeros({1, 2}, {.device = test::device(), .requires_grad = true});
+  nn::Linear layer(2, 1);
+  layer.to(test::device());
+  const Tensor weight = layer.weight;
   const Tensor grad = full({4, 2}, 32768.0, {.dtype = DType::f16, .device = test::device()});
   weight.to(DType::f16).expand({4, 2}).backward(grad);
-  (zeros_like(grad) + weight.to(DType::f16)).backward(grad);
+  (zeros_like(grad) + weight[0].to(DType::f16)).backward(grad);
   test::require_close(weight.grad().flatten(), {8 * 32768.0, 8 * 32768.0});
 }
