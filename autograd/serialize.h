@@ -14,7 +14,7 @@ using Metadata = std::map<std::string, std::string>;
 /// Writes row-major data, as PyTorch does. The file is replaced atomically, so a failed save loses nothing.
 void save_safetensors(const StateDict& tensors, const std::filesystem::path& path, const Metadata& metadata = {});
 
-/// Throws InputError for a missing or malformed file.
+/// `path` is a file, an index of shards, or a folder with either. Throws InputError for a missing or malformed file.
 StateDict load_safetensors(const std::filesystem::path& path, Device device = {});
 Metadata load_safetensors_metadata(const std::filesystem::path& path);
 

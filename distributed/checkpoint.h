@@ -127,14 +127,14 @@ CheckpointInfo export_checkpoint(const std::filesystem::path& checkpoint, const 
                                  const ExportOptions& options = {});
 
 struct SaveModelOptions {
-  std::optional<DType> dtype{};  ///< Casts floating tensors.
+  std::optional<DType> dtype{};  ///< Casts floating tensors. A finite value beyond its range is an Error.
   Metadata metadata{};
 };
 
 /// Writes a model, spread or not, as a plain safetensors file, gathering one tensor at a time. A collective.
 void save_model(const nn::ModuleBase& model, const std::filesystem::path& file, const ProcessGroup& group = {},
                 const SaveModelOptions& options = {});
-/// `load_state_dict` from a plain safetensors file, of which each rank reads only its own part. A collective.
+/// `load_state_dict` from any path that `load_safetensors` takes. Each rank reads only its own part. A collective.
 nn::LoadResult load_model(nn::ModuleBase& model, const std::filesystem::path& file, const ProcessGroup& group = {},
                           bool strict = true);
 

@@ -88,8 +88,8 @@ class ModuleBase {
 
   /// Parameters and persistent buffers, tied ones under each name. The tensors share the module's memory.
   StateDict state_dict(const StateDictOptions& options = {}) const;
-  /// Copies values in, converting dtype and device; one name is enough for a tied tensor. Wrong shapes, and if `strict`
-  /// missing or unexpected keys, are listed in one InputError, and then nothing has changed.
+  /// Copies values in, converting dtype and device; docs/weights.md says what fits. Tensors that do not, and if
+  /// `strict` missing or unexpected keys, are listed in one InputError, and then nothing has changed.
   LoadResult load_state_dict(const StateDict& state, bool strict = true);
 
   HookHandle register_forward_pre_hook(ForwardPreHook hook);

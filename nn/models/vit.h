@@ -28,7 +28,7 @@ class ViT : public Segmented {
   explicit ViT(const Options& options = {});
 };
 
-/// For weights saved by the `transformers` library's ViTForImageClassification, which uses erf GELU and eps 1e-12.
+/// For transformers' ViTForImageClassification, or its ViTModel, which has no head. Both use erf GELU and eps 1e-12.
 StateDict vit_weights_from_transformers(const StateDict& weights);
 
 }  // namespace tessera::nn::models
