@@ -12,7 +12,7 @@ namespace {
 
 /// Host memory for one launch, in the two recordings that are compared and in the plan.
 constexpr int64_t bytes_per_step = 4096;
-constexpr int64_t negligible_bytes = 16 << 20;
+constexpr int64_t negligible_bytes = 24 << 20;
 
 }  // namespace
 

@@ -2,7 +2,6 @@
 
 #include "autograd/graph.h"
 
-#include "core/fallbacks.h"
 #include "tests/distributed/random_layouts.h"
 #include "tests/distributed/zero_support.h"
 #include "tests/support/graphs.h"
@@ -54,10 +53,7 @@ std::vector<Tensor> notes_of(const Combination& drawn, const dist::ProcessGroup&
     if (number == 7) notes.push_back(parallel.full_grad(model->get_parameter("head.weight")));
     if (number == 7 && drawn.reloads) model->load_state_dict(model->state_dict());
   }
-  // With a micro-batch for each sample, a step can be too long to record.
-  const bool fell_back = drawn.micro_batch_size == 1 && step.stats().replays == 0 &&
-                         std::ranges::count(detail::fallbacks(), "graph", &detail::Fallback::operation) > 0;
-  RANK_REQUIRE(!graphs || step.stats().replays >= 3 || fell_back);
+  RANK_REQUIRE(!graphs || step.stats().replays >= 3);
   notes.push_back(full({}, detail::sent_bytes(mesh.all()) - sent_before));
   notes.push_back(all_weights(*model));
   return notes;
