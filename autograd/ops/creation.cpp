@@ -68,7 +68,7 @@ int64_t range_length(Scalar start, Scalar end, Scalar step, bool integral) {
 
 }  // namespace
 
-void detail::fill_per_sample(const Array& out, op::Random how) {
+void detail::fill_per_sample(const Array& out, op::Random how, bool is_weight) {
   RandomState& random = context().random;
   if (random.position && random.position->first_sample == 0 && out.numel() > 0) note_draw_at_first_sample();
   how.key = draw_key([&] { return random.next_sample_key(current_scope()); });
@@ -80,7 +80,7 @@ void detail::fill_per_sample(const Array& out, op::Random how) {
       by_sample = reshape(out, {samples, out.numel() / samples});
     }
     how.first_index += random.position->first_sample * with_erased(by_sample.shape(), 0).numel();
-  } else if (out.rank() > 0) {
+  } else if (out.rank() > 0 && !is_weight) {
     how.first_index += elements_of_earlier_ranks(current_scope(), out.size(0), out.numel());
   }
   fill_random(by_sample, how);

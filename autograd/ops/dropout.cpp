@@ -17,7 +17,9 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
   Shape shape = input.shape();
   for (int dim = 1; whole_samples && dim < shape.size(); ++dim) shape[dim] = 1;
   const Array kept = Array::empty(shape, DType::boolean, input.device());
-  fill_dropout_mask(kept, p, whole_samples ? std::nullopt : input.storage()->division().rank);
+  // A weight's rows are not samples, so every data rank draws the same mask for it.
+  const bool is_weight = impl_of(x).leaf != nullptr && impl_of(x).leaf->is_parameter;
+  fill_dropout_mask(kept, p, whole_samples ? std::nullopt : input.storage()->division().rank, is_weight);
   const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
     return map(Fn::mul_ratio, {values, mask, rate});
   };
@@ -27,13 +29,15 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
 
 }  // namespace
 
-void detail::fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank) {
+void detail::fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank, bool is_weight) {
   // Tensor ranks that hold different parts of an activation draw from far-apart stretches of the same stream.
   constexpr int64_t stretch = int64_t{1} << 48;
-  fill_per_sample(kept, {.distribution = op::Random::Distribution::bernoulli,
-                         .high = 1,
-                         .probability = 1 - p,
-                         .first_index = tensor_rank.value_or(0) * stretch});
+  fill_per_sample(kept,
+                  {.distribution = op::Random::Distribution::bernoulli,
+                   .high = 1,
+                   .probability = 1 - p,
+                   .first_index = tensor_rank.value_or(0) * stretch},
+                  is_weight);
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) { return drop("dropout", x, p, training, false); }

@@ -54,8 +54,8 @@ Array from_rows(const Array& rows, const Shape& shape, int dim);
 Tensor masked_softmax(const Tensor& scores);
 
 /// Fills a row-major array, whose dimension 0 is the batch, with a per-sample draw.
-void fill_per_sample(const Array& out, op::Random how);
+void fill_per_sample(const Array& out, op::Random how, bool is_weight = false);
 /// Such a draw of 0 with probability `p`, and otherwise 1. `tensor_rank` is that of the activation's Division.
-void fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank);
+void fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank, bool is_weight = false);
 
 }  // namespace tessera::detail

@@ -270,6 +270,18 @@ TEST_CASE("dropout: a plain loop on several ranks draws the masks of the same lo
   });
 }
 
+TEST_CASE("dropout: a plain loop draws one mask for a weight, which has no samples", "[ranks]") {
+  const auto dropped_weight = [](const dist::Mesh& mesh) {
+    manual_seed(3);
+    const auto net = make_net(mesh.all().device());
+    const dist::Parallel parallel = dist::parallelize(*net, mesh);
+    return dropout(net->get_parameter("1.weight"), 0.5).detach().cpu();
+  };
+  const Tensor expected = dropped_weight({});
+  test::on_ranks(
+      2, [&](dist::ProcessGroup& group) { test::expect_close(dropped_weight(dist::Mesh(group)), expected, {0, 0}); });
+}
+
 TEST_CASE("dropout: recomputation repeats its masks after the loader has moved on", "[ranks]") {
   test::on_ranks(2, [](dist::ProcessGroup& group) {
     const dist::Mesh mesh(group);
