@@ -2,6 +2,7 @@
 
 #include "autograd/graph.h"
 
+#include "core/fallbacks.h"
 #include "tests/distributed/random_layouts.h"
 #include "tests/distributed/zero_support.h"
 #include "tests/support/graphs.h"
@@ -23,7 +24,8 @@ void expect_as_eager(const std::vector<Tensor>& graphed, const std::vector<Tenso
 }
 
 /// Late in the run a step overflows, the model is scored, and its state is reloaded.
-std::vector<Tensor> notes_of(const Combination& drawn, const dist::ProcessGroup& group, bool graphs) {
+std::vector<Tensor> notes_of(const Combination& drawn, const dist::ProcessGroup& group, bool graphs,
+                             bool may_be_too_long) {
   const auto model = make_model(drawn, group.device());
   const dist::Mesh mesh(group, drawn.mesh);
   dist::Parallel parallel = dist::parallelize(*model, mesh, drawn.parallel);
@@ -53,19 +55,22 @@ std::vector<Tensor> notes_of(const Combination& drawn, const dist::ProcessGroup&
     if (number == 7) notes.push_back(parallel.full_grad(model->get_parameter("head.weight")));
     if (number == 7 && drawn.reloads) model->load_state_dict(model->state_dict());
   }
-  RANK_REQUIRE(!graphs || step.stats().replays >= 3);
+  const bool fell_back = may_be_too_long && drawn.micro_batch_size == 1 && step.stats().replays == 0 &&
+                         std::ranges::count(detail::fallbacks(), "graph", &detail::Fallback::operation) > 0;
+  RANK_REQUIRE(!graphs || step.stats().replays >= 3 || fell_back);
   notes.push_back(full({}, detail::sent_bytes(mesh.all()) - sent_before));
   notes.push_back(all_weights(*model));
   return notes;
 }
 
-void check_combination(uint64_t seed) {
+/// With a micro-batch for each sample, some steps are too long to record.
+void check_combination(uint64_t seed, bool may_be_too_long = false) {
   Combination drawn = draw(seed);
   drawn.parallel.offload = false;
   INFO(describe(drawn));
   test::on_ranks(drawn.ranks(), [&](dist::ProcessGroup& group) {
-    const std::vector<Tensor> eager = notes_of(drawn, group, false);
-    expect_as_eager(notes_of(drawn, group, true), eager, drawn.precision.bounds.update);
+    const std::vector<Tensor> eager = notes_of(drawn, group, false, false);
+    expect_as_eager(notes_of(drawn, group, true, may_be_too_long), eager, drawn.precision.bounds.update);
   });
 }
 
@@ -76,7 +81,7 @@ TEST_CASE("graph: random combinations of distributed features match their eager 
 }
 
 TEST_CASE("graph: 300 more random combinations match their eager runs", "[.slow]") {
-  check_combination(GENERATE(range(1000, 1300)));
+  check_combination(GENERATE(range(1000, 1300)), /*may_be_too_long=*/true);
 }
 
 TEST_CASE("graph: a plain backward is recorded at every stage, with unused layers and the update in or out",
