@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "autograd/engine/tape.h"
 #include "autograd/modes.h"
-#include "autograd/record.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/launch.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
 
 namespace tessera {
 

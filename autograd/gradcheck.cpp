@@ -2,13 +2,13 @@
 
 #include <cmath>
 
+#include "autograd/engine/tensor_impl.h"
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
-#include "autograd/tensor_impl.h"
-#include "core/array_ops.h"
-#include "core/context.h"
-#include "core/fail.h"
-#include "core/geometry.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
 
 namespace tessera {
 

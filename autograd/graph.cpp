@@ -1,8 +1,8 @@
 #include "autograd/graph.h"
 
-#include "autograd/node.h"
+#include "autograd/engine/node.h"
+#include "core/errors/require.h"
 #include "core/graph/step_cache.h"
-#include "core/require.h"
 
 namespace tessera::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "core/context.h"
-#include "core/fail.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
 
 namespace tessera {
 

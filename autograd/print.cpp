@@ -5,7 +5,7 @@
 #include "autograd/modes.h"
 #include "autograd/ops/join.h"
 #include "autograd/tensor.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera {
 namespace {

@@ -5,13 +5,13 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "autograd/node.h"
-#include "core/atomic_file.h"
-#include "core/backend.h"
-#include "core/fallbacks.h"
+#include "autograd/engine/node.h"
+#include "core/dispatch/backend.h"
+#include "core/dispatch/fallbacks.h"
+#include "core/dispatch/work_counter.h"
+#include "core/errors/require.h"
 #include "core/graph/recording.h"
-#include "core/require.h"
-#include "core/work_counter.h"
+#include "core/io/atomic_file.h"
 
 namespace tessera {
 

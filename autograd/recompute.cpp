@@ -3,13 +3,13 @@
 #include <map>
 #include <set>
 
-#include "autograd/record.h"
-#include "core/array_ops.h"
-#include "core/context.h"
-#include "core/fail.h"
-#include "core/launch.h"
-#include "core/replica.h"
-#include "core/storage.h"
+#include "autograd/engine/tape.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/launch.h"
+#include "core/dispatch/replica.h"
+#include "core/errors/fail.h"
 
 namespace tessera {
 

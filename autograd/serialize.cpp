@@ -1,9 +1,9 @@
 #include "autograd/serialize.h"
 
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/safetensors.h"
-#include "core/weight_files.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/io/safetensors.h"
+#include "core/io/weight_files.h"
 
 namespace tessera {
 

@@ -3,7 +3,7 @@
 add_custom_target(tessera_communication)
 
 function(tessera_add_communication name)
-  tessera_glob(sources distributed/comm/${name}/*.cpp)
+  tessera_glob(sources distributed/collectives/${name}/*.cpp)
   add_library(tessera_${name} SHARED ${sources})
   target_link_libraries(tessera_${name} PRIVATE tessera tessera_internal ${ARGN})
   set_target_properties(tessera_${name} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)

@@ -7,11 +7,12 @@ if(TESSERA_ONEDNN)
 endif()
 
 if(OneDNN_FOUND)
-  tessera_glob(sources core/cpu/*.cpp core/cpu/onednn/*.cpp)
+  tessera_glob(sources core/cpu/*.cpp core/cpu/*/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/no_onednn\\.cpp$")
 else()
   message(STATUS "Building without oneDNN: matrix products and convolutions on the CPU will use Eigen, which is slower")
-  tessera_glob(sources core/cpu/*.cpp)
+  tessera_glob(sources core/cpu/*.cpp core/cpu/*/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/onednn/(conv|matmul|primitive)\\.cpp$")
 endif()
 
 add_library(tessera_cpu OBJECT ${sources})
@@ -23,7 +24,7 @@ target_link_libraries(tessera PRIVATE tessera_cpu OpenMP::OpenMP_CXX)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # g++ 12 reports these inside its own AVX-512 intrinsics (GCC bug 105593).
-  set_source_files_properties(core/cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS "-Wno-maybe-uninitialized;-Wno-uninitialized")
+  set_source_files_properties(core/cpu/gemm/gemm.cpp PROPERTIES COMPILE_OPTIONS "-Wno-maybe-uninitialized;-Wno-uninitialized")
 
   # glibc 2.35 completed the vector forms of the functions that core/cpu/vector_math.h declares.
   include(CheckCXXSourceCompiles)

@@ -19,9 +19,9 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 11)
   target_compile_definitions(tessera_internal INTERFACE FMT_DEPRECATED_HEAVY_CORE)
 endif()
 
-tessera_glob(sources core/*.cpp core/graph/*.cpp autograd/*.cpp autograd/ops/*.cpp nn/*.cpp nn/models/*.cpp optim/*.cpp
-             data/*.cpp distributed/*.cpp distributed/sharding/*.cpp distributed/tensor/*.cpp distributed/pipeline/*.cpp
-             distributed/checkpoint/*.cpp distributed/planner/*.cpp distributed/comm/*.cpp tools/trainer/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp data/*.cpp distributed/*.cpp
+     tools/trainer/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(core/(cpu|cuda)|distributed/collectives/(mpi|nccl))/")
 add_library(tessera SHARED ${sources})
 add_library(tessera::tessera ALIAS tessera)
 target_compile_features(tessera PUBLIC cxx_std_20)
@@ -47,4 +47,4 @@ foreach(entry tessera.h core autograd nn optim data distributed tools)
 endforeach()
 target_include_directories(tessera INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 
-set_source_files_properties(distributed/comm/combine.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(distributed/collectives/combine.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)

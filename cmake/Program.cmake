@@ -3,7 +3,7 @@
 find_package(CLI11 REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
-tessera_glob(sources tools/cli/*.cpp)
+tessera_glob(sources tools/cli/*.cpp tools/cli/*/*.cpp)
 add_executable(tessera_cli ${sources})
 set_target_properties(tessera_cli PROPERTIES OUTPUT_NAME tessera)
 target_link_libraries(tessera_cli PRIVATE tessera tessera_internal CLI11::CLI11 tomlplusplus::tomlplusplus
@@ -18,7 +18,7 @@ if(TARGET tessera_cuda)
   add_dependencies(tessera_cli tessera_cuda)
   set(cuda_build "built")
 endif()
-set_property(SOURCE tools/cli/main.cpp tools/cli/info.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE tools/cli/main.cpp tools/cli/commands/info.cpp PROPERTY COMPILE_DEFINITIONS
              TESSERA_VERSION="${PROJECT_VERSION}")
-set_property(SOURCE tools/cli/info.cpp APPEND PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
+set_property(SOURCE tools/cli/commands/info.cpp APPEND PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
              TESSERA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "core/context.h"
-#include "core/fail.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/replica.h"
+#include "core/dispatch/scope.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
-#include "core/replica.h"
-#include "core/scope.h"
 
 namespace tessera {
 

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera {
 

@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "core/backend.h"
-#include "core/context.h"
-#include "core/fail.h"
+#include "core/dispatch/backend.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
 
 namespace tessera {

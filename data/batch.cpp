@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/fail.h"
-#include "data/rows.h"
+#include "core/errors/fail.h"
+#include "data/loading/rows.h"
 
 namespace tessera::data {
 

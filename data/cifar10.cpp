@@ -3,12 +3,12 @@
 #include <system_error>
 #include <vector>
 
-#include "core/fail.h"
-#include "core/file_kind.h"
-#include "data/archive_reader.h"
-#include "data/cifar_batches.h"
-#include "data/cifar_source.h"
-#include "data/in_parallel.h"
+#include "core/errors/fail.h"
+#include "core/io/file_kind.h"
+#include "data/loading/in_parallel.h"
+#include "data/sources/archive_reader.h"
+#include "data/sources/cifar_batches.h"
+#include "data/sources/cifar_source.h"
 
 namespace tessera::detail {
 namespace {

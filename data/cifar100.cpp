@@ -3,11 +3,11 @@
 #include <array>
 #include <cstring>
 
-#include "core/fail.h"
-#include "core/file_kind.h"
-#include "data/archive_reader.h"
-#include "data/cifar_source.h"
-#include "data/labelled_images.h"
+#include "core/errors/fail.h"
+#include "core/io/file_kind.h"
+#include "data/sources/archive_reader.h"
+#include "data/sources/cifar_source.h"
+#include "data/sources/labelled_images.h"
 
 namespace tessera {
 namespace detail {

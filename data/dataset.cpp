@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-#include "core/fail.h"
-#include "data/permutation.h"
-#include "data/rows.h"
+#include "core/errors/fail.h"
+#include "data/loading/permutation.h"
+#include "data/loading/rows.h"
 
 namespace tessera::data {
 namespace {

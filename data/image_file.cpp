@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "autograd/tensor_impl.h"
-#include "core/atomic_file.h"
-#include "core/fail.h"
-#include "core/file_kind.h"
-#include "data/image_codecs.h"
-#include "data/images.h"
-#include "data/input_file.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/errors/fail.h"
+#include "core/io/atomic_file.h"
+#include "core/io/file_kind.h"
+#include "data/augmentation/images.h"
+#include "data/codecs/image_codecs.h"
+#include "data/codecs/input_file.h"
 
 namespace tessera {
 namespace detail {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/fail.h"
-#include "data/class_names.h"
-#include "data/folder_layout.h"
-#include "data/images.h"
+#include "core/errors/fail.h"
+#include "data/augmentation/images.h"
+#include "data/sources/class_names.h"
+#include "data/sources/folder_layout.h"
 
 namespace tessera::data {
 namespace {

@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "autograd/ops/creation.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
-#include "data/batch_reader.h"
-#include "data/loader_settings.h"
-#include "data/prefetcher.h"
+#include "data/loading/batch_reader.h"
+#include "data/loading/loader_settings.h"
+#include "data/loading/prefetcher.h"
 
 namespace tessera::data {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "data/dataset.h"
-#include "data/loader_settings.h"
-#include "data/permutation.h"
+#include "data/loading/loader_settings.h"
+#include "data/loading/permutation.h"
 
 namespace tessera::data {
 

@@ -6,10 +6,10 @@
 #include <cstring>
 #include <numbers>
 
-#include "core/fail.h"
-#include "data/in_parallel.h"
-#include "data/labelled_images.h"
-#include "data/streams.h"
+#include "core/errors/fail.h"
+#include "data/loading/in_parallel.h"
+#include "data/loading/random_streams.h"
+#include "data/sources/labelled_images.h"
 
 namespace tessera::data {
 namespace {

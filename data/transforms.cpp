@@ -5,12 +5,12 @@
 #include <string_view>
 #include <utility>
 
-#include "autograd/tensor_impl.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/launch.h"
-#include "data/images.h"
-#include "data/streams.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
+#include "data/augmentation/images.h"
+#include "data/loading/random_streams.h"
 
 namespace tessera::data {
 namespace {

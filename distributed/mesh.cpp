@@ -1,6 +1,6 @@
 #include "distributed/mesh.h"
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::dist {
 namespace {

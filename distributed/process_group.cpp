@@ -4,12 +4,12 @@
 #include <set>
 #include <utility>
 
-#include "autograd/tensor_impl.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
-#include "distributed/comm/pending_work.h"
-#include "distributed/group_access.h"
+#include "distributed/collectives/group_access.h"
+#include "distributed/collectives/pending_work.h"
 
 namespace tessera::dist {
 namespace {

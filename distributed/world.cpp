@@ -2,13 +2,13 @@
 
 #include <cstdlib>
 
-#include "core/fail.h"
-#include "distributed/comm/libraries.h"
-#include "distributed/comm/process_job.h"
-#include "distributed/comm/relaunch.h"
-#include "distributed/comm/socket_link.h"
-#include "distributed/comm/thread_job.h"
-#include "distributed/group_access.h"
+#include "core/errors/fail.h"
+#include "distributed/collectives/group_access.h"
+#include "distributed/collectives/libraries.h"
+#include "distributed/health/socket_link.h"
+#include "distributed/launch/process_job.h"
+#include "distributed/launch/relaunch.h"
+#include "distributed/launch/thread_job.h"
 
 namespace tessera::dist {
 namespace {

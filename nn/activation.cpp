@@ -1,7 +1,7 @@
 #include "nn/activation.h"
 
 #include "autograd/ops/dropout.h"
-#include "core/require.h"
+#include "core/errors/require.h"
 
 namespace tessera::nn {
 

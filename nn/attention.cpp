@@ -1,7 +1,7 @@
 #include "nn/attention.h"
 
 #include "autograd/ops/attention.h"
-#include "core/require.h"
+#include "core/errors/require.h"
 
 namespace tessera::nn {
 

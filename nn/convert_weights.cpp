@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "autograd/ops/join.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/saved_names.h"
 
 namespace tessera::nn {

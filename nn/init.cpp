@@ -4,13 +4,13 @@
 #include <numbers>
 #include <numeric>
 
-#include "autograd/leaf.h"
+#include "autograd/engine/saved.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "autograd/saved.h"
-#include "autograd/shard.h"
-#include "core/context.h"
-#include "core/require.h"
+#include "autograd/parameter/leaf.h"
+#include "autograd/parameter/shard.h"
+#include "core/dispatch/context.h"
+#include "core/errors/require.h"
 #include "nn/eigenvectors.h"
 
 namespace tessera::nn::init {

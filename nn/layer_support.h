@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/require.h"
+#include "core/errors/require.h"
 #include "nn/init.h"
 
 namespace tessera::detail {

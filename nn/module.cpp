@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "autograd/node.h"
+#include "autograd/engine/node.h"
 #include "autograd/recompute.h"
-#include "core/context.h"
-#include "core/fail.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
 #include "nn/module_state.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "autograd/leaf.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/geometry.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/errors/fail.h"
 #include "nn/module_state.h"
 
 namespace tessera {

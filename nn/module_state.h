@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/scope.h"
+#include "core/dispatch/scope.h"
 #include "nn/module_base.h"
 
 namespace tessera::detail {

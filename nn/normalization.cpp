@@ -2,7 +2,7 @@
 
 #include "autograd/ops/creation.h"
 #include "autograd/ops/normalization.h"
-#include "core/require.h"
+#include "core/errors/require.h"
 #include "nn/init.h"
 
 namespace tessera::nn {

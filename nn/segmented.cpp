@@ -1,6 +1,6 @@
 #include "nn/segmented.h"
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/containers.h"
 #include "nn/module_state.h"
 

@@ -1,7 +1,7 @@
-#include "autograd/leaf.h"
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "autograd/parameter/leaf.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 #include "nn/state_match.h"
 
 namespace tessera::nn {

@@ -2,10 +2,10 @@
 
 #include <unordered_map>
 
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/capped_list.h"
-#include "core/fail.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/errors/capped_list.h"
+#include "core/errors/fail.h"
 #include "nn/normalization.h"
 #include "nn/saved_names.h"
 

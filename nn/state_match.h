@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/array.h"
+#include "core/array/array.h"
 #include "nn/module_state.h"
 
 // Pairs a module's tensors with saved ones, whether those are in memory or in files.

@@ -4,7 +4,7 @@
 #include <ostream>
 #include <typeinfo>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/module_state.h"
 
 namespace tessera {

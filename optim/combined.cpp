@@ -1,6 +1,6 @@
 #include "optim/combined.h"
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "optim/optimizer_state.h"
 
 namespace tessera::optim {

@@ -1,8 +1,8 @@
 #include "optim/custom_optimizer.h"
 
 #include "autograd/modes.h"
-#include "autograd/shard.h"
-#include "core/array_ops.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
 #include "optim/optimizer_state.h"
 
 namespace tessera::optim {

@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "autograd/leaf.h"
-#include "core/array_ops.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
 #include "nn/module_state.h"
 #include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "autograd/leaf.h"
 #include "autograd/ops/creation.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/launch.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
 #include "optim/optimizer.h"
 
 namespace tessera {

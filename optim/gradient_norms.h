@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "autograd/shard.h"
+#include "autograd/parameter/shard.h"
 
 namespace tessera::detail {
 

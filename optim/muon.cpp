@@ -6,9 +6,9 @@
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/require.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/errors/require.h"
 #include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
 

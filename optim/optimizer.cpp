@@ -5,11 +5,11 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "autograd/leaf.h"
 #include "autograd/modes.h"
-#include "core/array_ops.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/errors/require.h"
 #include "core/graph/recording.h"
-#include "core/require.h"
 #include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "autograd/ops/creation.h"
-#include "core/array_ops.h"
+#include "core/array/array_ops.h"
 #include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
 #include "optim/state_reader.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/array.h"
+#include "core/array/array.h"
 #include "core/scalar.h"
 #include "optim/optimizer.h"
 
@@ -28,7 +28,7 @@ struct ParameterSlot {
   const Array& state_like(const std::string& name, const Shape& shape, DType dtype, Device device);
 };
 
-/// One parameter's part in a step. The arrays are row-major, and follow the contract of the updates in core/ops.h.
+/// One parameter's part in a step. The arrays are row-major, and follow the contract of the updates in core/ops/ops.h.
 struct PieceUpdate {
   ParameterSlot* slot;
   Array weight;

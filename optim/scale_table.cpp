@@ -5,10 +5,10 @@
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "core/array_ops.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/dispatch/launch.h"
 #include "core/graph/recording.h"
-#include "core/launch.h"
-#include "core/storage.h"
 #include "optim/gradient_norms.h"
 
 namespace tessera::detail {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "autograd/engine.h"
+#include "autograd/engine/backward.h"
 #include "optim/dynamic_scales.h"
 
 namespace tessera::detail {

@@ -5,8 +5,8 @@
 #include <numbers>
 
 #include "autograd/ops/creation.h"
+#include "core/errors/require.h"
 #include "core/graph/recording.h"
-#include "core/require.h"
 #include "optim/optimizer_state.h"
 #include "optim/state_reader.h"
 

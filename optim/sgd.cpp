@@ -1,7 +1,7 @@
 #include "optim/sgd.h"
 
-#include "core/launch.h"
-#include "core/require.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/require.h"
 #include "optim/optimizer_state.h"
 
 namespace tessera::optim {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "autograd/serialize.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 

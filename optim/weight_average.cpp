@@ -2,11 +2,11 @@
 
 #include <map>
 
-#include "autograd/leaf.h"
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/require.h"
-#include "core/storage.h"
+#include "autograd/parameter/leaf.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/errors/require.h"
 #include "nn/state_match.h"
 
 namespace tessera::optim {

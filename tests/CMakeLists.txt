@@ -58,7 +58,7 @@ foreach(layer core autograd nn optim data distributed tools)
 endforeach()
 
 # The staging pool needs no CUDA, so it is tested in every build.
-target_sources(test_core PRIVATE ${PROJECT_SOURCE_DIR}/core/cuda/staging_pool.cpp)
+target_sources(test_core PRIVATE ${PROJECT_SOURCE_DIR}/core/cuda/runtime/staging_pool.cpp)
 # Generated GPU kernels are also compiled for the CPU, and run there.
 set_source_files_properties(core/fused_map_test.cpp PROPERTIES
                             COMPILE_DEFINITIONS "TESSERA_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\"")
@@ -72,7 +72,7 @@ if(TARGET tessera_cuda AND CUDNN_FOUND)
   add_executable(test_cudnn core/cudnn/cudnn_test.cpp core/cudnn/model_convolutions_test.cpp)
   target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit ${CMAKE_DL_LIBS})
   # The program's own list of models.
-  foreach(source models speedrun words)
+  foreach(source vision/models vision/speedrun options/words)
     target_sources(test_cudnn PRIVATE ${PROJECT_SOURCE_DIR}/tools/cli/${source}.cpp)
   endforeach()
   set_source_files_properties(core/cudnn/cudnn_test.cpp core/cudnn/model_convolutions_test.cpp core/cudnn/flash_test.cpp

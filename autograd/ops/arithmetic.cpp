@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "autograd/ops/support.h"
-#include "core/context.h"
+#include "core/dispatch/context.h"
 
 namespace tessera {
 

@@ -9,8 +9,8 @@
 #include "autograd/ops/join.h"
 #include "autograd/ops/linear.h"
 #include "autograd/ops/support.h"
-#include "core/fallbacks.h"
-#include "core/storage.h"
+#include "core/array/storage.h"
+#include "core/dispatch/fallbacks.h"
 
 namespace tessera {
 

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "autograd/ops/support.h"
-#include "autograd/shard.h"
-#include "core/context.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/storage.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/replica.h"
 #include "core/graph/recording.h"
-#include "core/replica.h"
-#include "core/storage.h"
 
 namespace tessera {
 

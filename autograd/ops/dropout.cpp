@@ -1,7 +1,7 @@
 #include "autograd/ops/dropout.h"
 
 #include "autograd/ops/support.h"
-#include "core/storage.h"
+#include "core/array/storage.h"
 
 namespace tessera {
 

@@ -1,11 +1,11 @@
 #include <cmath>
 
-#include "autograd/anomaly.h"
+#include "autograd/engine/anomaly.h"
+#include "autograd/engine/view_history.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/support.h"
-#include "autograd/view_history.h"
-#include "core/context.h"
-#include "core/storage.h"
+#include "core/array/storage.h"
+#include "core/dispatch/context.h"
 
 namespace tessera {
 

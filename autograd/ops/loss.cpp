@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "autograd/label_mean.h"
+#include "autograd/engine/label_mean.h"
 #include "autograd/ops/normalization.h"
 #include "autograd/ops/support.h"
 

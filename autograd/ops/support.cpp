@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/context.h"
+#include "core/dispatch/context.h"
 
 namespace tessera::detail {
 namespace {

@@ -3,13 +3,13 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "autograd/engine/tape.h"
 #include "autograd/ops/elementwise.h"
-#include "autograd/record.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/geometry.h"
-#include "core/launch.h"
-#include "core/require.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
+#include "core/errors/require.h"
 
 // What the operations' sources share: argument checks and dtype rules.
 namespace tessera::detail {

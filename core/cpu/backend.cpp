@@ -3,12 +3,12 @@
 #include <cstdlib>
 #include <variant>
 
-#include "core/cpu/gemm.h"
+#include "core/cpu/gemm/gemm.h"
 #include "core/cpu/kernels.h"
-#include "core/cpu/onednn.h"
-#include "core/fail.h"
+#include "core/cpu/onednn/onednn.h"
+#include "core/dispatch/host_backend.h"
+#include "core/errors/fail.h"
 #include "core/graph/composed.h"
-#include "core/host_backend.h"
 #include "core/settings.h"
 
 namespace tessera::detail {

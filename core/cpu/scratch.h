@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/array.h"
+#include "core/array/array.h"
 #include "core/cpu/parallel.h"
 
 namespace tessera::detail::cpu {

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 
 namespace tessera::detail::cpu {
 

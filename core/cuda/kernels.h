@@ -1,10 +1,10 @@
 #pragma once
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 
 namespace tessera::detail::cuda {
 
-// One overload per operation; core/ops.h has the contracts.
+// One overload per operation; core/ops/ops.h has the contracts.
 #define TESSERA_DECLARE_KERNEL(Name) void run(const op::Name& attributes, const Launch& work);
 TESSERA_KERNEL_OPS(TESSERA_DECLARE_KERNEL)
 #undef TESSERA_DECLARE_KERNEL

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/geometry.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/errors/fail.h"
 #include "core/graph/dataflow.h"
 
 namespace tessera::detail::graphs {

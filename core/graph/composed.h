@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/backend.h"
+#include "core/dispatch/backend.h"
 
 namespace tessera::detail::graphs {
 

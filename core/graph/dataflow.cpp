@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/array_ops.h"
-#include "core/backend.h"
-#include "core/geometry.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/dispatch/backend.h"
 
 namespace tessera::detail::graphs {
 namespace {

@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <variant>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/graph/trace.h"
 
 namespace tessera::detail::graphs {

@@ -4,9 +4,9 @@
 #include <array>
 #include <bit>
 
-#include "core/fail.h"
-#include "core/geometry.h"
-#include "core/loop_plan.h"
+#include "core/array/geometry.h"
+#include "core/array/loop_plan.h"
+#include "core/errors/fail.h"
 #include "generated/math_text.h"
 
 namespace tessera::detail::graphs {

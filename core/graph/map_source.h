@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 
 namespace tessera::detail::graphs {
 

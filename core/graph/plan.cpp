@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/array_ops.h"
-#include "core/context.h"
-#include "core/graph/rewrite.h"
-#include "core/replica.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/replica.h"
+#include "core/graph/passes/rewrite.h"
 
 namespace tessera::detail::graphs {
 namespace {

@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "core/backend.h"
+#include "core/dispatch/backend.h"
 #include "core/graph/arena.h"
-#include "core/graph/carried_copies.h"
+#include "core/graph/passes/carried_copies.h"
 #include "core/graph/scratch_pool.h"
 #include "core/portable/error_word.h"
 #include "core/random.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/fail.h"
-#include "core/geometry.h"
+#include "core/array/geometry.h"
+#include "core/errors/fail.h"
 #include "core/memory.h"
 
 namespace tessera::detail::graphs {

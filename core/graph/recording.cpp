@@ -1,6 +1,6 @@
 #include "core/graph/recording.h"
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/graph/recorder.h"
 
 namespace tessera::detail::graphs {

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/context.h"
-#include "core/launch.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/launch.h"
 
 // How the rest of the library takes part in a recorded step. A replay runs none of the step's C++, so whatever that
 // reads or changes besides tensors is declared here. Unless they say otherwise, these do nothing outside a recording.

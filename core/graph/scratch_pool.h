@@ -3,8 +3,8 @@
 #include <map>
 #include <memory>
 
-#include "core/allocator.h"
-#include "core/context.h"
+#include "core/array/allocator.h"
+#include "core/dispatch/context.h"
 
 namespace tessera::detail::graphs {
 

@@ -4,9 +4,9 @@
 #include <bit>
 #include <exception>
 
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/fallbacks.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/fallbacks.h"
+#include "core/errors/fail.h"
 #include "core/graph/arguments.h"
 
 namespace tessera::detail::graphs {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/fail.h"
-#include "core/scope.h"
+#include "core/dispatch/scope.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail::graphs {
 

@@ -7,8 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/launch.h"
-#include "core/storage.h"
+#include "core/array/storage.h"
+#include "core/dispatch/launch.h"
 
 namespace tessera::detail::graphs {
 

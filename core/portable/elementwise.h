@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/elementwise_table.h"
+#include "core/ops/elementwise_table.h"
 #include "core/portable/math.h"
 
 namespace tessera::detail {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/array.h"
-#include "core/ops.h"
+#include "core/array/array.h"
+#include "core/ops/ops.h"
 #include "core/portable/host_device.h"
 
 namespace tessera::detail {

@@ -3,9 +3,9 @@
 #include <array>
 #include <cstdint>
 
-#include "core/geometry.h"
-#include "core/launch.h"
-#include "core/loop_plan.h"
+#include "core/array/geometry.h"
+#include "core/array/loop_plan.h"
+#include "core/dispatch/launch.h"
 #include "core/portable/element.h"
 #include "core/portable/error_word.h"
 

@@ -7,9 +7,9 @@
 #include <limits>
 #include <numbers>
 
-#include "core/array.h"
-#include "core/loop_plan.h"
-#include "core/ops.h"
+#include "core/array/array.h"
+#include "core/array/loop_plan.h"
+#include "core/ops/ops.h"
 #include "core/portable/element_types.h"
 #include "core/portable/normal_quantile.h"
 #include "core/portable/philox.h"

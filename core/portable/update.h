@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 #include "core/portable/elementwise.h"
 
 // The optimizers' arithmetic, in the order of operations of torch.optim.

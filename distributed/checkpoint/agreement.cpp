@@ -1,6 +1,6 @@
 #include "distributed/checkpoint/agreement.h"
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/manifest.h"
 
 namespace tessera::detail {

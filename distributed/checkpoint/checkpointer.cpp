@@ -5,7 +5,7 @@
 #include <sstream>
 #include <utility>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/agreement.h"
 #include "distributed/checkpoint/entries.h"

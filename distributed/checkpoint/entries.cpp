@@ -4,9 +4,9 @@
 #include <cstring>
 #include <memory>
 
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/parts.h"
 #include "nn/state_match.h"
 

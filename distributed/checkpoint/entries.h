@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "autograd/tensor_impl.h"
+#include "autograd/engine/tensor_impl.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/reader.h"
 #include "distributed/checkpoint/snapshot.h"

@@ -4,8 +4,8 @@
 #include <array>
 #include <cctype>
 
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/entries.h"
 #include "distributed/checkpoint/folder.h"
 #include "distributed/checkpoint/model_file.h"

@@ -8,8 +8,8 @@
 #include <tuple>
 #include <utility>
 
-#include "core/atomic_file.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
+#include "core/io/atomic_file.h"
 
 namespace tessera {
 

@@ -9,11 +9,11 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "core/fail.h"
-#include "core/file_kind.h"
-#include "core/geometry.h"
+#include "core/array/geometry.h"
+#include "core/errors/fail.h"
+#include "core/io/file_kind.h"
+#include "core/io/safetensors_header.h"
 #include "core/portable/philox.h"
-#include "core/safetensors_header.h"
 
 namespace tessera::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/safetensors.h"
+#include "core/io/safetensors.h"
 
 // Writing a model as a plain safetensors file, one tensor at a time.
 namespace tessera::detail {

@@ -2,10 +2,10 @@
 #include <cmath>
 #include <utility>
 
-#include "autograd/leaf.h"
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "autograd/parameter/leaf.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/entries.h"
 #include "distributed/checkpoint/parts.h"
 #include "optim/gradient_norms.h"

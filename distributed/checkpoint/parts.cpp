@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "autograd/leaf.h"
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/geometry.h"
+#include "autograd/parameter/leaf.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "autograd/tensor_impl.h"
-#include "core/placement.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/array/placement.h"
 #include "distributed/process_group.h"
 
 // This rank's part of a tensor, described alike whether or not the tensor is spread.

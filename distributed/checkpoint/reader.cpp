@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/parts.h"
 
 namespace tessera::detail {

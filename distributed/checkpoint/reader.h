@@ -4,8 +4,8 @@
 #include <set>
 #include <string>
 
-#include "core/placement.h"
-#include "core/safetensors.h"
+#include "core/array/placement.h"
+#include "core/io/safetensors.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/manifest.h"
 

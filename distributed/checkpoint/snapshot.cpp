@@ -4,10 +4,10 @@
 #include <bit>
 #include <utility>
 
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/geometry.h"
-#include "core/safetensors.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/errors/fail.h"
+#include "core/io/safetensors.h"
 #include "distributed/checkpoint/parts.h"
 
 namespace tessera::detail {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/placement.h"
+#include "core/array/placement.h"
 #include "distributed/checkpoint/manifest.h"
 
 namespace tessera::detail {

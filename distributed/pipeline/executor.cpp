@@ -3,9 +3,9 @@
 #include <map>
 
 #include "autograd/modes.h"
-#include "core/context.h"
-#include "core/fail.h"
-#include "core/replica.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/replica.h"
+#include "core/errors/fail.h"
 #include "distributed/pipeline/passage.h"
 #include "distributed/pipeline/pipeline.h"
 #include "optim/scale_table.h"

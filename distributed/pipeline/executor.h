@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "distributed/parallel_state.h"
+#include "distributed/parallel/parallel_state.h"
 
 namespace tessera::detail {
 

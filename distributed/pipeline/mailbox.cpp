@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "autograd/ops/creation.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
 
 namespace tessera::detail {

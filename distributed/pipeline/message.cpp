@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/array_ops.h"
-#include "core/context.h"
-#include "core/fail.h"
-#include "core/geometry.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "autograd/tensor_impl.h"
-#include "core/storage.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/array/storage.h"
 
 namespace tessera::detail {
 

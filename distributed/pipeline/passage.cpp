@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "autograd/node.h"
+#include "autograd/engine/node.h"
 
 namespace tessera::detail {
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "autograd/engine.h"
+#include "autograd/engine/backward.h"
 #include "distributed/pipeline/message.h"
 
 namespace tessera::detail {

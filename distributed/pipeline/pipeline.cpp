@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/graph/recording.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/module_state.h"

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "distributed/parallel_state.h"
+#include "distributed/parallel/parallel_state.h"
 #include "distributed/pipeline/mailbox.h"
 #include "distributed/pipeline/schedule.h"
 #include "distributed/pipeline/stage_buffers.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

@@ -3,10 +3,10 @@
 #include <set>
 #include <utility>
 
-#include "autograd/shard.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/storage.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

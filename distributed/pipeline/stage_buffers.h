@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "distributed/layout.h"
+#include "distributed/parallel/layout.h"
 #include "nn/module_state.h"
 
 namespace tessera::detail {

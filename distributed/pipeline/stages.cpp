@@ -4,7 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/module_state.h"
 
 namespace tessera::detail {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/pipeline/schedule.h"
 #include "distributed/pipeline/stages.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "autograd/modes.h"
+#include "core/dispatch/work_counter.h"
 #include "core/memory.h"
-#include "core/work_counter.h"
 #include "distributed/pipeline/executor.h"
 #include "distributed/pipeline/passage.h"
 #include "distributed/pipeline/stages.h"

@@ -6,8 +6,8 @@
 #include <map>
 #include <tuple>
 
-#include "core/context.h"
-#include "core/require.h"
+#include "core/dispatch/context.h"
+#include "core/errors/require.h"
 #include "distributed/planner.h"
 #include "distributed/planner/trace.h"
 

@@ -1,8 +1,8 @@
 #include "distributed/planner/simulated_rank.h"
 
-#include "autograd/tensor_impl.h"
-#include "core/fail.h"
-#include "distributed/group_access.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/errors/fail.h"
+#include "distributed/collectives/group_access.h"
 #include "distributed/pipeline/stages.h"
 #include "optim/adam.h"
 

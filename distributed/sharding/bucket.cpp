@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/geometry.h"
+#include "core/array/geometry.h"
 
 namespace tessera::detail {
 

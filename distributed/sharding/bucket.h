@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "autograd/shard.h"
-#include "distributed/layout.h"
+#include "autograd/parameter/shard.h"
+#include "distributed/parallel/layout.h"
 #include "distributed/process_group.h"
 #include "nn/module_base.h"
 

@@ -4,11 +4,11 @@
 #include <map>
 #include <set>
 
-#include "autograd/leaf.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/host_transfers.h"
-#include "distributed/group_access.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/array/host_transfers.h"
+#include "core/errors/fail.h"
+#include "distributed/collectives/group_access.h"
 #include "distributed/sharding/initial_weights.h"
 #include "distributed/sharding/units.h"
 

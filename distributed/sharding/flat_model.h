@@ -3,7 +3,7 @@
 #include <deque>
 #include <memory>
 
-#include "distributed/parallel_state.h"
+#include "distributed/parallel/parallel_state.h"
 #include "distributed/sharding/bucket.h"
 
 namespace tessera::detail {

@@ -4,10 +4,10 @@
 #include <sstream>
 #include <utility>
 
-#include "autograd/leaf.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/storage.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "autograd/leaf.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

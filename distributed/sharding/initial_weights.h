@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "autograd/shard.h"
+#include "autograd/parameter/shard.h"
 #include "distributed/process_group.h"
 #include "nn/module_base.h"
 

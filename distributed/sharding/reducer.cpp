@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <utility>
 
-#include "autograd/engine.h"
-#include "autograd/leaf.h"
+#include "autograd/engine/backward.h"
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/join.h"
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "core/host_transfers.h"
-#include "core/storage.h"
+#include "autograd/parameter/leaf.h"
+#include "core/array/array_ops.h"
+#include "core/array/host_transfers.h"
+#include "core/array/storage.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

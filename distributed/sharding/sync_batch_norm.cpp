@@ -3,7 +3,7 @@
 #include "autograd/custom.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "core/geometry.h"
+#include "core/array/geometry.h"
 #include "nn/normalization.h"
 
 namespace tessera::detail {

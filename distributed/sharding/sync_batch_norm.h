@@ -1,6 +1,6 @@
 #pragma once
 
-#include "distributed/parallel_state.h"
+#include "distributed/parallel/parallel_state.h"
 
 namespace tessera::detail {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "core/fail.h"
-#include "distributed/name_pattern.h"
+#include "core/errors/fail.h"
+#include "distributed/parallel/name_pattern.h"
 #include "nn/containers.h"
 #include "nn/module_state.h"
 

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "autograd/tensor_impl.h"
+#include "autograd/engine/tensor_impl.h"
 #include "nn/module_base.h"
 
 namespace tessera::detail {

@@ -1,7 +1,7 @@
 #include "nn/models/resnet.h"
 
 #include "autograd/ops/elementwise.h"
-#include "core/require.h"
+#include "core/errors/require.h"
 #include "nn/containers.h"
 #include "nn/convolution.h"
 #include "nn/init.h"

@@ -2,7 +2,7 @@
 
 #include "autograd/ops/dropout.h"
 #include "autograd/ops/join.h"
-#include "core/require.h"
+#include "core/errors/require.h"
 #include "nn/containers.h"
 #include "nn/convert_weights.h"
 #include "nn/convolution.h"

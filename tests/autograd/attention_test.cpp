@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "autograd/ops.h"
-#include "core/fallbacks.h"
-#include "core/launch.h"
+#include "core/dispatch/fallbacks.h"
+#include "core/dispatch/launch.h"
 #include "core/random.h"
 #include "tests/support/tensors.h"
 

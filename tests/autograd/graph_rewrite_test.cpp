@@ -6,7 +6,7 @@
 #include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "autograd/recompute.h"
-#include "core/backend.h"
+#include "core/dispatch/backend.h"
 #include "tests/support/graphs.h"
 
 using namespace tessera;

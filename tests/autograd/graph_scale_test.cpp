@@ -2,7 +2,7 @@
 
 #include "autograd/graph.h"
 #include "autograd/ops.h"
-#include "core/fallbacks.h"
+#include "core/dispatch/fallbacks.h"
 #include "nn/containers.h"
 #include "nn/linear.h"
 #include "optim/sgd.h"

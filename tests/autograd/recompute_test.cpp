@@ -4,13 +4,13 @@
 #include <memory>
 
 #include "autograd/custom.h"
+#include "autograd/engine/tensor_impl.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "autograd/tensor_impl.h"
-#include "core/array_ops.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
 #include "core/memory.h"
 #include "core/settings.h"
-#include "core/storage.h"
 #include "nn/init.h"
 #include "nn/linear.h"
 #include "nn/models/vit.h"

@@ -5,9 +5,9 @@
 #include <random>
 #include <vector>
 
-#include "core/array_ops.h"
-#include "core/launch.h"
-#include "core/storage.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/dispatch/launch.h"
 #include "tests/support/test.h"
 
 // Runs one launch on a device, and again on the CPU in f64, whose kernels are tested against PyTorch.

@@ -1,12 +1,12 @@
-#include "core/allocator.h"
+#include "core/array/allocator.h"
 
 #include <algorithm>
 #include <map>
 #include <random>
 #include <vector>
 
-#include "core/array_ops.h"
-#include "core/storage.h"
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
 #include "tests/support/test.h"
 
 using namespace tessera;

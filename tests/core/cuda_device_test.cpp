@@ -6,9 +6,9 @@
 #include <thread>
 #include <vector>
 
-#include "core/array_ops.h"
-#include "core/backend.h"
-#include "core/fallbacks.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/backend.h"
+#include "core/dispatch/fallbacks.h"
 #include "core/memory.h"
 #include "core/settings.h"
 #include "tests/core/against_cpu.h"

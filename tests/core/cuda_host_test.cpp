@@ -7,14 +7,14 @@
 #include <thread>
 #include <vector>
 
-#include "core/backend.h"
-#include "core/cuda/flash_layout.h"
-#include "core/cuda/gemm_layout.h"
-#include "core/cuda/per_thread.h"
-#include "core/cuda/plan_cache.h"
-#include "core/cuda/staging_pool.h"
-#include "core/host_backend.h"
-#include "core/shared_library.h"
+#include "core/cuda/cublas/gemm_layout.h"
+#include "core/cuda/cudnn/flash_layout.h"
+#include "core/cuda/runtime/per_thread.h"
+#include "core/cuda/runtime/plan_cache.h"
+#include "core/cuda/runtime/staging_pool.h"
+#include "core/dispatch/backend.h"
+#include "core/dispatch/host_backend.h"
+#include "core/dispatch/shared_library.h"
 #include "tests/support/test.h"
 
 namespace tessera::detail::cuda {

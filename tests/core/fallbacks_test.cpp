@@ -1,9 +1,9 @@
-#include "core/fallbacks.h"
+#include "core/dispatch/fallbacks.h"
 
 #include <thread>
 
-#include "core/cuda/algorithms.h"
-#include "core/launch.h"
+#include "core/cuda/runtime/algorithms.h"
+#include "core/dispatch/launch.h"
 #include "tests/support/test.h"
 
 namespace tessera::detail {

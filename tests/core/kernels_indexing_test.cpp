@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <tuple>
 
-#include "core/geometry.h"
+#include "core/array/geometry.h"
 #include "core/settings.h"
 #include "tests/core/kernels_support.h"
 

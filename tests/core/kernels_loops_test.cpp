@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/geometry.h"
-#include "core/storage.h"
+#include "core/array/geometry.h"
+#include "core/array/storage.h"
 #include "tests/core/kernels_support.h"
 
 namespace tessera::test {

@@ -6,10 +6,10 @@
 #include <random>
 #include <vector>
 
-#include "core/array_ops.h"
-#include "core/context.h"
-#include "core/fail.h"
-#include "core/launch.h"
+#include "core/array/array_ops.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
 #include "tests/support/test.h"
 
 // The kernel tests run sizes that cross blocking and threading thresholds, against plain loops in double.

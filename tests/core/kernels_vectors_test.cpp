@@ -1,7 +1,7 @@
 // GPU kernels move 16 bytes at a time where sizes and addresses allow it. These cases use such sizes, at aligned and
 // at unaligned addresses, and expect what the CPU gives; the other kernel tests check that against the definitions.
 
-#include "core/storage.h"
+#include "core/array/storage.h"
 #include "tests/core/kernels_support.h"
 
 namespace tessera::test {

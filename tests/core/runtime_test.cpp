@@ -5,12 +5,12 @@
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "core/array_ops.h"
-#include "core/context.h"
-#include "core/geometry.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/dispatch/context.h"
+#include "core/dispatch/work_counter.h"
 #include "core/memory.h"
 #include "core/settings.h"
-#include "core/work_counter.h"
 #include "tests/support/tensors.h"
 
 using namespace tessera;

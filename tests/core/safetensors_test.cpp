@@ -1,4 +1,4 @@
-#include "core/safetensors.h"
+#include "core/io/safetensors.h"
 
 #include <sys/stat.h>
 
@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/array_ops.h"
+#include "core/array/array_ops.h"
 #include "tests/support/test.h"
 
 namespace tessera::detail {

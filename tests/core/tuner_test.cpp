@@ -1,9 +1,9 @@
-#include "core/tuner.h"
+#include "core/dispatch/tuner.h"
 
 #include <chrono>
 #include <thread>
 
-#include "core/cuda/tuning.h"
+#include "core/cuda/runtime/tuning.h"
 #include "core/graph/scratch_pool.h"
 #include "core/settings.h"
 #include "tests/support/test.h"

@@ -4,8 +4,8 @@
 
 #include "autograd/ops.h"
 #include "autograd/serialize.h"
-#include "data/draw_sequence.h"
-#include "data/image_operations.h"
+#include "data/augmentation/draw_sequence.h"
+#include "data/augmentation/image_operations.h"
 #include "data/loader.h"
 #include "data/shapes.h"
 #include "tests/support/tensors.h"

@@ -2,7 +2,7 @@
 #include <future>
 #include <latch>
 
-#include "data/cifar_source.h"
+#include "data/sources/cifar_source.h"
 #include "tests/data/loopback_server.h"
 #include "tests/data/small_cifar.h"
 

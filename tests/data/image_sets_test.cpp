@@ -1,6 +1,6 @@
 #include <sys/stat.h>
 
-#include "core/context.h"
+#include "core/dispatch/context.h"
 #include "data/cifar10.h"
 #include "data/shapes.h"
 #include "tests/data/small_cifar.h"

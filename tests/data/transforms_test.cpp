@@ -3,7 +3,7 @@
 #include <set>
 
 #include "autograd/ops.h"
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 #include "data/loader.h"
 #include "tests/support/tensors.h"
 

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/manifest.h"
 #include "distributed/parallel.h"

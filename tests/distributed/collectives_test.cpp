@@ -2,11 +2,11 @@
 #include <limits>
 #include <utility>
 
+#include "autograd/engine/tensor_impl.h"
 #include "autograd/ops.h"
-#include "autograd/tensor_impl.h"
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 #include "core/memory.h"
-#include "distributed/group_access.h"
+#include "distributed/collectives/group_access.h"
 #include "distributed/mesh.h"
 #include "tests/distributed/ranks.h"
 

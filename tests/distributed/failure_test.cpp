@@ -2,8 +2,8 @@
 #include <thread>
 
 #include "autograd/ops.h"
-#include "distributed/comm/communicator.h"
-#include "distributed/group_access.h"
+#include "distributed/collectives/communicator.h"
+#include "distributed/collectives/group_access.h"
 #include "tests/distributed/ranks.h"
 
 using namespace tessera;

@@ -2,7 +2,7 @@
 
 #include "autograd/graph.h"
 
-#include "core/fallbacks.h"
+#include "core/dispatch/fallbacks.h"
 #include "tests/distributed/random_layouts.h"
 #include "tests/distributed/zero_support.h"
 #include "tests/support/graphs.h"

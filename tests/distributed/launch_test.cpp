@@ -7,11 +7,11 @@
 #include <future>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/memory.h"
 #include "core/settings.h"
-#include "distributed/comm/placement.h"
-#include "distributed/comm/socket_link.h"
+#include "distributed/health/socket_link.h"
+#include "distributed/launch/placement.h"
 #include "tests/distributed/ranks.h"
 
 using namespace tessera;

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "data/sampler.h"
 #include "distributed/parallel.h"
 #include "nn/containers.h"

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
+#include "autograd/engine/tensor_impl.h"
 #include "autograd/modes.h"
-#include "autograd/tensor_impl.h"
 #include "core/memory.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/activation.h"

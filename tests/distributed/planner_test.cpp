@@ -1,6 +1,6 @@
 #include "distributed/planner.h"
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 #include "core/memory.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/models/classifiers.h"

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "optim/adam.h"
 #include "optim/sgd.h"
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/containers.h"
 #include "nn/init.h"
 #include "nn/transformer.h"

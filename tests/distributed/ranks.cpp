@@ -3,8 +3,8 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "core/fail.h"
-#include "distributed/comm/launcher.h"
+#include "core/errors/fail.h"
+#include "distributed/launch/launcher.h"
 
 namespace tessera::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "autograd/graph.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/vocabulary_loss.h"
 #include "tests/distributed/same_run_support.h"
 #include "tools/trainer/evaluate.h"

@@ -1,6 +1,6 @@
 #include "autograd/modes.h"
 #include "core/memory.h"
-#include "distributed/group_access.h"
+#include "distributed/collectives/group_access.h"
 #include "nn/containers.h"
 #include "nn/models/vit.h"
 #include "nn/transformer.h"

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "distributed/group_access.h"
+#include "distributed/collectives/group_access.h"
 #include "distributed/vocabulary_loss.h"
 #include "nn/containers.h"
 #include "nn/models/classifiers.h"

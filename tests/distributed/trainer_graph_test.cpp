@@ -3,7 +3,7 @@
 #include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "core/memory.h"
-#include "distributed/parallel_state.h"
+#include "distributed/parallel/parallel_state.h"
 #include "nn/containers.h"
 #include "nn/linear.h"
 #include "nn/normalization.h"

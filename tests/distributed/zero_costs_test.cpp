@@ -5,12 +5,12 @@
 #include <numeric>
 #include <random>
 
-#include "autograd/tensor_impl.h"
-#include "core/fail.h"
-#include "core/launch.h"
+#include "autograd/engine/tensor_impl.h"
+#include "core/array/storage.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
 #include "core/memory.h"
-#include "core/storage.h"
-#include "distributed/group_access.h"
+#include "distributed/collectives/group_access.h"
 #include "nn/models/vit.h"
 #include "optim/weight_average.h"
 #include "tests/distributed/zero_support.h"

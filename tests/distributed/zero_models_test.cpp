@@ -1,7 +1,7 @@
 // Models that do more than run their layers once and in order, and the errors for what the engine cannot follow.
 
 #include "autograd/recompute.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/init.h"
 #include "nn/normalization.h"
 #include "optim/weight_average.h"

@@ -6,7 +6,7 @@
 #include <map>
 #include <random>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/memory.h"
 #include "tests/distributed/zero_support.h"
 

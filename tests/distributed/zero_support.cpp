@@ -1,6 +1,6 @@
 #include "tests/distributed/zero_support.h"
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "nn/init.h"
 
 namespace tessera::test::zero {

@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "optim/custom_optimizer.h"
 #include "optim/weight_average.h"
 #include "tests/distributed/zero_support.h"

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "data/cifar10.h"
-#include "data/cifar_batches.h"
+#include "data/sources/cifar_batches.h"
 #include "tests/fuzz/support.h"
 
 using namespace tessera;

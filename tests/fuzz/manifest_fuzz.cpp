@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/reader.h"
 #include "tests/fuzz/support.h"
 

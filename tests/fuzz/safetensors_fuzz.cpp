@@ -2,7 +2,7 @@
 #include <optional>
 
 #include "core/error.h"
-#include "core/safetensors.h"
+#include "core/io/safetensors.h"
 #include "tests/fuzz/support.h"
 
 using namespace tessera;

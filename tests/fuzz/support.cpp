@@ -5,8 +5,8 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "core/host_backend.h"
-#include "core/launch.h"
+#include "core/dispatch/host_backend.h"
+#include "core/dispatch/launch.h"
 #include "core/settings.h"
 
 namespace tessera::fuzz {

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 #include "nn/convolution.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/vit.h"

@@ -28,5 +28,5 @@ cmake -DPROGRAM=build/first_model -DLIMIT=0.05 -P "$here/../examples/final_loss.
 
 ldd "$program" | grep -F "$prefix/bin/../lib/libtessera.so"
 if ldd "$program" | grep -E 'libcu(da|blas|dnn)|libnccl|libmpi'; then echo "the program needs a backend's libraries" && exit 1; fi
-if [[ -e $prefix/include/tessera/core/array.h ]]; then echo "an internal header is installed" && exit 1; fi
+if [[ -e $prefix/include/tessera/core/array/array.h ]]; then echo "an internal header is installed" && exit 1; fi
 if nm -DC --defined-only "$prefix/lib/libtessera.so" | grep -v 'tessera::'; then echo "these are exported too" && exit 1; fi

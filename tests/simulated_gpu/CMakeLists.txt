@@ -26,9 +26,9 @@ if(TARGET tessera_nccl)
 endif()
 
 # The backend's own sources, but for those that call cuBLASLt and cuDNN. The host's compiler takes the kernels too.
-tessera_glob(sources core/cuda/*.cpp)
+tessera_glob(sources core/cuda/*/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(cudnn_[^/]*|no_[^/]*|gemm|flash_graph)\\.cpp$")
-tessera_glob(kernels core/cuda/*.cu)
+tessera_glob(kernels core/cuda/*/*.cu)
 add_library(simulated_backend OBJECT ${sources} ${kernels})
 # Tools should see these files with the flags of the real backend.
 set_target_properties(simulated_backend PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -2,10 +2,10 @@
 
 #include <cstring>
 
-#include "core/context.h"
-#include "core/cuda/steps.h"
-#include "core/geometry.h"
-#include "core/storage.h"
+#include "core/array/geometry.h"
+#include "core/array/storage.h"
+#include "core/cuda/runtime/steps.h"
+#include "core/dispatch/context.h"
 #include "tests/simulated_gpu/describe_launches.h"
 
 namespace tessera::test::simulated {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/launch.h"
+#include "core/dispatch/launch.h"
 
 namespace tessera::test::simulated {
 

@@ -3,7 +3,7 @@
 // Included ahead of the CUDA backend's sources. Every launch takes its stream from `stream_of`, so that is where the
 // simulator learns which operation and tensors a kernel belongs to.
 
-#include "core/cuda/runtime.h"
+#include "core/cuda/runtime/runtime.h"
 #include "tests/simulated_gpu/simulator.h"
 
 namespace tessera::test::simulated {

@@ -1,7 +1,7 @@
 // The CPU's kernels in place of cuBLASLt and cuDNN. They accept nearly everything, and so say nothing about what the
 // real libraries accept.
 
-#include "core/cuda/libraries.h"
+#include "core/cuda/runtime/libraries.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,12 +9,12 @@
 #include <numeric>
 #include <utility>
 
-#include "core/array_ops.h"
-#include "core/cuda/flash_graph.h"
-#include "core/cuda/gemm.h"
-#include "core/fail.h"
-#include "core/geometry.h"
-#include "core/tuner.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/cuda/cublas/gemm.h"
+#include "core/cuda/cudnn/flash_graph.h"
+#include "core/dispatch/tuner.h"
+#include "core/errors/fail.h"
 #include "tests/simulated_gpu/cpu_kernel.h"
 #include "tests/simulated_gpu/simulator.h"
 

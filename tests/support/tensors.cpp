@@ -4,7 +4,7 @@
 #include <limits>
 #include <string>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::test {
 

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "core/context.h"
+#include "core/dispatch/context.h"
 #include "tests/support/run.h"
 
 namespace tessera::test {

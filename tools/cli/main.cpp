@@ -3,10 +3,10 @@
 #include <csignal>
 #include <iostream>
 
-#include "core/fail.h"
-#include "distributed/comm/failure.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/words.h"
+#include "core/errors/fail.h"
+#include "distributed/health/failure.h"
+#include "tools/cli/commands/commands.h"
+#include "tools/cli/options/words.h"
 #include "tools/trainer/standard_streams.h"
 
 namespace tessera::cli {

@@ -1,8 +1,8 @@
 #include "tools/trainer/evaluate.h"
 
-#include "core/fail.h"
-#include "distributed/parallel_state.h"
-#include "distributed/pipeline/label_weighting.h"
+#include "core/errors/fail.h"
+#include "distributed/parallel/label_weighting.h"
+#include "distributed/parallel/parallel_state.h"
 #include "tools/trainer/evaluator.h"
 #include "tools/trainer/forward.h"
 

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "autograd/shard.h"
-#include "core/array_ops.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
 #include "distributed/checkpoint/parts.h"
 
 namespace tessera::detail {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/context.h"
-#include "core/fail.h"
-#include "data/loader_settings.h"
-#include "distributed/same_run.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
+#include "data/loading/loader_settings.h"
+#include "distributed/parallel/same_run.h"
 
 namespace tessera::detail {
 

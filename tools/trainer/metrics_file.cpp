@@ -9,7 +9,7 @@
 #include <system_error>
 #include <thread>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

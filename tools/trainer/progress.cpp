@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cmath>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "tools/trainer/status_line.h"
 
 namespace tessera::train {

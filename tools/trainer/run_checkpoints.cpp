@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "autograd/ops/creation.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "distributed/checkpoint/folder.h"
 
 namespace tessera::detail {

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <system_error>
 
-#include "core/atomic_file.h"
-#include "core/fail.h"
-#include "core/fallbacks.h"
+#include "core/dispatch/fallbacks.h"
+#include "core/errors/fail.h"
+#include "core/io/atomic_file.h"
 #include "tools/trainer/json_object.h"
 #include "tools/trainer/metrics_file.h"
 #include "tools/trainer/standard_streams.h"

@@ -3,10 +3,10 @@
 #include <numeric>
 #include <utility>
 
-#include "core/array_ops.h"
-#include "core/fail.h"
-#include "distributed/comm/pending_work.h"
-#include "distributed/group_access.h"
+#include "core/array/array_ops.h"
+#include "core/errors/fail.h"
+#include "distributed/collectives/group_access.h"
+#include "distributed/collectives/pending_work.h"
 
 namespace tessera::detail {
 namespace {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 namespace {

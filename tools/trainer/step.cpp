@@ -1,8 +1,8 @@
 #include "tools/trainer/step.h"
 
 #include "autograd/modes.h"
-#include "core/fail.h"
-#include "distributed/parallel_state.h"
+#include "core/errors/fail.h"
+#include "distributed/parallel/parallel_state.h"
 #include "distributed/pipeline/stages.h"
 #include "tools/trainer/forward.h"
 

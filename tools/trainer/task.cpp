@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "autograd/label_mean.h"
+#include "autograd/engine/label_mean.h"
 #include "autograd/ops/elementwise.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/loss.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "tools/trainer/forward.h"
 
 namespace tessera::train {

@@ -5,7 +5,7 @@
 
 #include <chrono>
 
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "tools/trainer/standard_streams.h"
 
 namespace tessera::train {

@@ -14,7 +14,7 @@
 
 #include "autograd/ops/creation.h"
 #include "autograd/ops/elementwise.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/memory.h"
 #include "optim/optimizer_state.h"
 #include "tools/trainer/evaluator.h"

@@ -3,11 +3,11 @@
 #include <set>
 #include <sstream>
 
-#include "autograd/shard.h"
-#include "core/fail.h"
-#include "core/storage.h"
-#include "distributed/comm/communicator.h"
-#include "distributed/group_access.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/storage.h"
+#include "core/errors/fail.h"
+#include "distributed/collectives/communicator.h"
+#include "distributed/collectives/group_access.h"
 #include "optim/optimizer_state.h"
 
 namespace tessera::detail {

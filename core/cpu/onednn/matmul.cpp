@@ -1,4 +1,4 @@
-#include "core/cpu/onednn.h"
+#include "core/cpu/onednn/onednn.h"
 #include "core/cpu/onednn/primitive.h"
 
 namespace tessera::detail::cpu::onednn {

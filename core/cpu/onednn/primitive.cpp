@@ -5,10 +5,10 @@
 #include <map>
 #include <string_view>
 
-#include "core/array.h"
-#include "core/context.h"
-#include "core/cpu/onednn.h"
-#include "core/fail.h"
+#include "core/array/array.h"
+#include "core/cpu/onednn/onednn.h"
+#include "core/dispatch/context.h"
+#include "core/errors/fail.h"
 #include "core/settings.h"
 
 namespace tessera::detail::cpu::onednn {

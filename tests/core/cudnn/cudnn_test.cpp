@@ -6,9 +6,9 @@
 #include <variant>
 #include <vector>
 
-#include "core/cuda/cudnn_call.h"
-#include "core/cuda/libraries.h"
-#include "core/fail.h"
+#include "core/cuda/cudnn/cudnn_call.h"
+#include "core/cuda/runtime/libraries.h"
+#include "core/errors/fail.h"
 #include "tests/core/against_cpu.h"
 #include "tests/core/cudnn/gpus.h"
 #include "tests/support/test.h"

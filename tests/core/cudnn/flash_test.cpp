@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "core/cuda/flash_graph.h"
+#include "core/cuda/cudnn/flash_graph.h"
 #include "core/settings.h"
 #include "tests/core/cudnn/gpus.h"
 #include "tests/core/cudnn/model_launches.h"

@@ -4,8 +4,8 @@
 
 #include <array>
 
-#include "core/cuda/cudnn_call.h"
-#include "core/fail.h"
+#include "core/cuda/cudnn/cudnn_call.h"
+#include "core/errors/fail.h"
 #include "tests/support/test.h"
 
 // GPUs described to the real cuDNN, which then says what it would run on them without there being one.

@@ -8,9 +8,9 @@
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
-#include "core/fail.h"
-#include "core/launch.h"
-#include "tools/cli/models.h"
+#include "core/dispatch/launch.h"
+#include "core/errors/fail.h"
+#include "tools/cli/vision/models.h"
 
 namespace tessera::test {
 

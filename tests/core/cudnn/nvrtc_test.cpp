@@ -1,4 +1,4 @@
-#include "core/cuda/nvrtc_compile.h"
+#include "core/cuda/nvrtc/nvrtc_compile.h"
 #include "core/graph/map_source.h"
 #include "tests/core/fused_maps.h"
 

@@ -12,11 +12,11 @@
 #include <thread>
 
 #include "autograd/ops.h"
-#include "core/fail.h"
-#include "distributed/comm/process_job.h"
-#include "distributed/comm/relaunch.h"
-#include "distributed/comm/socket_link.h"
+#include "core/errors/fail.h"
 #include "distributed/distributed.h"
+#include "distributed/health/socket_link.h"
+#include "distributed/launch/process_job.h"
+#include "distributed/launch/relaunch.h"
 #include "nn/linear.h"
 #include "optim/sgd.h"
 

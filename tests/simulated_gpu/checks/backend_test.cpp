@@ -6,7 +6,7 @@
 
 #include "autograd/graph.h"
 #include "autograd/ops.h"
-#include "core/context.h"
+#include "core/dispatch/context.h"
 #include "core/memory.h"
 #include "data/loader.h"
 #include "distributed/distributed.h"

@@ -9,7 +9,7 @@
 
 #include "autograd/graph.h"
 #include "autograd/ops.h"
-#include "core/fail.h"
+#include "core/errors/fail.h"
 #include "core/memory.h"
 #include "core/stream.h"
 #include "distributed/distributed.h"

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "autograd/ops.h"
-#include "core/fallbacks.h"
+#include "core/dispatch/fallbacks.h"
 
 namespace tessera {
 

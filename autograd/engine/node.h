@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "autograd/engine/saved.h"
+#include "autograd/engine/tensor_impl.h"
+
+namespace tessera::detail {
+
+class Backward;
+class BackwardPass;
+using BackwardFunction = std::function<void(Backward&)>;
+
+/// One running or finished call of a module.
+struct ModuleCall {
+  std::shared_ptr<const Scope> scope;
+  std::shared_ptr<ModuleCall> outer;
+  std::function<void()> before_backward;
+  std::function<void()> after_backward;
+};
+
+/// The scope of the module that this thread is running, or null.
+const Scope* current_scope();
+struct Origin;
+Origin current_origin();
+
+/// An operation in the gradient graph, or the accumulator of a leaf.
+class Node {
+ public:
+  struct Output {
+    Shape shape;
+    DType dtype;
+    Device device;
+    HookList<GradHook> hooks{};
+    std::weak_ptr<TensorImpl> retained_by{};
+  };
+
+  /// A chain of nodes is destroyed in a loop, however long it is.
+  static std::shared_ptr<Node> create(std::string name);
+
+  const Scope* scope() const;
+  /// "linear in module 'fc1'"
+  std::string describe() const;
+
+  std::string name;
+  std::vector<Edge> inputs;
+  std::vector<Output> outputs;
+  std::vector<std::shared_ptr<SavedSlot>> saved;
+  BackwardFunction backward;
+  std::shared_ptr<TensorImpl> leaf;  ///< Set in an accumulator, which has no inputs.
+  std::shared_ptr<ModuleCall> call;
+  uint64_t sequence = 0;  ///< Later nodes run first.
+  bool spent = false;     ///< A pass has freed what this node needs.
+};
+
+/// What a backward function works with.
+class Backward {
+ public:
+  Backward(BackwardPass& pass, Node& node, std::vector<Array>& grads) : pass_(pass), node_(node), grads_(grads) {}
+
+  /// Of the output's shape and dtype, with any strides. Among several outputs, some may be undefined.
+  const Array& grad(size_t output = 0) const { return grads_[output]; }
+  const Node::Output& output(size_t index) const { return node_.outputs[index]; }
+  bool needs(size_t input) const { return node_.inputs[input].node != nullptr; }
+  /// Throws if the array has been edited since it was saved.
+  Array saved(size_t index) const;
+
+  /// Passes on an input's gradient, if it is needed. The engine undoes broadcasting, and converts dtype and device.
+  void set(size_t input, Array grad);
+
+  struct Destination {
+    Array grad;
+    bool accumulate;
+  };
+  /// A leaf's own row-major gradient, if the caller may write there instead of calling `set`. It then must.
+  std::optional<Destination> destination(size_t input);
+
+ private:
+  BackwardPass& pass_;
+  Node& node_;
+  std::vector<Array>& grads_;
+};
+
+}  // namespace tessera::detail

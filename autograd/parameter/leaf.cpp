@@ -1,0 +1,191 @@
+#include "autograd/parameter/leaf.h"
+
+#include <numeric>
+
+#include "autograd/parameter/leaf_watch.h"
+#include "autograd/parameter/shard.h"
+#include "core/array/array_ops.h"
+#include "core/array/geometry.h"
+#include "core/array/storage.h"
+#include "core/errors/fail.h"
+#include "core/graph/recording.h"
+
+namespace tessera::detail {
+namespace {
+
+bool has_master(const TensorImpl& impl) { return impl.leaf != nullptr && impl.leaf->master.defined(); }
+
+/// Writes the master if there is one and rounds the value from it, or else writes the value.
+template <class Write>
+void overwrite(TensorImpl& impl, const Write& write) {
+  if (impl.unfilled) {
+    impl.value.storage()->acquire();
+    if (has_master(impl)) impl.leaf->master.storage()->acquire();
+  }
+  write(has_master(impl) ? impl.leaf->master : impl.value);
+  if (has_master(impl)) {
+    copy_into(impl.value, impl.leaf->master);
+    mark_master_current(impl);
+  }
+  if (impl.unfilled) {
+    impl.leaf->initializer.reset();
+    impl.unfilled = false;
+  }
+}
+
+Array converted(const Array& source, Device device, DType dtype) { return cast(to_device(source, device), dtype); }
+
+Array new_gradient(const TensorImpl& impl) {
+  if (Array home = home_of_gradient(impl); home.defined()) return home;
+  return Array::empty(impl.value.shape(), compute_type(impl.value.dtype()), impl.value.device());
+}
+
+}  // namespace
+
+void run_initializer(const Array& out, const Initializer& initializer) {
+  if (const auto* constant = std::get_if<Scalar>(&initializer)) {
+    fill(out, *constant);
+  } else if (out.is_contiguous()) {
+    fill_random(out, std::get<op::Random>(initializer));
+  } else {
+    const Array rows = Array::empty(out.shape(), out.dtype(), out.device());
+    run_initializer(rows, initializer);
+    copy_into(out, rows);
+  }
+}
+
+void initialize_owned(const Placement& placement, const Array& owned, Initializer initializer) {
+  const Shape strides = contiguous_strides(placement.global_shape);
+  for (const Piece& piece : pieces_of(placement, owned)) {
+    if (auto* random = std::get_if<op::Random>(&initializer)) {
+      random->index_strides = strides;
+      random->first_index = std::inner_product(piece.start.begin(), piece.start.end(), strides.begin(), int64_t{0});
+    }
+    run_initializer(piece.values, initializer);
+  }
+}
+
+void fill_now(TensorImpl& impl) {
+  const std::lock_guard lock(impl.leaf->mutex);
+  if (!impl.unfilled) return;
+  overwrite(impl, [&](const Array& out) { run_initializer(out, impl.leaf->initializer.value()); });
+}
+
+void initialize(TensorImpl& impl, const Initializer& initializer) {
+  if (impl.unfilled) {
+    impl.leaf->initializer = initializer;
+  } else {
+    overwrite(impl, [&](const Array& out) { run_initializer(out, initializer); });
+  }
+}
+
+void load_value(TensorImpl& impl, const Array& source) {
+  if (const Shard* shard = shard_of(impl)) {
+    take_owned(shard->placement, shard->weight, source);
+    return;
+  }
+  overwrite(impl, [&](const Array& out) { copy_into(out, source); });
+}
+
+void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
+  with_master = with_master && is_16_bit(dtype);
+  const bool fits = impl.value.device() == device && impl.value.dtype() == dtype;
+  if (fits && (with_master == has_master(impl) || shard_of(impl) != nullptr)) return;
+  graphs::refuse("Module::to", "a replay would not convert the module again; do it before the first step");
+  LeafState& leaf = leaf_state(impl);
+  if (leaf.shard != nullptr) {
+    fail("to: '{}' is already spread over ranks; choose its device and dtype before that", path_of(leaf.scope.get()));
+  }
+
+  // Everything that can fail comes before the first change.
+  const auto convert = [&](DType target) {
+    return impl.unfilled ? Array::unallocated(impl.value.shape(), target, device)
+                         : converted(full_precision_value(impl), device, target);
+  };
+  Array value = convert(dtype);
+  Array master = with_master ? convert(DType::f32) : Array();
+  Array grad = leaf.has_grad ? converted(leaf.grad, device, compute_type(dtype)) : Array();
+  leaf.grad_scale = to_device(leaf.grad_scale, device);
+  impl.value = std::move(value);
+  leaf.master = std::move(master);
+  leaf.grad = std::move(grad);
+  leaf.accumulator.reset();
+  leaf.gradient_home.reset();
+  mark_master_current(impl);
+}
+
+void absorb_edits(const Array& master, const Array& value) {
+  const Array edited = to_device(value, master.device());
+  const Array unchanged = map(Fn::eq, {cast(master, value.dtype()), edited}, DType::boolean);
+  map_into(master, Fn::where, {unchanged, master, edited});
+}
+
+const Array& full_precision_value(TensorImpl& impl) {
+  if (impl.unfilled) fill_now(impl);
+  if (!has_master(impl)) return impl.value;
+  const Array& master = impl.leaf->master;
+  if (impl.leaf->master_version != impl.value.storage()->version()) {
+    absorb_edits(master, impl.value);
+    mark_master_current(impl);
+  }
+  return master;
+}
+
+const Array& updatable_value(TensorImpl& impl) {
+  if (is_16_bit(impl.value.dtype()) && !has_master(impl)) {
+    leaf_state(impl).master = contiguous(full_precision_value(impl), DType::f32);
+    mark_master_current(impl);
+  }
+  return full_precision_value(impl);
+}
+
+void mark_master_current(TensorImpl& impl) { impl.leaf->master_version = impl.value.storage()->version(); }
+
+bool is_same_scale(const Array& a, const Array& b) { return a.storage() == b.storage() && a.offset() == b.offset(); }
+
+Array rescale(const Array& grad, const Array& from, const Array& to, DType dtype) {
+  if (is_same_scale(from, to)) return cast(grad, dtype);
+  const auto factor = [&](const Array& scale) {
+    return scale.defined() ? Operand(to_device(scale, grad.device())) : Operand(1);
+  };
+  return map(Fn::mul_ratio, {grad, factor(to), factor(from)}, dtype, promote_types(grad.dtype(), dtype));
+}
+
+const Array& begin_gradient(TensorImpl& impl, const Array& scale) {
+  LeafState& leaf = leaf_state(impl);
+  if (leaf.shard != nullptr) owner_of(impl)->provide_gradient_buffer(leaf.shard->index);
+  if (!leaf.grad_is_fixed) leaf.grad = new_gradient(impl);
+  leaf.has_grad = true;
+  leaf.grad_scale = scale;
+  return leaf.grad;
+}
+
+void accumulate_gradient(TensorImpl& impl, Array grad, const Array& scale) {
+  LeafState& leaf = leaf_state(impl);
+  const DType dtype = compute_type(impl.value.dtype());
+  grad = to_device(grad, impl.value.device());
+  if (leaf.has_grad) {
+    if (!is_same_scale(scale, leaf.grad_scale)) grad = rescale(grad, scale, leaf.grad_scale, dtype);
+    map_into(leaf.grad, Fn::add, {leaf.grad, grad}, dtype);
+  } else if (!leaf.grad_is_fixed && grad.dtype() == dtype && grad.is_contiguous() && is_sole_owner(grad) &&
+             !home_of_gradient(impl).defined()) {
+    leaf.grad = std::move(grad);
+    leaf.has_grad = true;
+    leaf.grad_scale = scale;
+  } else {
+    copy_into(begin_gradient(impl, scale), grad);
+  }
+}
+
+void clear_gradient(LeafState& leaf) {
+  if (!leaf.grad_is_fixed) leaf.grad = {};
+  if (leaf.shard != nullptr) leaf.shard->has_grad = false;
+  leaf.has_grad = false;
+  leaf.grad_scale = {};
+}
+
+bool is_sole_owner(const Array& array) {
+  return array.storage().use_count() == 1 && array.storage()->bytes() == array.nbytes() && array.is_dense();
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,36 @@
+#include "autograd/parameter/shard.h"
+
+#include <algorithm>
+
+#include "core/errors/fail.h"
+
+namespace tessera::detail {
+
+std::shared_ptr<ShardOwner> owner_of(const TensorImpl& impl) {
+  auto owner = impl.leaf->shard->owner.lock();
+  if (owner == nullptr) {
+    fail(
+        "parallelize: '{}' is spread over ranks, but its dist::Parallel has been destroyed; keep what parallelize "
+        "returns while the model is in use",
+        path_of(impl.leaf->scope.get()));
+  }
+  return owner;
+}
+
+void for_each_owner(const std::vector<Tensor>& tensors, void (ShardOwner::*method)()) {
+  std::vector<std::shared_ptr<ShardOwner>> owners;
+  for (const Tensor& tensor : tensors) {
+    const TensorImpl& impl = impl_of(tensor);
+    if (shard_of(impl) == nullptr || !impl.leaf->is_parameter) continue;
+    auto owner = owner_of(impl);
+    if (std::find(owners.begin(), owners.end(), owner) == owners.end()) owners.push_back(std::move(owner));
+  }
+  for (const auto& owner : owners) ((*owner).*method)();
+}
+
+Shape global_shape(const TensorImpl& impl) {
+  const Shard* shard = shard_of(impl);
+  return shard != nullptr ? shard->placement.global_shape : impl.value.shape();
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "core/cpu/gemm/gemm.h"
+
+namespace tessera::detail::cpu {
+
+/// The least work that repays waking a thread.
+inline constexpr int64_t multiply_adds_per_thread = int64_t{1} << 17;
+
+/// Up to this many elements, `b` stays in the L2 cache without being packed.
+inline constexpr int64_t small_operand = int64_t{1} << 15;
+
+/// Extends the sum of a product over `count` equally spaced pairs of operands.
+struct Segments {
+  int64_t count = 1;
+  int64_t a_step = 0;
+  int64_t b_step = 0;
+};
+
+/// Memory that the caller's next product will use.
+template <class T>
+using Upcoming = std::array<std::span<const T>, 2>;
+
+/// As `gemm`, for operands that are already in cache: it reads them where they lie, so it has no packing to repay.
+/// `a` has any strides, and the rows of `b` are contiguous. `upcoming` is prefetched during the arithmetic.
+template <class T>
+void small_gemm(const Product<T>& product, const Segments& segments = {}, const Upcoming<T>& upcoming = {});
+
+}  // namespace tessera::detail::cpu

@@ -1,0 +1,89 @@
+#include "core/portable/cross_entropy.h"
+
+#include "core/cpu/kernels.h"
+#include "core/cpu/kernels/rows.h"
+#include "core/cpu/widen.h"
+
+namespace tessera::detail::cpu {
+namespace {
+
+using Reduction = op::CrossEntropyRule::Reduction;
+
+template <class T>
+void cross_entropy(const op::CrossEntropy& rule, const Launch& work) {
+  const int64_t rows = work.inputs[0].size(0);
+  const int64_t classes = work.inputs[0].size(1);
+  const T* logits = work.inputs[0].data<T>();
+  const auto* labels = work.inputs[1].data<int64_t>();
+  T* logsumexp = work.outputs[1].data<T>();
+  const Array row_losses =
+      rule.reduction == Reduction::none ? work.outputs[0] : Array::empty({rows}, dtype_of<T>(), Device::cpu());
+  T* losses = row_losses.data<T>();
+
+  // On one thread, so that the label reported is always the first bad one.
+  int64_t counted = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (check_label(labels[row], classes, rule.ignore_index, work.errors, cross_entropy_label_subject)) ++counted;
+  }
+  *work.outputs[2].data<T>() = static_cast<T>(counted);
+
+  const auto smoothing = static_cast<T>(rule.label_smoothing);
+  parallel_for(rows, row_grain(classes), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const T* x = logits + row * classes;
+      const T top = row_max(x, classes);
+      const T log_sum = std::log(sum_of_exponentials(x, classes, top));
+      logsumexp[2 * row] = top;
+      logsumexp[2 * row + 1] = log_sum;
+      losses[row] = 0;
+      if (!is_counted_label(labels[row], classes, rule.ignore_index)) continue;
+      const T mean = smoothing == 0 ? 0 : row_sum(x, classes) / static_cast<T>(classes);
+      losses[row] = cross_entropy_loss(log_sum, x[labels[row]] - top, mean - top, smoothing);
+    }
+  });
+
+  if (rule.reduction == Reduction::none) return;
+  *work.outputs[0].data<T>() = row_sum(losses, rows) / static_cast<T>(rule.reduction == Reduction::mean ? counted : 1);
+}
+
+template <class T>
+void cross_entropy_grad(const op::CrossEntropyGrad& rule, const Launch& work) {
+  const int64_t classes = work.inputs[1].size(1);
+  const T* dloss = work.inputs[0].data<T>();
+  const T* logits = work.inputs[1].data<T>();
+  const auto* labels = work.inputs[2].data<int64_t>();
+  const T* logsumexp = work.inputs[3].data<T>();
+  const T divisor = rule.reduction == Reduction::mean ? *work.inputs[4].data<T>() : 1;
+  const auto smoothing = static_cast<T>(rule.label_smoothing);
+  parallel_for(work.inputs[1].size(0), row_grain(classes), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const T* x = logits + row * classes;
+      T* dx = work.outputs[0].data<T>() + row * classes;
+      const int64_t label = labels[row];
+      if (!is_counted_label(label, classes, rule.ignore_index)) {
+        std::fill_n(dx, classes, T(0));
+        continue;
+      }
+      const T scale = dloss[rule.reduction == Reduction::none ? row : 0] / divisor;
+      const T top = logsumexp[2 * row];
+      const T log_sum = logsumexp[2 * row + 1];
+#pragma omp simd
+      for (int64_t i = 0; i < classes; ++i) {
+        dx[i] = scale * cross_entropy_slope(x[i] - top, log_sum, false, smoothing, classes);
+      }
+      dx[label] = scale * cross_entropy_slope(x[label] - top, log_sum, true, smoothing, classes);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const op::CrossEntropy& attributes, const Launch& work) {
+  run_widened(attributes, work, cross_entropy<float>, cross_entropy<double>);
+}
+
+void run(const op::CrossEntropyGrad& attributes, const Launch& work) {
+  run_widened(attributes, work, cross_entropy_grad<float>, cross_entropy_grad<double>);
+}
+
+}  // namespace tessera::detail::cpu

@@ -1,0 +1,168 @@
+#include <vector>
+
+#include "core/cpu/kernels.h"
+#include "core/cpu/kernels/rows.h"
+#include "core/cpu/widen.h"
+#include "core/portable/pool_window.h"
+
+namespace tessera::detail::cpu {
+namespace {
+
+using Kind = op::PoolGeometry::Kind;
+
+/// A window along one axis, in elements from the start of an image.
+struct Extent {
+  int64_t begin;
+  int64_t end;
+  int64_t step;
+  int64_t divisor;
+};
+
+/// A window of two pixels, the usual size, whose loops are unrolled.
+struct Pair : Extent {};
+
+std::vector<Extent> extents_of(const PoolAxis& axis, int64_t step) {
+  std::vector<Extent> extents(axis.output_size);
+  for (int64_t output = 0; output < axis.output_size; ++output) {
+    const IndexRange inputs = axis.window(output);
+    extents[output] = {inputs.begin * step, inputs.end * step, step, axis.divisor(output)};
+  }
+  return extents;
+}
+
+/// Whether every input lies in exactly one window.
+bool is_partition(const std::vector<Extent>& extents, int64_t size) {
+  int64_t covered = 0;
+  for (const Extent& extent : extents) {
+    if (extent.begin != covered) return false;
+    covered = extent.end;
+  }
+  return covered == size;
+}
+
+bool are_pairs(const std::vector<Extent>& extents) {
+  return std::all_of(extents.begin(), extents.end(), [](const Extent& e) { return e.end - e.begin == 2 * e.step; });
+}
+
+struct Windows {
+  int64_t channels;
+  int64_t image_size;
+  std::vector<Extent> rows;
+  std::vector<Extent> columns;
+  bool are_2x2 = are_pairs(rows) && are_pairs(columns);
+
+  Windows(const op::PoolGeometry& pool, const Array& x, const Array& y)
+      : channels(x.size(1)),
+        image_size(x.numel() / x.size(0)),
+        rows(extents_of(pool_axes(pool, x, y).rows, x.size(3) * channels)),
+        columns(extents_of(pool_axes(pool, x, y).columns, channels)) {}
+
+  /// Calls `body(rows, columns, input, output, width)` for each vector of channels of each window of some images.
+  /// `input` is the offset of those channels in the image's first pixel, and `output` their offset in the result.
+  template <class T, class Body>
+  void for_each(int64_t first_image, int64_t last_image, const Body& body) const {
+    are_2x2 ? for_each_as<T, Pair>(first_image, last_image, body)
+            : for_each_as<T, Extent>(first_image, last_image, body);
+  }
+
+  template <class T, class Side, class Body>
+  void for_each_as(int64_t first_image, int64_t last_image, const Body body) const {
+    const int64_t depth = channels;
+    int64_t output = first_image * std::ssize(rows) * std::ssize(columns) * depth;
+    for (int64_t image = first_image; image < last_image; ++image) {
+      const int64_t input = image * image_size;
+      for (const Extent row : rows) {
+        for (const Extent column : columns) {
+          for_each_vector<T>(
+              depth, [&](int64_t c, auto width) { body(Side{row}, Side{column}, input + c, output + c, width); });
+          output += depth;
+        }
+      }
+    }
+  }
+};
+
+template <class Visit>
+[[gnu::always_inline]] inline void for_each_offset(Extent extent, int64_t base, const Visit& visit) {
+  for (int64_t offset = extent.begin; offset < extent.end; offset += extent.step) visit(base + offset);
+}
+
+template <class Visit>
+[[gnu::always_inline]] inline void for_each_offset(Pair pair, int64_t base, const Visit& visit) {
+  visit(base + pair.begin);
+  visit(base + pair.begin + pair.step);
+}
+
+template <class T>
+void pool(const op::Pool2d& how, const Launch& work) {
+  const Windows windows(how, work.inputs[0], work.outputs[0]);
+  const T* x = work.inputs[0].data<T>();
+  T* y = work.outputs[0].data<T>();
+  const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
+    Vector<T> best = splat(-infinity<T>);
+    for_each_offset(rows, input, [&](int64_t row) {
+      for_each_offset(columns, row, [&](int64_t i) { best = larger(load(x + i, width), best); });
+    });
+    store(y + output, best, width);
+  };
+  const auto average = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
+    Vector<T> total{};
+    for_each_offset(rows, input, [&](int64_t row) {
+      Vector<T> row_total{};
+      for_each_offset(columns, row, [&](int64_t i) { row_total += load(x + i, width); });
+      total += row_total;
+    });
+    store(y + output, total / static_cast<T>(rows.divisor * columns.divisor), width);
+  };
+  parallel_for(work.inputs[0].size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
+    how.kind == Kind::max ? windows.for_each<T>(begin, end, maximum) : windows.for_each<T>(begin, end, average);
+  });
+}
+
+template <class T>
+void pool_grad(const op::Pool2dGrad& how, const Launch& work) {
+  const Windows windows(how, work.inputs[1], work.inputs[2]);
+  const T* dy = work.inputs[0].data<T>();
+  const T* x = work.inputs[1].data<T>();
+  const T* y = work.inputs[2].data<T>();
+  T* dx = work.outputs[0].data<T>();
+  const bool written_once =
+      is_partition(windows.rows, windows.image_size) && is_partition(windows.columns, windows.rows[0].step);
+  const auto add = [=](int64_t i, Vector<T> share, auto width) {
+    store(dx + i, written_once ? share : share + load(dx + i, width), width);
+  };
+  const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
+    const Vector<T> best = load(y + output, width);
+    Vector<T> unclaimed = load(dy + output, width);
+    for_each_offset(rows, input, [&](int64_t row) {
+      for_each_offset(columns, row, [&](int64_t i) {
+        const Vector<T> value = load(x + i, width);
+        const auto is_max = value == best || is_nan(value);
+        add(i, is_max ? unclaimed : Vector<T>{}, width);
+        unclaimed = is_max ? Vector<T>{} : unclaimed;
+      });
+    });
+  };
+  const auto average = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
+    const Vector<T> share = load(dy + output, width) / static_cast<T>(rows.divisor * columns.divisor);
+    for_each_offset(rows, input,
+                    [&](int64_t row) { for_each_offset(columns, row, [&](int64_t i) { add(i, share, width); }); });
+  };
+  parallel_for(work.inputs[0].size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
+    for (int64_t image = begin; image < end; ++image) {
+      if (!written_once) std::fill_n(dx + image * windows.image_size, windows.image_size, T(0));
+      how.kind == Kind::max ? windows.for_each<T>(image, image + 1, maximum)
+                            : windows.for_each<T>(image, image + 1, average);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const op::Pool2d& attributes, const Launch& work) { run_widened(attributes, work, pool<float>, pool<double>); }
+
+void run(const op::Pool2dGrad& attributes, const Launch& work) {
+  run_widened(attributes, work, pool_grad<float>, pool_grad<double>);
+}
+
+}  // namespace tessera::detail::cpu

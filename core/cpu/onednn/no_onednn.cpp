@@ -1,0 +1,11 @@
+#include "core/cpu/onednn/onednn.h"
+
+// Built in place of onednn/ where the library is absent.
+namespace tessera::detail::cpu::onednn {
+
+std::string describe() { return "not built in; matrix products and convolutions use Eigen, which is slower"; }
+
+bool try_run(const Products<float>& /*products*/) { return false; }
+bool try_run(ConvPass /*pass*/, const Convolution& /*conv*/) { return false; }
+
+}  // namespace tessera::detail::cpu::onednn

@@ -1,0 +1,130 @@
+// Attention on cuDNN. Each pass is planned when it is first needed, so inference plans no backward pass. A pass that
+// cuDNN refuses after `supports` has said yes runs in its composed form, so there is always a gradient.
+
+#include <memory>
+#include <string>
+
+#include "core/cuda/cudnn/flash_graph.h"
+#include "core/cuda/cudnn/flash_steps.h"
+#include "core/cuda/kernels.h"
+#include "core/cuda/runtime/libraries.h"
+#include "core/cuda/runtime/per_thread.h"
+#include "core/cuda/runtime/plan_cache.h"
+#include "core/cuda/runtime/steps.h"
+#include "core/dispatch/fallbacks.h"
+
+namespace tessera::detail::cuda {
+namespace {
+
+class FlashPlan {
+ public:
+  FlashPlan(const Launch& work, const FlashProblem& problem) {
+    std::string why_not;
+    if (const char* obstacle = obstacle_to(problem, cudnn_version())) {
+      why_not = obstacle;
+    } else {
+      graph_ = build_flash_graph(work, problem, why_not);
+    }
+    if (graph_ == nullptr) {
+      give_up(why_not);
+      return;
+    }
+    engines_ = {"cuDNN", graph_->engines(), [graph = graph_.get()](size_t engine) { return graph->compile(engine); }};
+    has_compiled_ = !engines_.first(1).empty();
+    if (!has_compiled_) give_up("cuDNN could compile no engine: " + engines_.last_refusal());
+  }
+
+  bool has_compiled() const { return has_compiled_; }
+  bool is_usable() const { return fallback_.empty(); }
+  /// Why it is not usable.
+  const std::string& fallback() const { return fallback_; }
+
+  bool try_run(const Launch& work, const FlashProblem& problem) {
+    if (engines_.run(work, [&](size_t engine) { return graph_->run(engine, work, problem); })) return true;
+    give_up("cuDNN refused to run any engine");
+    return false;
+  }
+
+ private:
+  void give_up(const std::string& reason) { fallback_ = reason + "; products and softmax run instead"; }
+
+  std::unique_ptr<FlashGraph> graph_;
+  Algorithms engines_{"cuDNN", 0};
+  bool has_compiled_ = false;
+  std::string fallback_;
+};
+
+FlashPlan& plan_for(const Launch& work, const FlashProblem& problem) {
+  PlanKey key;
+  key.add(problem.rule.scale, problem.rule.causal, problem.deterministic);
+  for (const Array& array : problem.arrays) key.add(array);
+  auto& plans = per_thread<PlanCache<FlashPlan>>(work.stream.device().index());
+  return *plans.find_or_build(key, [&] { return std::make_unique<FlashPlan>(work, problem); });
+}
+
+/// Gives a spare its memory. False for an array that is absent, or is the launch's own, or has some already.
+bool acquire_spare(const Array& array) {
+  if (!array.defined() || array.storage()->is_resident()) return false;
+  array.storage()->acquire();
+  return true;
+}
+
+void fill_spare_mask(const Launch& work, const FlashProblem& problem, const Array& mask) {
+  const Array& spare = problem.arrays[flash_mask];
+  if (acquire_spare(spare)) copy_step(work, spare, distinct_rows(mask));
+}
+
+void fill_spare_lengths(const Launch& work, const Array& lengths, int64_t length) {
+  if (!acquire_spare(lengths)) return;
+  const op::Map fill{.compute = DType::i64, .constants = {length}};
+  run(fill, Launch{fill, {Array()}, {lengths}, work.stream, work.errors});
+}
+
+bool try_backward(FlashPlan& plan, const Launch& work, const FlashProblem& problem) {
+  if (!plan.is_usable()) return false;
+  const auto& arrays = problem.arrays;
+  fill_spare_mask(work, problem, work.inputs[4]);
+  if (acquire_spare(arrays[flash_dout])) copy_step(work, arrays[flash_dout], work.inputs[0]);
+  fill_spare_lengths(work, arrays[flash_query_lengths], arrays[flash_q].size(2));
+  fill_spare_lengths(work, arrays[flash_key_lengths], arrays[flash_k].size(2));
+  for (const FlashArray gradient : {flash_dq, flash_dk, flash_dv}) acquire_spare(arrays[gradient]);
+  return plan.try_run(work, problem);
+}
+
+}  // namespace
+
+bool supports(const op::Attention& attributes, const Launch& work) {
+  const FlashPlan& plan = plan_for(work, forward_problem(attributes, work));
+  // A plan that was refused only at execution keeps its yes, or a step would differ from the one before it.
+  if (!plan.has_compiled()) note_fallback(work, plan.fallback());
+  return plan.has_compiled();
+}
+
+void run(const op::Attention& attributes, const Launch& work) {
+  const FlashProblem problem = forward_problem(attributes, work);
+  FlashPlan& plan = plan_for(work, problem);
+  if (plan.is_usable()) fill_spare_mask(work, problem, work.inputs[3]);
+  if (!plan.is_usable() || !plan.try_run(work, problem)) {
+    note_fallback(work, plan.fallback());
+    run_composed(attributes, work);
+  } else if (problem.arrays[flash_mask].defined()) {
+    clear_masked_queries(work, problem);
+  }
+}
+
+void run(const op::AttentionGrad& attributes, const Launch& work) {
+  const FlashProblem direct = backward_problem(attributes, work, cudnn_version());
+  if (try_backward(plan_for(work, direct), work, direct)) return;
+
+  const FlashProblem spare = with_spare_gradients(direct);
+  FlashPlan& plan = plan_for(work, spare);
+  if (try_backward(plan, work, spare)) {
+    note_detour(work, "cuDNN cannot write gradients with these strides; they are copied into place");
+    for (size_t i = 0; i < 3; ++i) copy_step(work, work.outputs[i], spare.arrays[flash_dq + i]);
+  } else {
+    note_fallback(work, plan.fallback());
+    run_composed(attributes, work);
+  }
+}
+
+}  // namespace tessera::detail::cuda

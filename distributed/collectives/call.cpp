@@ -1,0 +1,75 @@
+#include "distributed/collectives/call.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/errors/fail.h"
+
+namespace tessera::detail {
+
+std::string describe(const Call& call) {
+  static constexpr std::array reductions = {"sum", "avg", "max", "min"};
+  const char* reduction = reductions.at(static_cast<size_t>(call.reduction));
+  const std::string data = text("{} {}", call.count, call.dtype);
+  switch (call.operation) {
+    case Operation::all_reduce:
+      return text("{} ({}) of {}", call.name, reduction, data);
+    case Operation::reduce:
+      return text("{} ({}) of {} to member {}", call.name, reduction, data, call.peer);
+    case Operation::broadcast:
+      return text("{} of {} from member {}", call.name, data, call.peer);
+    case Operation::reduce_scatter:
+      return text("{} ({}) of {} per rank", call.name, reduction, data);
+    case Operation::all_gather:
+    case Operation::all_to_all:
+      return text("{} of {} per rank", call.name, data);
+    default:
+      return text("send or recv of {}", data);
+  }
+}
+
+std::string describe_mismatch(const std::vector<int>& ranks, const std::vector<std::string>& calls, int64_t sequence) {
+  if (std::count(calls.begin(), calls.end(), calls.front()) == std::ssize(calls)) return {};
+  std::string versions;
+  for (auto call = calls.begin(); call != calls.end(); ++call) {
+    if (std::find(calls.begin(), call, *call) != call) continue;
+    std::vector<int> callers;
+    for (size_t member = 0; member < calls.size(); ++member) {
+      if (calls[member] == *call) callers.push_back(ranks[member]);
+    }
+    versions += text("{} called {}; ", name_ranks(callers), *call);
+  }
+  return text("mismatched call number {} among {}: {}every rank must make the same calls in the same order",
+              sequence + 1, name_ranks(ranks), versions);
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr size_t most_named = 16;
+  std::string names = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t index = 0; index < ranks.size(); ++index) {
+    if (index == most_named) return text("{} and {} more", names, ranks.size() - index);
+    if (index > 0) names += index + 1 == ranks.size() ? " and " : ", ";
+    names += std::to_string(ranks[index]);
+  }
+  return names;
+}
+
+int64_t sent_bytes(const Call& call, int rank, int size) {
+  const auto bytes = static_cast<int64_t>(call.bytes());
+  switch (call.operation) {
+    case Operation::all_reduce:
+      return 2 * bytes * (size - 1) / size;
+    case Operation::reduce:
+      return rank == call.peer ? 0 : bytes;
+    case Operation::broadcast:
+      return (rank + 1) % size == call.peer ? 0 : bytes;
+    case Operation::send:
+      return bytes;
+    case Operation::recv:
+      return 0;
+    default:
+      return bytes * (size - 1);
+  }
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,68 @@
+#include <array>
+
+#include "distributed/collectives/nccl/lane.h"
+
+namespace tessera::detail::nccl {
+namespace {
+
+ncclDataType_t type_of(DType dtype) {
+  switch (dtype) {
+    case DType::f64:
+      return ncclFloat64;
+    case DType::f32:
+      return ncclFloat32;
+    case DType::f16:
+      return ncclFloat16;
+    case DType::bf16:
+      return ncclBfloat16;
+    case DType::i64:
+      return ncclInt64;
+    case DType::i32:
+      return ncclInt32;
+    default:
+      return ncclUint8;
+  }
+}
+
+ncclResult_t exchange(const Call& call, int size, ncclComm_t communicator, cudaStream_t stream) {
+  const auto is_good = [](ncclResult_t result) { return result == ncclSuccess || result == ncclInProgress; };
+  const size_t bytes = call.bytes();
+  ncclResult_t result = ncclGroupStart();
+  for (int peer = 0; peer < size && is_good(result); ++peer) {
+    result = ncclSend(call.input + peer * bytes, bytes, ncclUint8, peer, communicator, stream);
+    if (is_good(result)) result = ncclRecv(call.output + peer * bytes, bytes, ncclUint8, peer, communicator, stream);
+  }
+  const ncclResult_t end = ncclGroupEnd();
+  return is_good(result) ? end : result;
+}
+
+}  // namespace
+
+ncclResult_t enqueue(const Call& call, int size, ncclComm_t communicator, cudaStream_t stream) {
+  static constexpr std::array reductions = {ncclSum, ncclAvg, ncclMax, ncclMin};
+  const ncclRedOp_t reduction = reductions.at(static_cast<size_t>(call.reduction));
+  const ncclDataType_t type = type_of(call.dtype);
+  const auto count = static_cast<size_t>(call.count);
+  // A rooted call has one array on each rank. Passing it twice makes the call in place, which leaves it as it is.
+  void* only = call.output != nullptr ? call.output : const_cast<std::byte*>(call.input);
+  switch (call.operation) {
+    case Operation::all_reduce:
+      return ncclAllReduce(call.input, call.output, count, type, reduction, communicator, stream);
+    case Operation::reduce:
+      return ncclReduce(only, only, count, type, reduction, call.peer, communicator, stream);
+    case Operation::broadcast:
+      return ncclBroadcast(only, only, count, type, call.peer, communicator, stream);
+    case Operation::all_gather:
+      return ncclAllGather(call.input, call.output, count, type, communicator, stream);
+    case Operation::reduce_scatter:
+      return ncclReduceScatter(call.input, call.output, count, type, reduction, communicator, stream);
+    case Operation::all_to_all:
+      return exchange(call, size, communicator, stream);
+    case Operation::send:
+      return ncclSend(call.input, count, type, 1, communicator, stream);
+    default:
+      return ncclRecv(call.output, count, type, 0, communicator, stream);
+  }
+}
+
+}  // namespace tessera::detail::nccl

@@ -1,0 +1,155 @@
+#include "distributed/collectives/nccl/lane.h"
+
+#include <cstring>
+#include <utility>
+
+#include "core/errors/fail.h"
+
+namespace tessera::detail::nccl {
+namespace {
+
+constexpr std::chrono::milliseconds watching_interval{10};
+constexpr std::chrono::microseconds connecting_interval{100};
+/// NCCL launches every call from a thread of its own, in less time than the shortest sleep. Only connecting, which
+/// waits for other ranks, outlasts this many polls.
+constexpr int polls_before_sleeping = 2000;
+
+}  // namespace
+
+Lane::Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<Watch> watch)
+    : channel_(channel), place_(place), stream_(device), monitor_(monitor), watch_(std::move(watch)), thread_([this] {
+        run();
+      }) {}
+
+Lane::~Lane() {
+  stop();
+  thread_.join();
+}
+
+void Lane::stop() {
+  const std::lock_guard lock(mutex_);
+  is_stopping_ = true;
+  changed_.notify_all();
+}
+
+bool Lane::is_in_progress(const char* what, ncclResult_t result) {
+  if (result == ncclSuccess || result == ncclInProgress) return result == ncclInProgress;
+  fail<dist::CommunicationError>("{} among {}: NCCL reports {}: {}; NCCL_DEBUG=WARN shows more", what,
+                                 name_ranks(channel_.ranks), ncclGetErrorString(result),
+                                 ncclGetLastError(communicator_));
+}
+
+void Lane::complete(const char* what, const std::function<ncclResult_t()>& call) {
+  const std::lock_guard lock(nccl_mutex_);
+  // The thread aborts only under this lock, and after the alarm.
+  watch_->alarm().check();
+  ncclResult_t state = call();
+  for (int polls = 0; is_in_progress(what, state); ++polls) {
+    watch_->alarm().check();
+    polls < polls_before_sleeping ? std::this_thread::yield() : std::this_thread::sleep_for(connecting_interval);
+    is_in_progress(what, ncclCommGetAsyncError(communicator_, &state));
+  }
+}
+
+void Lane::connect() {
+  if (const cudaError_t status = cudaSetDevice(stream_.device().index()); status != cudaSuccess) {
+    fail("cudaSetDevice: {}", cudaGetErrorString(status));
+  }
+  ncclUniqueId id{};
+  if (place_ == 0) {
+    complete("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
+    for (size_t other = 1; other < channel_.ranks.size(); ++other) {
+      monitor_.send_letter(channel_.ranks[other], channel_.name, {id.internal, sizeof(id)});
+    }
+  } else {
+    std::memcpy(id.internal, monitor_.await_letter(channel_.name).data(), sizeof(id));
+  }
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  complete("ncclCommInitRankConfig", [&] {
+    return ncclCommInitRankConfig(&communicator_, static_cast<int>(channel_.ranks.size()), id, place_, &config);
+  });
+}
+
+void Lane::launch(const std::shared_ptr<Step>& step) {
+  stream_.wait(step->ready);
+  complete(step->call.name.c_str(), [&] {
+    return enqueue(step->call, static_cast<int>(channel_.ranks.size()), communicator_,
+                   static_cast<cudaStream_t>(stream_.native_handle()));
+  });
+  const Event done = Event::without_timing(stream_);
+  const std::lock_guard lock(mutex_);
+  step->done = done;
+  running_.push_back(step);
+  if (!queued_.empty() && queued_.front() == step) queued_.pop_front();
+  has_launched_ = true;
+  if (std::exchange(is_idle_, false) || step->call.is_message()) changed_.notify_all();
+}
+
+void Lane::submit(const std::shared_ptr<Step>& step) {
+  std::unique_lock lock(mutex_);
+  if (step->call.is_message() && (!has_launched_ || !queued_.empty())) {
+    queued_.push_back(step);
+    changed_.notify_all();
+    return;
+  }
+  const Watch::Waiting waiting(*watch_, step->ticket, step->call);
+  while (!changed_.wait_for(lock, watching_interval, [&] { return is_connected_; })) watch_->alarm().check();
+  lock.unlock();
+  launch(step);
+}
+
+bool Lane::await_launch(const Step& step, Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  while (!step.done && !watch_->alarm().has_rung() && Clock::now() < deadline) {
+    changed_.wait_for(lock, watching_interval);
+  }
+  return step.done && !watch_->alarm().has_rung();
+}
+
+void Lane::abandon(Step& step, std::vector<Array> arrays) {
+  const std::lock_guard lock(mutex_);
+  step.arrays = std::move(arrays);
+}
+
+void Lane::serve() {
+  // The host does not wait for a GPU's collectives, so the oldest unfinished one is what this rank waits in.
+  std::optional<Watch::Waiting> waiting;
+  std::unique_lock lock(mutex_);
+  is_connected_ = true;
+  changed_.notify_all();
+  while (!is_stopping_) {
+    for (; !running_.empty() && running_.front()->done->is_done(); running_.pop_front()) waiting.reset();
+    if (!waiting && !running_.empty()) waiting.emplace(*watch_, running_.front()->ticket, running_.front()->call);
+    const std::shared_ptr<Step> next = queued_.empty() ? nullptr : queued_.front();
+    const bool is_busy = !running_.empty();
+    lock.unlock();
+    watch_->alarm().check();
+    if (next != nullptr) {
+      launch(next);
+    } else if (is_busy) {
+      // An idle lane is not asked: at the end of a job, its peers may have gone already.
+      complete("communication", [] { return ncclInProgress; });
+    }
+    lock.lock();
+    const auto is_called = [&] { return is_stopping_ || !queued_.empty(); };
+    // A job can have hundreds of lanes, so one with nothing to watch sleeps until the next launch.
+    is_idle_ = running_.empty();
+    if (is_idle_) changed_.wait(lock, [&] { return is_called() || !is_idle_; });
+    changed_.wait_for(lock, watching_interval, is_called);
+  }
+}
+
+void Lane::run() {
+  try {
+    connect();
+    serve();
+  } catch (...) {
+    watch_->alarm().ring(Failure::of_current_exception(channel_.ranks[place_]));
+  }
+  // Also at a good end: every rank's device is idle by then, and unlike ncclCommDestroy this waits for no peer.
+  const std::lock_guard lock(nccl_mutex_);
+  if (communicator_ != nullptr) ncclCommAbort(std::exchange(communicator_, nullptr));
+}
+
+}  // namespace tessera::detail::nccl

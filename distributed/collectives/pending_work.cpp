@@ -1,0 +1,166 @@
+#include "distributed/collectives/pending_work.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+#include "core/array/array_ops.h"
+#include "core/array/storage.h"
+#include "core/errors/fail.h"
+#include "core/graph/recording.h"
+
+namespace tessera::detail {
+namespace {
+
+constexpr int64_t description_bytes = 128;
+
+/// `bytes`, padded with zeros, in host memory that no allocator counts.
+Array host_array(std::string bytes, int64_t size) {
+  bytes.resize(size);
+  const auto owner = std::make_shared<std::string>(std::move(bytes));
+  return {std::make_shared<Storage>(owner->data(), owner->size(), Device::cpu(), owner), DType::u8, {size}, {1}};
+}
+
+std::string description_at(const Array& texts, int64_t index) {
+  const char* start = texts.data<char>() + index * description_bytes;
+  return {start, strnlen(start, description_bytes)};
+}
+
+Call gather_call(const std::string& name, int64_t bytes) {
+  return {.operation = Operation::all_gather, .name = name, .count = bytes};
+}
+
+void compare_across_ranks(const std::shared_ptr<Communicator>& group, const Call& call) {
+  const Array texts = host_array({}, description_bytes * group->size());
+  const Array own = host_array(describe(call), description_bytes);
+  const std::string name = text("the check of {}, an all_gather", describe(call));
+  PendingWork(group, gather_call(name, description_bytes), own, texts).wait();
+  std::vector<std::string> calls(group->size());
+  for (int member = 0; member < group->size(); ++member) calls[member] = description_at(texts, member);
+  if (std::count(calls.begin(), calls.end(), calls.front()) == group->size()) return;
+  // Each call of the user's takes two tickets.
+  group->watch().alarm().fail(describe_mismatch(group->members().ranks, calls, group->next_ticket(call).sequence / 2));
+}
+
+}  // namespace
+
+PendingWork::PendingWork(std::shared_ptr<Communicator> group, const Call& call, Array input, Array output)
+    : group_(std::move(group)), call_(call), input_(std::move(input)), output_(std::move(output)) {
+  group_->watch().alarm().check();
+  const Device device = group_->buffer_device();
+  if (!device.is_meta()) {
+    const bool in_place = input_.defined() && output_.defined() && input_.storage() == output_.storage() &&
+                          input_.offset() == output_.offset() && input_.numel() == output_.numel();
+    input_ = to_device(input_, device);
+    if (output_.defined() && output_.device() != device) {
+      destination_ = output_;
+      output_ = in_place ? input_ : Array::empty(output_.shape(), output_.dtype(), device);
+    }
+  }
+  const auto post = [group = group_, call, posted = posted_](const Launch& work) {
+    Call bound = call;
+    bound.input = work.inputs.front().data<std::byte>();
+    bound.output = work.outputs.front().data<std::byte>();
+    posted->ticket = group->next_ticket(bound);
+    posted->request = group->post(bound, posted->ticket, work);
+  };
+  launch(op::Custom{call.name, post}, {input_}, {output_});
+}
+
+void PendingWork::follow(std::unique_ptr<PendingWork> heading, Array text) {
+  heading_ = std::move(heading);
+  heading_text_ = std::move(text);
+}
+
+void PendingWork::compare_heading() const {
+  const std::string mismatch =
+      describe_mismatch(posted_->ticket.channel->ranks, {description_at(heading_text_, 0), describe(call_)},
+                        posted_->ticket.sequence / 2);
+  if (!mismatch.empty()) group_->watch().alarm().fail(mismatch);
+}
+
+bool PendingWork::wait_until(Clock::time_point deadline) {
+  if (!finish(deadline)) return false;
+  if (const auto note = std::exchange(after_waiting_, nullptr)) note();
+  return true;
+}
+
+bool PendingWork::finish(Clock::time_point deadline) {
+  const graphs::Pause recorded_as_a_whole;
+  if (heading_ != nullptr) {
+    if (!heading_->wait_until(deadline)) return false;
+    compare_heading();
+  }
+  if (posted_->request != nullptr) {
+    const Watch::Waiting waiting(group_->watch(), posted_->ticket, call_);
+    if (!posted_->request->wait(deadline)) return false;
+    posted_->request.reset();
+  }
+  if (!destination_.defined()) return true;
+  copy_into(destination_, output_);
+  // A failure also ends a GPU's wait, with nothing in the output.
+  return !group_->watch().alarm().has_rung();
+}
+
+void PendingWork::wait() {
+  if (!wait_until(Clock::time_point::max())) group_->watch().alarm().check();
+}
+
+void PendingWork::drop() {
+  const bool is_unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+  if (!is_unwinding && !is_stored_) {
+    wait();
+    return;
+  }
+  Watch& watch = group_->watch();
+  try {
+    // The others may be waiting for a call that this rank will now never make, and cannot hear why until it has
+    // unwound. But where all ranks throw and recover alike, the call should finish.
+    const auto patience = std::chrono::seconds(watch.has_abandoned_work ? 0 : 1);
+    if (!wait_until(is_unwinding ? Clock::now() + patience : Clock::time_point::max())) watch.has_abandoned_work = true;
+  } catch (...) {
+    watch.alarm().ring(Failure::of_current_exception(group_->members().ranks[group_->rank()]));
+  }
+}
+
+std::unique_ptr<PendingWork> start_call(const std::shared_ptr<Communicator>& group, const Call& call,
+                                        const Array& input, const Array& output) {
+  const bool checks = group->watch().checks_calls && !group->compares_calls();
+  if (!checks || !call.is_message()) {
+    if (checks) compare_across_ranks(group, call);
+    return std::make_unique<PendingWork>(group, call, input, output);
+  }
+  const bool sends = call.operation == Operation::send;
+  const Array description = host_array(describe(call), description_bytes);
+  auto heading = std::make_unique<PendingWork>(
+      group, Call{.operation = call.operation, .name = call.name, .count = description_bytes, .peer = call.peer},
+      sends ? description : Array(), sends ? Array() : description);
+  auto message = std::make_unique<PendingWork>(group, call, input, output);
+  message->follow(std::move(heading), description);
+  return message;
+}
+
+std::vector<std::string> gather_bytes(const std::shared_ptr<Communicator>& group, const char* name,
+                                      const std::string& bytes) {
+  std::vector<std::string> gathered(group->size(), bytes);
+  if (group->size() == 1 || group->members().device.is_meta()) return gathered;
+  const auto gather = [&](const std::string& part, int64_t size) {
+    Array whole = host_array({}, size * group->size());
+    start_call(group, gather_call(name, size), host_array(part, size), whole)->wait();
+    return whole;
+  };
+
+  std::vector<int64_t> sizes(group->size(), std::ssize(bytes));
+  const Array all_sizes = gather({reinterpret_cast<const char*>(sizes.data()), sizeof(int64_t)}, sizeof(int64_t));
+  std::memcpy(sizes.data(), all_sizes.data(), all_sizes.nbytes());
+  const int64_t longest = *std::max_element(sizes.begin(), sizes.end());
+  if (longest == 0) return gathered;
+  const Array whole = gather(bytes, longest);
+  for (int member = 0; member < group->size(); ++member) {
+    gathered[member].assign(whole.data<char>() + member * longest, sizes[member]);
+  }
+  return gathered;
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,147 @@
+#include "distributed/tensor_parallel/exchange.h"
+
+#include "autograd/ops/support.h"
+#include "core/dispatch/context.h"
+
+namespace tessera::detail {
+namespace {
+
+using dist::ProcessGroup;
+
+/// Room for one equally long part from each rank, as collectives need it.
+class PaddedParts {
+ public:
+  PaddedParts(const Array& like, int dim, const Partition& partition)
+      : shape_(with_size(like.shape(), dim, partition.longest())),
+        all_(Array::empty({partition.ranks(), shape_.numel()}, like.dtype(), like.device())) {
+    if (partition.longest() * partition.ranks() != partition.size()) fill(all_, 0);
+  }
+
+  const Array& all() const { return all_; }
+  Array of(int rank) const { return reshape(all_.select(0, rank), shape_); }
+
+ private:
+  Shape shape_;
+  Array all_;
+};
+
+Array all_gather(const Array& part, int dim, const Partition& partition, const ProcessGroup& group) {
+  Array whole = Array::empty(with_size(part.shape(), dim, partition.size()), part.dtype(), part.device());
+  if (whole.numel() == 0) return whole;
+  const PaddedParts parts(part, dim, partition);
+  const Array own = parts.of(group.rank());
+  copy_into(own.narrow(dim, 0, part.size(dim)), part);
+  group.all_gather(wrap(parts.all()), wrap(own));
+  for (int rank = 0; rank < group.size(); ++rank) partition.copy_to_whole(whole, parts.of(rank), dim, rank);
+  return whole;
+}
+
+Array reduce_scatter(const Array& term, int dim, const Partition& partition, const ProcessGroup& group) {
+  if (term.numel() == 0) return partition.take(term, dim, group.rank());
+  const PaddedParts parts(term, dim, partition);
+  for (int rank = 0; rank < group.size(); ++rank) partition.copy_to_part(parts.of(rank), term, dim, rank);
+  const Array own = Array::empty(parts.of(0).shape(), term.dtype(), term.device());
+  group.reduce_scatter(wrap(own), wrap(parts.all()));
+  return contiguous(own.narrow(dim, 0, partition.length(group.rank())));
+}
+
+void all_reduce(const Array& values, const ProcessGroup& group) {
+  if (values.numel() > 0) group.all_reduce(wrap(values));
+}
+
+void add_bias(const Array& sum, const Tensor& bias) {
+  if (bias.defined()) map_into(sum, Fn::add, {sum, cast(array_of(bias), sum.dtype())});
+}
+
+/// In full precision, as in `linear`: a 16-bit sum over all the rows could overflow.
+void set_bias_gradient(Backward& pass) {
+  const Array& grad = pass.grad();
+  if (pass.needs(1)) pass.set(1, sum_to(grad, {grad.size(-1)}, compute_type(grad.dtype())));
+}
+
+}  // namespace
+
+const Division& division_of(const Tensor& tensor) { return impl_of(tensor).value.storage()->division(); }
+
+Tensor with_division(Tensor tensor, const Division& division) {
+  array_of(tensor).storage()->set_division(division);
+  return tensor;
+}
+
+Tensor sum_gradient(const Tensor& whole, const ProcessGroup& group) {
+  if (!tracks(whole)) return whole;
+  return record("sum_gradient", {whole}, array_of(whole), {}, [group](Backward& pass) {
+    const Array& grad = pass.grad();
+    Array sum = Array::empty(grad.shape(), grad.dtype(), grad.device());
+    copy_into(sum, grad);
+    all_reduce(sum, group);
+    pass.set(0, std::move(sum));
+  });
+}
+
+Tensor sum_terms(const Tensor& term, const Tensor& bias, const ProcessGroup& group) {
+  const Array sum = contiguous(array_of(term));
+  all_reduce(sum, group);
+  add_bias(sum, bias);
+  const auto backward = [](Backward& pass) {
+    set_bias_gradient(pass);
+    pass.set(0, pass.grad());
+  };
+  return with_division(record("all_reduce", {term, bias}, sum, {}, backward), {});
+}
+
+Tensor sum_terms_to_part(const Tensor& term, const Tensor& bias, int dim, const Partition& partition,
+                         const ProcessGroup& group) {
+  const Array sum = reduce_scatter(array_of(term), dim, partition, group);
+  add_bias(sum, bias);
+  return record("reduce_scatter", {term, bias}, sum, {}, [dim, partition, group](Backward& pass) {
+    set_bias_gradient(pass);
+    if (pass.needs(0)) pass.set(0, all_gather(pass.grad(), dim, partition, group));
+  });
+}
+
+Tensor take_part(const Tensor& whole, int dim, const Partition& partition, const ProcessGroup& group) {
+  return record(
+      "take_part", {whole}, partition.take(array_of(whole), dim, group.rank()), {},
+      [dim, partition, group](Backward& pass) { pass.set(0, all_gather(pass.grad(), dim, partition, group)); });
+}
+
+Tensor gather_parts(const Tensor& part, int dim, const Partition& partition, const ProcessGroup& group,
+                    Gradient gradient) {
+  const auto backward = [dim, partition, group, gradient](Backward& pass) {
+    pass.set(0, gradient == Gradient::partial ? reduce_scatter(pass.grad(), dim, partition, group)
+                                              : partition.take(pass.grad(), dim, group.rank()));
+  };
+  return with_division(record("all_gather", {part}, all_gather(array_of(part), dim, partition, group), {}, backward),
+                       {});
+}
+
+void save_part_only(const Tensor& result, const Tensor& whole, const Tensor& part, int dim, const Partition& partition,
+                    const ProcessGroup& group) {
+  const std::shared_ptr<Node>& node = impl_of(result).history.node;
+  // A recomputation keeps nothing anyway, and its second run has just gathered it.
+  if (node == nullptr || context().save_interceptor != nullptr) return;
+  for (const std::shared_ptr<SavedSlot>& slot : node->saved) {
+    if (slot == nullptr || slot->value.storage() != array_of(whole).storage()) continue;
+    const auto gather_again = [kept = save(array_of(part)), target = slot.get(), shape = slot->value.shape(),
+                               user = node->describe(), dim, partition, group] {
+      const Array again = all_gather(unpack(kept, [&] { return user; }), dim, partition, group);
+      *target = {.value = reshape(again, shape), .version = again.storage()->version()};
+    };
+    *slot = {.refill = gather_again};
+  }
+}
+
+LocalIndices local_indices(const char* subject, const Tensor& indices, const Partition& partition, int rank) {
+  if (indices.numel() > 0) {
+    // Picking from a stand-in as long as the whole vocabulary is what checks the range.
+    const Array list = reshape(contiguous(array_of(indices), DType::i64), {indices.numel()});
+    const Array stand_in = full_array({1}, 0, DType::f32, list.device()).expand({partition.size()});
+    launch(op::Gather{0, subject}, {stand_in, list}, {Array::empty(list.shape(), DType::f32, list.device())});
+  }
+  const Tensor shifted = indices.to(DType::i64) - partition.start(rank);
+  const Tensor is_here = logical_and(shifted >= 0, shifted < partition.length(rank));
+  return {is_here, where(is_here, shifted, 0)};
+}
+
+}  // namespace tessera::detail

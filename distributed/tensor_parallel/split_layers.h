@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "distributed/process_group.h"
+#include "distributed/tensor_parallel/partition.h"
+#include "nn/module_base.h"
+
+// The hooks that make ordinary modules compute with their slices.
+namespace tessera::detail {
+
+/// A linear layer or an embedding that a plan splits.
+struct SplitLayer {
+  std::string path;
+  Tensor weight;
+  Tensor bias;
+  bool transposed = false;
+  Partition partition;  ///< Of the outputs, or for a row layer of the inputs.
+  dist::ProcessGroup group;
+  std::optional<int64_t> token_dim;  ///< Set under sequence parallelism.
+};
+
+nn::AroundHook column_forward(SplitLayer layer, bool gather_output);
+nn::AroundHook row_forward(SplitLayer layer);
+nn::AroundHook embedding_forward(SplitLayer layer, std::optional<int64_t> padding_idx);
+
+/// One of the consecutive modules whose activations are divided by token. Inside, whole tensors have partial gradients.
+struct SequenceModule {
+  std::string path;
+  int64_t token_dim;
+  dist::ProcessGroup group;
+};
+
+nn::ForwardPreHook enter_sequence(SequenceModule module, bool is_first);
+nn::ForwardHook leave_sequence(SequenceModule module);
+
+/// For a module whose gradients would be wrong if its input were divided.
+nn::ForwardPreHook require_whole_inputs(std::string path);
+
+}  // namespace tessera::detail

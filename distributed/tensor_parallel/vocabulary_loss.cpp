@@ -1,0 +1,79 @@
+#include "distributed/vocabulary_loss.h"
+
+#include "autograd/custom.h"
+#include "autograd/engine/label_mean.h"
+#include "autograd/ops/creation.h"
+#include "autograd/ops/join.h"
+#include "autograd/ops/support.h"
+#include "distributed/tensor_parallel/exchange.h"
+
+namespace tessera::dist {
+
+using namespace detail;
+
+namespace {
+
+constexpr const char* name = "vocabulary_cross_entropy";
+
+/// For logits [rows, this rank's classes] and labels [rows, 1]. Only three numbers a row travel between ranks.
+Tensor row_losses(const Tensor& logits, const LocalIndices& labels, int64_t classes, double smoothing,
+                  const ProcessGroup& group) {
+  const DType wide = compute_type(logits.dtype());
+  const double to_label = 1 - smoothing;
+  const double to_each = smoothing / static_cast<double>(classes);
+  const auto forward = [&](FunctionContext& saver) {
+    const Tensor largest = logits.amax(1, true).to(wide);
+    group.all_reduce(largest, ReduceOp::max);
+    const Tensor shifted = logits - largest;
+    Tensor expected = where(labels.is_here, shifted.gather(1, labels.index), 0) * to_label;
+    if (smoothing > 0) expected += shifted.sum(1, true) * to_each;
+    const Tensor sums = stack({exp(shifted).sum(1, true), expected});
+    group.all_reduce(sums);
+    const Tensor log_total = log(sums[0]);
+    saver.save_for_backward({logits, largest, log_total, where(labels.is_here, labels.index, -1)});
+    return log_total - sums[1];
+  };
+  const auto backward = [to_label, to_each](FunctionContext& saver, const Tensor& grad) {
+    const std::vector<Tensor>& saved = saver.saved_tensors();
+    const Tensor& scores = saved[0];
+    const Tensor excess = exp((scores - saved[1]).sub_(saved[2])).sub_(to_each);
+    const Tensor is_label = arange(scores.size(1), {.device = scores.device()}) == saved[3];
+    return std::vector{excess.sub_(is_label, to_label).mul_(grad)};
+  };
+  return with_division(custom_op(name, {logits}, forward, backward), {});
+}
+
+}  // namespace
+
+Tensor vocabulary_cross_entropy(const Tensor& logits, const Tensor& target, int64_t classes, const ProcessGroup& group,
+                                const CrossEntropyOptions& options) {
+  const Shape shape = floating_array(name, logits).shape();
+  const Tensor labels = wrap(index_array(name, target));
+  if (options.weight.defined()) fail("{}: it takes no class weights; gather the logits and use cross_entropy", name);
+  require_same_device(name, {logits, target});
+  require_probability(name, "label_smoothing", options.label_smoothing);
+  if (classes < group.size()) fail("{}: {} classes are too few for {} ranks", name, classes, group.size());
+  const Partition partition = Partition::balanced(classes, group.size());
+  const int64_t own = partition.length(group.rank());
+  if (shape != with_inserted(labels.shape(), static_cast<int>(labels.dim()), own)) {
+    fail("{}: logits {} do not fit targets {}; they need one more dimension, with this rank's {} of the {} classes",
+         name, shape, labels.shape(), own, classes);
+  }
+
+  const Tensor rows = logits.reshape({labels.numel(), own});
+  const Tensor column = labels.reshape({labels.numel(), 1});
+  if (group.size() == 1 || labels.numel() == 0) {
+    const Tensor loss = with_division(cross_entropy(rows, column.squeeze(1), options), {});
+    return options.reduction == Reduction::none ? loss.reshape(labels.shape()) : loss;
+  }
+
+  const Tensor counts = column != options.ignore_index;
+  const LocalIndices local =
+      local_indices("vocabulary_cross_entropy: target", where(counts, column, 0), partition, group.rank());
+  const Tensor losses = where(counts, row_losses(rows, local, classes, options.label_smoothing, group), 0);
+  if (options.reduction == Reduction::none) return losses.reshape(labels.shape());
+  if (options.reduction == Reduction::sum) return losses.sum();
+  return label_mean(name, labels, {options.ignore_index}, [&] { return losses.sum() / counts.sum(); });
+}
+
+}  // namespace tessera::dist

@@ -1,0 +1,171 @@
+// Measures as tools/bench/bench.py measures PyTorch: the same optimizers, input layout and timing.
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <iostream>
+
+#include "autograd/ops/creation.h"
+#include "core/dispatch/work_counter.h"
+#include "core/errors/fail.h"
+#include "core/memory.h"
+#include "optim/adam.h"
+#include "optim/sgd.h"
+#include "tools/cli/commands/commands.h"
+#include "tools/cli/commands/memory_check.h"
+#include "tools/cli/commands/profile.h"
+#include "tools/cli/commands/setup.h"
+#include "tools/cli/options/recipes.h"
+#include "tools/cli/options/words.h"
+#include "tools/cli/vision/models.h"
+#include "tools/trainer/forward.h"
+#include "tools/trainer/json_object.h"
+#include "tools/trainer/step.h"
+
+namespace tessera::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+struct Workload {
+  const ModelSpec* model;
+  int64_t batch;
+};
+
+struct Measurement {
+  double step_seconds = 0;
+  double startup_seconds = 0;
+  double tflops = 0;
+  bool is_replayed = false;
+  int64_t peak_mib = 0;
+  std::string profile;
+};
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+Workload parse_workload(const std::string& word) {
+  const std::vector<std::string> parts = split(word, ':');
+  const double batch = parts.size() == 2 ? parse_number(parts[1]).value_or(0) : 0;
+  if (batch < 1 || batch > 1e9 || batch != std::floor(batch)) {
+    detail::fail<InputError>("bench: '{}' is not MODEL:BATCH with a batch of 1 to 1e9, as in convnet:128", word);
+  }
+  return {&model_spec(parts[0]), static_cast<int64_t>(batch)};
+}
+
+std::unique_ptr<optim::Optimizer> make_optimizer(const ModelSpec& spec, const nn::Module& model) {
+  if (std::string_view(spec.optimizer) == "sgd") {
+    return std::make_unique<optim::SGD>(model.parameters(), optim::SGDOptions{.lr = 1e-3, .momentum = 0.9});
+  }
+  return std::make_unique<optim::AdamW>(model.parameters(), optim::AdamOptions{.lr = 1e-4});
+}
+
+data::Batch random_batch(const Workload& workload, int64_t side, Device device) {
+  const Tensor images = std::string_view(workload.model->name) == "mlp"
+                            ? randn({workload.batch, 3, side, side}, {.device = device})
+                            : randn({workload.batch, side, side, 3}, {.device = device}).permute({0, 3, 1, 2});
+  return {.tensors = {images, randint(0, 10, {workload.batch}, {.device = device})}, .global_size = workload.batch};
+}
+
+double flops_per_image(const ModelSpec& spec, const Settings& settings) {
+  const std::unique_ptr<nn::Module> model = spec.make(settings);
+  model->to(Device::meta());
+  const Tensor images = empty({2, 3, image_size(settings), image_size(settings)}, {.device = Device::meta()});
+  detail::WorkCounter counter;
+  (*model)(images).sum().backward();
+  return counter.total().flops / 2;
+}
+
+Measurement measure(const Workload& workload, const Settings& settings, Device device) {
+  empty_cache(device);
+  reset_peak_memory_stats(device);
+  const Clock::time_point start = Clock::now();
+  const std::unique_ptr<nn::Module> model = workload.model->make(settings);
+  model->to(device);
+  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*workload.model, *model);
+  dist::Parallel alone = detail::on_one_rank(*model);
+  detail::TrainStep step(alone, *optimizer, train::classification(), trainer_options(settings));
+  data::Batch batch = random_batch(workload, image_size(settings), device);
+
+  const auto seconds_per_step = [&](int64_t count) {
+    synchronize(device);
+    const Clock::time_point first = Clock::now();
+    for (int64_t i = 0; i < count; ++i, ++batch.step) step(batch);
+    synchronize(device);
+    return seconds_since(first) / static_cast<double>(count);
+  };
+
+  Measurement result;
+  seconds_per_step(1);
+  result.startup_seconds = seconds_since(start);
+  // Until a step has been replayed twice: the second time captures it.
+  const bool asks_for_graph = mode_of(settings) == train::Mode::graph;
+  const auto is_settling = [&] { return step.graph_stats().replays < 2 && step.graph_stats().recordings < 8; };
+  while (asks_for_graph && is_settling()) seconds_per_step(1);
+  result.is_replayed = asks_for_graph && step.graph_stats().replays > 0;
+  const int64_t count = std::max<int64_t>(1, static_cast<int64_t>(0.25 / seconds_per_step(3)));
+  std::array<double, 5> rounds{};
+  for (double& seconds : rounds) seconds = seconds_per_step(count);
+  std::sort(rounds.begin(), rounds.end());
+  result.step_seconds = rounds[rounds.size() / 2];
+  const double flops = flops_per_image(*workload.model, settings) * static_cast<double>(workload.batch);
+  result.tflops = flops / result.step_seconds / 1e12;
+  result.peak_mib = memory_stats(device).peak_allocated_bytes / (int64_t{1} << 20U);
+  if (!settings.profile) return result;
+
+  StepProfile profile;
+  const train::RunPlan plan{.steps = StepProfile::warm_up_steps + StepProfile::profiled_steps};
+  profile.on_begin(plan);
+  for (int64_t done = 1; done <= plan.steps; ++done) {
+    seconds_per_step(1);
+    profile.on_update(done);
+  }
+  result.profile = profile.report(detail::text("{}-{}.profile.json", workload.model->name, workload.batch));
+  return result;
+}
+
+double rounded(double value, int digits) { return std::round(value * std::pow(10, digits)) / std::pow(10, digits); }
+
+std::string json_row(const Workload& workload, const Measurement& result, const std::string& mode, Device device) {
+  detail::JsonObject row;
+  row.string("model", workload.model->name).integer("batch", workload.batch).string("mode", mode);
+  row.number("step_ms", rounded(result.step_seconds * 1e3, 4)).number("startup_s", rounded(result.startup_seconds, 2));
+  row.number("tflops", rounded(result.tflops, 3));
+  if (device.is_cuda()) row.integer("peak_mib", result.peak_mib);
+  return row.line();
+}
+
+std::string table_row(const Workload& workload, const Measurement& result, const std::string& mode) {
+  return detail::text("{:<10}{:>6}  {:<6}{:>11.3f}{:>11.2f}{:>9.3f}{:>10}\n", workload.model->name, workload.batch,
+                      mode, result.step_seconds * 1e3, result.startup_seconds, result.tflops, result.peak_mib);
+}
+
+}  // namespace
+
+void run_bench(const Arguments& arguments) {
+  Settings settings;
+  assign(options_of(in_bench, settings), arguments.flags);
+  if (arguments.operands.empty()) detail::fail<InputError>("bench: no workload was given; name one, as in convnet:128");
+  std::vector<Workload> workloads;
+  workloads.reserve(arguments.operands.size());
+  for (const std::string& word : arguments.operands) workloads.push_back(parse_workload(word));
+  const Device device = start_device(settings);
+
+  if (!settings.json) std::cout << "model      batch  mode      step_ms  startup_s   tflops  peak_mib\n";
+  for (const Workload& workload : workloads) {
+    Settings own = settings;
+    own.model = workload.model->name;
+    assign(options_of(in_bench, own), model_values(own.model));
+    assign(options_of(in_bench, own), arguments.flags);
+    own.batch_size = workload.batch;
+    own.optimizer = workload.model->optimizer;
+    require_memory_to_train(own);
+    const Measurement result = measure(workload, own, device);
+    const std::string mode = result.is_replayed ? "graph" : "eager";
+    std::cout << (settings.json ? json_row(workload, result, mode, device) : table_row(workload, result, mode))
+              << std::flush;
+    (settings.json ? std::cerr : std::cout) << result.profile << std::flush;
+  }
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,249 @@
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <filesystem>
+#include <future>
+#include <iostream>
+#include <mutex>
+
+#include "core/errors/fail.h"
+#include "distributed/health/failure.h"
+#include "tools/cli/commands/commands.h"
+#include "tools/cli/commands/layout.h"
+#include "tools/cli/commands/memory_check.h"
+#include "tools/cli/commands/optimization.h"
+#include "tools/cli/commands/profile.h"
+#include "tools/cli/commands/setup.h"
+#include "tools/cli/commands/wall_clock.h"
+#include "tools/cli/options/train_settings.h"
+#include "tools/cli/options/words.h"
+#include "tools/cli/run/recorded_settings.h"
+#include "tools/cli/run/run_ending.h"
+#include "tools/cli/run/saved_settings.h"
+#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/loaders.h"
+#include "tools/cli/vision/models.h"
+#include "tools/cli/vision/speedrun.h"
+#include "tools/trainer/progress.h"
+#include "tools/trainer/status_line.h"
+
+namespace tessera::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::text;
+
+/// The scaler would refuse them too, but only after the data has been fetched.
+void check_layer_names(const nn::Module& model, const optim::LayerScalerOptions& layers) {
+  std::vector<std::string> names;
+  for (const auto& [path, module] : model.named_modules()) {
+    if (!path.empty()) names.push_back(path);
+  }
+  for (const auto& [name, scale] : layers.scales) {
+    if (std::find(names.begin(), names.end(), name) != names.end()) continue;
+    detail::fail<InputError>("--layer-scale: the model has no module '{}'; it has {}", name, join(names, ", "));
+  }
+}
+
+/// What all ranks start from. Making it writes nothing, so a refused run leaves no folder behind.
+struct Job {
+  Settings settings;
+  Options options;
+  Values given;
+  EarlierRun earlier;
+  std::vector<std::string> kept;     ///< The resumed run's settings that stand in for defaults.
+  std::vector<std::string> changes;  ///< Its settings that are changed, and may be.
+  ImageSets images;
+  WallClock clock;
+  int64_t parameters = 0;
+  int64_t steps = 0;
+};
+
+void check_model(Job& job) {
+  const std::unique_ptr<nn::Module> model = build_model(job.settings, Device::meta());
+  check_layer_names(*model, trainer_options(job.settings).layer_scaler);
+  job.parameters = 0;
+  for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
+  rehearse_layout(job.settings);
+  require_memory_to_train(job.settings);
+}
+
+train::TrainerOptions options_for(const Job& job, const std::string& folder) {
+  train::TrainerOptions options = trainer_options(job.settings);
+  options.epochs.reset();
+  options.steps = job.steps;
+  options.schedule = make_schedule(job.settings, job.steps);
+  options.checkpoints.folder = checkpoints_path(folder);
+  options.checkpoints.metadata = weights_metadata(job.settings);
+  options.stop_on_signal = true;
+  return options;
+}
+
+std::string layout_text(const dist::Mesh& mesh, const LayoutSettings& layout) {
+  if (mesh.all().size() == 1) return "";
+  return text(", {} ranks (data {}, tensor {}, pipeline {}, ZeRO {})", mesh.all().size(), mesh.data().size(),
+              mesh.tensor().size(), mesh.pipeline().size(), layout.zero);
+}
+
+bool loads_init(const Job& job) { return !job.settings.init.empty() && !job.earlier.checkpoint_step; }
+
+void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::optional<dist::CheckpointInfo>& resumed) {
+  const Settings& settings = job.settings;
+  warn_about_unused(job.options, job.given, settings);
+  std::cout << text("{} ({} parameters) on {}: {} steps of {} images, {} on {}{}\n", settings.model, job.parameters,
+                    settings.data, job.steps, settings.batch_size, settings.precision, settings.device,
+                    layout_text(mesh, settings.layout));
+  if (job.images.file_name) {
+    std::vector<std::string> first = settings.classes;
+    if (first.size() > 5) first.assign({first[0], first[1], first[2], "...", first.back()});
+    std::cout << text("{} classes ({}), with {} training images and {} test images; decoding threads{}: {}\n",
+                      settings.num_classes(), printable_text(join(first, ", ")), job.images.train->size(),
+                      job.images.test->size(), mesh.all().size() > 1 ? " of rank 0" : "", workers);
+  }
+  for (const std::string& warning : job.images.warnings) warn(warning);
+  if (loads_init(job)) std::cout << new_head_notice(settings);
+  if (resumed) {
+    for (const std::string& reason : resumed->skipped) warn(reason);
+    const std::vector<std::string>& changes = job.changes;
+    std::cout << text("resuming from step {}{}\n", resumed->step,
+                      changes.empty() ? "" : " with " + join(changes, ", "));
+    if (!job.kept.empty()) std::cout << text("keeping the run's {}\n", join(job.kept, ", "));
+  } else if (settings.resume) {
+    std::cout << text("{} has no checkpoint yet; starting afresh\n", settings.out);
+  }
+  std::cout << std::flush;
+}
+
+std::string closing_line(const train::FitResult& result, const std::string& folder) {
+  const std::string skipped =
+      result.skipped_steps == 0 ? "" : text(" ({} skipped: gradients not finite)", result.skipped_steps);
+  return text("{} steps{} in {}; the weights and metrics are in {}\n", result.steps, skipped,
+              detail::clock_time(result.seconds), folder);
+}
+
+/// A checkpoint of the first release has no settings. Loading it replaces the optimizer's rate and decay, so an edit of
+/// those in config.toml shows as a difference from `asked`.
+void check_loaded_optimizer(const Settings& settings, const optim::ParamGroup& asked, double factor,
+                            const optim::Optimizer& loaded) {
+  if (settings.uses_speedrun_optimizer()) return;
+  std::vector<std::string> changes;
+  const auto compare = [&](const char* name, double now, double before) {
+    if (std::abs(now - before) > 1e-6 * now) changes.push_back(text("--{} {} (was {:.6g})", name, now, before));
+  };
+  if (factor > 0) compare("lr", asked.lr.value_or(0), loaded.lr() / factor);
+  compare("weight-decay", asked.weight_decay.value_or(0), loaded.param_groups().front().weight_decay.value_or(0));
+  if (!changes.empty()) refuse_changes(settings, changes);
+}
+
+std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Device device) {
+  Settings settings = job.settings;
+  const std::unique_ptr<nn::Module> model = build_model(settings, device);
+  if (settings.model == "speedrun")
+    speedrun::whiten(*model, sample_images(job.images, speedrun::whitening_images, settings, device));
+  dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
+  if (loads_init(job)) load_initial_weights(parallel, settings);
+  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings, job.steps);
+  data::DataLoader train_batches = train_loader(job.images, settings, mesh, device);
+  data::DataLoader test_batches = test_loader(job.images, settings, mesh, device);
+  if (settings.out.empty()) settings.out = claim_new_folder(settings.model, mesh.all());
+  const train::TrainerOptions options = options_for(job, settings.out);
+  const optim::ParamGroup first_group = optimizer->param_groups().front();
+  train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options);
+  // It would refuse a changed number of images, and people mend their folders between starts.
+  if (!job.images.file_name) trainer.checkpointer()->add("loader", train_batches);
+  const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
+  if (resumed && !job.earlier.has_checkpointed_settings) {
+    check_loaded_optimizer(settings, first_group, options.schedule(resumed->step), *optimizer);
+  }
+  const SettingsEntry settings_entry(*trainer.checkpointer(), settings);
+
+  // From the moment that there is a folder until its files are complete, a signal does not cut the run short.
+  const dist::InterruptGuard interrupts;
+  RunFolder folder(settings, job.earlier, mesh.all(), trainer.step(), /*is_claimed=*/job.settings.out.empty());
+  trainer.add_callback(folder);
+  RunEnding ending(settings, trainer, parallel, folder);
+  train::ProgressBar progress({.unit = "images"});
+  StepProfile profile;
+  const bool is_first = mesh.all().rank() == 0;
+  if (is_first) {
+    announce(job, mesh, train_batches.options().num_workers, resumed);
+    trainer.add_callback(progress);
+    if (settings.profile) trainer.add_callback(profile);
+  }
+
+  WallClock clock = job.clock;
+  clock.lap("model");
+  ending.fit(train_batches, test_batches);
+  clock.take("steps", ending.result().seconds);
+  clock.lap("evaluation and checkpoints");
+  std::optional<RunProblem> problem = ending.save();
+  clock.lap("saving");
+  if (is_first && !problem) {
+    std::cout << profile.report(fs::path(settings.out) / "profile.json") << clock.line()
+              << closing_line(ending.result(), settings.out) << std::flush;
+  }
+  return problem;
+}
+
+}  // namespace
+
+void run_train(const Arguments& arguments) {
+  // A closed pipe loses the progress lines, not the run.
+  std::signal(SIGPIPE, SIG_IGN);
+  Job job;
+  Settings& settings = job.settings;
+  job.options = options_of(in_train, settings);
+  TrainSources sources = resolve_train_settings(job.options, arguments.flags, settings);
+  job.given = std::move(sources.given);
+  job.earlier = std::move(sources.earlier);
+  job.kept = std::move(sources.kept);
+  if (!job.earlier.finished_steps) check_weights_are_safe(settings, job.earlier);
+  std::future<std::optional<ImageSets>> at_hand =
+      std::async(std::launch::async, find_data, settings, /*test_only=*/false);
+  const Device device = start_device(settings);
+  // A GPU's first call takes long. Ranks have other GPUs, in other processes.
+  if (const auto [data, tensor, pipeline] = mesh_shape(settings); data * tensor * pipeline == 1) synchronize(device);
+  if (job.earlier.settings) job.changes = changed_settings(settings, *job.earlier.settings);
+  // Before the classes are known, so that a refusal waits for no download.
+  check_model(job);
+  const std::optional<ImageSets> found = at_hand.get();
+  job.images = found ? *found : load_data(settings, /*test_only=*/false);
+  const int64_t assumed_classes = settings.num_classes();
+  settings.classes = job.images.train->classes();
+  settings.data_checksum = job.images.checksum;
+  if (settings.num_classes() != assumed_classes) check_model(job);
+  if (job.images.file_name && job.earlier.checkpoint_step && !has_same_classes(job.earlier.metadata, settings)) {
+    detail::fail<InputError>(
+        "--resume: the classes in {} are not those of the run in {}; rename them back, or start a new run with --init",
+        settings.data, settings.out);
+  }
+  job.steps = total_steps(settings, job.images.train->size());
+  job.clock.lap("device and data");
+
+  if (job.earlier.finished_steps >= job.steps) {
+    if (is_first_process())
+      std::cout << text("{} has already finished, at step {}\n", settings.out, job.earlier.finished_steps.value_or(0));
+    return;
+  }
+  if (job.earlier.checkpoint_step > job.steps) {
+    detail::fail<InputError>(
+        "--resume: the run in {} is at step {}, past its total of {}; --steps counts from the start", settings.out,
+        job.earlier.checkpoint_step.value_or(0), job.steps);
+  }
+  check_weights_are_safe(settings, job.earlier);
+
+  // Thrown only once every rank has returned, because an exception in one rank stops the others wherever they are.
+  std::optional<RunProblem> problem;
+  std::mutex mutex;
+  on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
+    const std::optional<RunProblem> own = train_rank(job, mesh, own_device);
+    const std::lock_guard lock(mutex);
+    if (!problem || mesh.all().rank() == 0) problem = own;
+  });
+  if (problem && problem->is_bad_input && !is_first_process()) throw detail::EchoedInputError(problem->message);
+  if (!problem || !is_first_process()) return;
+  if (problem->is_bad_input) throw InputError(problem->message);
+  throw Error(problem->message);
+}
+
+}  // namespace tessera::cli

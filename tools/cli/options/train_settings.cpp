@@ -1,0 +1,166 @@
+#include "tools/cli/options/train_settings.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/errors/fail.h"
+#include "tools/cli/commands/layout.h"
+#include "tools/cli/commands/setup.h"
+#include "tools/cli/options/config_file.h"
+#include "tools/cli/options/recipes.h"
+#include "tools/cli/options/words.h"
+#include "tools/cli/run/recorded_settings.h"
+#include "tools/cli/run/saved_settings.h"
+#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/image_sets.h"
+
+namespace tessera::cli {
+namespace {
+
+using detail::fail;
+using detail::text;
+
+constexpr double largest_batch = 1e9;
+
+/// batch size = micro-batch size x data ranks x accumulation steps. A recipe's batch size yields to the other two.
+void resolve_batch_sizes(Settings& settings, int64_t ranks, bool batch_size_given) {
+  int64_t& batch = settings.batch_size;
+  std::optional<int64_t>& micro = settings.trainer.micro_batch_size;
+  const std::optional<int64_t> parts = std::exchange(settings.accumulation_steps, {});
+  const std::string times_ranks = ranks == 1 ? "" : text(" times {} data ranks", ranks);
+
+  if (batch == 0 || (micro && parts)) {
+    const int64_t each = micro.value_or(default_micro_batch_size);
+    const std::string product =
+        text("--micro-batch-size {}{} times --accumulation-steps {}", each, times_ranks, parts.value_or(1));
+    const double size = static_cast<double>(each * ranks) * static_cast<double>(parts.value_or(1));
+    if (size > largest_batch) fail<InputError>("{} is over the largest batch, {}", product, largest_batch);
+    if (batch_size_given && static_cast<double>(batch) != size) {
+      fail<InputError>("--batch-size: {} is not {}; give only two", batch, product);
+    }
+    batch = static_cast<int64_t>(size);
+  }
+  if (batch % ranks != 0) {
+    fail<InputError>("--batch-size: {} cannot be divided among {} data ranks; use a multiple, such as {}", batch, ranks,
+                     (batch / ranks + 1) * ranks);
+  }
+  if (parts && batch % (ranks * *parts) != 0) {
+    fail<InputError>("--accumulation-steps: {}{} does not divide --batch-size {}", *parts, times_ranks, batch);
+  }
+  if (parts) micro = batch / ranks / *parts;
+  if (micro && batch % (ranks * *micro) != 0) {
+    fail<InputError>("--micro-batch-size: {}{} does not divide --batch-size {}", *micro, times_ranks, batch);
+  }
+  if (settings.mixes() && batch % 2 != 0) {
+    fail<InputError>("--batch-size: {} is odd, and --mixup and --cutmix pair the images; use an even one", batch);
+  }
+}
+
+/// The run's config.toml over its checkpoint's settings, so that an edit of the file counts as a changed flag.
+Values run_values(const Options& options, const Settings& settings, const EarlierRun& earlier) {
+  const std::filesystem::path file = config_path(settings.out);
+  if (std::error_code ignored; !std::filesystem::exists(file, ignored)) return earlier.settings.value_or(Values());
+  Values values = read_config(file, options);
+  for (const auto& [name, value] : earlier.settings.value_or(Values())) {
+    const Option& option = *find_option(options, name);
+    if (change_of(option) == Change::refused && !values.contains(option.rival)) values.emplace(name, value);
+  }
+  return values;
+}
+
+void add_beneath(Values& given, const Values& more, const Options& options) {
+  const Values above = given;
+  for (const auto& [name, value] : more) {
+    if (!above.contains(find_option(options, name)->rival)) given.emplace(name, value);
+  }
+}
+
+/// A resumed run keeps what makes it that run, unless the user says otherwise. Defaults would not do: they depend on
+/// the ranks, the device and the file of `--init`.
+std::vector<std::string> keep_run_values(const Options& options, const Values& run, const Values& given,
+                                         const Settings& settings) {
+  std::vector<std::string> kept;
+  for (const Option& option : options) {
+    const auto found = run.find(option.name);
+    if (found == run.end() || given.contains(option.name) || given.contains(option.rival)) continue;
+    if (change_of(option) != Change::refused && option.name != "data") continue;
+    const std::optional<std::string> usual = toml_value(option);
+    const std::string data = settings.data;
+    assign(options, {*found});
+    // The default stands in for a copy of the data that has gone.
+    if (std::error_code ignored;
+        option.name == "data" && !is_named_dataset(settings.data) && !std::filesystem::exists(settings.data, ignored)) {
+      assign(options, {{"data", {{data}, "--data"}}});
+    }
+    if (toml_value(option) != usual && option.name != "precision") {
+      kept.push_back(text("--{} {}", option.name, toml_value(option).value_or("")));
+    }
+  }
+  return kept;
+}
+
+/// The parts of a resumed run's batch yield to its size, where the flags do not fix both.
+void fit_micro_batches(Settings& settings, const Values& flags, int64_t ranks, int64_t earlier_ranks) {
+  std::optional<int64_t>& micro = settings.trainer.micro_batch_size;
+  std::optional<int64_t>& parts = settings.accumulation_steps;
+  if (flags.contains("accumulation-steps") && !flags.contains("micro-batch-size")) micro.reset();
+  if (ranks == earlier_ranks && flags.contains("micro-batch-size")) return;
+  if (settings.batch_size % ranks != 0 && !flags.contains("batch-size")) {
+    fail<InputError>(
+        "--resume: the run in {} has batches of {}, which {} data ranks cannot divide; use a number that can",
+        settings.out, settings.batch_size, ranks);
+  }
+  const int64_t share = settings.batch_size / ranks;
+  const auto yields = [&](const char* name) { return !flags.contains(name) || !flags.contains("batch-size"); };
+  if (parts && ranks != earlier_ranks && yields("accumulation-steps") && (micro || share % *parts != 0)) {
+    if (!micro) micro = std::max<int64_t>(1, settings.batch_size / earlier_ranks / *parts);
+    parts.reset();
+  }
+  if (!micro || parts || share == 0 || !yields("micro-batch-size")) return;
+  // No larger, since it was chosen to fit in memory.
+  for (micro = std::min(*micro, share); share % *micro != 0;) --*micro;
+}
+
+}  // namespace
+
+TrainSources resolve_train_settings(const Options& options, const Values& flags, Settings& settings) {
+  assign(options, flags);
+  TrainSources sources{.given = flags};
+  const bool names_only_folder = settings.model.empty() && settings.config.empty();
+  if (!settings.config.empty()) add_beneath(sources.given, read_config(settings.config, options), options);
+  // Once to learn which folder and recipe, and again to override the recipe.
+  assign(options, sources.given);
+  if (settings.resume && settings.out.empty()) fail<InputError>("--resume: give the run's folder with --out");
+  sources.earlier = find_earlier_run(settings);
+  const bool continues = settings.resume && (names_only_folder || sources.earlier.settings);
+  const Values run = continues ? run_values(options, settings, sources.earlier) : Values();
+  Values given = sources.given;
+  if (names_only_folder) add_beneath(given, run, options);
+  assign(options, given);
+  const Values inherited = inherited_values(settings);
+  assign(options, inherited);
+  if (settings.model.empty() && run.contains("model")) assign(options, {*run.find("model")});
+  if (settings.model.empty()) check_weights_are_safe(settings, sources.earlier);
+  require_model("train", settings);
+
+  Settings before;
+  assign(options_of(in_train, before), sources.earlier.settings.value_or(run));
+  if (!given.contains("recipe"))
+    settings.recipe = run.contains("recipe") ? before.recipe : default_recipe(settings.model);
+  assign(options,
+         recipe_values(settings.recipe, settings.model, given.contains("optimizer") ? settings.optimizer : ""));
+  assign(options, inherited);
+  assign(options, given);
+  // Another recipe is a request for other settings.
+  const bool keeps = !run.empty() && settings.recipe == before.recipe;
+  if (keeps) sources.kept = keep_run_values(options, run, given, settings);
+  if (!run.empty()) fit_layout(settings, flags, before.layout);
+  if (settings.layout.pp > 1 && !(run.empty() ? given : flags).contains("tta")) settings.tta = "none";
+  const int64_t ranks = mesh_shape(settings).data;
+  if (keeps && settings.batch_size > 0) fit_micro_batches(settings, flags, ranks, data_ranks(before.layout));
+  resolve_batch_sizes(settings, ranks, given.contains("batch-size"));
+  if (is_named_dataset(settings.data)) settings.data = canonical(settings.data);
+  return sources;
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,168 @@
+#include "tools/cli/run/run_folder.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "core/errors/fail.h"
+#include "core/io/atomic_file.h"
+#include "distributed/checkpoint/agreement.h"
+#include "distributed/checkpoint/folder.h"
+#include "tools/cli/commands/setup.h"
+#include "tools/cli/run/saved_settings.h"
+
+namespace tessera::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::fail;
+using detail::text;
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+std::set<fs::path> files_in(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::directory_iterator entries(folder, ignored);
+  return {begin(entries), end(entries)};
+}
+
+bool is_log(const fs::path& file) {
+  const std::string name = file.filename().string();
+  return name == "metrics.jsonl" || name == "throughput.jsonl" || name.starts_with("events.out.tfevents.");
+}
+
+/// Creates PARENT/STEM-N for the first N that is free. Creation is atomic, so two processes never get the same.
+fs::path create_numbered_folder(const fs::path& parent, const std::string& stem) {
+  std::error_code error;
+  fs::create_directories(parent, error);
+  for (int number = 1;; ++number) {
+    fs::path folder = parent / text("{}-{}", stem, number);
+    if (fs::create_directory(folder, error)) return folder;
+    if (!is_there(folder)) fail<InputError>("train: cannot create the folder {}: {}", folder, error.message());
+  }
+}
+
+}  // namespace
+
+std::string claim_new_folder(const std::string& model, const dist::ProcessGroup& ranks) {
+  return detail::from_first_rank(ranks, [&] { return create_numbered_folder("runs", model).string(); });
+}
+
+RunFolder::RunFolder(const Settings& settings, const EarlierRun& earlier, const dist::ProcessGroup& ranks,
+                     int64_t first_step, bool is_claimed)
+    : path_(settings.out),
+      ranks_(ranks),
+      config_(repeatable_config(settings)),
+      is_new_(is_claimed || !is_there(path_)),
+      earlier_files_(files_in(path_)),
+      run_(path_, {.group = ranks, .resume_from = settings.resume ? std::optional(first_step) : std::nullopt}) {
+  if (ranks_.rank() != 0) return;
+  // Only now is the folder locked.
+  if (settings.resume) {
+    const EarlierRun now = find_earlier_run(settings);
+    if (now.checkpoint_step != earlier.checkpoint_step || now.finished_steps != earlier.finished_steps) {
+      fail<InputError>("train: another process has written to {} since this one started; start it again", path_);
+    }
+  }
+  board_.emplace(path_);
+  if (!is_there(config_path(path_))) detail::write_file_atomically(config_path(path_), config_);
+}
+
+RunFolder::~RunFolder() {
+  if (ranks_.rank() != 0 || has_result_) return;
+  std::error_code ignored;
+  try {
+    for (const fs::path& file : files_in(path_)) {
+      if (!earlier_files_.contains(file) && (is_log(file) || file == config_path(path_))) fs::remove(file, ignored);
+    }
+    if (is_new_) fs::remove(path_, ignored);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the run's own failure is the one to report
+  }
+}
+
+void RunFolder::take_over() {
+  has_result_ = true;
+  if (ranks_.rank() != 0 || has_taken_over_) return;
+  set_weights_aside();
+  has_taken_over_ = true;
+  if (earlier_files_.contains(config_path(path_))) detail::write_file_atomically(config_path(path_), config_);
+}
+
+void RunFolder::set_weights_aside() const {
+  if (!earlier_files_.contains(model_path(path_))) return;
+  const fs::path folder = create_numbered_folder(path_, "earlier");
+  std::error_code ignored;
+  fs::copy_file(config_path(path_), config_path(folder), ignored);
+  // The summary goes first, since it says that the others are there.
+  for (const auto path_in : {summary_path, average_path, model_path}) {
+    if (!is_there(path_in(path_))) continue;
+    std::error_code error;
+    fs::rename(path_in(path_), path_in(folder), error);
+    if (error) fail("train: cannot move {} to {}: {}", path_in(path_), folder, error.message());
+  }
+  detail::sync_directory(folder);
+  detail::sync_directory(path_);
+  std::cout << text("the weights that the run last ended with are kept in {}\n", folder) << std::flush;
+}
+
+void RunFolder::save_weights(const nn::ModuleBase& model, optim::WeightAverage* average, DType dtype,
+                             const Metadata& metadata) {
+  detail::all_or_none(ranks_, [&] { take_over(); });
+  run_.save_model(model, dtype, metadata);
+  if (average == nullptr) return;
+  // A checkpoint may follow, so the weights are swapped back whether or not this succeeds.
+  average->swap();
+  try {
+    dist::save_model(model, average_path(path_), ranks_, {dtype, metadata});
+  } catch (const dist::CommunicationError&) {
+    throw;
+  } catch (const Error&) {
+    average->swap();
+    throw;
+  }
+  average->swap();
+}
+
+void RunFolder::make_room(uintmax_t bytes) const {
+  detail::from_first_rank(ranks_, [&] {
+    const std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(checkpoints_path(path_));
+    const auto best = std::ranges::max_element(saved, {}, &dist::CheckpointInfo::score);
+    for (auto old = saved.begin(); saved.end() - old > 1; ++old) {
+      if (std::error_code ignored; fs::space(path_, ignored).available >= bytes) break;
+      if (old == best && best->score) continue;
+      detail::discard(old->path);
+      warn(text("{} is deleted, to make room for the weights", old->path));
+    }
+    return std::string();
+  });
+}
+
+/// The event file only repeats the metrics, so losing it does not end the run.
+void RunFolder::tell_board(const std::function<void(train::TensorBoard&)>& event) {
+  try {
+    if (board_) event(*board_);
+  } catch (const Error& error) {
+    board_.reset();
+    warn(text("{}; the run goes on without it", error.what()));
+  }
+}
+
+void RunFolder::on_begin(const train::RunPlan& plan) {
+  tell_board([&](train::TensorBoard& board) { board.on_begin(plan); });
+}
+
+void RunFolder::on_step(const train::StepReport& report) {
+  take_over();
+  run_.on_step(report);
+  tell_board([&](train::TensorBoard& board) { board.on_step(report); });
+}
+
+void RunFolder::on_evaluation(const train::Evaluation& evaluation) {
+  take_over();
+  run_.on_evaluation(evaluation);
+  tell_board([&](train::TensorBoard& board) { board.on_evaluation(evaluation); });
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,172 @@
+#include "tools/cli/run/weights.h"
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "autograd/ops/creation.h"
+#include "autograd/parameter/shard.h"
+#include "core/errors/fail.h"
+#include "core/io/weight_files.h"
+#include "distributed/checkpoint.h"
+#include "nn/attention.h"
+#include "nn/init.h"
+#include "nn/linear.h"
+#include "nn/saved_names.h"
+#include "tools/cli/commands/setup.h"
+#include "tools/cli/vision/models.h"
+#include "tools/cli/vision/saved_classes.h"
+#include "tools/trainer/forward.h"
+
+namespace tessera::cli {
+namespace {
+
+using detail::fail;
+
+/// The class token and the positions start that way in any case.
+void initialise_as_deit(const nn::Module& model) {
+  for (const auto& [path, module] : model.named_modules()) {
+    const auto* linear = dynamic_cast<const nn::Linear*>(module);
+    if (linear == nullptr) continue;
+    nn::init::trunc_normal_(linear->weight, 0, 0.02);
+    if (linear->bias.defined()) nn::init::zeros_(linear->bias);
+  }
+}
+
+/// What the names and shapes in a file say, before any values are read.
+struct SavedModel {
+  std::string file;
+  bool is_from_transformers = false;
+  std::optional<int64_t> classes{};  ///< Unset for a backbone.
+};
+
+SavedModel inspect(const Settings& settings, const std::string& path) {
+  SavedModel saved{.file = weights_file(path)};
+  // The last shard may hold just the head, and the others would then pass for a backbone.
+  if (const std::string advice = detail::lone_shard_advice(saved.file); !advice.empty()) fail<InputError>("{}", advice);
+  detail::WeightFiles files(saved.file);
+  std::map<std::string, Shape> shapes;
+  for (const std::string& name : files.names()) {
+    shapes.emplace(detail::without_wrappers(name), files.file_of(name).entry(name).shape);
+  }
+  saved.is_from_transformers = shapes.contains("vit.embeddings.cls_token") || shapes.contains("embeddings.cls_token");
+  const std::string head = saved.is_from_transformers ? "classifier" : model_spec(settings.model).head;
+  const auto found = shapes.find(head + ".weight");
+  if (found != shapes.end() && found->second.size() == 2 && found->second.numel() > 0) saved.classes = found->second[0];
+  return saved;
+}
+
+/// All of the file, under the model's names.
+StateDict read_weights(const SavedModel& saved) {
+  const StateDict weights = load_safetensors(saved.file);
+  return saved.is_from_transformers ? nn::models::vit_weights_from_transformers(weights)
+                                    : detail::without_wrappers(weights);
+}
+
+bool is_in_head(const Settings& settings, const std::string& name) {
+  return name.starts_with(std::string(model_spec(settings.model).head) + ".");
+}
+
+/// No shape shows how many attention heads the weights were trained with, but transformers' config.json does.
+void require_same_heads(const nn::ModuleBase& model, const SavedModel& saved) {
+  const auto path = std::filesystem::path(saved.file).replace_filename("config.json");
+  if (std::error_code ignored; !saved.is_from_transformers || !is_regular_file(path, ignored)) return;
+  auto config = nlohmann::json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object() || !config["num_attention_heads"].is_number_unsigned()) return;
+  for (const auto& [name, module] : model.named_modules()) {
+    const auto* attention = dynamic_cast<const nn::SelfAttention*>(module);
+    if (attention == nullptr) continue;
+    const int64_t width = detail::global_shape(detail::impl_of(attention->proj.weight))[0];
+    const int64_t heads = width / attention->head_dim();
+    // With another width, the file describes other weights in the same folder.
+    if (config["hidden_size"] != width || config["num_attention_heads"] == heads) return;
+    fail<InputError>("{0} gives {1} attention heads, and the model has {2}; pass --heads {1}", path,
+                     config["num_attention_heads"].dump(), heads);
+  }
+}
+
+/// A file that cannot be read has said so in `inspect`, without blaming the model.
+void blaming_model(const dist::Parallel& parallel, const Settings& settings, const SavedModel& saved,
+                   const std::function<void()>& load) {
+  try {
+    load();
+    require_same_heads(parallel.model(), saved);
+  } catch (const InputError& error) {
+    fail<InputError>("{} does not fit --model {}: {}", saved.file, settings.model, error.what());
+  }
+}
+
+/// The model keeps its own head, and everything else must fit.
+void load_backbone(const dist::Parallel& parallel, const Settings& settings, const SavedModel& saved) {
+  blaming_model(parallel, settings, saved, [&] {
+    StateDict weights = read_weights(saved);
+    std::erase_if(weights, [&](const auto& entry) { return is_in_head(settings, entry.first); });
+    for (const auto& [name, parameter] : parallel.model().named_parameters()) {
+      if (is_in_head(settings, name)) weights[name] = parallel.full_master(parameter);
+    }
+    parallel.model().load_state_dict(weights);
+  });
+}
+
+}  // namespace
+
+std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device) {
+  std::unique_ptr<nn::Module> model = model_spec(settings.model).make(settings);
+  if (settings.weight_init == "deit") initialise_as_deit(*model);
+  model->to(device);
+  const train::TrainerOptions options = trainer_options(settings);
+  detail::set_precision(*model, options.precision, options.half_weights);
+  return model;
+}
+
+std::string weights_file(const std::string& path) { return detail::find_weights(path).string(); }
+
+void load_weights(const dist::Parallel& parallel, const Settings& settings, const std::string& path,
+                  const std::vector<int64_t>& head_rows) {
+  const SavedModel saved = inspect(settings, path);
+  if (!saved.classes) {
+    load_backbone(parallel, settings, saved);  // Weights of another model lack this head too, and are refused as such.
+    fail<InputError>(
+        "{} is a backbone without the classifier of --model {}, '{}'; train one first, with `tessera train --init`",
+        saved.file, settings.model, model_spec(settings.model).head);
+  }
+  blaming_model(parallel, settings, saved, [&] {
+    if (!saved.is_from_transformers && head_rows.empty()) {
+      dist::load_model(parallel.model(), saved.file, parallel.mesh().all());
+      return;
+    }
+    StateDict weights = read_weights(saved);
+    for (auto& [name, values] : weights) {
+      const bool has_rows = is_in_head(settings, name) && values.dim() > 0 && values.size(0) == saved.classes;
+      if (has_rows && !head_rows.empty())
+        values = values.index_select(0, from_vector(head_rows, {std::ssize(head_rows)}));
+    }
+    parallel.model().load_state_dict(weights);
+  });
+}
+
+void load_initial_weights(const dist::Parallel& parallel, const Settings& settings) {
+  const SavedModel saved = inspect(settings, settings.init);
+  if (saved.classes == settings.num_classes()) {
+    load_weights(parallel, settings, settings.init, initial_head_rows(settings, parallel.mesh().all().rank() == 0));
+  } else {
+    load_backbone(parallel, settings, saved);
+  }
+}
+
+std::string new_head_notice(const Settings& settings) {
+  const std::optional<int64_t> classes = saved_class_count(settings, settings.init);
+  const std::string head = model_spec(settings.model).head;
+  if (classes == settings.num_classes()) return "";
+  if (!classes) {
+    return detail::text("--init has no classifier, so the model gets a new head, {}, for the data's {} classes\n", head,
+                        settings.num_classes());
+  }
+  return detail::text("--init has {} classes and the data has {}, so the head, {}, is replaced by a new one\n",
+                      *classes, settings.num_classes(), head);
+}
+
+std::optional<int64_t> saved_class_count(const Settings& settings, const std::string& path) {
+  return inspect(settings, path).classes;
+}
+
+}  // namespace tessera::cli
