@@ -13,9 +13,9 @@ struct GradcheckOptions {
   double rtol = 1e-3;
 };
 
-/// Compares the whole Jacobian from backward with central differences, for each input that requires gradients; those
-/// must be f64, and keep their strides. Throws an Error that names the first entry to differ. Every call of `function`
-/// gets the same random numbers, and the inputs are left as they were.
+/// Checks the Jacobian from backward against central differences, for each input that requires gradients. Those inputs
+/// must be f64, and their strides are preserved. Throws an Error that names the first mismatch. Every call of
+/// `function` gets the same random numbers, and the inputs are left unchanged.
 void gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function, const std::vector<Tensor>& inputs,
                const GradcheckOptions& options = {});
 

@@ -13,24 +13,24 @@ namespace tessera {
 struct GraphOptions {
   bool fuse = true;     ///< Replaces chains of operations by fused kernels.
   bool capture = true;  ///< On a GPU, replays as CUDA graphs.
-  /// After 8 replays, then 16 more and so on up to this many, the function runs again, and the call throws if it no
-  /// longer does what was being replayed. 0 never checks.
+  /// The longest interval, in replays, between checks. A check runs the function again, and throws if it no longer
+  /// matches the recording. Intervals start at 8 and double. 0 turns checks off.
   int64_t check_every = 1000;
-  int64_t max_recordings = 16;  ///< Past this many shapes and modes, the one unused for longest is forgotten.
+  int64_t max_recordings = 16;  ///< The most recordings to keep. The least recently used is dropped.
 };
 
 struct GraphStats {
   int64_t recordings = 0;  ///< Calls that ran the function.
-  int64_t replays = 0;     ///< Calls that did not.
-  // Of the latest replay.
+  int64_t replays = 0;     ///< Calls that replayed a recording.
+  // The remaining fields describe the latest replay.
   int64_t recorded_launches = 0;
-  int64_t launches = 0;     ///< After dead work was dropped and the rest was fused.
-  int64_t arena_bytes = 0;  ///< For all tensors that live only during the step.
+  int64_t launches = 0;     ///< Launches left after dead-code elimination and fusion.
+  int64_t arena_bytes = 0;  ///< Memory for the step's temporary tensors.
 };
 
 namespace detail {
 
-/// A Graph without its types.
+/// The type-erased implementation of Graph.
 class GraphRunner {
  public:
   struct Results {
@@ -43,7 +43,7 @@ class GraphRunner {
   GraphRunner(GraphRunner&&) noexcept;
   GraphRunner& operator=(GraphRunner&&) noexcept;
 
-  /// `run` calls the function with the tensors that `call` points to, which this may first replace.
+  /// `run` calls the function with the tensors that `call` points to. The runner may replace those tensors first.
   Results operator()(const GraphCall& call, const std::function<Results()>& run);
   const GraphStats& stats() const;
   void reset();
@@ -60,9 +60,9 @@ class GraphRunner {
 template <class Signature>
 class Graph;
 
-/// A function whose device work is recorded, optimised and from then on replayed without running the function. Every
-/// call has the effect of exactly one call of the function, and returns new tensors with no history. docs/graphs.md
-/// says what a function may do; a call throws where it does something else. Use it on one thread.
+/// Records a function's device work, optimises it and replays it on later calls. Every call has the effect of exactly
+/// one call of the function, and returns new, detached tensors. A call throws if the function breaks the rules in
+/// docs/graphs.md. Use a Graph from one thread only.
 template <class Result, class... Args>
 class Graph<Result(Args...)> {
   static_assert(std::is_void_v<Result> || detail::is_tensor_tree<Result>(),
@@ -94,7 +94,7 @@ class Graph<Result(Args...)> {
   }
 
   const GraphStats& stats() const { return runner_.stats(); }
-  /// Forgets every recording and frees its memory. Call it after changing a C++ value that the function reads.
+  /// Drops every recording and frees its memory. Call it after changing a C++ value that the function reads.
   void reset() { runner_.reset(); }
 
  private:
@@ -102,7 +102,7 @@ class Graph<Result(Args...)> {
   detail::GraphRunner runner_;
 };
 
-/// `auto step = graph([&](const Tensor& x, const Tensor& y) { ...; return loss; });`
+/// Wraps a function in a Graph: `auto step = graph([&](const Tensor& x, const Tensor& y) { ...; return loss; });`
 template <class Function>
 [[nodiscard]] auto graph(Function function, const GraphOptions& options = {}) {
   const auto wrap = [&]<class Signature>(std::function<Signature> typed) {

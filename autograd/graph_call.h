@@ -7,19 +7,19 @@
 #include "../core/random.h"
 #include "tensor_tree.h"
 
-// Takes the arguments of a call to a graph apart.
+// Splits the arguments of a graph call into tensors and plain values.
 namespace tessera::detail {
 
 struct GraphCall {
   std::vector<Tensor*> tensors;
-  std::vector<int64_t> values;  ///< All else. A recording serves only calls with the same values.
+  std::vector<int64_t> values;  ///< The other arguments. A recording serves only calls with the same values.
   std::vector<SamplePosition> positions;
-  /// The function may read these, and seldom does. For new ones it runs once, and is recorded again only if it differs.
+  /// The function seldom reads these. A new value runs it once, and is recorded again only if the trace differs.
   std::vector<int64_t> epochs;
-  bool may_run_eagerly = false;  ///< A function that cannot be replayed then runs in every call, and is not refused.
+  bool may_run_eagerly = false;  ///< If true, a function that cannot be replayed runs eagerly instead of throwing.
 };
 
-/// Specialised, with a static `describe`, for further types of argument.
+/// Specialise this, with a static `describe`, to support another argument type.
 template <class T>
 struct GraphArgument {};
 

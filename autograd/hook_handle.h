@@ -8,13 +8,13 @@
 
 namespace tessera {
 
-/// Removes a hook on request. Dropping the handle leaves the hook in place.
+/// Removes a hook on request. Destroying the handle leaves the hook in place.
 class HookHandle {
  public:
   HookHandle() = default;
   explicit HookHandle(std::function<void()> remove) : remove_(std::move(remove)) {}
 
-  /// Safe to call twice, from inside the hook, and after the hook's owner is gone.
+  /// Removes the hook. This is safe to call twice, from inside the hook, or after the hook's owner is destroyed.
   void remove() const {
     if (remove_) remove_();
   }

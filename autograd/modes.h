@@ -10,6 +10,7 @@ namespace tessera {
 
 bool is_grad_enabled();
 
+/// Turns gradient recording on or off, like `torch.set_grad_enabled`.
 class GradModeGuard {
  public:
   explicit GradModeGuard(bool enabled);
@@ -21,16 +22,18 @@ class GradModeGuard {
   bool previous_;
 };
 
-/// Operations record no history.
+/// Turns gradient recording off, like `torch.no_grad`.
 class NoGradGuard : public GradModeGuard {
  public:
   NoGradGuard() : GradModeGuard(false) {}
 };
 
+/// Returns the current autocast dtype, or nothing if autocast is off.
 std::optional<DType> autocast_dtype();
 
-/// Runs matrix products, convolutions and attention in f16 or bf16, on any device, and gives f32 results from sums,
-/// softmax, exponentials, logarithms and powers. f64 tensors are left alone. f32, f64 or nothing turns it off.
+/// Turns on mixed precision, like `torch.autocast`. Matrix products, convolutions and attention run in f16 or bf16 on
+/// any device. Sums, softmax, exponentials, logarithms and powers return f32. f64 tensors are not affected. Pass f32,
+/// f64 or `std::nullopt` to turn autocast off.
 class AutocastGuard {
  public:
   explicit AutocastGuard(std::optional<DType> dtype);
@@ -42,8 +45,8 @@ class AutocastGuard {
   std::optional<DType> previous_;
 };
 
-/// Throws at the first operation, forward or backward, that makes a NaN or an infinity, naming it and its module.
-/// It reads every result back, so it is slow.
+/// Throws at the first forward or backward operation that produces a NaN or an infinity, and names the operation and
+/// its module. It copies every result to the host, so it is slow.
 class DetectAnomalyGuard {
  public:
   explicit DetectAnomalyGuard(bool enabled = true);
@@ -55,7 +58,7 @@ class DetectAnomalyGuard {
   bool previous_;
 };
 
-/// From a hook or a backward function: runs `callback` once the running backward pass has finished.
+/// Runs `callback` when the current backward pass has finished. Call this from a hook or a backward function.
 void queue_backward_callback(std::function<void()> callback);
 
 }  // namespace tessera

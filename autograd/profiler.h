@@ -11,13 +11,13 @@ namespace tessera {
 struct ProfileRow {
   std::string name;
   int64_t launches = 0;
-  double seconds = 0;  ///< On the device.
-  double bytes = 0;    ///< Each element of each input and output, once.
-  double flops = 0;    ///< In matrix products, convolutions and attention.
+  double seconds = 0;  ///< Time on the device.
+  double bytes = 0;    ///< The total size of the inputs and outputs.
+  double flops = 0;    ///< Counts only matrix products, convolutions and attention.
 };
 
-/// Times each launch of this thread from its construction until `stop`, and on a GPU gives it an NVTX range. Graphs
-/// replay launch by launch meanwhile. Several may run at once. Stop it on its own thread.
+/// Times every kernel launch on this thread, from construction until `stop`. On a GPU it also emits NVTX ranges. While
+/// it runs, graphs replay one launch at a time. Several profilers may run at once. Stop each on its own thread.
 class Profiler {
  public:
   Profiler();
@@ -27,13 +27,13 @@ class Profiler {
 
   void stop();
 
-  // These wait for the device. Rows come slowest first.
+  // These synchronise with the device. Rows are sorted slowest first.
   std::vector<ProfileRow> by_operation() const;
-  /// Named by the path of the innermost module, with " (backward)" after it for that pass.
+  /// Each row is named by the path of the innermost module, followed by " (backward)" for the backward pass.
   std::vector<ProfileRow> by_module() const;
-  /// Both as text, each cut to `rows` rows and a line for the rest.
+  /// Formats both lists as text. Each shows its first `rows` rows and one line for the rest.
   std::string table(int64_t rows = 20) const;
-  /// The first million launches, in the JSON that Perfetto and chrome://tracing open.
+  /// Writes the first million launches as JSON, for Perfetto or chrome://tracing.
   void save_chrome_trace(const std::filesystem::path& path) const;
 
  private:

@@ -26,24 +26,25 @@ class TensorOrScalar;
 struct ValuesAndIndices;
 
 struct TensorOptions {
-  std::optional<DType> dtype{};  ///< Unset: f32, or i64 or bool where the values are such.
+  std::optional<DType> dtype{};  ///< The default is f32, or i64 or bool for integer or bool values.
   Device device{};
   bool requires_grad = false;
 };
 
 struct VarianceOptions {
-  double correction = 1;  ///< Subtracted from the count.
+  double correction = 1;  ///< Subtracted from the number of elements in the divisor.
   bool keepdim = false;
 };
 
-/// A shared handle of an array and its gradient record. Copies name the same tensor, and `const` applies to the handle,
-/// not the data. Views, reductions, conversions and in-place edits are methods; arithmetic and layers are functions.
+/// A multi-dimensional array with automatic differentiation. A Tensor is a shared handle: copies refer to the same
+/// tensor, and `const` applies to the handle, not the data. Views, reductions, conversions and in-place operations are
+/// methods; arithmetic and layers are free functions.
 class Tensor {
  public:
-  /// An undefined tensor, which stands for "none". Any other use of it throws.
+  /// Creates an undefined tensor, which stands for PyTorch's `None`. Computing with it throws.
   Tensor() = default;
   bool defined() const { return impl_ != nullptr; }
-  /// Whether both handles name one tensor. `==` compares elements.
+  /// Returns whether both handles refer to the same tensor. `==` compares elements instead.
   bool is_same(const Tensor& other) const { return impl_ == other.impl_; }
 
   Shape shape() const;
@@ -54,14 +55,14 @@ class Tensor {
   DType dtype() const;
   Device device() const;
   bool is_contiguous() const;
-  /// This tensor's dtype and device, for making another.
+  /// Returns this tensor's dtype and device, for creating another like it.
   TensorOptions options() const { return {.dtype = dtype(), .device = device()}; }
-  /// The first element, in the device's memory; `strides` gives the rest. Autograd does not see edits made through it.
+  /// Returns the device address of the first element. Autograd does not see writes through this pointer.
   void* data_ptr() const;
 
-  // Reading waits for the device, and converts to T: double, float, int64_t, int32_t, uint8_t or bool.
+  // Reading synchronises with the device, and converts to T: double, float, int64_t, int32_t, uint8_t or bool.
 
-  /// The only element.
+  /// Returns the value of a tensor with one element.
   template <class T>
   T item() const {
     T value{};
@@ -69,7 +70,7 @@ class Tensor {
     return value;
   }
 
-  /// The elements in row-major order.
+  /// Returns the elements in row-major order.
   template <class T>
   std::vector<T> to_vector() const {
     std::vector<std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>> values(static_cast<size_t>(numel()));
@@ -84,25 +85,26 @@ class Tensor {
   // Gradients
 
   bool requires_grad() const;
-  /// For floating leaves. Turning it off freezes a parameter.
+  /// Sets whether a floating-point leaf requires gradients. Turning it off freezes a parameter.
   Tensor requires_grad_(bool requires_grad = true) const;
   bool is_leaf() const;
-  /// The accumulated gradient of a leaf, or undefined. A 16-bit tensor's is f32.
+  /// Returns a leaf's accumulated gradient, or an undefined tensor. The gradient of a 16-bit tensor is f32.
   Tensor grad() const;
-  /// Copies `grad`; an undefined one clears the gradient.
+  /// Sets the gradient to a copy of `grad`. An undefined tensor clears it.
   void set_grad(const Tensor& grad) const;
   /// Makes `grad()` work on a tensor that is not a leaf.
   void retain_grad() const;
-  /// The same data, with no history.
+  /// Returns a tensor that shares this one's data and is detached from the autograd graph.
   Tensor detach() const;
-  /// Adds this tensor's gradient to the leaves that it came from. `gradient` may be left out for a single element.
+  /// Backpropagates from this tensor and accumulates into the leaves. `gradient` is optional for a single element.
   void backward(const Tensor& gradient = {}, bool retain_graph = false) const;
-  /// Sees this tensor's whole gradient in each backward pass, and may return a replacement. It must not edit it.
+  /// The hook gets this tensor's complete gradient in each backward pass. It may return a replacement, but must not
+  /// modify the gradient in place.
   HookHandle register_hook(std::function<Tensor(const Tensor& grad)> hook) const;
-  /// For a leaf: runs once in each backward pass, when `grad()` is complete.
+  /// The hook runs once in each backward pass, when this leaf's `grad()` is complete.
   HookHandle register_post_accumulate_grad_hook(std::function<void(const Tensor& leaf)> hook) const;
 
-  // Conversions. All but `clone` return this tensor when it already fits.
+  // Conversions. All but `clone` return this tensor when no conversion is needed.
 
   Tensor to(DType dtype) const;
   Tensor to(Device device) const;
@@ -113,7 +115,7 @@ class Tensor {
 
   // Views share this tensor's data. `reshape` and `flatten` copy when strides cannot express the result.
 
-  /// One size may be -1. Convolutions give channels-last results, so prefer `reshape` after them.
+  /// One size may be -1. Convolutions return channels-last tensors, so use `reshape` on their results.
   Tensor view(const Shape& shape) const;
   Tensor reshape(const Shape& shape) const;
   Tensor flatten(int64_t start_dim = 0, int64_t end_dim = -1) const;
@@ -123,10 +125,10 @@ class Tensor {
   Tensor transpose(int64_t dim0, int64_t dim1) const;
   Tensor t() const;
   Tensor permute(const Dims& order) const;
-  /// -1 keeps a size.
+  /// A size of -1 leaves that dimension unchanged.
   Tensor expand(const Shape& shape) const;
   Tensor narrow(int64_t dim, int64_t start, int64_t length) const;
-  /// Python's `start:end:step` on one dimension, with a positive step.
+  /// Applies Python's `start:end:step` to one dimension. The step must be positive.
   Tensor slice(int64_t dim, std::optional<int64_t> start = {}, std::optional<int64_t> end = {}, int64_t step = 1) const;
   Tensor select(int64_t dim, int64_t index) const;
   Tensor operator[](int64_t index) const { return select(0, index); }
@@ -135,23 +137,23 @@ class Tensor {
   std::vector<Tensor> chunk(int64_t chunks, int64_t dim = 0) const;
   std::vector<Tensor> unbind(int64_t dim = 0) const;
 
-  // Copies picked by i64 or i32 indices, which cannot be negative.
+  // Indexing returns copies. Indices are i64 or i32, and cannot be negative.
 
   Tensor gather(int64_t dim, const Tensor& index) const;
   Tensor index_select(int64_t dim, const Tensor& index) const;
   Tensor flip(const Dims& dims) const;
-  /// A copy with each element of `source` added where `index` says along `dim`: the adjoint of `gather`.
+  /// Returns a copy with each element of `source` added at its `index` along `dim`. This is the adjoint of `gather`.
   Tensor scatter_add(int64_t dim, const Tensor& index, const Tensor& source) const;
-  /// A copy that holds `value` where the bool `mask` is true.
+  /// Returns a copy that holds `value` where the bool `mask` is true.
   Tensor masked_fill(const Tensor& mask, Scalar value) const;
 
-  // Reductions. With no dimensions given they reduce all.
+  // Reductions. With no dimensions given, they reduce over all of them.
 
   Tensor sum(const Dims& dims = {}, bool keepdim = false) const;
   Tensor mean(const Dims& dims = {}, bool keepdim = false) const;
   Tensor var(const Dims& dims = {}, const VarianceOptions& options = {}) const;
   Tensor std(const Dims& dims = {}, const VarianceOptions& options = {}) const;
-  /// The Euclidean norm.
+  /// Returns the Euclidean norm.
   Tensor norm(const Dims& dims = {}, bool keepdim = false) const;
   Tensor logsumexp(const Dims& dims = {}, bool keepdim = false) const;
   Tensor amax(const Dims& dims = {}, bool keepdim = false) const;
@@ -160,22 +162,22 @@ class Tensor {
   Tensor all(const Dims& dims = {}, bool keepdim = false) const;
   Tensor max() const { return amax(); }
   Tensor min() const { return amin(); }
-  /// Of equal values, these pick the first. NaN counts as the largest and, outside `topk`, also as the smallest.
+  /// Ties go to the first index. NaN counts as the largest value and, except in `topk`, also as the smallest.
   ValuesAndIndices max(int64_t dim, bool keepdim = false) const;
   ValuesAndIndices min(int64_t dim, bool keepdim = false) const;
   Tensor argmax(std::optional<int64_t> dim = {}, bool keepdim = false) const;
   Tensor argmin(std::optional<int64_t> dim = {}, bool keepdim = false) const;
   ValuesAndIndices topk(int64_t k, int64_t dim = -1, bool largest = true) const;
-  /// Stable, with NaN as the largest value.
+  /// Sorts stably, with NaN as the largest value.
   ValuesAndIndices sort(int64_t dim = -1, bool descending = false) const;
   Tensor argsort(int64_t dim = -1, bool descending = false) const;
-  /// Integers give i64.
+  /// Returns the cumulative sum, which is i64 for integer inputs.
   Tensor cumsum(int64_t dim) const;
 
-  // In-place edits return this tensor, and are differentiable, through views too. Editing a leaf that requires
-  // gradients needs a NoGradGuard. Backward throws if a value that it needs has been edited.
+  // In-place operations return this tensor and are differentiable, also through views. Modifying a leaf that requires
+  // gradients needs a NoGradGuard. Backward throws if a value that it needs has been modified.
 
-  /// Broadcasts, casts and crosses devices.
+  /// Copies `source` into this tensor, broadcasting it and converting its dtype and device.
   Tensor copy_(const Tensor& source) const;
   Tensor fill_(Scalar value) const;
   Tensor zero_() const { return fill_(0); }
@@ -230,7 +232,7 @@ class TensorOrScalar {
 
 using TensorFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
 
-/// Like PyTorch's: large tensors show only their edges.
+/// Formats a tensor as PyTorch does. A large tensor shows only its first and last elements.
 std::string to_string(const Tensor& tensor);
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 

@@ -30,7 +30,7 @@ void for_each_tensor(T& value, const Visit& visit) {
   }
 }
 
-/// Leaves undefined tensors in their places.
+/// Moves the tensors out of `value`, and leaves undefined tensors in their places.
 template <class T>
 std::vector<Tensor> take_tensors(T& value) {
   std::vector<Tensor> tensors;
@@ -51,7 +51,7 @@ void put_tensors(T& value, const std::vector<Tensor>& tensors) {
   if (places != tensors.size()) throw_hook_tensor_count(tensors.size(), places);
 }
 
-/// How an argument is kept for a later call: by value, unless the callee edits it or it cannot be copied.
+/// How an argument is kept for a later call: by value, unless the callee modifies it or it cannot be copied.
 template <class Arg, class Value = std::remove_cvref_t<Arg>>
 using Kept = std::conditional_t<std::is_copy_constructible_v<Value> && !std::is_same_v<Arg, Value&>, Value,
                                 std::reference_wrapper<std::remove_reference_t<Arg>>>;

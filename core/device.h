@@ -10,6 +10,7 @@ namespace tessera {
 /// `meta` tensors have shapes and no data: operations on them only check arguments and count memory and work.
 enum class DeviceType : uint8_t { cpu, cuda, meta };
 
+/// Identifies where a tensor is stored. The default is the CPU.
 class Device {
  public:
   constexpr Device() = default;
@@ -35,13 +36,13 @@ class Device {
   int index_ = 0;
 };
 
-/// This rank's GPU where there is one, else the CPU. Tensors are still created on the CPU unless told otherwise.
+/// Returns this rank's GPU if there is one, and otherwise the CPU. New tensors still default to the CPU.
 Device default_device();
 
-/// How many devices of a type are usable. Never throws: without a driver or a CUDA build, there are no GPUs.
+/// Returns the number of usable devices of a type. It never throws: without a driver or CUDA support, there are 0 GPUs.
 int device_count(DeviceType type);
 
-/// Waits for all work on the device, and raises any error that a kernel reported.
+/// Waits for all work on the device, and throws any error that a kernel reported.
 void synchronize(Device device);
 
 std::string to_string(Device device);

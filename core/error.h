@@ -4,19 +4,19 @@
 
 namespace tessera {
 
-/// Base of everything Tessera throws. The message names the operation, the values and, where there is one, the fix.
+/// The base class of Tessera's exceptions. The message names the operation, the values and, if there is one, the fix.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// A file, flag or setting that came from outside the program is missing or malformed.
+/// Thrown when a file, flag or setting from outside the program is missing or malformed.
 class InputError : public Error {
  public:
   using Error::Error;
 };
 
-/// A device has no room for an allocation. Existing tensors are unharmed, so a caller may free some and retry.
+/// Thrown when a device is out of memory. Existing tensors stay valid, so the caller may free some and retry.
 class OutOfMemoryError : public Error {
  public:
   using Error::Error;

@@ -7,11 +7,11 @@
 
 namespace tessera {
 
-/// What this rank's caching allocator holds on one device. Sizes are rounded up to 512 bytes.
+/// Statistics of this rank's caching allocator on one device. Sizes are rounded up to 512 bytes.
 struct MemoryStats {
-  int64_t allocated_bytes = 0;  ///< In live tensors.
+  int64_t allocated_bytes = 0;  ///< Memory in live tensors.
   int64_t peak_allocated_bytes = 0;
-  int64_t reserved_bytes = 0;  ///< Taken from the device: live or cached.
+  int64_t reserved_bytes = 0;  ///< Memory taken from the device, whether live or cached.
   int64_t peak_reserved_bytes = 0;
   int64_t device_allocations = 0;  ///< Requests that the cache could not serve.
 };
@@ -22,7 +22,7 @@ void reset_peak_memory_stats(Device device);
 /// Returns cached memory to the device.
 void empty_cache(Device device);
 
-/// Caps the reserved bytes; an allocation past the cap throws OutOfMemoryError. `std::nullopt` lifts it.
+/// Limits the reserved bytes. An allocation past the limit throws OutOfMemoryError. `std::nullopt` removes the limit.
 void set_memory_limit(Device device, std::optional<int64_t> bytes);
 
 }  // namespace tessera

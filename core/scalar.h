@@ -24,7 +24,7 @@ class Scalar {
     }
   }
 
-  /// f64, i64 or boolean.
+  /// Returns f64, i64 or boolean.
   constexpr DType dtype() const { return dtype_; }
 
   template <class T>

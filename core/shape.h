@@ -11,7 +11,7 @@
 
 namespace tessera {
 
-/// The sizes (or strides) of a tensor: at most `max_rank` integers, held inline.
+/// The sizes (or strides) of a tensor: at most `max_rank` integers, stored inline.
 class Shape {
  public:
   static constexpr int max_rank = 8;
@@ -36,7 +36,7 @@ class Shape {
   int64_t* begin() { return sizes_.data(); }
   int64_t* end() { return begin() + rank_; }
 
-  /// The product of the sizes; 1 for a scalar.
+  /// Returns the product of the sizes, which is 1 for a scalar.
   int64_t numel() const {
     int64_t product = 1;
     for (const int64_t size : *this) product *= size;
@@ -57,7 +57,7 @@ class Shape {
   int rank_ = 0;
 };
 
-/// The dimensions an operation works over: `1`, `{0, 2}` or, when empty, all. Negative ones count from the end.
+/// The dimensions that an operation works over: `1`, `{0, 2}`, or empty for all. Negative ones count from the end.
 class Dims {
  public:
   Dims() = default;

@@ -8,30 +8,30 @@ namespace tessera {
 
 class Event;
 
-/// A queue of work on a device; copies name the same queue. Work on the CPU runs at once, so its streams never wait.
-/// A tensor may be used on any stream: its memory is reused only after every stream that used it has moved on.
+/// A queue of work on a device. Copies refer to the same queue. CPU work runs immediately, so CPU streams never wait. A
+/// tensor may be used on any stream: its memory is reused only after every stream has finished with it.
 class Stream {
  public:
-  /// The CPU's default stream.
+  /// Creates a handle to the CPU's default stream.
   Stream() = default;
-  /// A new stream.
+  /// Creates a new stream on `device`.
   explicit Stream(Device device);
 
   static Stream default_for(Device device);
-  /// The caller's own `cudaStream_t`, which must outlive every tensor that is made or used on it, a model's weights
-  /// included: keep a few for the life of the program. `cudaStreamPerThread` is refused, as it names many streams.
+  /// Wraps the caller's `cudaStream_t`. It must outlive every tensor created or used on it, including a model's
+  /// weights, so keep it for the life of the program. `cudaStreamPerThread` is rejected, as it is many streams.
   static Stream from_native(Device device, void* handle);
-  /// The stream that this thread's operations on the device go to.
+  /// Returns the stream that this thread's operations on `device` use.
   static Stream current(Device device);
 
   Device device() const { return device_; }
-  /// The `cudaStream_t` on a GPU; null for a default stream.
+  /// Returns the `cudaStream_t` on a GPU, or null for a default stream.
   void* native_handle() const { return handle_.get(); }
 
-  /// Makes later work on this stream wait. The host does not.
+  /// Makes later work on this stream wait for the event. It does not block the host.
   void wait(const Event& event) const;
   void wait(const Stream& other) const;
-  /// Makes the host wait, and raises any error that a kernel reported.
+  /// Blocks the host until the stream is idle, and throws any error that a kernel reported.
   void synchronize() const;
 
   friend bool operator==(const Stream&, const Stream&) = default;
@@ -41,16 +41,16 @@ class Stream {
   std::shared_ptr<void> handle_;
 };
 
-/// The point that a stream's queue had reached when the event was made.
+/// Marks the point that a stream had reached when the event was created.
 class Event {
  public:
   explicit Event(const Stream& stream) : Event(stream, true) {}
-  /// An event that only orders work. A GPU records it faster, and `seconds_since` refuses it.
+  /// Creates an event that only orders work. A GPU records it faster, but `seconds_since` rejects it.
   static Event without_timing(const Stream& stream) { return {stream, false}; }
 
   bool is_done() const;
   void synchronize() const;
-  /// Waits for both events, which must be on one device.
+  /// Waits for both events, which must be on one device, and returns the time between them.
   double seconds_since(const Event& start) const;
 
   Device device() const { return device_; }

@@ -7,19 +7,19 @@
 
 #include "transforms.h"
 
-// The strong augmentation that vision transformers are trained with.
+// Strong augmentations, as used to train vision transformers.
 namespace tessera::data {
 
-/// The least and the greatest.
+/// A range: {minimum, maximum}.
 using Bounds = std::array<double, 2>;
 
 struct RandomResizedCropOptions {
-  Bounds scale = {0.08, 1};           ///< The crop's share of the image's area.
-  Bounds ratio = {3.0 / 4, 4.0 / 3};  ///< Its width over its height.
+  Bounds scale = {0.08, 1};           ///< The crop's fraction of the image's area.
+  Bounds ratio = {3.0 / 4, 4.0 / 3};  ///< The crop's width divided by its height.
   InterpolationMode interpolation = InterpolationMode::bilinear;
 };
 
-/// Cuts a random box from each image and resizes it. Keeps the dtype.
+/// Crops a random box from each image and resizes it. The dtype is preserved.
 class RandomResizedCrop {
  public:
   explicit RandomResizedCrop(Size2 size, const RandomResizedCropOptions& options = {});
@@ -32,13 +32,13 @@ class RandomResizedCrop {
 
 struct RandAugmentOptions {
   int64_t num_ops = 2;
-  double magnitude = 9;  ///< From 0 to 10. Each use adds normal noise of `magnitude_std`.
+  double magnitude = 9;  ///< From 0 to 10. Each use adds Gaussian noise with deviation `magnitude_std`.
   double magnitude_std = 0.5;
-  double p = 0.5;                                 ///< That an operation, once drawn, is applied.
-  std::array<uint8_t, 3> fill = {128, 128, 128};  ///< Of what a rotation, shear or shift uncovers.
+  double p = 0.5;                                 ///< The probability that a chosen operation is applied.
+  std::array<uint8_t, 3> fill = {128, 128, 128};  ///< The colour of pixels that a geometric operation uncovers.
 };
 
-/// Draws operations for each u8 RGB image from fifteen changes of colour and geometry, which equal Pillow's.
+/// Applies random operations to each u8 RGB image, out of fifteen colour and geometry operations that match Pillow's.
 class RandAugment {
  public:
   explicit RandAugment(const RandAugmentOptions& options = {});
@@ -48,15 +48,15 @@ class RandAugment {
   RandAugmentOptions options_;
 };
 
-/// Each image gets a factor from [max(0, 1 - x), 1 + x] for each x.
+/// For a setting x, each image gets a random factor from [max(0, 1 - x), 1 + x].
 struct ColorJitterOptions {
   double brightness = 0;
   double contrast = 0;
   double saturation = 0;
 };
 
-/// Changes brightness, contrast and saturation, in that order, of RGB images that are u8 or run from 0 to 1. Keeps the
-/// dtype.
+/// Changes the brightness, contrast and saturation of RGB images, in that order. Images are u8, or floating point in
+/// [0, 1]. The dtype is preserved.
 class ColorJitter {
  public:
   explicit ColorJitter(const ColorJitterOptions& options);
@@ -70,7 +70,7 @@ struct RandomErasingOptions {
   double p = 0.5;
   Bounds scale = {0.02, 0.33};
   Bounds ratio = {0.3, 3.3};
-  std::optional<double> value = 0;  ///< Unset: standard normal noise, for normalised images.
+  std::optional<double> value = 0;  ///< `std::nullopt` fills with standard normal noise, for normalised images.
 };
 
 /// Overwrites a random box of an image.
@@ -84,15 +84,15 @@ class RandomErasing {
 };
 
 struct MixupOptions {
-  /// A batch keeps a share of each image that is drawn from Beta(alpha, alpha). 0 turns that kind of mixing off.
+  /// Each batch draws its mixing ratio from Beta(alpha, alpha). An alpha of 0 turns that kind of mixing off.
   double mixup_alpha = 0.8;
   double cutmix_alpha = 1;
-  double p = 1;           ///< That a batch is mixed.
-  double cutmix_p = 0.5;  ///< That it is by CutMix, where both kinds are on.
+  double p = 1;           ///< The probability that a batch is mixed.
+  double cutmix_p = 0.5;  ///< The probability of CutMix when both kinds are on.
 };
 
-/// For a loader's `mix`. Blends floating images with their partners (Mixup) or pastes in a box of them (CutMix), and
-/// turns the labels in the second tensor into [N, classes] probabilities. The global batch must be even.
+/// Mixup and CutMix, for `DataLoaderOptions::mix`. It mixes floating-point images with their partners, and turns the
+/// labels in the second tensor into [N, classes] probabilities. The global batch size must be even.
 class Mixup {
  public:
   explicit Mixup(int64_t num_classes, const MixupOptions& options = {});

@@ -9,10 +9,10 @@
 
 namespace tessera::data {
 
-/// Hears of a download several times a second, and when it is complete. It may throw to cancel.
+/// Called several times a second during a download, and once at the end. It may throw to cancel the download.
 using DownloadProgress = std::function<void(int64_t received_bytes, int64_t total_bytes)>;
 
-/// A dataset is not on this machine and could not be downloaded.
+/// Thrown when a dataset is not on this machine and could not be downloaded.
 class UnavailableError : public InputError {
  public:
   using InputError::InputError;
@@ -23,12 +23,12 @@ struct Cifar10Options {
   DownloadProgress progress{};
 };
 
-/// Reads CIFAR-10's binary edition from `cifar-10-batches-bin`, the folder that holds it, or the .tar.gz.
-/// Throws InputError for anything else.
+/// Reads the binary version of CIFAR-10 from `cifar-10-batches-bin`, its parent folder, or the .tar.gz. Throws
+/// InputError for any other path.
 Splits load_cifar10(const std::filesystem::path& path, const Cifar10Options& options = {});
 
-/// Looks in TESSERA_DATA, then in the user's cache, and then downloads into that cache. TESSERA_OFFLINE=1 forbids the
-/// download, and TESSERA_MIRROR replaces its source. Throws UnavailableError if all of that fails.
+/// Loads CIFAR-10 from TESSERA_DATA or the user's cache, or else downloads it into the cache. TESSERA_OFFLINE=1 forbids
+/// the download, and TESSERA_MIRROR changes its source. Throws UnavailableError if all of that fails.
 Splits cifar10(const Cifar10Options& options = {});
 
 }  // namespace tessera::data

@@ -6,8 +6,8 @@
 
 namespace tessera::data {
 
-/// Reads CIFAR-100's binary edition, with its 100 fine labels, from `cifar-100-binary`, the folder that holds it, or
-/// the .tar.gz. Throws InputError for anything else.
+/// Reads the binary version of CIFAR-100, with its 100 fine labels, from `cifar-100-binary`, its parent folder, or the
+/// .tar.gz. Throws InputError for any other path.
 Splits load_cifar100(const std::filesystem::path& path);
 
 }  // namespace tessera::data

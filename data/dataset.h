@@ -17,22 +17,22 @@ namespace tessera::data {
 /// Any tuple of tensors, such as an image and its label.
 using Sample = std::vector<Tensor>;
 
-/// Samples by position. Implement `size` and `get`.
+/// A map-style dataset, as in PyTorch. Derive from it and implement `size` and `get`.
 class Dataset {
  public:
-  /// The size of a stream that never ends.
+  /// The size of an infinite dataset.
   static constexpr int64_t endless = std::numeric_limits<int64_t>::max();
 
   virtual ~Dataset() = default;
 
   virtual int64_t size() const = 0;
-  /// A loader's workers call this concurrently. Under a loader, the default generator is seeded by the loader's seed,
-  /// the epoch and `index`, so random tensors made here repeat with any number of workers or ranks.
+  /// Returns one sample. A loader's workers call this concurrently. The loader seeds the default generator from its own
+  /// seed, the epoch and `index`, so random tensors drawn here are the same with any number of workers or ranks.
   virtual Sample get(int64_t index) const = 0;
-  /// The names of a classification set's labels; otherwise empty.
+  /// Returns the class names of a classification dataset, and otherwise nothing.
   virtual std::vector<std::string> classes() const { return {}; }
-  /// For a set held in memory: all samples, stacked along dimension 0. A loader then gathers whole batches from these
-  /// instead of calling `get`.
+  /// An in-memory dataset can return all its samples, stacked along dimension 0. A loader then gathers whole batches
+  /// from these tensors instead of calling `get`.
   virtual std::vector<Tensor> tensors() const { return {}; }
 
  protected:
@@ -59,7 +59,7 @@ class SharedDataset {
   std::shared_ptr<const Dataset> dataset_;
 };
 
-/// Sample i is row i of each tensor. Copies share the data.
+/// An in-memory dataset whose sample i is row i of each tensor. Copies share the data.
 class TensorDataset final : public Dataset {
  public:
   explicit TensorDataset(std::vector<Tensor> tensors, std::vector<std::string> classes = {});
@@ -80,8 +80,8 @@ struct GeneratedDatasetOptions {
   std::vector<std::string> classes{};
 };
 
-/// A stream of samples made on demand. Each position has a generator of its own, so a sample is the same in every
-/// epoch, and a stream resumes anywhere without replaying what came before.
+/// A dataset whose samples are generated on demand. Each index has its own generator, so a sample is the same in every
+/// epoch, and a run can resume at any index without generating the earlier samples.
 class GeneratedDataset final : public Dataset {
  public:
   using Function = std::function<Sample(int64_t index, Generator& generator)>;
@@ -97,19 +97,19 @@ class GeneratedDataset final : public Dataset {
   GeneratedDatasetOptions options_;
 };
 
-/// Chosen samples of another dataset, in the given order.
+/// Selected samples of another dataset, in the given order.
 class Subset final : public Dataset {
  public:
   Subset(SharedDataset dataset, std::vector<int64_t> indices);
-  /// Samples [start, start + length).
+  /// Selects samples [start, start + length).
   Subset(SharedDataset dataset, int64_t start, int64_t length);
 
   int64_t size() const override { return length_; }
   Sample get(int64_t index) const override;
   std::vector<std::string> classes() const override { return dataset_->classes(); }
-  /// Views for a range, and copies for a list of indices.
+  /// Returns views for a range, and copies for a list of indices.
   std::vector<Tensor> tensors() const override;
-  /// The samples' places in the other dataset. Empty for a range.
+  /// Returns the samples' indices in the other dataset, or nothing for a range.
   const std::vector<int64_t>& indices() const { return indices_; }
 
  private:
@@ -119,11 +119,11 @@ class Subset final : public Dataset {
   int64_t length_ = 0;
 };
 
-/// Shuffles a dataset and cuts it into parts whose lengths add up to its size.
+/// Splits a dataset randomly into subsets. The lengths must add up to its size.
 std::vector<Subset> random_split(const SharedDataset& dataset, const std::vector<int64_t>& lengths,
                                  Generator& generator = default_generator());
 
-/// The two parts of a bundled image set. A sample is a u8 image [3, 32, 32] and an i64 label.
+/// The training and test splits of a bundled image dataset. A sample is a u8 image [3, 32, 32] and an i64 label.
 struct Splits {
   TensorDataset train;
   TensorDataset test;

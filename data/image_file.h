@@ -8,15 +8,15 @@
 namespace tessera::data {
 
 struct ReadImageOptions {
-  /// Takes the largest central part that has these proportions, and scales it to this size, bicubically.
+  /// Centre-crops the image to this aspect ratio, and resizes it to this size with bicubic interpolation.
   std::optional<Size2> size{};
 };
 
-/// A JPEG or PNG file, whatever its extension, as a u8 RGB image [3, H, W] on the CPU. It is turned as its EXIF data
-/// says, and what is transparent becomes white. Throws InputError for any other file, or one that is truncated.
+/// Decodes a JPEG or PNG file, whatever its extension, to a u8 RGB image [3, H, W] on the CPU. EXIF orientation is
+/// applied, and transparent pixels become white. Throws InputError for another format or a truncated file.
 Tensor read_image(const std::filesystem::path& path, const ReadImageOptions& options = {});
 
-/// Writes a u8 RGB image [3, H, W]. The file is replaced atomically.
+/// Writes a u8 RGB image [3, H, W] as a PNG file. The file is replaced atomically.
 void write_png(const Tensor& image, const std::filesystem::path& path);
 
 }  // namespace tessera::data

@@ -8,18 +8,19 @@
 namespace tessera::data {
 
 struct ImageFolderOptions {
-  Size2 size = 224;  ///< As for `read_image`.
-  /// The labels' names, of which the folder may have only some: a training set's, for its test set. Empty: its own.
+  Size2 size = 224;  ///< See `ReadImageOptions::size`.
+  /// The class names, of which the folder may have only some. Pass a training set's classes to its test set. By default
+  /// they come from the folder.
   std::vector<std::string> classes{};
-  /// The first images, up to this many bytes of them, are decoded only once. The rest are read in every epoch.
+  /// Decoded images are cached up to this size. The rest are decoded again in each epoch.
   int64_t cache_bytes = int64_t{1} << 31;
 };
 
-/// JPEG and PNG files, in a subfolder for each class or labelled by a CSV file; classes are in order of name. A sample
-/// is a u8 image [3, H, W] and an i64 label. Give its loader `num_workers`. Copies share the cache.
+/// A dataset of JPEG and PNG files, labelled by their subfolders or by a CSV file. Classes are sorted by name. A sample
+/// is a u8 image [3, H, W] and an i64 label. Load it with `num_workers` above 0. Copies share the cache.
 class ImageFolder final : public Dataset {
  public:
-  /// Lists the files, and reads only their first bytes. Throws InputError if their labels are missing or in doubt.
+  /// Lists the files, and reads only their first bytes. Throws InputError if labels are missing or ambiguous.
   explicit ImageFolder(const std::filesystem::path& folder, const ImageFolderOptions& options = {});
 
   int64_t size() const override;
@@ -27,7 +28,7 @@ class ImageFolder final : public Dataset {
   std::vector<std::string> classes() const override;
 
   const std::filesystem::path& path(int64_t index) const;
-  /// What is left out: pictures that are unreadable, in another format or unlabelled; broken links; empty folders.
+  /// Returns the skipped paths: unreadable, unsupported or unlabelled images, broken links and empty folders.
   const std::vector<std::filesystem::path>& skipped() const;
 
  private:

@@ -15,32 +15,32 @@
 
 namespace tessera::data {
 
-/// Joins samples into a batch's tensors, whose dimension 0 counts the samples. Workers call it concurrently.
+/// Joins samples into a batch's tensors, with the samples along dimension 0. Workers call it concurrently.
 using Collate = std::function<std::vector<Tensor>(const std::vector<Sample>& samples)>;
 
 /// Stacks each tensor of the samples, which must agree in shape and dtype.
 std::vector<Tensor> default_collate(const std::vector<Sample>& samples);
 
 struct DataLoaderOptions {
-  int64_t batch_size = 1;  ///< Global: the ranks of `shard` divide it among themselves.
+  int64_t batch_size = 1;  ///< The global batch size, over all the ranks of `shard`.
   bool shuffle = false;
   bool drop_last = false;
-  std::optional<uint64_t> seed{};  ///< Of the order and the transforms. Unset: the last `manual_seed`.
+  std::optional<uint64_t> seed{};  ///< Seeds the order and the transforms. The default is the last `manual_seed`.
   Shard shard{};
-  std::optional<Device> device{};  ///< Where batches go. Unset: they stay where the samples are.
+  std::optional<Device> device{};  ///< Batches are moved to this device, if it is set.
   Transform transform{};           ///< Runs on the calling thread, once the batch is on `device`.
   Collate collate_fn{};
-  /// Threads that read and collate ahead; 0 leaves that to the calling thread. A set in memory uses them only while
-  /// its batches cross from the host to a GPU.
+  /// The number of threads that read and collate ahead. With 0 the calling thread does it. An in-memory dataset uses
+  /// workers only when its batches are copied from the host to a GPU.
   int num_workers = 0;
-  int prefetch_factor = 2;  ///< Batches ahead, for each worker.
-  /// Copies a set in memory to `device` once, if it takes at most a quarter of the free memory there.
+  int prefetch_factor = 2;  ///< The number of batches that each worker prepares ahead.
+  /// Copies an in-memory dataset to `device` once, if it takes at most a quarter of the free memory there.
   bool keep_on_device = true;
-  /// Runs after `transform`. A rank of several reads and transforms its samples' partners as well as its own.
+  /// Runs after `transform`. With several ranks, each also reads and transforms the partners of its own samples.
   PairTransform mix{};
 };
 
-/// Turns a dataset into batches. A batch depends on the dataset, the seed and its step, and never on the workers.
+/// Turns a dataset into batches. A batch depends only on the dataset, the seed and the step, and never on the workers.
 class DataLoader {
  public:
   class Iterator;
@@ -54,21 +54,21 @@ class DataLoader {
 
   const Dataset& dataset() const;
   const DataLoaderOptions& options() const;
-  /// Batches in an epoch; the same on every rank.
+  /// Returns the number of batches in an epoch, which is the same on every rank.
   int64_t size() const;
 
-  /// The step and the epoch of the next batch.
+  /// `step` and `epoch` refer to the next batch.
   int64_t step() const;
   int64_t epoch() const;
   void seek(int64_t step);
 
-  /// The next batch, going on into the next epoch. If reading it throws, the loader stays at that step.
+  /// Returns the next batch, continuing into the next epoch. If reading throws, the loader stays at that step.
   Batch next();
-  /// A range-for runs from the next batch to the end of its epoch, so after a `break` the next loop carries on.
+  /// A range-for loop runs from the next batch to the end of its epoch. After a `break`, the next loop continues there.
   Iterator begin();
   static End end() { return {}; }
 
-  /// The step, with the settings that give it meaning. It is the same on every rank.
+  /// Returns the step and the settings that determine the order. The state is the same on every rank.
   std::map<std::string, Tensor> state_dict() const;
   /// Restores the step and the seed. Throws InputError if the dataset's size or the batching has changed.
   void load_state_dict(const std::map<std::string, Tensor>& state);

@@ -12,8 +12,8 @@ struct ShapesOptions {
   uint64_t seed = 0;
 };
 
-/// Draws ten kinds of figure in random colours, sizes, places and tilts on noisy backgrounds. It has CIFAR-10's format
-/// and needs no files. An image depends only on the seed, its split and its index.
+/// Generates a synthetic dataset in CIFAR-10's format: ten kinds of shape with random colours, sizes, positions and
+/// rotations, on noisy backgrounds. An image depends only on the seed, its split and its index.
 Splits shapes(const ShapesOptions& options = {});
 
 }  // namespace tessera::data

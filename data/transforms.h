@@ -10,21 +10,21 @@
 namespace tessera::data {
 
 /// The random numbers of one transform at one step. `place` is a sample's index in the global batch,
-/// `batch.first_sample + i`, so a sample gets the same numbers however the batch is divided.
+/// `batch.first_sample + i`, so a sample gets the same numbers however the batch is split.
 class Draws {
  public:
-  /// The place for choices that all samples of the global batch share.
+  /// The `place` for choices that all samples of the global batch share.
   static constexpr int64_t whole_batch = -1;
 
   Draws(uint64_t seed, int64_t step);
 
-  /// In [0, 1). Each `draw` of a place is independent.
+  /// Returns a number in [0, 1). Different values of `draw` give independent numbers.
   double uniform(int64_t place, int64_t draw = 0) const;
-  /// In [0, count).
+  /// Returns an integer in [0, count).
   int64_t integer(int64_t count, int64_t place, int64_t draw = 0) const;
-  /// For random tensors.
+  /// Returns a generator for random tensors.
   Generator generator(int64_t place) const;
-  /// Independent numbers for an inner transform.
+  /// Returns independent numbers for a nested transform.
   Draws fork(int64_t index) const;
 
  private:
@@ -32,14 +32,14 @@ class Draws {
   uint64_t stream_;
 };
 
-/// Replaces tensors of a batch, on the device that holds it. It must not edit them in place: they may be views.
+/// Replaces tensors of a batch, on the batch's device. It must not modify them in place, because they may be views.
 using Transform = std::function<void(Batch& batch, const Draws& draws)>;
 
-/// Combines each sample with its partner, the one at the mirrored place of the global batch. Row i of `partners` is
-/// the partner of row i of `batch`, whichever rank it belongs to.
+/// Combines each sample with its partner: sample i of a global batch of N is paired with sample N - 1 - i. Row i of
+/// `partners` is the partner of row i of `batch`, even if it belongs to another rank.
 using PairTransform = std::function<void(Batch& batch, const Batch& partners, const Draws& draws)>;
 
-/// Applies transforms in order. A crop directly followed by a flip takes one pass over the images.
+/// Applies transforms in order. A crop that is directly followed by a flip is fused with it.
 class Compose {
  public:
   explicit Compose(std::vector<Transform> transforms);
@@ -49,12 +49,12 @@ class Compose {
   std::vector<Transform> transforms_;
 };
 
-// The rest replace the first tensor, which holds [N, C, H, W] images. Crops and flips keep the dtype.
+// The transforms below replace the first tensor, which holds [N, C, H, W] images. Crops and flips preserve the dtype.
 
 enum class PaddingMode : uint8_t { constant, reflect };
 
 struct RandomCropOptions {
-  Size2 padding = 0;  ///< On each side.
+  Size2 padding = 0;  ///< Added on each side.
   double fill = 0;    ///< In the images' current units: after Normalize, 0 is the mean colour.
   PaddingMode padding_mode = PaddingMode::constant;
 };
@@ -72,7 +72,7 @@ class RandomCrop {
   RandomCropOptions options_;
 };
 
-/// Pads smaller images with zeros.
+/// Crops the centre of each image. Smaller images are padded with zeros.
 class CenterCrop {
  public:
   explicit CenterCrop(Size2 size);
@@ -105,7 +105,7 @@ struct ResizeOptions {
   InterpolationMode interpolation = InterpolationMode::bilinear;
 };
 
-/// Resamples with antialiasing and keeps the dtype; u8 results are rounded and clamped.
+/// Resizes images with antialiasing, and preserves the dtype. u8 results are rounded and clamped.
 class Resize {
  public:
   /// Scales the shorter side to `size`, and keeps the aspect ratio.
@@ -120,10 +120,10 @@ class Resize {
 };
 
 struct NormalizeOptions {
-  DType dtype = DType::f32;  ///< Of the result.
+  DType dtype = DType::f32;  ///< The dtype of the result.
 };
 
-/// (x - mean) / std, with one value for all channels or one for each. u8 images are first divided by 255.
+/// Computes (x - mean) / std, with one value for all channels or one for each. u8 images are first divided by 255.
 class Normalize {
  public:
   Normalize(std::vector<double> mean, std::vector<double> std, const NormalizeOptions& options = {});

@@ -32,13 +32,13 @@ concept HasStateDict =
 namespace dist {
 
 struct CheckpointerOptions {
-  int keep_last = 3;  ///< 0 keeps all. The one with the best score is kept as well.
+  int keep_last = 3;  ///< How many checkpoints to keep, besides the one with the best score. 0 keeps all.
   bool higher_is_better = true;
 };
 
 struct SaveOptions {
-  std::optional<double> score{};  ///< Such as the accuracy. A NaN counts as none.
-  Metadata metadata{};            ///< An exported file gets it too.
+  std::optional<double> score{};  ///< For example, the accuracy. NaN counts as no score.
+  Metadata metadata{};            ///< Also copied into exported files.
 };
 
 struct CheckpointInfo {
@@ -46,13 +46,14 @@ struct CheckpointInfo {
   int64_t step = 0;
   std::optional<double> score{};
   Metadata metadata{};
-  /// From `load_latest`: what is wrong with each newer checkpoint that it passed over.
+  /// Set by `load_latest`: why each newer checkpoint was skipped.
   std::vector<std::string> skipped{};
-  int64_t bytes_read = 0;  ///< Of tensor data, by this rank's load.
+  int64_t bytes_read = 0;  ///< The tensor bytes that this rank read while loading.
 };
 
-/// Saves a training run to a folder that all ranks see, and loads it on any layout. A kill at any instant leaves the
-/// newest published checkpoint loadable. Saving, waiting and loading are collectives, and fail on every rank or none.
+/// Saves a training run to a folder that all ranks share, and loads it on any parallel layout. The newest complete
+/// checkpoint stays loadable whenever the job is killed. Saving, waiting and loading are collectives, and fail on every
+/// rank or on none.
 ///
 ///     dist::Checkpointer checkpoints("run/checkpoints", world);
 ///     checkpoints.add("model", model).add("optimizer", optimizer).add("loader", loader);
@@ -62,7 +63,7 @@ struct CheckpointInfo {
 class Checkpointer {
  public:
   using Options = CheckpointerOptions;
-  /// `group` holds every rank that the model is spread over. Nothing is written until the first save.
+  /// `group` must hold every rank that trains the model. Nothing is written until the first save.
   explicit Checkpointer(const std::filesystem::path& folder, const ProcessGroup& group = {},
                         const Options& options = {});
   /// Finishes this rank's writing. Only `wait` reports a failure.
@@ -70,13 +71,13 @@ class Checkpointer {
   Checkpointer(Checkpointer&&) noexcept;
   Checkpointer& operator=(Checkpointer&&) noexcept;
 
-  // What is saved and loaded, by reference. Every rank adds the same names. Of what is not spread, the first rank's
-  // copy is saved. The default generator, which also decides dropout, is always included.
+  // `add` registers an object, by reference, to be saved and loaded. Every rank must add the same names. State that is
+  // not sharded is saved from the first rank. The default generator, which also drives dropout, is always included.
 
   Checkpointer& add(const std::string& name, nn::ModuleBase& module);
-  /// Its state is saved under the names that its parameters have in the added modules.
+  /// The optimizer's state is saved under its parameters' names in the added modules.
   Checkpointer& add(const std::string& name, optim::Optimizer& optimizer);
-  /// A scheduler, a scaler, a loader, or anything else with `state_dict` and `load_state_dict`.
+  /// Adds a scheduler, a scaler, a loader, or any other object with `state_dict` and `load_state_dict`.
   template <detail::HasStateDict T>
   Checkpointer& add(const std::string& name, T& object) {
     return add_stateful(
@@ -87,21 +88,21 @@ class Checkpointer {
   Checkpointer& add(const std::string& name, StateDict& tensors);
   /// Loading replaces the whole map. The strings may hold any bytes.
   Checkpointer& add(const std::string& name, Metadata& strings);
-  /// Every rank's is saved. A rank that the saving run did not have follows the first rank if the two have the same
-  /// seed, and otherwise keeps its own.
+  /// Each rank's generator is saved. When a run resumes on more ranks, a new rank takes the first rank's state if their
+  /// seeds are equal, and otherwise keeps its own.
   Checkpointer& add(const std::string& name, Generator& generator);
 
   /// Waits for the previous save, copies the state to host memory and returns. The copy is written in the background,
-  /// and published as soon as every rank's part is on disk. It replaces a checkpoint of the same step. A
-  /// later one is an InputError, unless `load_latest` found it damaged.
+  /// and is published once every rank's shard is on disk. It replaces a checkpoint of the same step. Throws InputError
+  /// if a later checkpoint exists, unless `load_latest` found that one damaged.
   void save(int64_t step, const SaveOptions& options = {});
-  /// Returns once the last save is published. Throws Error if it could not be.
+  /// Waits until the last save is published. Throws Error if it failed.
   void wait();
 
-  /// Loads the newest checkpoint that is not damaged; unset if the folder has none at all. Throws InputError if all
-  /// are damaged, or if the checkpoint does not fit what was added. It may hold names that were not added.
+  /// Loads the newest undamaged checkpoint, or returns nothing if the folder has none. Throws InputError if all are
+  /// damaged, or if the checkpoint does not match the added objects. Extra names in the checkpoint are ignored.
   std::optional<CheckpointInfo> load_latest();
-  /// Loads one checkpoint, from any folder. After an InputError nothing has changed.
+  /// Loads one checkpoint, from any folder. If it throws InputError, nothing has changed.
   CheckpointInfo load(const std::filesystem::path& checkpoint);
 
  private:
@@ -111,36 +112,36 @@ class Checkpointer {
   std::unique_ptr<detail::CheckpointerState> state_;
 };
 
-/// The published checkpoints in a folder whose manifests can be read, oldest first.
+/// Lists the published checkpoints in a folder whose manifests can be read, oldest first.
 std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& folder);
 
 struct ExportOptions {
-  std::string module = "model";  ///< The name that it was added under.
-  std::optional<DType> dtype{};  ///< Casts floating tensors.
+  std::string module = "model";  ///< The name under which the module was added.
+  std::optional<DType> dtype{};  ///< Casts floating-point tensors.
   Metadata metadata{};           ///< Added to the checkpoint's own.
 };
 
-/// Writes one module of a checkpoint as a plain safetensors file, holding one tensor at a time. `checkpoint` may also
-/// be a folder of checkpoints, which stands for its newest, and a job may be saving to it. Throws InputError for a name
-/// of another format, such as "model.pt", and Error for weights that are not finite or do not fit the dtype.
+/// Writes one module of a checkpoint as a plain safetensors file, with one tensor in memory at a time. If `checkpoint`
+/// is a folder of checkpoints, the newest is used, even while a job is saving there. Throws InputError for a file name
+/// of another format, such as "model.pt", and Error for weights that are not finite or overflow the dtype.
 CheckpointInfo export_checkpoint(const std::filesystem::path& checkpoint, const std::filesystem::path& file,
                                  const ExportOptions& options = {});
 
 struct SaveModelOptions {
-  std::optional<DType> dtype{};  ///< Casts floating tensors. A finite value beyond its range is an Error.
+  std::optional<DType> dtype{};  ///< Casts floating-point tensors. A finite value that overflows throws Error.
   Metadata metadata{};
 };
 
-/// Writes a model, spread or not, as a plain safetensors file, gathering one tensor at a time. A collective.
+/// Writes a model, sharded or not, as a plain safetensors file, gathering one tensor at a time. This is a collective.
 void save_model(const nn::ModuleBase& model, const std::filesystem::path& file, const ProcessGroup& group = {},
                 const SaveModelOptions& options = {});
-/// `load_state_dict` from any path that `load_safetensors` takes. Each rank reads only its own part. A collective.
+/// Loads weights from any path that `load_safetensors` accepts. Each rank reads only its shard. This is a collective.
 nn::LoadResult load_model(nn::ModuleBase& model, const std::filesystem::path& file, const ProcessGroup& group = {},
                           bool strict = true);
 
-/// While one lives, SIGINT and SIGTERM only set a flag, so that a loop can finish its step and save; a second one ends
-/// the process. Unless the program ignores or handles them, SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU set the flag too, and
-/// SIGPIPE and SIGXFSZ become failed writes. Each rank may make its own.
+/// While the guard lives, SIGINT and SIGTERM only set a flag, so that a loop can finish its step and save. A second
+/// signal ends the process. Unless the program ignores or handles them, SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU also set
+/// the flag, and SIGPIPE and SIGXFSZ become failed writes. Each rank may create its own guard.
 class InterruptGuard {
  public:
   InterruptGuard();
@@ -148,8 +149,8 @@ class InterruptGuard {
   InterruptGuard(const InterruptGuard&) = delete;
   InterruptGuard& operator=(const InterruptGuard&) = delete;
 
-  /// The number of a signal that any rank has received, or 0. A collective, so that all ranks stop at the same step;
-  /// with several ranks it makes the host wait.
+  /// Returns the number of a signal that any rank has received, or 0. This is a collective, so that all ranks stop at
+  /// the same step. With several ranks it blocks the host.
   int received(const ProcessGroup& group = {}) const;
 };
 

@@ -20,22 +20,23 @@ struct ParallelAccess;
 
 namespace dist {
 
-/// The mean of something over a batch, as a scalar, from the model's output for it.
+/// Computes a scalar mean over a batch, such as the loss, from the model's output.
 using LossFunction = std::function<Tensor(const Tensor& output, const data::Batch& batch)>;
 
 struct PassOptions {
-  std::optional<int64_t> micro_batch_size{};  ///< Unset: the rank's whole share, or with a pipeline one part per stage.
-  std::optional<DType> autocast{};            ///< For the model and the loss.
+  /// The default is the rank's whole batch or, with a pipeline, one micro-batch per stage.
+  std::optional<int64_t> micro_batch_size{};
+  std::optional<DType> autocast{};  ///< Applies to the model and the loss.
   optim::GradScaler* scaler = nullptr;
-  /// How many terms the loss averages, as a scalar, where that is not the number of samples.
+  /// Returns the number of terms that the loss averages, as a scalar. Set it if that is not the number of samples.
   std::function<Tensor(const data::Batch&)> loss_terms{};
-  /// Runs the model, without a pipeline. Unset, it is an `nn::Module` and is called with the batch's first tensor.
+  /// Runs the model, when there is no pipeline. By default the model is called as an `nn::Module` on `batch[0]`.
   std::function<Tensor(const data::Batch&)> forward{};
 };
 
-/// A model spread over a mesh. Keep it for as long as the model is used. Its calls are collectives, as are then the
-/// model's `state_dict` and `load_state_dict` and the optimizer's `step`, `state_dict` and `load_state_dict`; saved
-/// state is whole, and the same on any layout.
+/// A model that has been parallelised over a mesh. Keep this object for as long as you use the model. Its methods are
+/// collectives, and so are the model's `state_dict` and `load_state_dict` and the optimizer's `step`, `state_dict` and
+/// `load_state_dict`. State dicts hold full tensors, and are the same on any layout.
 class Parallel {
  public:
   ~Parallel();
@@ -45,24 +46,24 @@ class Parallel {
   const Mesh& mesh() const;
   nn::ModuleBase& model() const;
 
-  /// Adds the gradient of the global batch's mean loss to the parameters, and returns that loss on every rank. `batch`
-  /// is this data rank's share. Without a pipeline, `loss.backward()` works too, and averages over the data ranks.
+  /// Accumulates the gradient of the global batch's mean loss, and returns that loss on every rank. `batch` is this
+  /// data-parallel rank's shard. Without a pipeline you may call `loss.backward()` instead, which averages over ranks.
   Tensor forward_backward(const data::Batch& batch, const LossFunction& loss, const PassOptions& options = {});
 
-  /// Without recording history, the mean of each function over the global batch, as f64 scalars on every rank.
+  /// Returns the mean of each function over the global batch, as f64 scalars on every rank, with gradients off.
   /// `loss_terms` weights the first function only.
   std::vector<Tensor> evaluate(const data::Batch& batch, const std::vector<LossFunction>& functions,
                                const PassOptions& options = {});
 
-  /// Runs `passes` with gradient reduction put off, where the stage allows, until a later backward or step.
+  /// Runs `passes` and, if the ZeRO stage allows, defers gradient reduction until a later backward pass or step.
   void no_sync(const std::function<void()>& passes);
 
-  // Copies, on every rank.
-  /// In the dtype that the model computes with.
+  // These gather a full copy on every rank.
+  /// Returns the parameter in the dtype that the model computes with.
   Tensor full_parameter(const Tensor& parameter) const;
-  /// What the optimizer updates: the f32 master of a 16-bit parameter, else the parameter.
+  /// Returns what the optimizer updates: the f32 master of a 16-bit parameter, or else the parameter itself.
   Tensor full_master(const Tensor& parameter) const;
-  /// Reduced and unscaled; undefined if no rank has one.
+  /// Returns the reduced, unscaled gradient, or an undefined tensor if no rank has one.
   Tensor full_grad(const Tensor& parameter) const;
 
  private:
@@ -72,8 +73,8 @@ class Parallel {
   std::unique_ptr<detail::ParallelState> state_;
 };
 
-/// Spreads `model` over the mesh in place, on the mesh's device, starting from the first rank's weights. Choose its
-/// dtype and freeze parameters before this call, and make optimizers after it.
+/// Shards `model` across the mesh, in place, and moves it to the mesh's device. All ranks start from the first rank's
+/// weights. Set the model's dtype and freeze parameters before this call, and create optimizers after it.
 [[nodiscard]] Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOptions& options = {});
 
 }  // namespace dist

@@ -10,30 +10,31 @@
 namespace tessera::dist {
 
 struct ParallelOptions {
-  /// What is divided among the data ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too.
+  /// What is sharded across data-parallel ranks: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights.
   int zero_stage = 0;
-  /// How many consecutive data ranks share one copy of what is divided. 0 or less: all of them.
+  /// Shards within groups of this many consecutive data-parallel ranks, and replicates across groups. 0 or less means
+  /// one group of all of them.
   int zero_group = 0;
 
-  /// Needed when the mesh has a tensor axis, unless the model is a bundled one.
+  /// The tensor-parallel plan. A mesh with a tensor axis needs one, unless the model is a bundled one.
   Plan plan{};
-  /// Splits activations by token between the plan's tensor-parallel layers.
+  /// Shards activations along the sequence between the plan's tensor-parallel layers.
   bool sequence_parallel = false;
   PipelineOptions pipeline{};
 
-  /// The most elements in one gradient reduction, unless a single parameter or stage-3 unit has more.
+  /// The most elements in one gradient bucket, unless a single parameter or ZeRO-3 unit is larger.
   int64_t bucket_size = int64_t{1} << 23;
   bool overlap_grad_reduce = true;
-  /// Updated weights arrive during the next forward pass, and stage 3 prefetches a unit.
+  /// Overlaps the all-gather of updated weights with the next forward pass. At stage 3, prefetches the next unit.
   bool overlap_param_gather = true;
-  /// At stage 3, the weights of tensors with at most this many elements stay whole.
+  /// At stage 3, weights with at most this many elements stay replicated.
   int64_t whole_tensor_size = int64_t{1} << 15;
-  /// Paths, with `*` for one part, of the modules whose weights stage 3 gathers together. Empty: the elements of the
-  /// outermost lists of modules, and the other modules beside those lists.
+  /// The paths of the modules whose weights stage 3 all-gathers together, with `*` for one path component. By default
+  /// the units are the elements of the outermost module lists, and the other modules beside those lists.
   std::vector<std::string> units{};
   /// Keeps master weights and optimizer state in host memory, and updates them there.
   bool offload = false;
-  /// BatchNorm layers use the statistics of all the data ranks' samples.
+  /// Makes BatchNorm layers compute statistics over all data-parallel ranks.
   bool sync_batch_norm = false;
 };
 

@@ -10,19 +10,19 @@
 
 namespace tessera::dist {
 
-/// The training to plan for. It is run on the meta device, so none of these functions may read a tensor.
+/// The training job to plan for. It runs on the meta device, so none of these functions may read a tensor's values.
 struct TrainingJob {
-  /// Makes a new model, in the dtype that it will train in.
+  /// Creates a new model, in the dtype that it will train in.
   std::function<std::shared_ptr<nn::ModuleBase>()> make_model;
-  /// Any number of samples; only their shapes and dtypes count.
+  /// An example batch of any size. Only the samples' shapes and dtypes matter.
   data::Batch sample;
-  int64_t batch_size = 0;  ///< Samples in the global batch.
+  int64_t batch_size = 0;  ///< The global batch size.
   LossFunction loss;
-  /// Unset: AdamW.
+  /// The default is AdamW.
   std::function<std::unique_ptr<optim::Optimizer>(const nn::ModuleBase&)> make_optimizer{};
-  /// A layout replaces the ZeRO stage and the schedule.
+  /// Each candidate layout overrides the ZeRO stage and the schedule.
   ParallelOptions parallel{};
-  /// A micro-batch size given here is the only one tried. The scaler is not used.
+  /// If a micro-batch size is set here, only that size is tried. The scaler is not used.
   PassOptions pass{};
 };
 
@@ -30,13 +30,13 @@ struct TrainingJob {
 struct Hardware {
   double flops = 500e12;
   double memory_bandwidth = 2.5e12;
-  double launch_seconds = 5e-6;  ///< The least that a kernel takes.
+  double launch_seconds = 5e-6;  ///< The minimum time of a kernel.
   int ranks_per_host = 8;
   double host_bandwidth = 300e9;    ///< To ranks on the same host.
   double network_bandwidth = 40e9;  ///< To ranks on other hosts.
 };
 
-/// One way to run a job.
+/// One way to parallelise a job.
 struct Layout {
   MeshOptions mesh{.data = 1};
   int zero_stage = 0;
@@ -49,30 +49,30 @@ struct Layout {
 /// Predictions for one optimizer step.
 struct LayoutEstimate {
   Layout layout;
-  int64_t peak_bytes = 0;  ///< In live tensors, on the rank that holds most.
-  int64_t sent_bytes = 0;  ///< By the rank that sends most.
-  double bubble = 0;       ///< The share of the passes' time that the average stage spends idle.
+  int64_t peak_bytes = 0;  ///< The peak memory in live tensors, on the rank that uses most.
+  int64_t sent_bytes = 0;  ///< The bytes sent by the rank that sends most.
+  double bubble = 0;       ///< The fraction of forward and backward time that the average stage is idle.
   double step_seconds = 0;
 };
 
 struct PlannerOptions {
   int ranks = 1;
-  int64_t memory_bytes = 0;  ///< For each rank's tensors.
+  int64_t memory_bytes = 0;  ///< The memory available for each rank's tensors.
   int max_layouts = 10;
   Hardware hardware{};
 };
 
 struct LayoutReport {
-  /// Fastest first. Each mesh and ZeRO stage appears once, with the fastest settings that fit.
+  /// Sorted fastest first. Each mesh and ZeRO stage appears once, with the fastest settings that fit.
   std::vector<LayoutEstimate> layouts;
-  /// Why the model cannot take the tensor sizes that were left out.
+  /// The reasons why some tensor-parallel sizes were left out.
   std::vector<std::string> notes;
 };
 
 /// Searches the layouts of `options.ranks` ranks. Throws InputError, naming the memory needed, if none fits.
 LayoutReport plan_layouts(const TrainingJob& job, const PlannerOptions& options);
 
-/// Throws InputError for a layout that the job cannot take.
+/// Estimates one layout. Throws InputError if the job cannot use it.
 LayoutEstimate estimate_layout(const TrainingJob& job, const Layout& layout, const Hardware& hardware = {});
 
 }  // namespace tessera::dist

@@ -17,7 +17,8 @@ struct GroupAccess;
 
 namespace dist {
 
-/// A collective failed: a rank died, threw, stalled or made another call. The message names the rank and the cause.
+/// Thrown when a collective fails because a rank died, threw, stalled or made a different call. The message names the
+/// rank and the cause.
 class CommunicationError : public Error {
  public:
   using Error::Error;
@@ -25,8 +26,8 @@ class CommunicationError : public Error {
 
 enum class ReduceOp : uint8_t { sum, avg, max, min };
 
-/// A collective in flight, which keeps its tensors alive. Dropping the handle waits, so a call whose result is ignored
-/// is synchronous. On a GPU, waiting orders the current stream and does not hold up the host.
+/// A collective in flight, which keeps its tensors alive. The destructor waits, so a call whose result is ignored is
+/// synchronous. On a GPU, waiting orders the current stream and does not block the host.
 class Work {
  public:
   Work() = default;
@@ -41,17 +42,17 @@ class Work {
   std::shared_ptr<detail::PendingWork> pending_;
 };
 
-/// A set of ranks; copies name the same set. Every member makes the same collective calls in the same order, and gets
-/// bit-equal results. Tensors are contiguous, on `device()` or the CPU, and calls record no gradient history. Work on
-/// different groups, and messages between different pairs of ranks, proceed independently.
+/// A group of ranks that communicate. Copies refer to the same group. Every member must call the same collectives in
+/// the same order, and gets bit-identical results. Tensors must be contiguous, on `device()` or the CPU. Collectives
+/// are not differentiable. Different groups, and messages between different pairs of ranks, proceed independently.
 class ProcessGroup {
  public:
-  /// This rank alone.
+  /// Creates a group that holds only this rank.
   ProcessGroup();
 
   int rank() const;
   int size() const;
-  /// A member's rank in the world.
+  /// Converts a rank in this group to its rank in the world.
   int global_rank(int rank) const;
   Device device() const;
 
@@ -65,17 +66,17 @@ class ProcessGroup {
   /// Slice i of `input` goes to rank i, and slice i of `output` comes from it.
   Work all_to_all(const Tensor& output, const Tensor& input) const;
 
-  /// Messages from one rank to another arrive in order. Neither call waits for the peer until its handle does.
+  /// Messages from one rank to another arrive in order. `send` and `recv` wait for the peer only when their Work does.
   Work send(const Tensor& values, int to) const;
   Work recv(const Tensor& values, int from) const;
 
-  // These make the host wait.
+  // These block the host.
 
   void barrier() const;
-  /// Every member's bytes, in rank order.
+  /// Returns every member's bytes, in rank order.
   std::vector<std::string> all_gather_bytes(const std::string& bytes) const;
-  /// Every member calls this with the ranks of the subgroup that it joins, itself included, in their new order.
-  /// Subgroups cannot overlap. Listing all ranks gives an independent copy.
+  /// Splits the group. Every member passes the ranks of the subgroup that it joins, itself included, in their new
+  /// order. Subgroups cannot overlap. Listing all ranks gives an independent copy.
   ProcessGroup subgroup(const std::vector<int>& ranks) const;
 
  private:

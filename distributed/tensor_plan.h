@@ -14,16 +14,16 @@ namespace tessera {
 namespace dist {
 
 struct ColumnOptions {
-  /// The outputs are this many equal parts, each divided on its own: 3 for a fused q, k and v.
+  /// The number of equal parts in the output, each sharded separately. Use 3 for a fused q, k and v projection.
   int64_t n_cast = 1;
-  std::vector<int64_t> parts{};  ///< Instead of `n_cast`, the sizes of unequal parts.
-  int64_t head_dim = 1;          ///< This many consecutive outputs stay on one rank.
-  bool gather_output = false;    ///< Every rank gets all the outputs.
-  /// The layer is the user's own x W + b, with parameters `weight`, stored [in, out], and optionally `bias`.
+  std::vector<int64_t> parts{};  ///< The sizes of unequal parts, instead of `n_cast`.
+  int64_t head_dim = 1;          ///< Shards hold multiples of this many consecutive outputs.
+  bool gather_output = false;    ///< All-gathers the output on every rank.
+  /// Set this for your own layer that computes x W + b, with parameters `weight` [in, out] and optionally `bias`.
   bool transposed = false;
 };
 
-/// As for a column split, but of the inputs.
+/// The same options as in ColumnOptions, applied to the inputs.
 struct RowOptions {
   int64_t n_cast = 1;
   std::vector<int64_t> parts{};
@@ -31,12 +31,12 @@ struct RowOptions {
 };
 
 struct VocabularyOptions {
-  /// For a head. Off, each rank keeps its own classes' logits, for `vocabulary_cross_entropy`.
+  /// Applies to an output head. If false, each rank keeps only its own classes' logits, for `vocabulary_cross_entropy`.
   bool gather_output = true;
 };
 
 struct SequenceOptions {
-  int64_t dim = 1;  ///< The dimension of the tokens.
+  int64_t dim = 1;  ///< The sequence dimension.
 };
 
 }  // namespace dist
@@ -44,33 +44,35 @@ struct SequenceOptions {
 namespace detail {
 
 struct SummedGradients {};
-/// Finds a count in a module; null if the module is of another type.
+/// Finds a count in a module, or returns null if the module has another type.
 using CountFinder = std::function<int64_t*(nn::ModuleBase&)>;
 
 }  // namespace detail
 
 namespace dist {
 
-/// What a rule does to a module. The functions below make one.
+/// How a rule shards a module. The functions below create one.
 struct Split {
   std::variant<ColumnOptions, RowOptions, VocabularyOptions, SequenceOptions, detail::SummedGradients,
                detail::CountFinder>
       how;
 };
 
-/// Divides a `Linear`'s outputs among the tensor ranks.
+/// Shards a `Linear`'s outputs across the tensor-parallel ranks.
 inline Split column(const ColumnOptions& options = {}) { return {options}; }
-/// Divides a `Linear`'s inputs and sums the results. It takes a column layer's divided output, or a whole input.
+/// Shards a `Linear`'s inputs and all-reduces the results. It accepts a column layer's sharded output or a full input.
 inline Split row(const RowOptions& options = {}) { return {options}; }
-/// Divides an `Embedding`'s rows or a `Linear` head's classes, of any number.
+/// Shards an `Embedding`'s rows or a `Linear` head's classes. Their number need not be a multiple of the ranks.
 inline Split vocabulary(const VocabularyOptions& options = {}) { return {options}; }
-/// With `sequence_parallel`, activations are divided by token from the first argument of the first module that the rule
-/// matches to the first result of the last. Outside their column-to-row stretches, these must treat each token alone.
+/// Marks the region for `sequence_parallel`. Activations are sharded by token from the first argument of the first
+/// matching module to the first result of the last. Except between a column layer and its row layer, these modules must
+/// treat each token independently.
 inline Split sequence(const SequenceOptions& options = {}) { return {options}; }
-/// For a module whose own parameters stay whole but act between a column and a row layer, as a norm that heads share.
+/// Sums the gradients of a module whose parameters are replicated but act between a column and a row layer, such as a
+/// norm that all heads share.
 inline Split sum_gradients() { return {detail::SummedGradients{}}; }
 
-/// Divides a module's own count, such as its number of heads, by the number of tensor ranks.
+/// Divides an integer member of a module, such as its number of heads, by the number of tensor-parallel ranks.
 template <class M>
 Split divide(int64_t M::* count) {
   return {detail::CountFinder([count](nn::ModuleBase& module) -> int64_t* {
@@ -79,18 +81,18 @@ Split divide(int64_t M::* count) {
   })};
 }
 
-/// The modules that a rule is for.
+/// Selects the modules that a rule applies to.
 struct Selector {
-  /// By path from the model, with `*` for any run of characters within one part.
+  /// Selects by path from the model. `*` matches any characters within one path component.
   Selector(std::string path_pattern) : pattern(std::move(path_pattern)) {}
   Selector(const char* path_pattern) : pattern(path_pattern) {}
 
   std::string pattern;
-  /// If set, paths start from each module that this accepts.
+  /// If set, paths are relative to each module that this function accepts.
   std::function<bool(const nn::ModuleBase&)> is_origin;
 };
 
-/// Every module of type M, or with a pattern the modules at that path from each.
+/// Selects every module of type M or, given a pattern, the modules at that path below each one.
 template <class M>
 Selector of_type(std::string pattern = {}) {
   Selector selector(std::move(pattern));
@@ -101,15 +103,15 @@ Selector of_type(std::string pattern = {}) {
 struct Rule {
   Selector modules;
   Split split;
-  bool optional = false;  ///< It may match nothing.
+  bool optional = false;  ///< If true, the rule is allowed to match nothing.
 };
 
-/// Which layers tensor parallelism splits, and how.
+/// Says which layers tensor parallelism shards, and how.
 using Plan = std::vector<Rule>;
 
-/// The plan that `parallelize` uses for a bundled model when given none. Throws InputError for any other model.
+/// Returns the plan that `parallelize` uses by default for a bundled model. Throws InputError for any other model.
 Plan bundled_plan(const nn::ModuleBase& model);
-/// Splits every `nn::TransformerBlock`, and makes the blocks the stretch for sequence parallelism.
+/// Returns a plan that shards every `nn::TransformerBlock`, and makes the blocks the sequence-parallel region.
 Plan transformer_plan();
 
 }  // namespace dist

@@ -5,9 +5,9 @@
 
 namespace tessera::dist {
 
-/// `cross_entropy` for a head split by `vocabulary({.gather_output = false})`, without gathering its logits. They are
-/// [..., this rank's classes], of `classes` in all, and `target` holds integers of shape [...]. A collective over
-/// `group`, the mesh's tensor ranks, which all get the same loss.
+/// Computes `cross_entropy` for a head sharded by `vocabulary({.gather_output = false})`, without gathering its logits.
+/// `logits` is [..., this rank's classes], `classes` is the total, and `target` holds class indices [...]. This is a
+/// collective over `group`, the mesh's tensor-parallel ranks, which all get the same loss.
 Tensor vocabulary_cross_entropy(const Tensor& logits, const Tensor& target, int64_t classes, const ProcessGroup& group,
                                 const CrossEntropyOptions& options = {});
 

@@ -5,13 +5,13 @@
 
 #include "../autograd/tensor.h"
 
-// Cuts a linear layer's weights into ranks' parts by hand, as for converting files. `parallelize` needs none of this.
+// Shards a linear layer's weights by hand, for example to convert files. `parallelize` needs none of this.
 namespace tessera::dist {
 
 enum class SliceKind : uint8_t {
-  plain,   ///< Nothing is cut, or transposed.
-  column,  ///< The outputs are cut, and the bias with them.
-  row,     ///< The inputs are cut, and the bias stays whole.
+  plain,   ///< Nothing is sharded or transposed.
+  column,  ///< The outputs and the bias are sharded.
+  row,     ///< The inputs are sharded, and the bias is replicated.
 };
 
 struct LinearWeights {
@@ -20,16 +20,16 @@ struct LinearWeights {
 };
 
 struct SliceOptions {
-  /// What is cut consists of this many equal parts, and a rank gets its share of each: 3 for a fused q, k and v.
+  /// The number of equal parts in the sharded dimension, each sharded separately. Use 3 for a fused q, k and v.
   int64_t n_cast = 1;
-  std::vector<int64_t> parts{};  ///< Instead of `n_cast`, the sizes of unequal parts.
-  bool transposed = false;       ///< The whole weight is stored [in, out]. Slices are still [out, in].
+  std::vector<int64_t> parts{};  ///< The sizes of unequal parts, instead of `n_cast`.
+  bool transposed = false;       ///< The full weight is stored [in, out]. Shards are still [out, in].
 };
 
-/// A copy of one rank's part. Throws InputError, with the sizes that would work, unless the parts come out equal.
+/// Returns a copy of one rank's shard. Throws InputError, with the sizes that would work, unless the shards are equal.
 LinearWeights slice_linear(const LinearWeights& whole, SliceKind kind, int rank, int ranks,
                            const SliceOptions& options = {});
-/// Undoes `slice_linear` bit for bit, given every rank's part in order and the same options.
+/// Inverts `slice_linear` exactly, given every rank's shard in order and the same options.
 LinearWeights join_linear(const std::vector<LinearWeights>& slices, SliceKind kind, const SliceOptions& options = {});
 
 }  // namespace tessera::dist

@@ -2,19 +2,19 @@
 
 #include "linear.h"
 
-// Sequences are [batch, tokens, width]. A mask broadcasts to [batch, heads, queries, keys]: a bool one is true where a
-// query may look, and a floating one is added to the scores.
+// Sequences are [batch, tokens, width]. A mask broadcasts to [batch, heads, queries, keys]. A bool mask is true where a
+// query may attend, and a float mask is added to the scores.
 namespace tessera::nn {
 
 struct MultiheadAttentionOptions {
-  double dropout = 0;  ///< On the attention weights, in training.
+  double dropout = 0;  ///< Applied to the attention weights during training.
   bool bias = true;
   bool is_causal = false;
-  /// Fewer heads of keys and values, each shared by a group of query heads. Unset: as many as of queries.
+  /// The number of key and value heads, for grouped-query attention. The default is the number of query heads.
   std::optional<int64_t> num_kv_heads{};
 };
 
-/// Attention of a sequence to itself, with one packed projection: q, k and v in turn, each head by head.
+/// Self-attention with one packed projection, whose outputs are q, k and v in turn, each ordered by head.
 class SelfAttention : public ModuleOf<Tensor(const Tensor&, const Tensor&)> {
  public:
   using Options = MultiheadAttentionOptions;
@@ -22,7 +22,7 @@ class SelfAttention : public ModuleOf<Tensor(const Tensor&, const Tensor&)> {
   Tensor forward(const Tensor& x, const Tensor& mask) override;
   Tensor operator()(const Tensor& x, const Tensor& mask = {}) { return ModuleOf::operator()(x, mask); }
   int64_t head_dim() const { return head_dim_; }
-  /// Query heads for each head of keys and values.
+  /// Returns the number of query heads for each key and value head.
   int64_t group_size() const { return group_size_; }
 
   Linear& qkv;
@@ -37,7 +37,7 @@ class SelfAttention : public ModuleOf<Tensor(const Tensor&, const Tensor&)> {
   Options options_;
 };
 
-/// Attention of queries to keys and values, whose sequence may have another length.
+/// Multi-head attention with separate projections. Keys and values may have a different length from the queries.
 class MultiheadAttention : public ModuleOf<Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&)> {
  public:
   using Options = MultiheadAttentionOptions;

@@ -40,7 +40,7 @@ class ModuleSequence {
     return make<M>(std::forward<A>(a), std::forward<B>(b), std::forward<C>(c), options);
   }
 
-  /// Adopts a child, which other modules may share, under `name` or else its position.
+  /// Appends an existing child, which other modules may share. It is registered as `name`, or else by its position.
   template <class M>
   M& push_back(const std::shared_ptr<M>& child, const std::string& name = {}) {
     static_cast<Container&>(*this).adopt(name.empty() ? std::to_string(size()) : name, child);
@@ -84,7 +84,7 @@ class ModuleSequence {
 
 namespace nn {
 
-/// Runs its children in order. Each can be called with one tensor, and is one segment.
+/// Runs its children in order. Each child must be callable with one tensor, and is one pipeline segment.
 class Sequential : public Segmented, public detail::ModuleSequence<Sequential, ModuleBase> {
  private:
   friend ModuleSequence;

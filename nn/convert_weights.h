@@ -8,17 +8,18 @@
 
 namespace tessera::nn {
 
-/// Applies to the tensors whose names are, or start with, a dotted path. A part that is `*` matches any one part. It
-/// and the rest of the name carry over to the new name.
+/// A rule for renaming weights. It applies to tensors whose names equal or start with a dotted path, in which `*`
+/// matches any one component. The matched components and the rest of the name carry over to the new name.
 struct WeightRule {
-  std::vector<std::string> from;    ///< The tensors of several paths are joined along dimension 0, in this order.
-  std::optional<std::string> to{};  ///< Unset: the name stays. Empty: it loses the path.
-  bool transpose = false;  ///< Of matrices, before any joining. Other tensors, such as biases, stay as they are.
+  std::vector<std::string> from;    ///< With several paths, their tensors are concatenated along dimension 0 in order.
+  std::optional<std::string> to{};  ///< The new path. By default the name is kept, and "" removes the path.
+  bool transpose = false;  ///< Transposes matrices, before concatenation. Other tensors, such as biases, are unchanged.
   bool drop = false;
 };
 
-/// Turns weights that another program saved into a model's own. A tensor follows the first rule that fits it, or else
-/// keeps its name. Throws InputError if a rule fits nothing, a join lacks a part, or two tensors get one name.
+/// Converts weights from another program to a model's own names and layout. Each tensor follows the first matching
+/// rule, or else keeps its name. Throws InputError if a rule matches nothing, a concatenation lacks a part, or two
+/// tensors get the same name.
 StateDict convert_weights(const StateDict& weights, const std::vector<WeightRule>& rules);
 
 }  // namespace tessera::nn

@@ -2,8 +2,8 @@
 
 #include "../autograd/tensor.h"
 
-// Each function fills a floating tensor, records no history and returns it. On a parameter that is still unfilled it
-// only replaces the initialiser. Either way, a random one takes one draw from the default generator now.
+// Each function fills a floating-point tensor in place, with gradients off, and returns it. On a parameter that is not
+// yet materialised, it only replaces the initialiser. Either way, a random one advances the default generator now.
 namespace tessera::nn::init {
 
 Tensor constant_(const Tensor& tensor, double value);
@@ -23,16 +23,16 @@ enum class FanMode : uint8_t { fan_in, fan_out };
 Tensor kaiming_uniform_(const Tensor& tensor, double negative_slope = 0, FanMode mode = FanMode::fan_in);
 Tensor kaiming_normal_(const Tensor& tensor, double negative_slope = 0, FanMode mode = FanMode::fan_in);
 
-/// Makes the rows or the columns orthonormal, whichever are fewer, times `gain`. It always fills at once.
+/// Makes the rows or the columns orthonormal, whichever are fewer, and scales by `gain`. It always fills immediately.
 Tensor orthogonal_(const Tensor& tensor, double gain = 1);
 
-/// Makes a convolution's weight [out, in, KH, KW] pass its first min(out, in) channels through; the rest is zeros. With
-/// `keep_rest`, the further filters keep their values. It always fills at once.
+/// Makes a convolution's weight [out, in, KH, KW] pass its first min(out, in) channels through, and zeroes the rest.
+/// With `keep_rest`, the remaining filters keep their values. It always fills immediately.
 Tensor dirac_(const Tensor& tensor, bool keep_rest = false);
 
-/// Makes a convolution's weight [out, C, KH, KW] whiten the patches of `images` [N, C, H, W]: filter i is eigenvector i
-/// of their second moments, largest first, over sqrt(eigenvalue + eps). `out` is C KH KW, at most 1,024, or twice that
-/// for the negatives too. It always fills at once.
+/// Makes a convolution's weight [out, C, KH, KW] whiten the patches of `images` [N, C, H, W]. Filter i is eigenvector i
+/// of the patches' second moments, largest first, divided by sqrt(eigenvalue + eps). `out` must be C KH KW (at most
+/// 1,024), or twice that to include the negated filters. It always fills immediately.
 Tensor whitening_(const Tensor& tensor, const Tensor& images, double eps = 5e-4);
 
 }  // namespace tessera::nn::init

@@ -37,7 +37,7 @@ namespace nn {
 template <class Signature>
 class ModuleOf;
 
-/// A module with the given signature. Override `forward`, and call the module itself, which also runs its hooks.
+/// The base class for a module with any signature. Override `forward`, but call the module itself so that hooks run.
 template <class Result, class... Args>
 class ModuleOf<Result(Args...)> : public ModuleBase {
  public:
@@ -50,7 +50,7 @@ Result ModuleOf<Result(Args...)>::operator()(Args... args) {
   const detail::ModuleCallGuard call(*this);
   if (!call.has_forward_hooks()) return forward(args...);
 
-  // The tensors travel through the hooks. The rest of the arguments and of the result waits here.
+  // Only the tensors pass through the hooks. The other arguments and the rest of the result are kept here.
   std::tuple<detail::Kept<Args>...> arguments(args...);
   std::vector<Tensor> inputs = detail::take_tensors(arguments);
   const auto result = std::make_shared<Result>();
@@ -67,7 +67,7 @@ Result ModuleOf<Result(Args...)>::operator()(Args... args) {
   return std::move(*result);
 }
 
-/// A module from one tensor to one tensor.
+/// The base class for a module that maps one tensor to one tensor.
 using Module = ModuleOf<Tensor(const Tensor&)>;
 
 extern template class ModuleOf<Tensor(const Tensor&)>;

@@ -33,13 +33,13 @@ using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
 using NamedModules = std::vector<std::pair<std::string, ModuleBase*>>;
 
 struct CastOptions {
-  /// For f16 and bf16: parameters keep f32 masters, which optimizers update and `state_dict` returns, and norm layers
-  /// and buffers stay f32.
+  /// For f16 and bf16: keeps an f32 master copy of each parameter, which optimizers update and `state_dict` returns.
+  /// Norm layers and buffers stay f32.
   bool master_weights = false;
 };
 
 struct StateDictOptions {
-  std::optional<DType> dtype{};  ///< Casts floating tensors.
+  std::optional<DType> dtype{};  ///< Casts floating-point tensors.
 };
 
 struct LoadResult {
@@ -53,8 +53,8 @@ using ForwardHook = std::function<void(ModuleBase&, const std::vector<Tensor>& i
 using AroundHook = std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs, const TensorFunction& forward)>;
 using BackwardHook = std::function<void(ModuleBase&)>;
 
-/// The state and hooks of a module of any signature. Derive from `Module` or `ModuleOf` to give it a `forward`.
-/// Conversions and loading work inside the parameters' handles, so handles stay valid.
+/// The parameters, children and hooks of a module. Derive from `Module` or `ModuleOf` to give it a `forward`.
+/// Conversions and loading update parameters in place, so existing Tensor handles stay valid.
 class ModuleBase {
  public:
   ModuleBase();
@@ -68,11 +68,11 @@ class ModuleBase {
   std::vector<Tensor> buffers(bool recurse = true) const;
   NamedTensors named_buffers(bool recurse = true) const;
   NamedModules named_children() const;
-  /// This module, named "", and all below it.
+  /// Returns this module, named "", and all its descendants.
   NamedModules named_modules() const;
   ModuleBase& get_submodule(const std::string& path) const;
   Tensor get_parameter(const std::string& path) const;
-  /// The dotted name in the outermost module that holds this one.
+  /// Returns this module's dotted name in the outermost module that holds it.
   std::string path() const;
 
   void train(bool mode = true);
@@ -80,31 +80,31 @@ class ModuleBase {
   bool is_training() const;
 
   void to(Device device);
-  /// Casts floating parameters and buffers.
+  /// Casts floating-point parameters and buffers.
   void to(DType dtype, const CastOptions& options = {});
-  /// False freezes every parameter.
+  /// Pass false to freeze every parameter.
   void requires_grad_(bool requires_grad = true);
   void zero_grad();
 
-  /// Parameters and persistent buffers, tied ones under each name. The tensors share the module's memory.
+  /// Returns the parameters and persistent buffers, with tied ones under each name. They share the module's memory.
   StateDict state_dict(const StateDictOptions& options = {}) const;
-  /// Copies values in, converting dtype and device; docs/weights.md says what fits. Tensors that do not, and if
-  /// `strict` missing or unexpected keys, are listed in one InputError, and then nothing has changed.
+  /// Copies values into the module, converting dtype and device (see docs/weights.md). One InputError lists all
+  /// mismatched tensors and, if `strict`, missing or unexpected keys. The module is then unchanged.
   LoadResult load_state_dict(const StateDict& state, bool strict = true);
 
   HookHandle register_forward_pre_hook(ForwardPreHook hook);
   HookHandle register_forward_hook(ForwardHook hook);
-  /// Stands in for `forward`, which it may call. A module takes one at a time.
+  /// The hook runs instead of `forward`, and may call it. A module can have one such hook at a time.
   HookHandle register_around_hook(AroundHook hook);
-  /// For each call that backward reaches: before the first of its operations runs, and after the last.
+  /// For each call of this module, the pre-hook runs before its first backward operation, and the hook after its last.
   HookHandle register_backward_pre_hook(BackwardHook hook);
   HookHandle register_backward_hook(BackwardHook hook);
 
-  /// Keeps no activations from inside this module, and runs `forward` again in backward: see `tessera::recompute`.
+  /// Turns on activation checkpointing for this module: see `tessera::recompute`.
   void set_recompute(bool enabled = true);
 
  protected:
-  /// Constructs a child from `args`.
+  /// Constructs a child module from `args`, and registers it as `name`.
   template <class M, class... Args>
     requires(!detail::PassesOptions<M, Args...>)
   M& add(const std::string& name, Args&&... args) {
@@ -127,25 +127,25 @@ class ModuleBase {
     return add(name, std::make_shared<M>(std::forward<A>(a), std::forward<B>(b), std::forward<C>(c), options));
   }
 
-  /// Adopts a child, which other modules may share.
+  /// Registers an existing child, which other modules may share.
   template <std::derived_from<ModuleBase> M>
   M& add(const std::string& name, const std::shared_ptr<M>& child) {
     add_child(name, child);
     return *child;
   }
 
-  // These return the module's own slot. Keep it as `Tensor&` to let users tie it by assigning another parameter.
+  // These return the module's own entry. Keep it as `Tensor&`, so that users can tie weights by assignment.
 
-  /// Registers a copy of `value`, or ties `value` if it is a parameter. An undefined one leaves the slot empty.
+  /// Registers a copy of `value`, or ties `value` if it is already a parameter. An undefined one registers no tensor.
   Tensor& parameter(const std::string& name, const Tensor& value);
-  /// Declares f32 zeros for `nn::init` to replace. No memory is taken until the values are first needed.
+  /// Declares an f32 parameter of zeros, for `nn::init` to fill. No memory is allocated until the values are needed.
   Tensor& parameter(const std::string& name, const Shape& shape);
-  /// State that is not trained. It is saved if `persistent`.
+  /// Registers state that is not trained. It is saved if `persistent`.
   Tensor& buffer(const std::string& name, const Tensor& value, bool persistent = true);
 
-  /// What the printed summary shows in this module's parentheses.
+  /// Returns the text that the printed summary shows in this module's parentheses.
   virtual std::string extra_repr() const { return {}; }
-  /// Whether this module's own parameters stay f32 beside 16-bit weights with masters.
+  /// Returns whether this module's own parameters stay f32 when the model is cast with master weights.
   virtual bool needs_full_precision() const { return false; }
 
  private:

@@ -89,7 +89,7 @@ class GroupNorm : public Module {
 };
 
 struct RMSNormOptions {
-  std::optional<double> eps{};  ///< As for `rms_norm`.
+  std::optional<double> eps{};  ///< The default is that of `rms_norm`.
   bool elementwise_affine = true;
 };
 

@@ -8,17 +8,17 @@
 
 namespace tessera::nn {
 
-/// One stretch of a model. A pipeline may cut the model between any two.
+/// One consecutive part of a model. A pipeline may split the model between any two segments.
 struct Segment {
   /// The paths of the children, parameters and buffers that `run` uses.
   std::vector<std::string> uses;
   TensorFunction run;
-  /// Whether it counts when layers are dealt out to stages. Embeddings and heads do not, and go with a neighbour.
+  /// Whether the segment counts when layers are assigned to stages. Embeddings and heads do not, and join a neighbour.
   bool is_layer = true;
 };
 
-/// A model that lists its segments once, in its constructor; `forward` runs them in order. The first takes one tensor
-/// and the last returns one.
+/// A model that can be pipelined. It lists its segments in its constructor, and `forward` runs them in order. The first
+/// segment takes one tensor, and the last returns one.
 class Segmented : public Module {
  public:
   Tensor forward(const Tensor& x) override;
@@ -26,7 +26,7 @@ class Segmented : public Module {
 
  protected:
   void add_segment(Segment segment);
-  /// For a segment from one tensor to one tensor.
+  /// Adds a segment that maps one tensor to one tensor.
   void add_segment(std::vector<std::string> uses, std::function<Tensor(const Tensor&)> run, bool is_layer = true);
 
  private:

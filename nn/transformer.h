@@ -8,11 +8,11 @@ namespace tessera::nn {
 
 struct FeedForwardOptions {
   GeluForm gelu = GeluForm::erf;
-  double dropout = 0;  ///< After the activation.
+  double dropout = 0;  ///< Applied after the activation.
   bool bias = true;
 };
 
-/// fc2(gelu(fc1(x)))
+/// Computes fc2(gelu(fc1(x))).
 class FeedForward : public Module {
  public:
   using Options = FeedForwardOptions;
@@ -30,7 +30,7 @@ struct TransformerBlockOptions {
   double mlp_ratio = 4;
   GeluForm gelu = GeluForm::erf;
   double eps = 1e-5;
-  double dropout = 0;  ///< Inside the feed-forward layer, and on the output of each branch.
+  double dropout = 0;  ///< Applied inside the feed-forward layer, and to the output of each branch.
   double attention_dropout = 0;
   double drop_path = 0;
   bool bias = true;

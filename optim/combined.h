@@ -7,14 +7,14 @@
 
 namespace tessera::optim {
 
-/// Makes an optimizer for `Combined`.
+/// Creates an optimizer to pass to `Combined`.
 template <class O>
 std::shared_ptr<Optimizer> part(const ParamGroups& params, const typename O::Options& options = {}) {
   return std::make_shared<O>(params, options);
 }
 
-/// Several optimizers as one, with one gradient norm, one overflow verdict and one saved state. Its groups are theirs,
-/// in order. They must not have stepped, and are not to be used afterwards.
+/// Combines several optimizers into one, with one gradient norm, one overflow check and one state dict. Its parameter
+/// groups are theirs, in order. The parts must not have stepped yet, and must not be used directly afterwards.
 ///
 ///     optim::Combined optimizer({optim::part<optim::Muon>(matrices, {.lr = 0.02}), optim::part<optim::AdamW>(rest)});
 class Combined final : public Optimizer {

@@ -12,17 +12,17 @@ struct ParameterSlot;
 
 namespace optim {
 
-/// The elements of one parameter that this rank updates: all of them, or a flat part when the parameter is sharded.
+/// The elements of one parameter that this rank updates: all of them, or a flat shard if the parameter is sharded.
 class ParameterUpdate {
  public:
-  Tensor weight;  ///< To edit in place or assign to. For a 16-bit parameter it is the f32 master.
-  Tensor grad;    ///< Unscaled and clipped. Not to be edited.
+  Tensor weight;  ///< Modify it in place or assign to it. For a 16-bit parameter it is the f32 master.
+  Tensor grad;    ///< The unscaled, clipped gradient. Do not modify it.
   Tensor lr;      ///< An f64 scalar on the device.
   double weight_decay = 0;
 
-  /// Saved state with the shape and type of `weight`, to edit in place. It starts as zeros.
+  /// Returns saved state with the shape and dtype of `weight`, to modify in place. It starts as zeros.
   Tensor state(const std::string& name);
-  /// The same for an f64 scalar, such as a step count.
+  /// Returns saved state that is an f64 scalar, such as a step count.
   Tensor scalar_state(const std::string& name);
 
  private:
@@ -30,12 +30,12 @@ class ParameterUpdate {
   detail::ParameterSlot* slot_ = nullptr;
 };
 
-/// The base of users' optimizers. Clipping, loss scaling, skipped steps, 16-bit weights and saving work unchanged.
+/// The base class for your own optimizer. It provides clipping, loss scaling, skipped steps, master weights and saving.
 class CustomOptimizer : public Optimizer {
  protected:
   using Optimizer::Optimizer;
 
-  /// Runs without recording history. It should not read tensors on the host, which would make each step wait.
+  /// Updates one parameter, with gradients off. Avoid reading tensors on the host, which would block every step.
   virtual void update(ParameterUpdate& parameter) = 0;
 
  private:

@@ -16,14 +16,14 @@ struct ScalerAccess;
 
 namespace optim {
 
-/// How one dynamic scale moves.
+/// Controls how a dynamic scale grows and shrinks.
 struct ScalePolicy {
   double growth_factor = 2;
   double backoff_factor = 0.5;
-  int64_t growth_interval = 1000;  ///< Clean steps in a row before the scale grows.
-  /// Overflows before the scale backs off. Growth resets their count, and until then each further one backs off too.
+  int64_t growth_interval = 1000;  ///< The number of consecutive steps without overflow before the scale grows.
+  /// The number of overflows before the scale backs off. Each further overflow also backs off, until the scale grows.
   int64_t hysteresis = 2;
-  /// Counts only overflows in a row: a clean step resets the count, and so does backing off.
+  /// Counts only consecutive overflows: a step without overflow resets the count, and so does backing off.
   bool reset_on_clean_step = false;
   double min_scale = 1.18e-38;
   double max_scale = 3.40e38;
@@ -32,11 +32,11 @@ struct ScalePolicy {
 struct GradScalerOptions {
   double init_scale = 65536;
   ScalePolicy policy{};
-  /// Off, the scale is 1 and nothing is checked, so that one loop serves every precision.
+  /// If false, the scale is 1 and nothing is checked, so that one loop serves every precision.
   bool enabled = true;
 };
 
-/// Dynamic loss scaling, which keeps small f16 gradients from underflowing. Nothing here waits for the device.
+/// Dynamic loss scaling, which keeps small f16 gradients from underflowing. No method synchronises with the device.
 ///
 ///     scaler.backward(loss);   // once per micro-batch
 ///     scaler.step(optimizer);  // once per optimizer; skipped on overflow
@@ -49,15 +49,15 @@ class GradScaler {
   GradScaler(const GradScaler&) = delete;
   GradScaler& operator=(const GradScaler&) = delete;
 
-  /// Gradients are left scaled and remember their scale, so steps and clipping see their true values.
+  /// Backpropagates the scaled loss. Gradients stay scaled but record their scale, so steps and clipping can undo it.
   void backward(const Tensor& loss, bool retain_graph = false);
-  /// Divides the gradients by their scales, for code that reads or edits them. `step` does not need it.
+  /// Divides the gradients by their scales, for code that reads or modifies them. `step` does not need it.
   void unscale_(Optimizer& optimizer);
   StepResult step(Optimizer& optimizer, const StepOptions& options = {});
-  /// Moves the scales, by the steps since the last update.
+  /// Updates the scales from the steps taken since the last update.
   void update();
 
-  /// A copy of the loss scale, as an f64 scalar.
+  /// Returns a copy of the loss scale, as an f64 scalar.
   Tensor loss_scale() const;
 
   StateDict state_dict() const;
@@ -73,25 +73,25 @@ class GradScaler {
 };
 
 struct LayerScalerOptions {
-  /// Starting scales by module path. An operation or parameter has the scale of the nearest listed module around it.
+  /// Initial scales by module path. An operation or parameter uses the scale of the nearest listed enclosing module.
   std::map<std::string, double> scales{};
-  /// Also gives every other module a scale, chosen at each step from the gradients that reach it. Operations
-  /// between such layers, as activations are, share the scale of the layer before them.
+  /// Also gives every other module a scale, chosen at each step from its incoming gradients. Operations between such
+  /// layers, such as activations, share the scale of the layer before them.
   bool automatic = false;
   ScalePolicy policy{.growth_interval = 10000, .hysteresis = 1};
-  /// The scale of everything outside the listed modules. Unset, it is fixed at 1.
+  /// The scale of everything outside the listed modules. By default it is fixed at 1.
   std::optional<GradScalerOptions> loss{};
 };
 
-/// A dynamic scale per layer, for models whose gradients span more than f16's range. It works on any graph. An overflow
-/// anywhere skips the whole step, and lowers the scales of the layers whose gradients show it.
+/// Keeps a dynamic scale per layer, for models whose gradients span more than f16's range. It works on any model. An
+/// overflow anywhere skips the whole step, and lowers the scales of the layers whose gradients overflowed.
 class LayerScaler : public GradScaler {
  public:
   using Options = LayerScalerOptions;
   /// Throws InputError for a name that is not a module of `model`.
   LayerScaler(const nn::ModuleBase& model, const Options& options);
 
-  /// Copies of the layers' scales, as f64 scalars.
+  /// Returns copies of the layers' scales, as f64 scalars.
   StateDict layer_scales() const;
 };
 

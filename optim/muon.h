@@ -6,10 +6,10 @@
 
 namespace tessera::optim {
 
-/// The factor on the rate of a matrix with r rows and c columns.
+/// The learning-rate factor for a matrix with r rows and c columns.
 enum class MuonScaling : uint8_t {
   original,         ///< sqrt(max(1, r / c))
-  match_rms_adamw,  ///< 0.2 sqrt(max(r, c)), with which AdamW's rate and decay carry over
+  match_rms_adamw,  ///< 0.2 sqrt(max(r, c)), which lets you reuse AdamW's learning rate and weight decay
 };
 
 struct MuonOptions {
@@ -21,15 +21,15 @@ struct MuonOptions {
   double eps = 1e-7;
   int64_t ns_steps = 5;
   MuonScaling adjust_lr_fn = MuonScaling::original;
-  DType ns_dtype = DType::bf16;  ///< Of the iteration. On a CPU, f32 is faster.
+  DType ns_dtype = DType::bf16;  ///< The dtype of the Newton-Schulz iteration. On a CPU, f32 is faster.
   /// Before each update, scales a matrix to the norm that it would have with rows of length 1.
   bool normalize_weights = false;
 };
 
-/// Keller Jordan's Muon: momentum whose singular values Newton-Schulz iteration brings near 1. It is for hidden layers'
-/// weights, which count as matrices of [dimension 0, the rest]; give the others to another optimizer, with `Combined`.
-/// Matrices of one shape are iterated as a batch. Those that are spread over ranks are first gathered on every rank.
-/// State: momentum_buffer.
+/// Keller Jordan's Muon optimizer, which orthogonalises the momentum by Newton-Schulz iteration. It is for hidden
+/// layers' weights, which it treats as matrices [dimension 0, the rest]. Use `Combined` to give the other parameters to
+/// another optimizer. Matrices of one shape are batched, and sharded ones are first all-gathered. Its state is
+/// momentum_buffer.
 class Muon : public Optimizer {
  public:
   using Options = MuonOptions;

@@ -9,20 +9,20 @@
 namespace tessera::optim {
 
 Schedule constant_schedule(double factor = 1);
-/// Half a cosine from 1 at step 0 to `end_factor` at `steps`, where it stays.
+/// Decays along half a cosine from 1 at step 0 to `end_factor` at `steps`, and then stays there.
 Schedule cosine_schedule(int64_t steps, double end_factor = 0);
-/// A line from `start_factor` at step 0 to `end_factor` at `steps`, where it stays.
+/// Moves linearly from `start_factor` at step 0 to `end_factor` at `steps`, and then stays there.
 Schedule linear_schedule(int64_t steps, double start_factor = 1, double end_factor = 0);
 /// Multiplies by `gamma` every `step_size` steps.
 Schedule step_schedule(int64_t step_size, double gamma = 0.1);
-/// (step + 1) / steps of the first factor of `after`, for `steps` steps; then `after`, counting from 0.
+/// Warms up for `steps` steps, as (step + 1) / steps times `after(0)`. Then follows `after` from its step 0.
 Schedule warmup_schedule(int64_t steps, Schedule after = constant_schedule());
-/// `first` for `steps` steps; then `after`, counting from 0.
+/// Follows `first` for `steps` steps, and then `after` from its step 0.
 Schedule sequential_schedule(Schedule first, int64_t steps, Schedule after);
 
-/// Sets an optimizer's rates from a schedule, starting with step 0 now. Its factors multiply the rates that the user
-/// last gave the optimizer, whatever another schedule has made of them. Call `step` after each optimizer step, skipped
-/// or not: a schedule counts attempts, so it never waits for the device.
+/// Sets an optimizer's learning rates from a schedule. The constructor applies step 0. Factors multiply the rates that
+/// you last set on the optimizer, not those that another scheduler set. Call `step` after every optimizer step, even a
+/// skipped one: counting attempts avoids synchronising with the device.
 class LRScheduler {
  public:
   LRScheduler(Optimizer& optimizer, Schedule schedule);
@@ -35,7 +35,7 @@ class LRScheduler {
   void load_state_dict(const StateDict& state);
 
  private:
-  /// Ends with this very object, as recorded steps point to it. A copy gets its own.
+  /// Expires with this object, because recorded graphs point to it. A copy gets its own token.
   struct Lifetime {
     Lifetime() = default;
     Lifetime(const Lifetime& /*other*/) {}

@@ -11,7 +11,8 @@ struct SGDOptions {
   bool nesterov = false;
 };
 
-/// g += weight_decay w; v = momentum v + g; w -= lr v, or with Nesterov lr (g + momentum v). State: momentum_buffer.
+/// Stochastic gradient descent: g += weight_decay w; v = momentum v + g; w -= lr v. With Nesterov momentum the last
+/// step is w -= lr (g + momentum v). Its state is momentum_buffer.
 class SGD : public Optimizer {
  public:
   using Options = SGDOptions;

@@ -13,7 +13,7 @@ class WeightAverage;
 
 namespace detail {
 
-/// Makes an average start from the weights as they are now, unless it has been updated or loaded. Not a collective.
+/// Restarts an average from the current weights, unless it has been updated or loaded. This is not a collective.
 void follow_weights(optim::WeightAverage& average);
 
 }  // namespace detail
@@ -24,18 +24,18 @@ struct WeightAverageOptions {
   double decay = 0.999;
 };
 
-/// An exponential moving average of a model's parameters, in f32 or wider, starting from their present values. It is a
-/// module that is saved and loaded as a model is, on any layout, and its state is a whole state for the model: the
-/// averages under every name of each parameter, and the model's own buffers, which loading it therefore sets. Make it
-/// after the model has its device and has been spread over ranks; each rank then keeps only its own part.
+/// An exponential moving average (EMA) of a model's parameters, in f32 or wider, starting from their current values. It
+/// is a module, and can be saved and loaded on any layout. Its state dict is a complete one for the model: the averaged
+/// parameters and the model's own buffers, so loading it also sets those buffers. Create it after moving or
+/// parallelising the model. Each rank then keeps only its own shard.
 class WeightAverage : public nn::ModuleBase {
  public:
   using Options = WeightAverageOptions;
   explicit WeightAverage(const nn::ModuleBase& model, const Options& options = {});
 
-  /// average = decay average + (1 - decay) weights
+  /// Computes average = decay * average + (1 - decay) * weights.
   void update();
-  /// Exchanges the model's weights with the averages: once to evaluate, and again to go on training.
+  /// Swaps the model's weights with the averages. Call it once to evaluate, and again to continue training.
   void swap();
 
  private:
@@ -43,7 +43,7 @@ class WeightAverage : public nn::ModuleBase {
 
   std::vector<Tensor> weights_;
   std::vector<Tensor> averages_;
-  /// The version that each average's storage has for as long as nothing has updated or loaded it.
+  /// The storage version of each average before its first update or load.
   std::vector<uint64_t> initial_versions_;
   double decay_;
 };

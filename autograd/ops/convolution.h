@@ -14,29 +14,29 @@ struct ConvOptions {
   int64_t groups = 1;
 };
 
-/// weight is [out, C / groups, KH, KW], and bias is [out].
+/// Applies a 2-D convolution. `weight` is [out, C / groups, KH, KW], and `bias` is [out].
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, const ConvOptions& options = {});
 
 struct ConvTransposeOptions {
   Size2 stride = 1;
   Size2 padding = 0;
-  Size2 output_padding = 0;  ///< Added to one side of the result; less than the stride or the dilation.
+  Size2 output_padding = 0;  ///< Added to one side of the result. It must be less than the stride or the dilation.
   int64_t groups = 1;
   Size2 dilation = 1;
 };
 
-/// The adjoint of `conv2d`. weight is [C, out / groups, KH, KW], and bias is [out].
+/// Applies a transposed 2-D convolution. `weight` is [C, out / groups, KH, KW], and `bias` is [out].
 Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                         const ConvTransposeOptions& options = {});
 
 struct MaxPoolOptions {
-  std::optional<Size2> stride{};  ///< Unset: the kernel size.
+  std::optional<Size2> stride{};  ///< The default is the kernel size.
   Size2 padding = 0;
   bool ceil_mode = false;
 };
 
 struct AvgPoolOptions {
-  std::optional<Size2> stride{};  ///< Unset: the kernel size.
+  std::optional<Size2> stride{};  ///< The default is the kernel size.
   Size2 padding = 0;
   bool ceil_mode = false;
   bool count_include_pad = true;

@@ -8,7 +8,7 @@
 
 namespace tessera {
 
-/// Uninitialised.
+/// Returns an uninitialised tensor.
 Tensor empty(const Shape& shape, const TensorOptions& options = {});
 Tensor zeros(const Shape& shape, const TensorOptions& options = {});
 Tensor ones(const Shape& shape, const TensorOptions& options = {});
@@ -18,41 +18,41 @@ Tensor arange(Scalar end, const TensorOptions& options = {});
 Tensor arange(Scalar start, Scalar end, const TensorOptions& options = {});
 Tensor arange(Scalar start, Scalar end, Scalar step, const TensorOptions& options = {});
 
-// These are contiguous, with the shape, dtype and device of `other`.
+// These return contiguous tensors with the shape, dtype and device of `other`.
 Tensor empty_like(const Tensor& other);
 Tensor zeros_like(const Tensor& other);
 Tensor ones_like(const Tensor& other);
 Tensor full_like(const Tensor& other, Scalar value);
 
-/// Uniform in [0, 1).
+/// Draws from the uniform distribution on [0, 1).
 Tensor rand(const Shape& shape, const TensorOptions& options = {}, Generator& generator = default_generator());
 Tensor randn(const Shape& shape, const TensorOptions& options = {}, Generator& generator = default_generator());
-/// Integers in [low, high).
+/// Draws integers uniformly from [low, high).
 Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOptions& options = {},
                Generator& generator = default_generator());
 Tensor randperm(int64_t count, const TensorOptions& options = {}, Generator& generator = default_generator());
 
-// For noise inside a model. Dimension 0 is the batch, and under a SamplePositionGuard each sample's values depend only
-// on the seed, the module, its call number, the step and the sample's place in the global batch.
+// Use these for noise inside a model. Dimension 0 is the batch. Under a SamplePositionGuard, a sample's values depend
+// only on the seed, the module, its call number, the step and the sample's index in the global batch.
 Tensor rand_per_sample(const Shape& shape, const TensorOptions& options = {});
 Tensor randn_per_sample(const Shape& shape, const TensorOptions& options = {});
 
 struct BlobOptions {
   DType dtype = DType::f32;
   Device device{};
-  std::optional<Shape> strides{};  ///< In elements. Unset: row-major.
-  /// Runs when the last tensor over the memory is gone. A GPU may still have work queued on it then.
+  std::optional<Shape> strides{};  ///< In elements. The default is row-major.
+  /// Called when the last tensor that uses the memory is destroyed. A GPU may still have work queued on it then.
   std::function<void()> on_release{};
 };
 
-/// A tensor over the caller's memory, which is not copied and must outlive it and its views.
+/// Wraps the caller's memory in a tensor, without copying. The memory must outlive the tensor and its views.
 Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options = {});
 
 namespace detail {
 Tensor from_host(const void* values, size_t count, DType dtype, const Shape& shape, const TensorOptions& options);
 }  // namespace detail
 
-/// Copies row-major values. The dtype is T's unless `options` names one.
+/// Copies row-major values into a new tensor. The dtype matches T unless `options` sets one.
 template <class T>
 Tensor from_vector(const std::vector<T>& values, const Shape& shape, const TensorOptions& options = {}) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -80,7 +80,7 @@ Tensor from_literal(const std::vector<T>& values, const Shape& shape, TensorOpti
 
 }  // namespace detail
 
-/// `tensor({1.0, 2.0})` is f32 and `tensor({1, 2})` is i64, as in PyTorch.
+/// Creates a tensor from a literal. As in PyTorch, `tensor({1.0, 2.0})` is f32 and `tensor({1, 2})` is i64.
 template <class T>
   requires std::is_arithmetic_v<T>
 Tensor tensor(std::initializer_list<T> values, const TensorOptions& options = {}) {

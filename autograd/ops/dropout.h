@@ -2,12 +2,12 @@
 
 #include "../tensor.h"
 
-// Dimension 0 is the batch. Masks are per-sample draws: see `rand_per_sample`.
+// Dimension 0 is the batch. Masks are drawn per sample, as by `rand_per_sample`.
 namespace tessera {
 
 /// Zeroes each element with probability p, and divides the rest by 1 - p.
 Tensor dropout(const Tensor& x, double p = 0.5, bool training = true);
-/// The same for whole samples (stochastic depth).
+/// Applies dropout to whole samples (stochastic depth).
 Tensor drop_path(const Tensor& x, double p, bool training = true);
 
 }  // namespace tessera

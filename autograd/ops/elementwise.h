@@ -4,16 +4,17 @@
 
 #include "../tensor.h"
 
-// Operands broadcast and promote as in PyTorch. They share a device, though a CPU scalar tensor may join any.
+// Operands broadcast and promote as in PyTorch. They must be on one device, except for scalar tensors on the CPU.
 namespace tessera {
 
 Tensor operator-(const Tensor& x);
 Tensor operator+(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor operator-(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor operator*(const TensorOrScalar& a, const TensorOrScalar& b);
-/// True division: integers give f32.
+/// Performs true division, so integer operands give f32.
 Tensor operator/(const TensorOrScalar& a, const TensorOrScalar& b);
-/// These round down, as Python does. An integer divisor of 0 is an error as a number, and gives 0 as an element.
+/// `floor_divide` and `remainder` round down, as Python does. Integer division by the number 0 throws, and by a tensor
+/// element 0 gives 0.
 Tensor floor_divide(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor remainder(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent);
@@ -21,7 +22,7 @@ Tensor maximum(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor minimum(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> max = {});
 Tensor lerp(const Tensor& start, const Tensor& end, double weight);
-/// `condition` is bool.
+/// Selects `a` where the bool tensor `condition` is true, and `b` elsewhere.
 Tensor where(const Tensor& condition, const TensorOrScalar& a, const TensorOrScalar& b);
 
 Tensor operator==(const TensorOrScalar& a, const TensorOrScalar& b);
@@ -37,21 +38,21 @@ Tensor isnan(const Tensor& x);
 Tensor isinf(const Tensor& x);
 Tensor isfinite(const Tensor& x);
 
-/// Whether the shapes and all elements are equal. Like `allclose`, it waits for the device.
+/// Returns whether the shapes and all elements are equal. Like `allclose`, it synchronises with the device.
 bool equal(const Tensor& a, const Tensor& b);
-/// Whether |a - b| <= atol + rtol |b| everywhere.
+/// Returns whether |a - b| <= atol + rtol |b| for every element.
 bool allclose(const Tensor& a, const Tensor& b, double rtol = 1e-5, double atol = 1e-8);
 
 Tensor abs(const Tensor& x);
 Tensor sign(const Tensor& x);
 Tensor floor(const Tensor& x);
 Tensor ceil(const Tensor& x);
-/// Halves go to the even neighbour.
+/// Rounds half to even.
 Tensor round(const Tensor& x);
 Tensor square(const Tensor& x);
 Tensor relu(const Tensor& x);
 
-// These give f32 for integers.
+// These return f32 for integer inputs.
 Tensor reciprocal(const Tensor& x);
 Tensor sqrt(const Tensor& x);
 Tensor rsqrt(const Tensor& x);

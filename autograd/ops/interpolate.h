@@ -9,14 +9,14 @@ namespace tessera {
 enum class InterpolateMode : uint8_t { nearest, nearest_exact, bilinear, bicubic };
 
 struct InterpolateOptions {
-  /// Set one of these two.
+  /// Set either `size` or `scale_factor`.
   std::optional<Size2> size{};
   std::optional<double> scale_factor{};
   InterpolateMode mode = InterpolateMode::nearest;
-  bool align_corners = false;  ///< For bilinear and bicubic.
+  bool align_corners = false;  ///< Applies to the bilinear and bicubic modes.
 };
 
-/// Resamples floating [N, C, H, W] images, without antialiasing. The result is channels-last in memory.
+/// Resamples floating-point [N, C, H, W] images, without antialiasing. The result is channels-last in memory.
 Tensor interpolate(const Tensor& x, const InterpolateOptions& options);
 
 }  // namespace tessera

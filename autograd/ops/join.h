@@ -6,7 +6,7 @@
 
 namespace tessera {
 
-/// The result has the promoted dtype.
+/// Concatenates tensors along `dim`. The result has their promoted dtype.
 Tensor cat(const std::vector<Tensor>& tensors, int64_t dim = 0);
 Tensor stack(const std::vector<Tensor>& tensors, int64_t dim = 0);
 
@@ -17,7 +17,7 @@ struct PadOptions {
   Scalar value = 0;
 };
 
-/// `padding` holds (before, after) pairs, from the last dimension backwards. Negative amounts cut.
+/// Pads `x`. `padding` holds (before, after) pairs, starting from the last dimension. Negative amounts crop.
 Tensor pad(const Tensor& x, const std::vector<int64_t>& padding, const PadOptions& options = {});
 
 }  // namespace tessera

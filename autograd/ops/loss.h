@@ -11,11 +11,11 @@ struct CrossEntropyOptions {
   int64_t ignore_index = -100;
   Reduction reduction = Reduction::mean;  ///< The mean leaves ignored targets out.
   double label_smoothing = 0;
-  Tensor weight{};  ///< [C]. With classes as targets, the mean divides by the sum of their weights.
+  Tensor weight{};  ///< Class weights [C]. With class indices as targets, the mean divides by the sum of their weights.
 };
 
-/// logits are [N, C, ...] or [C]. target holds classes, as integers of shape [N, ...], or probabilities of the logits'
-/// shape. On a GPU, a class out of range is reported at the next read.
+/// Computes the cross-entropy of `logits` [N, C, ...] or [C]. `target` holds class indices [N, ...], or probabilities
+/// with the logits' shape. On a GPU, an index out of range is reported at the next host read.
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, const CrossEntropyOptions& options = {});
 
 struct LossOptions {

@@ -2,14 +2,14 @@
 
 #include "../segmented.h"
 
-// Classifiers of [N, 3, 32, 32] images. Reach their layers by name, with `get_submodule`.
+// Classifiers of [N, 3, 32, 32] images. Use `get_submodule` to access their layers by name.
 namespace tessera::nn::models {
 
 struct ClassifierOptions {
   int64_t num_classes = 10;
 };
 
-/// fc1, fc2 and fc3: 3072 to 1000 to 1000 to the classes, with ReLU between.
+/// An MLP: fc1 (3072 to 1000), fc2 (1000 to 1000) and fc3 (1000 to the classes), and ReLU between them.
 class MLP : public Segmented {
  public:
   using Options = ClassifierOptions;

@@ -18,7 +18,7 @@ struct ViTOptions {
   double eps = 1e-6;
   double dropout = 0;
   double attention_dropout = 0;
-  double drop_path = 0;  ///< The last block's rate; it rises linearly from 0 in the first.
+  double drop_path = 0;  ///< The last block's stochastic depth rate. It rises linearly from 0 in the first block.
 };
 
 /// A vision transformer with timm's parameter names: patch_embed, cls_token, pos_embed, blocks, norm and head.
@@ -28,7 +28,8 @@ class ViT : public Segmented {
   explicit ViT(const Options& options = {});
 };
 
-/// For transformers' ViTForImageClassification, or its ViTModel, which has no head. Both use erf GELU and eps 1e-12.
+/// Converts the weights of a Hugging Face ViTForImageClassification, or of a ViTModel, which has no head. Both need erf
+/// GELU and eps 1e-12.
 StateDict vit_weights_from_transformers(const StateDict& weights);
 
 }  // namespace tessera::nn::models

@@ -8,21 +8,21 @@
 namespace tessera::train {
 
 struct RunPlan {
-  int64_t first_step = 0;  ///< Steps already taken.
-  int64_t steps = 0;       ///< In all.
+  int64_t first_step = 0;  ///< The number of steps already taken.
+  int64_t steps = 0;       ///< The total number of steps in the run.
   int64_t steps_per_epoch = 0;
 };
 
-/// One optimizer step, skipped or not.
+/// Describes one optimizer step, which may have been skipped.
 struct StepReport {
-  int64_t step = 0;  ///< From 1.
+  int64_t step = 0;  ///< Counts from 1.
   int64_t samples = 0;
   double loss = 0;  ///< The mean over the global batch, unscaled.
-  double lr = 0;    ///< Of the first parameter group.
+  double lr = 0;    ///< The learning rate of the first parameter group.
   bool skipped = false;
-  std::optional<double> grad_norm{};   ///< Where gradients are clipped or scaled.
-  std::optional<double> loss_scale{};  ///< The one that the step used.
-  double seconds = 0;                  ///< The mean over the steps that were reported together.
+  std::optional<double> grad_norm{};   ///< Set if gradients are clipped or scaled.
+  std::optional<double> loss_scale{};  ///< The scale that the step used.
+  double seconds = 0;                  ///< The mean time of the steps that were reported together.
 };
 
 struct Evaluation {
@@ -32,7 +32,7 @@ struct Evaluation {
   std::map<std::string, double> metrics{};
 };
 
-/// Hears of a run. Override what you need; an exception ends the run.
+/// Receives the events of a training run. Override the methods that you need. An exception ends the run.
 class Callback {
  public:
   Callback() = default;
@@ -41,15 +41,15 @@ class Callback {
   Callback& operator=(const Callback&) = delete;
 
   virtual void on_begin(const RunPlan& /*plan*/) {}
-  /// Straight after a step has been queued on the device: the place to use its weights and gradients.
+  /// Called as soon as a step is queued on the device. Use the step's weights and gradients here.
   virtual void on_update(int64_t /*step*/) {}
-  /// Once for each step, in order. Results are read in batches, so on a GPU the weights have moved on by then.
+  /// Called once for each step, in order. On a GPU results are read in batches, so later steps may already have run.
   virtual void on_step(const StepReport& /*report*/) {}
-  /// After the reports of all steps before it.
+  /// Called after `on_step` for all the steps before the evaluation.
   virtual void on_evaluation(const Evaluation& /*evaluation*/) {}
-  /// Before the state is copied for a checkpoint, and after all reports up to its step.
+  /// Called before the state is copied for a checkpoint, and after `on_step` for all steps up to `step`.
   virtual void on_checkpoint(int64_t /*step*/) {}
-  /// Not called when the run fails.
+  /// Called at the end of the run, unless it fails.
   virtual void on_end() {}
 };
 

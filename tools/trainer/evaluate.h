@@ -14,11 +14,11 @@ struct EvaluateOptions {
   std::optional<int64_t> max_batches{};
 };
 
-/// Scores the model on the loader's first epoch, in eval mode and with no gradients. It gives the weights the type that
-/// the precision asks for, puts each module's mode back afterwards, and waits for the device once.
+/// Evaluates the model on the loader's first epoch, in eval mode and with gradients off. It casts the weights as the
+/// precision requires, restores each module's mode afterwards, and synchronises with the device once.
 Evaluation evaluate(nn::ModuleBase& model, data::DataLoader& loader, const Task& task,
                     const EvaluateOptions& options = {});
-/// The same for a model that is spread over ranks, with a sharded loader. Every sample counts once, on every rank.
+/// Evaluates a parallelised model with a sharded loader. Each sample counts once, and every rank gets the result.
 Evaluation evaluate(dist::Parallel& parallel, data::DataLoader& loader, const Task& task,
                     const EvaluateOptions& options = {});
 

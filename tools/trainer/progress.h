@@ -14,7 +14,7 @@ struct ProgressBarOptions {
   std::string unit = "samples";
 };
 
-/// Shows the loss, the speed, the time left and each evaluation: as a bar on a terminal, and else as plain lines.
+/// Shows the loss, the speed, the time left and each evaluation. It draws a bar on a terminal, or prints plain lines.
 class ProgressBar final : public Callback {
  public:
   explicit ProgressBar(const ProgressBarOptions& options = {});
@@ -30,7 +30,7 @@ class ProgressBar final : public Callback {
   std::unique_ptr<State> state_;
 };
 
-/// The same display for a download.
+/// Returns a progress bar for a download.
 data::DownloadProgress download_progress(const std::string& name, std::FILE* out = stderr);
 
 }  // namespace tessera::train

@@ -15,21 +15,21 @@ class MetricsFile;
 namespace train {
 
 struct RunDirectoryOptions {
-  /// Every rank of the run makes the same calls, and the first one writes.
+  /// Every rank of this group makes the same calls, and the first rank writes.
   dist::ProcessGroup group{};
-  /// Carries on the folder's run, if it has one, from this step. What was logged of later steps is dropped, and
-  /// summary.json is removed, when the run first writes.
+  /// Resumes the folder's run, if it has one, from this step. The first write then drops the logs of later steps and
+  /// removes summary.json.
   std::optional<int64_t> resume_from{};
 };
 
-/// A folder for one run's files. As a callback, it writes each step and each evaluation to metrics.jsonl, and the
-/// speed, which no run repeats, to throughput.jsonl.
+/// A folder for one run's files. As a callback, it logs steps and evaluations to metrics.jsonl. Timings are not
+/// reproducible, so they go to throughput.jsonl.
 class RunDirectory final : public Callback {
  public:
   /// Creates the folder. Throws InputError if it cannot be written, or holds a run that is not being resumed.
   explicit RunDirectory(std::filesystem::path path, const RunDirectoryOptions& options = {});
   ~RunDirectory() override;
-  /// Throws InputError if `path` is a file or holds a run. Creates nothing.
+  /// Throws InputError if `path` is a file or holds a run. It creates nothing.
   static void check_unused(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return path_; }

@@ -9,39 +9,39 @@
 
 namespace tessera::train {
 
-/// The mean of something over a batch, as a scalar. It should not read tensors on the host.
+/// Computes a scalar mean over a batch, such as the loss. It should not read tensors on the host.
 using BatchFunction = std::function<Tensor(const Tensor& output, const data::Batch& batch)>;
 
-/// What a model is trained and scored on.
+/// The loss and the metrics that a model is trained and evaluated with.
 struct Task {
   BatchFunction loss;
-  /// Averaged over the samples in evaluation.
+  /// Named metrics, which evaluation averages over the samples.
   std::vector<std::pair<std::string, BatchFunction>> metrics{};
-  /// Evaluation's loss, if it is not `loss`.
+  /// The loss for evaluation. The default is `loss`.
   BatchFunction test_loss{};
-  /// Runs the model. Unset, the model is an `nn::Module` and is called with the batch's first tensor.
+  /// Runs the model. By default the model is called as an `nn::Module` on the batch's first tensor.
   std::function<Tensor(const data::Batch& batch)> forward{};
-  /// How many terms the loss averages, as a scalar, where that is not the number of samples: the tokens that are not
-  /// padding, say. Parts of a batch are weighted by it.
+  /// Returns the number of terms that the loss averages, as a scalar. Set it if that is not the number of samples, as
+  /// with padded tokens. Micro-batches and ranks are weighted by it.
   std::function<Tensor(const data::Batch& batch)> loss_terms{};
-  /// Evaluation's way to run the model, if it is not `forward`.
+  /// Runs the model during evaluation. The default is `forward`.
   std::function<Tensor(const data::Batch& batch)> test_forward{};
 };
 
 enum class TestViews : uint8_t {
   one,
   mirrored,  ///< The image and its mirror image.
-  shifted,   ///< Those two at double weight, and the same of the image moved a pixel up and left, and down and right.
+  shifted,   ///< Those two at double weight, and both again shifted one pixel up-left and one pixel down-right.
 };
 
-/// Test-time augmentation: the mean of a model's outputs over views of [N, C, H, W] images. Shifts reflect the edge.
+/// Test-time augmentation: averages a model's outputs over views of [N, C, H, W] images. Shifts use reflection padding.
 Tensor mean_over_views(const std::function<Tensor(const Tensor&)>& model, const Tensor& images, TestViews views);
 
-/// The share of samples whose class, in the batch's second tensor, is among the `k` largest outputs. Samples labelled
-/// -100 are left out, as `cross_entropy` leaves them out.
+/// Returns a metric: the fraction of samples whose class, in the batch's second tensor, is among the `k` largest
+/// outputs. Samples labelled -100 are ignored, as in `cross_entropy`.
 BatchFunction top_k_accuracy(int64_t k);
 
-/// Cross-entropy, with the metrics top1 and top5. Evaluation does not smooth the labels.
+/// Returns a task with cross-entropy loss and the metrics top1 and top5. Evaluation does not smooth the labels.
 Task classification(double label_smoothing = 0);
 
 }  // namespace tessera::train
