@@ -1,8 +1,21 @@
 #pragma once
 
+#include <memory>
+
 #include "process_group.h"
 
-namespace tessera::dist {
+namespace tessera {
+
+namespace dist {
+class Mesh;
+}  // namespace dist
+
+namespace detail {
+struct MeshGroups;
+const MeshGroups& groups_of(const dist::Mesh& mesh);
+}  // namespace detail
+
+namespace dist {
 
 struct MeshOptions {
   int data = 0;  ///< 0: as many as the other two leave.
@@ -18,17 +31,16 @@ class Mesh {
   /// A collective. Throws InputError, before any communication, if the sizes do not multiply to the group's.
   explicit Mesh(const ProcessGroup& group, const MeshOptions& options = {});
 
-  const ProcessGroup& all() const { return all_; }
+  const ProcessGroup& all() const;
   /// The ranks that differ from this one along one axis only.
-  const ProcessGroup& data() const { return data_; }
-  const ProcessGroup& tensor() const { return tensor_; }
-  const ProcessGroup& pipeline() const { return pipeline_; }
+  const ProcessGroup& data() const;
+  const ProcessGroup& tensor() const;
+  const ProcessGroup& pipeline() const;
 
  private:
-  ProcessGroup all_;
-  ProcessGroup data_;
-  ProcessGroup tensor_;
-  ProcessGroup pipeline_;
+  friend const detail::MeshGroups& detail::groups_of(const Mesh& mesh);
+  std::shared_ptr<const detail::MeshGroups> groups_;
 };
 
-}  // namespace tessera::dist
+}  // namespace dist
+}  // namespace tessera

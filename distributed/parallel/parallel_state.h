@@ -42,7 +42,7 @@ bool has_user_forward_hooks(const ParallelState& state);
 
 /// Decides each segment's chunk and fills in `chunks`. Also called without a pipeline axis, to run plain passes.
 std::shared_ptr<Pipeline> cut_into_stages(const ParallelState& state, LayoutMap& layouts);
-/// Installs the plan's hooks and fills in `slice` and `gradient_is_partial`. Only called with a tensor axis.
+/// Installs the plan's hooks and fills in `slice` and the tensor axis. Only called with a tensor axis.
 void apply_tensor_plan(ParallelState& state, LayoutMap& layouts);
 
 // What a pipeline tells the engine. Without a pipeline axis the model's own hooks bracket forward, and only

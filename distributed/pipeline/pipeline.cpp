@@ -23,7 +23,7 @@ Pipeline::Pipeline(const ParallelState& state)
     }
     bounds_ = chunk_bounds(segmented_->segments(), stages_, state.options.pipeline);
     formats_.always_exchanges = state.options.pipeline.dynamic_shapes;
-  } else if (state.mesh.data().size() > 1 && !model_.buffers().empty()) {
+  } else if (groups_of(state.mesh).gradient_peers.size() > 1 && !model_.buffers().empty()) {
     // Users may train by calling the model themselves.
     training_watch_ =
         model_.register_forward_pre_hook([this](const nn::ModuleBase&, std::vector<Tensor>&) { note_forward(); });
@@ -38,8 +38,9 @@ void Pipeline::assign_chunks(LayoutMap& layouts) const {
   for (int chunk = 0; chunk < chunks(); ++chunk) {
     for (size_t segment = bounds_[chunk]; segment < bounds_[chunk + 1]; ++segment) {
       for (const Tensor& tensor : used[segment]) {
-        std::vector<int>& chunks = layouts[&impl_of(tensor)].chunks;
-        if (chunks.empty() || chunks.back() != chunk) chunks.push_back(chunk);
+        TensorLayout& layout = layouts[&impl_of(tensor)];
+        if (layout.chunks.empty() || layout.chunks.back() != chunk) layout.chunks.push_back(chunk);
+        if (chunk % stages_ != layout.chunks.front() % stages_) layout.along[Axis::pipeline] = Distribution::partial;
       }
     }
   }

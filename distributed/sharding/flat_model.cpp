@@ -21,29 +21,6 @@ std::vector<int> ranks_from(int first, int count, int step) {
   return ranks;
 }
 
-TensorLayout layout_of(const LayoutMap& layouts, const Tensor& tensor) {
-  const auto found = layouts.find(&impl_of(tensor));
-  TensorLayout layout = found != layouts.end() ? found->second : TensorLayout();
-  if (layout.chunks.empty()) layout.chunks = {0};
-  return layout;
-}
-
-std::vector<int> stages_of(const TensorLayout& layout, const dist::Mesh& mesh) {
-  std::set<int> stages;
-  for (const int chunk : layout.chunks) stages.insert(chunk % mesh.pipeline().size());
-  return {stages.begin(), stages.end()};
-}
-
-Placement placement_of(const Tensor& tensor, const TensorLayout& layout, const dist::Mesh& mesh, int shard_count,
-                       const std::shared_ptr<Group>& group) {
-  return {.global_shape = tensor.shape(),
-          .slice = layout.slice,
-          .is_primary = mesh.data().rank() < shard_count && (layout.slice || mesh.tensor().rank() == 0) &&
-                        mesh.pipeline().rank() == stages_of(layout, mesh)[0],
-          .is_whole = shard_count == 1 && !layout.slice && mesh.pipeline().size() == 1,
-          .group = group};
-}
-
 Unit& unit_for(FlatModel& flat, nn::ModuleBase* module, const std::vector<int>& chunks) {
   const auto found = std::find_if(flat.units.rbegin(), flat.units.rend(),
                                   [&](const Unit& unit) { return unit.module == module && unit.chunks == chunks; });
@@ -66,7 +43,7 @@ void assign_buckets(FlatModel& flat, const ParallelState& state) {
   const auto modules = unit_modules(*state.model, state.options.units);
   std::map<std::vector<int>, dist::ProcessGroup> ties;
   for (Member& member : flat.members) {
-    const std::vector<int> stages = stages_of(member.layout, state.mesh);
+    const std::vector<int> stages = holders_along(Axis::pipeline, member.layout, state.mesh);
     const bool is_here = std::count(stages.begin(), stages.end(), pipeline.rank()) > 0;
     const bool is_tied = stages.size() > 1;
     if (is_tied && !ties.contains(stages))
@@ -146,7 +123,7 @@ void adopt(const Member& member, Shard shard, Device device) {
 }  // namespace
 
 ShardGroups::ShardGroups(const dist::Mesh& mesh, int shard_count) : tensor(mesh.tensor()) {
-  const dist::ProcessGroup& ranks = mesh.data();
+  const dist::ProcessGroup& ranks = groups_of(mesh).gradient_peers;
   const int place = ranks.rank() % shard_count;
   data = ranks.subgroup(ranks_from(0, ranks.size(), 1));
   gather = ranks.subgroup(ranks_from(ranks.rank() - place, shard_count, 1));
@@ -158,7 +135,7 @@ ShardGroups::ShardGroups(const dist::Mesh& mesh, int shard_count) : tensor(mesh.
 }
 
 int checked_shard_count(const dist::Mesh& mesh, const dist::ParallelOptions& options) {
-  const int ranks = mesh.data().size();
+  const int ranks = groups_of(mesh).gradient_peers.size();
   if (options.zero_stage < 0 || options.zero_stage > 3) {
     fail<InputError>("parallelize: the ZeRO stage is {}; it must be 0, 1, 2 or 3", options.zero_stage);
   }
@@ -194,7 +171,7 @@ void flatten_model(FlatModel& flat, const ParallelState& state, const LayoutMap&
   const std::shared_ptr<Group> group = as_core_group(mesh.all());
   for (size_t index = 0; index < flat.members.size(); ++index) {
     const Member& member = flat.members[index];
-    Shard shard{.placement = placement_of(member.parameter, member.layout, mesh, flat.shard_count, group),
+    Shard shard{.placement = placement_of(member.parameter.shape(), member.layout, mesh, flat.shard_count, group),
                 .gradient_is_local = flat.shard_count == 1 && !flat.shards_gradients && !host,
                 .owner = owner,
                 .index = index};
@@ -212,8 +189,9 @@ void place_buffers(const ParallelState& state, const LayoutMap& layouts) {
     impl.value = contiguous(impl.value);
     mesh.all().broadcast(buffer, 0);
     if (mesh.pipeline().size() == 1) continue;
-    Shard shard{.placement = placement_of(buffer, layout_of(layouts, buffer), mesh, 1, as_core_group(mesh.all())),
-                .weight = reshape(impl.value, {buffer.numel()})};
+    Shard shard{
+        .placement = placement_of(buffer.shape(), layout_of(layouts, buffer), mesh, 1, as_core_group(mesh.all())),
+        .weight = reshape(impl.value, {buffer.numel()})};
     shard.placement.owned_end = buffer.numel();
     leaf_state(impl).shard = std::make_shared<Shard>(std::move(shard));
   }

@@ -96,8 +96,8 @@ void Reducer::open(Bucket& bucket) {
 void Reducer::undo_sums(const Bucket& bucket) const {
   if (bucket.offloaded_grad.defined()) copy_into(bucket.grad_shard, bucket.offloaded_grad);
   for (const Member* member : bucket.members) {
-    const int addends =
-        (bucket.tie ? bucket.tie->size() : 1) * (member->layout.gradient_is_partial ? flat_.groups.tensor.size() : 1);
+    const int addends = (bucket.tie ? bucket.tie->size() : 1) *
+                        (member->layout.along[Axis::tensor] == Distribution::partial ? flat_.groups.tensor.size() : 1);
     multiply(member->in_shard(bucket.grad_shard), 1.0 / addends);
   }
 }
@@ -271,7 +271,7 @@ void Reducer::sum_partial_gradients() const {
     std::vector<Tensor> parts;
     std::vector<int64_t> sizes;
     for (const Member* member : bucket->members) {
-      if (!member->layout.gradient_is_partial) continue;
+      if (member->layout.along[Axis::tensor] != Distribution::partial) continue;
       parts.push_back(wrap(member->in_shard(bucket->grad_shard)));
       sizes.push_back(parts.back().numel());
     }

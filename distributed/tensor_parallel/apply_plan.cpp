@@ -11,9 +11,20 @@
 namespace tessera::detail {
 namespace {
 
-bool same_layout(const TensorLayout& a, const TensorLayout& b) {
-  if (a.gradient_is_partial != b.gradient_is_partial) return false;
-  if (!a.slice || !b.slice) return !a.slice && !b.slice;
+/// How a parameter lies on the tensor axis.
+struct TensorAxisLayout {
+  Distribution distribution;
+  std::optional<Slice> slice{};  ///< Set if it is sharded.
+};
+
+TensorAxisLayout sharded(Slice slice) { return {Distribution::sharded, std::move(slice)}; }
+
+TensorAxisLayout unsharded(bool gradient_is_partial) {
+  return {gradient_is_partial ? Distribution::partial : Distribution::replicated};
+}
+
+bool same_layout(const TensorAxisLayout& a, const TensorAxisLayout& b) {
+  if (!a.slice || !b.slice) return a.distribution == b.distribution;
   return a.slice->dim == b.slice->dim &&
          std::equal(a.slice->ranges.begin(), a.slice->ranges.end(), b.slice->ranges.begin(), b.slice->ranges.end(),
                     [](const Slice::Range& x, const Slice::Range& y) { return x.length == y.length; });
@@ -83,17 +94,17 @@ class PlanBuilder {
     for (const auto& change : changes_) hooks.push_back(change());
     for (const auto& [parameter, request] : requests_) {
       layouts[parameter].slice = request.layout.slice;
-      layouts[parameter].gradient_is_partial = request.layout.gradient_is_partial;
+      layouts[parameter].along[Axis::tensor] = request.layout.distribution;
     }
   }
 
  private:
   struct Request {
     std::string path;
-    TensorLayout layout;
+    TensorAxisLayout layout;
   };
 
-  void request(const Assignment& assignment, const Tensor& parameter, const TensorLayout& layout) {
+  void request(const Assignment& assignment, const Tensor& parameter, const TensorAxisLayout& layout) {
     if (!parameter.defined()) return;
     const Request& first = requests_.try_emplace(&impl_of(parameter), assignment.path, layout).first->second;
     if (same_layout(first.layout, layout)) return;
@@ -120,18 +131,17 @@ class PlanBuilder {
     }
     const bool is_partial = assignment.sums_gradients || assignment.token_dim.has_value();
     const std::vector<Tensor> parameters = assignment.module->parameters(false);
-    for (const Tensor& parameter : parameters) request(assignment, parameter, {.gradient_is_partial = is_partial});
+    for (const Tensor& parameter : parameters) request(assignment, parameter, unsharded(is_partial));
     if (!is_partial && !parameters.empty()) run_before(assignment, require_whole_inputs(assignment.path));
   }
 
   /// Requests the slices of a layer whose weight is cut along `dim`.
   SplitLayer slice(const Assignment& assignment, const Tensor& weight, const Tensor& bias, bool transposed, int dim,
                    Partition partition) {
-    request(assignment, weight, {.slice = partition.slice(group_.rank(), dim)});
+    request(assignment, weight, sharded(partition.slice(group_.rank(), dim)));
     const bool cuts_outputs = (dim == 0) != transposed;
     request(assignment, bias,
-            cuts_outputs ? TensorLayout{.slice = partition.slice(group_.rank(), 0)}
-                         : TensorLayout{.gradient_is_partial = assignment.token_dim.has_value()});
+            cuts_outputs ? sharded(partition.slice(group_.rank(), 0)) : unsharded(assignment.token_dim.has_value()));
     return {assignment.path, weight, bias, transposed, std::move(partition), group_, assignment.token_dim};
   }
 

@@ -1,0 +1,55 @@
+#include "distributed/parallel/layout.h"
+
+#include <numeric>
+#include <set>
+#include <utility>
+
+namespace tessera::detail {
+
+TensorLayout layout_of(const LayoutMap& layouts, const Tensor& tensor) {
+  const auto found = layouts.find(&impl_of(tensor));
+  TensorLayout layout = found != layouts.end() ? found->second : TensorLayout();
+  if (layout.chunks.empty()) layout.chunks = {0};
+  return layout;
+}
+
+std::vector<int> holders_along(Axis axis, const TensorLayout& layout, const dist::Mesh& mesh) {
+  const int size = groups_of(mesh).along[axis].size();
+  if (traits_of(axis).roles.splits_layers) {
+    std::set<int> stages;
+    for (const int chunk : layout.chunks) stages.insert(chunk % size);
+    return {stages.begin(), stages.end()};
+  }
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+std::vector<Axis> summed_axes(const TensorLayout& layout) {
+  std::vector<Axis> axes;
+  for (const AxisTraits& row : mesh_axes) {
+    if (!row.roles.holds_gradient_peers && layout.along[row.axis] == Distribution::partial) axes.push_back(row.axis);
+  }
+  return axes;
+}
+
+Placement placement_of(const Shape& shape, const TensorLayout& layout, const dist::Mesh& mesh, int shard_count,
+                       std::shared_ptr<Group> group) {
+  const MeshGroups& groups = groups_of(mesh);
+  Placement placement{.global_shape = shape,
+                      .slice = layout.slice,
+                      .is_primary = groups.gradient_peers.rank() < shard_count,
+                      .is_whole = shard_count == 1,
+                      .group = std::move(group)};
+  for (const AxisTraits& row : mesh_axes) {
+    const dist::ProcessGroup& ranks = groups.along[row.axis];
+    if (row.roles.holds_gradient_peers || ranks.size() == 1) continue;
+    const bool is_sliced = row.roles.splits_weights && layout.along[row.axis] == Distribution::sharded;
+    // Each rank is the primary owner of its own slice. Of ranks that hold the same values, the first one is.
+    placement.is_primary &= is_sliced || ranks.rank() == holders_along(row.axis, layout, mesh).front();
+    placement.is_whole &= !is_sliced && !row.roles.splits_layers;
+  }
+  return placement;
+}
+
+}  // namespace tessera::detail
