@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/dispatch/context.h"
-#include "core/dispatch/replica.h"
 #include "core/dispatch/scope.h"
 #include "core/errors/fail.h"
 #include "core/graph/recording.h"
@@ -16,7 +15,7 @@ void manual_seed(uint64_t seed) {
   detail::graphs::refuse("manual_seed", "a replay would not seed again; call it between steps");
   context().random.generator = Generator(seed);
   context().random.draws_by_module.clear();
-  detail::note_seeding();
+  ++context().seedings;
 }
 
 Generator& default_generator() { return context().random.generator; }

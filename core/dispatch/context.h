@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/dispatch/replica.h"
 #include "core/dtype.h"
 #include "core/portable/philox.h"
 #include "core/random.h"
@@ -47,6 +48,7 @@ struct RankState {
   std::optional<Device> default_device;
   std::vector<Stream> current_streams;
   RandomState random;
+  int64_t seedings = 0;  ///< Calls of `manual_seed`.
   bool grad_enabled = true;
   std::optional<DType> autocast;
   bool deterministic = false;
@@ -75,6 +77,8 @@ struct Context : RankState {
   SaveInterceptor* save_interceptor = nullptr;
   BackwardPass* backward_pass = nullptr;
   bool recomputing = false;  ///< A forward pass is being repeated, and must leave no trace in buffers.
+  ReplicaState replica;
+  std::shared_ptr<char> share_identity;  ///< Identifies `replica.share` to graph recordings. Made on first use.
 };
 
 Context& context();

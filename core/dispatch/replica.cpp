@@ -1,11 +1,10 @@
 #include "core/dispatch/replica.h"
 
+#include "core/dispatch/context.h"
 #include "core/graph/recording.h"
 
 namespace tessera::detail {
 namespace {
-
-thread_local int64_t seedings = 0;
 
 bool is_inside(const Scope* scope, const Scope* model) {
   while (scope != nullptr && scope != model) scope = scope->parent.get();
@@ -24,7 +23,8 @@ std::shared_ptr<Replica> latest_replica(const Predicate& fits) {
 /// Shares of one size can begin at different samples, and a recording holds only for one of those.
 void watch_share() {
   if (!graphs::is_recording()) return;
-  thread_local const auto identity = std::make_shared<char>();
+  std::shared_ptr<char>& identity = context().share_identity;
+  if (identity == nullptr) identity = std::make_shared<char>();
   graphs::watch(identity, [] {
     return graphs::HostState{[](graphs::Fingerprint& now) {
       const LoaderShare& share = replica_state().share;
@@ -50,13 +50,9 @@ int64_t earlier_elements(const Replica* replica, int64_t rows, int64_t elements)
 
 }  // namespace
 
-Seeding Seeding::current() { return {seedings, default_generator().seed()}; }
-void note_seeding() { ++seedings; }
+Seeding Seeding::current() { return {context().seedings, default_generator().seed()}; }
 
-ReplicaState& replica_state() {
-  thread_local ReplicaState state;
-  return state;
-}
+ReplicaState& replica_state() { return context().replica; }
 
 std::shared_ptr<Replica> replica_seeded_by(const Seeding& seeding) {
   return latest_replica([&](const Replica& replica) { return replica.own == seeding; });

@@ -60,9 +60,8 @@ struct ReplicaState {
   bool has_own_data = false;
 };
 
-/// Of this thread's rank.
+/// That of the current context. A worker starts with an empty one, because it runs no part of the model.
 ReplicaState& replica_state();
-void note_seeding();
 
 /// The latest replica whose own seeding that is, or null.
 std::shared_ptr<Replica> replica_seeded_by(const Seeding& seeding);

@@ -235,6 +235,16 @@ TEST_CASE("a worker inherits its rank's settings and shares its allocator") {
   REQUIRE(memory_stats(Device::cpu()).allocated_bytes == 4096);
 }
 
+TEST_CASE("a rank's place in the batch belongs to its context, and a worker does not inherit it") {
+  replica_state().micro_batch_size = 4;
+  {
+    Context worker(static_cast<const RankState&>(context()));
+    const ContextGuard bound(worker);
+    CHECK(replica_state().micro_batch_size == 0);
+  }
+  CHECK(replica_state().micro_batch_size == 4);
+}
+
 TEST_CASE("devices parse from their names") {
   for (const char* name : {"cpu", "meta", "cuda:0", "cuda:12"}) REQUIRE(to_string(Device(name)) == name);
   REQUIRE(Device("cuda") == Device::cuda());
