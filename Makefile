@@ -1,5 +1,5 @@
 # Each target installs what it lacks, then calls CMake. docs/testing.md has the details.
-#   PRESET       release (in build/), cpu-only, sanitizers or thread-sanitizer (in build-PRESET/)
+#   PRESET       release (in build/), dev, cpu-only, sanitizers or thread-sanitizer (in build-PRESET/)
 #   CMAKE_FLAGS  extra options for configuring, such as -DTESSERA_WERROR=ON
 #   PREFIX       where install puts things
 #   FUZZ_SECONDS how long fuzz runs each reader
@@ -14,10 +14,6 @@ BUILD := $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 # Without root, tools/dev/setup puts a conda environment here.
 export PATH := $(CURDIR)/build/env/bin:$(PATH)
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/env:$(CURDIR)/build/deps$(if $(CMAKE_PREFIX_PATH),:$(CMAKE_PREFIX_PATH))
-
-ifneq ($(wildcard ../shared/cifar-10-batches-bin),)
-export TESSERA_DATA ?= $(abspath ../shared)
-endif
 
 .NOTPARALLEL:
 .PHONY: build install package gpu-bundle docs fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
@@ -72,7 +68,7 @@ format:
 	@tools/dev/lint --format
 
 clean:
-	rm -rf build build-cpu-only build-sanitizers build-thread-sanitizer build-package build-gpu-bundle build-fuzz
+	rm -rf build build-dev build-cpu-only build-sanitizers build-thread-sanitizer build-package build-gpu-bundle build-fuzz
 
 configure:
 	@tools/dev/setup build $(if $(filter release package gpu-bundle,$(PRESET)),cuda)

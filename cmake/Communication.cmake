@@ -10,6 +10,7 @@ function(tessera_add_communication name)
   if(NOT TESSERA_SANITIZE)
     target_link_options(tessera_${name} PRIVATE LINKER:--no-undefined)
   endif()
+  tessera_compile_in_batches(tessera_${name})
   add_dependencies(tessera_communication tessera_${name})
 endfunction()
 

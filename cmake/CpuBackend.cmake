@@ -20,6 +20,8 @@ target_link_libraries(tessera_cpu PRIVATE tessera_internal Eigen3::Eigen OpenMP:
                                           $<TARGET_NAME_IF_EXISTS:OneDNN::OneDNN>)
 target_compile_options(tessera_cpu PRIVATE -march=${TESSERA_CPU_ARCH} -fno-math-errno -fno-trapping-math -fwrapv
                                            $<$<OR:$<CONFIG:Release>,$<CONFIG:>>:-O3>)
+# Not in batches: g++ limits inlining by the size of a unit, so a kernel's speed would depend on its neighbours.
+tessera_precompile_headers(tessera_cpu)
 target_link_libraries(tessera PRIVATE tessera_cpu OpenMP::OpenMP_CXX)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)

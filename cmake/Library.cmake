@@ -48,3 +48,4 @@ endforeach()
 target_include_directories(tessera INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
 
 set_source_files_properties(distributed/collectives/combine.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+tessera_compile_in_batches(tessera)

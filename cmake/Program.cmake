@@ -22,3 +22,4 @@ set_property(SOURCE tools/cli/main.cpp tools/cli/commands/info.cpp PROPERTY COMP
              TESSERA_VERSION="${PROJECT_VERSION}")
 set_property(SOURCE tools/cli/commands/info.cpp APPEND PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
              TESSERA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+tessera_compile_in_batches(tessera_cli)

@@ -12,7 +12,7 @@
 namespace tessera::detail {
 namespace {
 
-enum class Origin : uint8_t { checkpoint, any_tool };
+enum class Writer : uint8_t { checkpoint, any_tool };
 
 std::string section(std::string_view title, const std::vector<std::string>& items) {
   return items.empty() ? "" : text("\n  {}: {}", title, capped_list(items));
@@ -25,10 +25,10 @@ struct Misfits {
   std::vector<std::string> untied;
 
   /// Returns whether the tensor fits.
-  bool check(const std::string& name, const OfferedTensor& source, const ModuleState::Slot& slot, Origin origin) {
+  bool check(const std::string& name, const OfferedTensor& source, const ModuleState::Slot& slot, Writer writer) {
     const TensorImpl& own = impl_of(slot.tensor);
     const Shape shape = global_shape(own);
-    const bool stands_for_scalar = origin == Origin::any_tool && shape.empty() && source.shape == Shape{1};
+    const bool stands_for_scalar = writer == Writer::any_tool && shape.empty() && source.shape == Shape{1};
     if (source.shape != shape && !stands_for_scalar) {
       mismatched.push_back(text("{} is {} in the state and {} in the model", name, source.shape, shape));
     } else if (source.is_meta && !own.value.device().is_meta()) {
@@ -55,11 +55,11 @@ bool is_batch_counter(const NamedSlot& found) {
 
 /// From the model's names to the saved ones.
 std::unordered_map<std::string, std::string> saved_names(const std::vector<NamedSlot>& slots,
-                                                         const std::set<std::string>& offered, Origin origin) {
+                                                         const std::set<std::string>& offered, Writer writer) {
   std::vector<std::string> own;
   own.reserve(slots.size());
   for (const NamedSlot& found : slots) own.push_back(found.name);
-  if (origin == Origin::any_tool) return pair_names(own, offered);
+  if (writer == Writer::any_tool) return pair_names(own, offered);
   std::unordered_map<std::string, std::string> pairs;
   for (const std::string& name : own) {
     if (offered.contains(name)) pairs[name] = name;
@@ -68,9 +68,9 @@ std::unordered_map<std::string, std::string> saved_names(const std::vector<Named
 }
 
 StateMatch match(std::string_view where, const nn::ModuleBase& module, const std::set<std::string>& offered,
-                 bool strict, const DescribeOffered& describe, const CompareOffered& are_same, Origin origin) {
+                 bool strict, const DescribeOffered& describe, const CompareOffered& are_same, Writer writer) {
   const std::vector<NamedSlot> slots = saved_slots(module);
-  const auto names = saved_names(slots, offered, origin);
+  const auto names = saved_names(slots, offered, writer);
   std::set<std::string> unexpected = offered;
   // For each tensor that the state names, the first of its names that fits.
   std::unordered_map<const TensorImpl*, std::optional<std::string>> sources;
@@ -83,7 +83,7 @@ StateMatch match(std::string_view where, const nn::ModuleBase& module, const std
     const Tensor& tensor = own.slot->tensor;
     unexpected.erase(name);
     std::optional<std::string>& source = sources[&impl_of(tensor)];
-    if (!misfits.check(name, describe(name), *own.slot, origin)) continue;
+    if (!misfits.check(name, describe(name), *own.slot, writer)) continue;
     if (!source) {
       source = name;
       found.targets.emplace_back(name, tensor);
@@ -93,7 +93,7 @@ StateMatch match(std::string_view where, const nn::ModuleBase& module, const std
   }
 
   for (const NamedSlot& own : slots) {
-    const bool is_optional = own.is_borrowed || (origin == Origin::any_tool && is_batch_counter(own));
+    const bool is_optional = own.is_borrowed || (writer == Writer::any_tool && is_batch_counter(own));
     if (!is_optional && !sources.contains(&impl_of(own.slot->tensor))) found.result.missing_keys.push_back(own.name);
   }
   found.result.unexpected_keys.assign(unexpected.begin(), unexpected.end());
@@ -118,12 +118,12 @@ std::vector<NamedSlot> saved_slots(const nn::ModuleBase& module) {
 
 StateMatch match_state(std::string_view where, const nn::ModuleBase& module, const std::set<std::string>& offered,
                        bool strict, const DescribeOffered& describe, const CompareOffered& are_same) {
-  return match(where, module, offered, strict, describe, are_same, Origin::checkpoint);
+  return match(where, module, offered, strict, describe, are_same, Writer::checkpoint);
 }
 
 StateMatch match_weights(std::string_view where, const nn::ModuleBase& module, const std::set<std::string>& offered,
                          bool strict, const DescribeOffered& describe, const CompareOffered& are_same) {
-  return match(where, module, offered, strict, describe, are_same, Origin::any_tool);
+  return match(where, module, offered, strict, describe, are_same, Writer::any_tool);
 }
 
 bool have_same_values(const Array& first, const Array& second) {

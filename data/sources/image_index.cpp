@@ -15,7 +15,7 @@ std::string without_extension(const std::string& path) {
   return is_named_as_picture(path) ? path.substr(0, path.rfind('.')) : path;
 }
 
-std::string loose_spelling(const std::string& path) {
+std::string loose_path(const std::string& path) {
   std::string key = lower_case(without_extension(path));
   // pandas writes a column of whole numbers so if it has a gap.
   const size_t digits = key.size() - (key.ends_with(".0") ? 2 : 0);
@@ -52,7 +52,7 @@ void ImageIndex::add(const fs::path& relative, int64_t image, bool yields) {
   for (size_t slash = 0; slash != std::string::npos; path.erase(0, slash + 1)) {
     enter(exact_, path);
     enter(exact_, without_extension(path));
-    enter(loose_, loose_spelling(path));
+    enter(loose_, loose_path(path));
     slash = path.find('/');
   }
 }
@@ -64,7 +64,7 @@ ImageIndex::Match ImageIndex::find(const std::string& cell) const {
   // The path may have been written on another machine, so leading folders are dropped until the rest fits.
   while (true) {
     if (const auto found = exact_.find(path); found != exact_.end()) return found->second.match;
-    if (const auto found = loose_.find(loose_spelling(path)); found != loose_.end()) return found->second.match;
+    if (const auto found = loose_.find(loose_path(path)); found != loose_.end()) return found->second.match;
     const size_t slash = path.find('/');
     // But test/1.jpg is not train/1.jpg.
     if (slash == std::string::npos || std::binary_search(subfolders_.begin(), subfolders_.end(), path.substr(0, slash)))

@@ -9,7 +9,6 @@
 namespace tessera::detail {
 namespace {
 
-using dist::Backend;
 using Kind = Launcher::Kind;
 
 constexpr int most_local_ranks = 1024;
@@ -59,25 +58,26 @@ void read_address(const Environment& environment, Launcher& launcher) {
   }
 }
 
-Backend default_backend(const JobPlan& plan, bool is_launched) {
-  if (plan.size == 1) return Backend::threads;
-  if (plan.device == DeviceType::cuda) return Backend::nccl;
-  return is_launched ? Backend::mpi : Backend::threads;
+dist::Backend default_backend(const JobPlan& plan, bool is_launched) {
+  if (plan.size == 1) return dist::Backend::threads;
+  if (plan.device == DeviceType::cuda) return dist::Backend::nccl;
+  return is_launched ? dist::Backend::mpi : dist::Backend::threads;
 }
 
 void require_possible(const JobPlan& plan, const std::optional<Launcher>& launcher) {
   if (plan.device == DeviceType::meta) fail<InputError>("run: ranks cannot run on the meta device; use cpu or cuda");
-  if (plan.backend == Backend::nccl && plan.device != DeviceType::cuda) {
+  if (plan.backend == dist::Backend::nccl && plan.device != DeviceType::cuda) {
     fail<InputError>("run: NCCL needs GPUs, and the device is the CPU; use threads or MPI");
   }
   if (plan.size == 1) return;
-  if (plan.backend == Backend::mpi && (!launcher || launcher->kind == Kind::torchrun)) {
+  if (plan.backend == dist::Backend::mpi && (!launcher || launcher->kind == Kind::torchrun)) {
     fail<InputError>(
         "run: {} ranks in separate processes on the CPU need MPI; start the program with mpirun -n {} or "
         "srun{}",
         plan.size, plan.size, launcher ? ", not with RANK and WORLD_SIZE" : "");
   }
-  if (plan.backend == Backend::nccl && launcher && launcher->kind == Kind::torchrun && launcher->address.empty()) {
+  if (plan.backend == dist::Backend::nccl && launcher && launcher->kind == Kind::torchrun &&
+      launcher->address.empty()) {
     fail<InputError>("run: RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT; set all four");
   }
   if (!launcher && plan.size > most_local_ranks) {

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 using detail::fail;
 using detail::text;
 
-bool is_there(const fs::path& path) {
+bool is_taken(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
 }
@@ -40,7 +40,7 @@ fs::path create_numbered_folder(const fs::path& parent, const std::string& stem)
   for (int number = 1;; ++number) {
     fs::path folder = parent / text("{}-{}", stem, number);
     if (fs::create_directory(folder, error)) return folder;
-    if (!is_there(folder)) fail<InputError>("train: cannot create the folder {}: {}", folder, error.message());
+    if (!is_taken(folder)) fail<InputError>("train: cannot create the folder {}: {}", folder, error.message());
   }
 }
 
@@ -55,7 +55,7 @@ RunFolder::RunFolder(const Settings& settings, const EarlierRun& earlier, const 
     : path_(settings.out),
       ranks_(ranks),
       config_(repeatable_config(settings)),
-      is_new_(is_claimed || !is_there(path_)),
+      is_new_(is_claimed || !is_taken(path_)),
       earlier_files_(files_in(path_)),
       run_(path_, {.group = ranks, .resume_from = settings.resume ? std::optional(first_step) : std::nullopt}) {
   if (ranks_.rank() != 0) return;
@@ -67,7 +67,7 @@ RunFolder::RunFolder(const Settings& settings, const EarlierRun& earlier, const 
     }
   }
   board_.emplace(path_);
-  if (!is_there(config_path(path_))) detail::write_file_atomically(config_path(path_), config_);
+  if (!is_taken(config_path(path_))) detail::write_file_atomically(config_path(path_), config_);
 }
 
 RunFolder::~RunFolder() {
@@ -97,7 +97,7 @@ void RunFolder::set_weights_aside() const {
   fs::copy_file(config_path(path_), config_path(folder), ignored);
   // The summary goes first, since it says that the others are there.
   for (const auto path_in : {summary_path, average_path, model_path}) {
-    if (!is_there(path_in(path_))) continue;
+    if (!is_taken(path_in(path_))) continue;
     std::error_code error;
     fs::rename(path_in(path_), path_in(folder), error);
     if (error) fail("train: cannot move {} to {}: {}", path_in(path_), folder, error.message());
