@@ -31,6 +31,8 @@ endif()
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fno-semantic-interposition>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TESSERA_WERROR}>>:-Werror>")
+# A switch without a default is how the code lists what a new dtype or other enumerator must be taught to.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>")
 # g++ 12 reports these inside std::string and std::vector for correct code (GCC bugs 105329 and 107852).
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-stringop-overflow>")

@@ -117,6 +117,10 @@ if(PROJECT_IS_TOP_LEVEL AND NOT TESSERA_SANITIZE)
   set_tests_properties(package.install release.headers PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
+add_test(NAME compile_errors.dtype
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/dtype.sh ${CMAKE_CXX_COMPILER} -DFMT_DEPRECATED_HEAVY_CORE
+                 "-I$<JOIN:$<TARGET_PROPERTY:tessera_internal,INTERFACE_INCLUDE_DIRECTORIES>,;-I>" COMMAND_EXPAND_LISTS)
+
 # `make fuzz` links these with clang. Compiled here too, they are linted and cannot fall behind the readers.
 tessera_glob(sources tests/fuzz/*.cpp)
 add_library(fuzz_code OBJECT ${sources})

@@ -9,7 +9,7 @@ namespace {
 
 Tensor test(std::string_view op, Fn fn, const TensorOrScalar& a, const TensorOrScalar& b) {
   Operands operands = prepare_operands(op, {&a, &b});
-  if (is_16_bit(operands.dtype)) {
+  if (is_low_precision(operands.dtype)) {
     // Both sides are rounded first, so that an f16 0.1 equals 0.1.
     const Device device = operands.values[a.scalar() ? 1 : 0].array.device();
     for (Operand& value : operands.values) {

@@ -49,9 +49,7 @@ Tensor drawn_per_sample(std::string_view op, Distribution distribution, const Sh
 }
 
 void require_holds(std::string_view op, DType dtype, int64_t lowest, int64_t highest) {
-  const auto within = [&](int64_t low, int64_t high) { return lowest >= low && highest <= high; };
-  if ((dtype == DType::i32 && !within(INT32_MIN, INT32_MAX)) || (dtype == DType::u8 && !within(0, UINT8_MAX)) ||
-      (dtype == DType::boolean && !within(0, 1))) {
+  if (!is_floating_point(dtype) && !(holds_integer(dtype, lowest) && holds_integer(dtype, highest))) {
     fail("{}: {} cannot hold the values from {} to {}", op, dtype, lowest, highest);
   }
 }

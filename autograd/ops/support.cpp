@@ -69,7 +69,7 @@ DType product_type(std::string_view op, std::initializer_list<Tensor> tensors) {
   return dtype;
 }
 
-DType wide_under_autocast(DType dtype) { return is_16_bit(dtype) && context().autocast ? DType::f32 : dtype; }
+DType wide_under_autocast(DType dtype) { return is_low_precision(dtype) && context().autocast ? DType::f32 : dtype; }
 
 Operands prepare_operands(std::string_view op, std::initializer_list<const TensorOrScalar*> arguments, size_t untyped) {
   Operands operands;

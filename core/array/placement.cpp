@@ -28,10 +28,10 @@ void boxes_of_range(const Shape& shape, int64_t begin, const Array& flat, std::v
   }
 }
 
-/// The same memory as integers, which a sum with zeros leaves bit for bit.
+/// Views elements of 4 or 8 bytes as integers, which a sum with zeros leaves bit for bit.
 Array as_integers(const Array& array) {
   if (!is_floating_point(array.dtype())) return array;
-  return {array.storage(), array.dtype() == DType::f64 ? DType::i64 : DType::i32, array.shape(), array.strides()};
+  return {array.storage(), element_size(array.dtype()) == 8 ? DType::i64 : DType::i32, array.shape(), array.strides()};
 }
 
 }  // namespace

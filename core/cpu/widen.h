@@ -17,7 +17,7 @@ T* optional_data(const std::vector<Array>& arrays, size_t index) {
 /// Copies between arrays of one shape, converting between floating types.
 void copy_array(const Array& out, const Array& source);
 
-inline bool needs_widening(const Array& array) { return array.defined() && is_16_bit(array.dtype()); }
+inline bool needs_widening(const Array& array) { return array.defined() && is_low_precision(array.dtype()); }
 
 enum class Outputs : uint8_t { overwritten, updated };
 

@@ -44,18 +44,21 @@ TESSERA_HOST_DEVICE uint16_t narrow_bf16(float value) {
 )";
 
 /// What an element is kept in.
-const char* type_of(DType dtype) {
-  constexpr std::array names{"double", "float", "uint16_t", "uint16_t", "int64_t", "int32_t", "uint8_t", "uint8_t"};
-  return names.at(static_cast<size_t>(dtype));
+std::string type_of(DType dtype) {
+  if (is_floating_point(dtype) && !is_low_precision(dtype))
+    return compute_type(dtype) == DType::f64 ? "double" : "float";
+  const bool is_signed = !is_floating_point(dtype) && dtype_trait<&DTypeTraits::is_signed>(dtype);
+  return text("{}int{}_t", is_signed ? "" : "u", 8 * element_size(dtype));
 }
 
 /// As `convert` in core/portable/element.h.
 std::string converted(const std::string& value, DType from, DType to) {
   if (from == to) return value;
-  if (is_16_bit(from)) return converted(text("widen_{}({})", from, value), DType::f32, to);
-  if (is_16_bit(to)) return text("narrow_{}(float({}))", to, value);
+  if (is_low_precision(from)) return converted(text("widen_{}({})", from, value), DType::f32, to);
+  if (is_low_precision(to)) return text("narrow_{}(float({}))", to, value);
   if (to == DType::boolean) return text("uint8_t({} != 0)", value);
-  return text("{}({})", type_of(to), to == DType::u8 && is_floating_point(from) ? text("int64_t({})", value) : value);
+  const bool wraps = element_size(to) < 4 && is_floating_point(from);
+  return text("{}({})", type_of(to), wraps ? text("int64_t({})", value) : value);
 }
 
 /// By its bits, which also serves for infinities and NaN.

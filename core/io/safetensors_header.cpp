@@ -42,16 +42,8 @@ float from_e5m2(uint8_t bits) {
   return (bits & 0x7fU) > 0x7c ? not_a_number : value;
 }
 
-// The first row with a dtype is how that dtype is written.
-constexpr auto stored_types = std::to_array<StoredType>({
-    {"F64", DType::f64, 8, true},
-    {"F32", DType::f32, 4, true},
-    {"F16", DType::f16, 2, true},
-    {"BF16", DType::bf16, 2, true},
-    {"I64", DType::i64, 8, true},
-    {"I32", DType::i32, 4, true},
-    {"U8", DType::u8, 1, false},
-    {"BOOL", DType::boolean, 1, false},
+/// The types of the format that are no dtype here, and the dtype that each is read as.
+constexpr auto widened_types = std::to_array<StoredType>({
     {"I8", DType::i32, 1, true},
     {"I16", DType::i32, 2, true},
     {"U16", DType::i32, 2, false},
@@ -62,6 +54,17 @@ constexpr auto stored_types = std::to_array<StoredType>({
     {"F8_E4M3FNUZ", DType::f32, 1, true, from_e4m3_fnuz},
     {"F8_E5M2FNUZ", DType::f32, 1, true, from_e5m2_fnuz},
 });
+
+/// Every type that can be read. The dtypes come first, so a dtype wins over a widened type of the same name.
+const std::vector<StoredType>& stored_types() {
+  static const std::vector<StoredType> types = [] {
+    std::vector<StoredType> all;
+    for (const DType dtype : all_dtypes) all.push_back(stored_type(dtype));
+    all.insert(all.end(), widened_types.begin(), widened_types.end());
+    return all;
+  }();
+  return types;
+}
 
 void check_name_count(std::string_view where, size_t count) {
   if (count <= max_names) return;
@@ -161,7 +164,7 @@ class HeaderParser final : public Json::json_sax_t {
 
   StoredType find_type(const std::string& name) const {
     std::string known;
-    for (const StoredType& type : stored_types) {
+    for (const StoredType& type : stored_types()) {
       if (type.name == name) return type;
       known += text("{}{}", known.empty() ? "" : ", ", type.name);
     }
@@ -235,7 +238,10 @@ std::string shown(const std::string& name) {
   return string.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
-StoredType stored_type(DType dtype) { return *std::ranges::find(stored_types, dtype, &StoredType::dtype); }
+StoredType stored_type(DType dtype) {
+  return {dtype_trait<&DTypeTraits::safetensors_name>(dtype), dtype, element_size(dtype),
+          dtype_trait<&DTypeTraits::is_signed>(dtype)};
+}
 
 SafetensorsHeader parse_safetensors_header(std::string_view where, std::string_view json, uint64_t data_bytes) {
   if (!json.starts_with('{')) fail<InputError>("{}: the header does not start with '{{'; the file is damaged", where);

@@ -56,8 +56,8 @@ TESSERA_HOST_DEVICE To convert(From value) {
     } else {
       return convert<To>(static_cast<float>(value));
     }
-  } else if constexpr (std::is_same_v<To, uint8_t> && std::is_floating_point_v<From>) {
-    return static_cast<uint8_t>(static_cast<int64_t>(value));
+  } else if constexpr (std::is_floating_point_v<From> && sizeof(To) < 4 && !std::is_same_v<To, bool>) {
+    return static_cast<To>(static_cast<int64_t>(value));
   } else {
     return static_cast<To>(value);
   }
@@ -67,50 +67,24 @@ TESSERA_HOST_DEVICE To convert(From value) {
 template <class T>
 TESSERA_HOST_DEVICE T load_as(const void* data, DType dtype, int64_t offset) {
   switch (dtype) {
-    case DType::f64:
-      return convert<T>(static_cast<const double*>(data)[offset]);
-    case DType::f32:
-      return convert<T>(static_cast<const float*>(data)[offset]);
-    case DType::f16:
-      return convert<T>(static_cast<const Half*>(data)[offset]);
-    case DType::bf16:
-      return convert<T>(static_cast<const BFloat16*>(data)[offset]);
-    case DType::i64:
-      return convert<T>(static_cast<const int64_t*>(data)[offset]);
-    case DType::i32:
-      return convert<T>(static_cast<const int32_t*>(data)[offset]);
-    default:
-      return convert<T>(static_cast<const uint8_t*>(data)[offset]);
+#define TESSERA_CASE(id, Element, ...) \
+  case DType::id:                      \
+    return convert<T>(static_cast<const Element*>(data)[offset]);
+    TESSERA_DTYPES(TESSERA_CASE)
+#undef TESSERA_CASE
   }
+  __builtin_unreachable();
 }
 
 template <class T>
 TESSERA_HOST_DEVICE void store_as(void* data, DType dtype, int64_t offset, T value) {
   switch (dtype) {
-    case DType::f64:
-      static_cast<double*>(data)[offset] = convert<double>(value);
-      break;
-    case DType::f32:
-      static_cast<float*>(data)[offset] = convert<float>(value);
-      break;
-    case DType::f16:
-      static_cast<Half*>(data)[offset] = convert<Half>(value);
-      break;
-    case DType::bf16:
-      static_cast<BFloat16*>(data)[offset] = convert<BFloat16>(value);
-      break;
-    case DType::i64:
-      static_cast<int64_t*>(data)[offset] = convert<int64_t>(value);
-      break;
-    case DType::i32:
-      static_cast<int32_t*>(data)[offset] = convert<int32_t>(value);
-      break;
-    case DType::u8:
-      static_cast<uint8_t*>(data)[offset] = convert<uint8_t>(value);
-      break;
-    case DType::boolean:
-      static_cast<bool*>(data)[offset] = convert<bool>(value);
-      break;
+#define TESSERA_CASE(id, Element, ...)                             \
+  case DType::id:                                                  \
+    static_cast<Element*>(data)[offset] = convert<Element>(value); \
+    break;
+    TESSERA_DTYPES(TESSERA_CASE)
+#undef TESSERA_CASE
   }
 }
 

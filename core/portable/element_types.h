@@ -9,57 +9,48 @@
 // From a dtype known at run time to a template argument: each function calls `body.template operator()<T>()`.
 namespace tessera::detail {
 
-template <class Body>
-void with_floating_element(DType dtype, const Body& body) {
+/// Instantiates `body` only for the dtypes that `Accepts` holds for, and throws for the others.
+template <bool (*Accepts)(DType), class Body>
+void with_element_if(DType dtype, const Body& body) {
   switch (dtype) {
-    case DType::f64:
-      return body.template operator()<double>();
-    case DType::f32:
-      return body.template operator()<float>();
-    case DType::f16:
-      return body.template operator()<Half>();
-    default:
-      return body.template operator()<BFloat16>();
+#define TESSERA_CASE(id, Element, ...)                                            \
+  case DType::id:                                                                 \
+    if constexpr (Accepts(DType::id)) return body.template operator()<Element>(); \
+    break;
+    TESSERA_DTYPES(TESSERA_CASE)
+#undef TESSERA_CASE
   }
+  fail_unsupported("this kernel", dtype);
 }
+
+constexpr bool is_any_dtype(DType /*dtype*/) { return true; }
+constexpr bool is_compute_type(DType dtype) { return compute_type(dtype) == dtype; }
 
 template <class Body>
 void with_element(DType dtype, const Body& body) {
-  switch (dtype) {
-    case DType::i64:
-      return body.template operator()<int64_t>();
-    case DType::i32:
-      return body.template operator()<int32_t>();
-    case DType::u8:
-      return body.template operator()<uint8_t>();
-    case DType::boolean:
-      return body.template operator()<bool>();
-    default:
-      return with_floating_element(dtype, body);
-  }
+  with_element_if<is_any_dtype>(dtype, body);
 }
 
-/// For f32, f64 or i64.
 template <class Body>
-void with_compute_type(DType compute, const Body& body) {
-  if (compute == DType::f32) return body.template operator()<float>();
-  if (compute == DType::f64) return body.template operator()<double>();
-  body.template operator()<int64_t>();
+void with_floating_element(DType dtype, const Body& body) {
+  with_element_if<is_floating_point>(dtype, body);
+}
+
+/// The type that arithmetic on `dtype` runs in: float, double or int64_t.
+template <class Body>
+void with_compute_type(DType dtype, const Body& body) {
+  with_element_if<is_compute_type>(compute_type(dtype), body);
 }
 
 /// The unsigned integer of the dtype's size, for code that only moves elements.
 template <class Body>
 void with_element_bits(DType dtype, const Body& body) {
-  switch (element_size(dtype)) {
-    case 8:
-      return body.template operator()<uint64_t>();
-    case 4:
-      return body.template operator()<uint32_t>();
-    case 2:
-      return body.template operator()<uint16_t>();
-    default:
-      return body.template operator()<uint8_t>();
-  }
+  const size_t size = element_size(dtype);
+  if (size == 8) return body.template operator()<uint64_t>();
+  if (size == 4) return body.template operator()<uint32_t>();
+  if (size == 2) return body.template operator()<uint16_t>();
+  if (size == 1) return body.template operator()<uint8_t>();
+  fail_unsupported("this kernel", dtype);
 }
 
 /// The representation of `value` in a dtype, in the low bits.

@@ -95,9 +95,10 @@ class Sampler {
     with_floating_element(is_floating_point(dtype) ? dtype : DType::f64, [&]<class T>() {
       T rounded = convert<T>(value);
       if constexpr (std::is_class_v<T>) {
-        const int magnitude = rounded.bits & 0x7fff;
+        constexpr int sign = 1 << (8 * sizeof(T) - 1);
+        const int magnitude = rounded.bits & (sign - 1);
         const bool positive = magnitude != 0 && magnitude == rounded.bits;
-        rounded.bits = static_cast<uint16_t>(positive ? magnitude - 1 : 0x8000 + magnitude + 1);
+        rounded.bits = static_cast<decltype(T::bits)>(positive ? magnitude - 1 : sign + magnitude + 1);
       } else {
         rounded = std::nextafter(rounded, -std::numeric_limits<T>::infinity());
       }

@@ -78,8 +78,8 @@ Shape shape_member(const Json& object, const char* name) {
 }
 
 DType to_dtype(const std::string& name) {
-  for (int index = 0; index <= static_cast<int>(DType::boolean); ++index) {
-    if (stored_type(static_cast<DType>(index)).name == name) return static_cast<DType>(index);
+  for (const DType dtype : all_dtypes) {
+    if (stored_type(dtype).name == name) return dtype;
   }
   refuse(text("{} is not a dtype", shown(name)));
 }

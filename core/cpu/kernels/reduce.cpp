@@ -5,6 +5,7 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/tile.h"
 #include "core/cpu/parallel.h"
+#include "core/portable/element_types.h"
 #include "core/portable/is_nan.h"
 
 namespace tessera::detail::cpu {
@@ -201,14 +202,7 @@ class Reduction {
 
 template <Kind How>
 void reduce_as(const Array& x, const Array& out, double scale) {
-  switch (compute_type(out.dtype())) {
-    case DType::f32:
-      return Reduction<How, float>(x, out, scale).run();
-    case DType::f64:
-      return Reduction<How, double>(x, out, scale).run();
-    default:
-      return Reduction<How, int64_t>(x, out, scale).run();
-  }
+  with_compute_type(out.dtype(), [&]<class T>() { Reduction<How, T>(x, out, scale).run(); });
 }
 
 /// Reducing a dense matrix over its many short rows is faster in two stages, the first of which treats several rows as

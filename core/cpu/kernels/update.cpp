@@ -88,11 +88,8 @@ void update_chunk(const Attributes& attributes, double lr, const UpdatedParamete
     apply_rule<0, Rule, T>(rule, parameter, chunk.begin, end);
   }
   if (parameter.copy == nullptr) return;
-  if (parameter.copy_dtype == DType::f16) {
-    copy_weights<Half, T>(parameter, chunk.begin, end);
-  } else {
-    copy_weights<BFloat16, T>(parameter, chunk.begin, end);
-  }
+  with_element_if<is_low_precision>(parameter.copy_dtype,
+                                    [&]<class Copy>() { copy_weights<Copy, T>(parameter, chunk.begin, end); });
 }
 
 template <class Attributes>

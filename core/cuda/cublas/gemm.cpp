@@ -32,7 +32,9 @@ void check_blas(cublasStatus_t status) {
 cudaDataType_t blas_type(DType dtype) {
   if (dtype == DType::f64) return CUDA_R_64F;
   if (dtype == DType::f32) return CUDA_R_32F;
-  return dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
+  if (dtype == DType::f16) return CUDA_R_16F;
+  if (dtype == DType::bf16) return CUDA_R_16BF;
+  fail_unsupported("cuBLASLt", dtype);
 }
 
 // cuBLASLt's descriptors are plain structs that need no destructor. It checks the size of each attribute's value.

@@ -40,7 +40,9 @@ std::string describe_cudnn() {
 cudnnDataType_t cudnn_type(DType dtype) {
   if (dtype == DType::f64) return CUDNN_DATA_DOUBLE;
   if (dtype == DType::f32) return CUDNN_DATA_FLOAT;
-  return dtype == DType::f16 ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
+  if (dtype == DType::f16) return CUDNN_DATA_HALF;
+  if (dtype == DType::bf16) return CUDNN_DATA_BFLOAT16;
+  fail_unsupported("cuDNN", dtype);
 }
 
 Descriptor::State::~State() {

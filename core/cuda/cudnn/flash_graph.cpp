@@ -30,7 +30,9 @@ constexpr int64_t dropout_inverse_id = dropout_scale_id + 1;
 fe::DataType_t frontend_type(DType dtype) {
   if (dtype == DType::i32) return fe::DataType_t::INT32;
   if (dtype == DType::f32) return fe::DataType_t::FLOAT;
-  return dtype == DType::f16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16;
+  if (dtype == DType::f16) return fe::DataType_t::HALF;
+  if (dtype == DType::bf16) return fe::DataType_t::BFLOAT16;
+  fail_unsupported("cuDNN's attention", dtype);
 }
 
 /// The frontend reports some failures by its result and throws others, as when it cannot load a function.

@@ -1,5 +1,6 @@
 #include "core/cuda/cudnn/flash_steps.h"
 #include "core/cuda/kernels/team.cuh"
+#include "core/portable/element_types.h"
 
 namespace tessera::detail::cuda {
 namespace {
@@ -63,11 +64,8 @@ void clear_masked_queries_as(const Launch& work, const FlashProblem& problem) {
 }  // namespace
 
 void clear_masked_queries(const Launch& work, const FlashProblem& problem) {
-  if (problem.arrays[flash_out].dtype() == DType::f16) {
-    clear_masked_queries_as<Half>(work, problem);
-  } else {
-    clear_masked_queries_as<BFloat16>(work, problem);
-  }
+  with_element_if<is_16_bit>(problem.arrays[flash_out].dtype(),
+                             [&]<class T>() { clear_masked_queries_as<T>(work, problem); });
 }
 
 }  // namespace tessera::detail::cuda

@@ -94,17 +94,19 @@ void launch_packed(const Launch& work, const MapOperands<float>& operands, const
   launch_kernel(packed_kernel<Function, Operands>, grid_for(packs.numel), work, operands, Offsets<Operands + 1>(packs));
 }
 
-/// Whether a float holds every value of the dtype.
-bool fits_float(DType dtype) { return dtype == DType::f32 || element_size(dtype) <= 2; }
+/// The dtypes that `fetch`, `decode` and `store_pack` choose among. Any other takes the general kernel.
+bool has_packed_form(DType dtype) {
+  return dtype == DType::f32 || is_16_bit(dtype) || dtype == DType::u8 || dtype == DType::boolean;
+}
 
 bool is_packable(const op::Map& map, const Launch& work, const LoopPlan& plan) {
   const Array& out = work.outputs[0];
-  if (!fits_float(out.dtype()) || out.dtype() == DType::u8 || !allows_groups(plan, 0, out, width)) return false;
+  if (!has_packed_form(out.dtype()) || out.dtype() == DType::u8 || !allows_groups(plan, 0, out, width)) return false;
   for (size_t i = 0; i < work.inputs.size(); ++i) {
     const Array& input = work.inputs[i];
     const auto array = static_cast<int>(i + 1);
     if (plan.strides[array][0] == 0) continue;
-    if (!fits_float(input.dtype()) || !allows_groups(plan, array, input, width)) return false;
+    if (!has_packed_form(input.dtype()) || !allows_groups(plan, array, input, width)) return false;
   }
   // Bytes are cast by way of i64, which gives the same as by way of float.
   return map.compute == DType::f32 || (map.fn == Fn::copy && element_size(work.inputs[0].dtype()) == 1);

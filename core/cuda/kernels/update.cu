@@ -32,15 +32,16 @@ __device__ __forceinline__ void update_vector(const Rule& rule, const Parameter&
   if (firsts != nullptr) store(firsts + i, first);
   if (seconds != nullptr) store(seconds + i, second);
   if (parameter.copy == nullptr) return;
-  if (parameter.copy_layout) {
-    // Scattered, but only over one output channel's weights, so the cache merges the writes.
-    for (int k = 0; k < Width; ++k) {
-      store_as(parameter.copy, parameter.copy_dtype, parameter.copy_layout.offset_of(i + k), weight[k]);
-    }
-  } else if (parameter.copy_dtype == DType::f16) {
+  if (!parameter.copy_layout && parameter.copy_dtype == DType::f16) {
     store(static_cast<Half*>(parameter.copy) + i, weight);
-  } else {
+  } else if (!parameter.copy_layout && parameter.copy_dtype == DType::bf16) {
     store(static_cast<BFloat16*>(parameter.copy) + i, weight);
+  } else {
+    // A filter is scattered, but only over one output channel's weights, so the cache merges the writes.
+    for (int k = 0; k < Width; ++k) {
+      const int64_t offset = parameter.copy_layout ? parameter.copy_layout.offset_of(i + k) : i + k;
+      store_as(parameter.copy, parameter.copy_dtype, offset, weight[k]);
+    }
   }
 }
 
@@ -113,10 +114,15 @@ __device__ double sum_of_squares(const void* data, const NormTable::Chunk& chunk
 __global__ void chunk_squares_kernel(const __grid_constant__ NormTable table, double* of_chunk) {
   const auto chunk = table.chunk_of_block();
   const MeasuredArray array = table.entries[chunk.entry];
-  double sum = array.dtype == DType::f32   ? sum_of_squares<float>(array.data, chunk)
-               : array.dtype == DType::f64 ? sum_of_squares<double>(array.data, chunk)
-               : array.dtype == DType::f16 ? sum_of_squares<Half>(array.data, chunk)
-                                           : sum_of_squares<BFloat16>(array.data, chunk);
+  double sum = 0;
+  switch (array.dtype) {
+#define TESSERA_CASE(id, Element, ...)                                                            \
+  case DType::id:                                                                                 \
+    if constexpr (is_floating_point(DType::id)) sum = sum_of_squares<Element>(array.data, chunk); \
+    break;
+    TESSERA_DTYPES(TESSERA_CASE)
+#undef TESSERA_CASE
+  }
   sum = combine_lanes<Fn::add>(sum, block_size);
   if (threadIdx.x == 0) of_chunk[blockIdx.x] = sum;
 }

@@ -13,6 +13,8 @@ namespace {
 
 /// In place of headers, which would have to be found at run time and take longer to compile than the kernel.
 constexpr const char* prelude = R"(
+using int8_t = signed char;
+using int16_t = short;
 using int32_t = int;
 using int64_t = long long;
 using uint8_t = unsigned char;

@@ -19,9 +19,11 @@ ncclDataType_t type_of(DType dtype) {
       return ncclInt64;
     case DType::i32:
       return ncclInt32;
-    default:
+    case DType::u8:
+    case DType::boolean:
       return ncclUint8;
   }
+  fail_unsupported("NCCL", dtype);
 }
 
 ncclResult_t exchange(const Call& call, int size, ncclComm_t communicator, cudaStream_t stream) {
