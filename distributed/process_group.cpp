@@ -78,7 +78,7 @@ void require_part_of(const ProcessGroup& group, const char* name, const Array& p
 std::unique_ptr<detail::PendingWork> post(const std::shared_ptr<detail::Communicator>& group, const Call& call,
                                           const Array& input, const Array& output) {
   const graphs::Pause recorded_as_a_whole;
-  group->watch().sent_bytes += detail::sent_bytes(call, group->rank(), group->size());
+  group->tracker().sent_bytes += detail::sent_bytes(call, group->rank(), group->size());
   return detail::start_call(group, call, input, output);
 }
 
@@ -245,7 +245,7 @@ ProcessGroup ProcessGroup::subgroup(const std::vector<int>& ranks) const {
   const std::vector<std::string> lists = detail::gather_bytes(communicator_, "subgroup", list);
   for (const int member : ranks) {
     if (lists[member] == list) continue;
-    communicator_->watch().alarm().fail(
+    communicator_->tracker().alarm().fail(
         detail::text("subgroup: rank {} lists [{}] but rank {} lists [{}]; the members of a subgroup must agree",
                      rank(), list, member, lists[member]));
   }

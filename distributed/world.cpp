@@ -62,7 +62,7 @@ World::World(ProcessGroup group, Backend backend, int local_rank, int local_size
 
 int64_t World::sent_bytes() const {
   const auto& communicator = detail::GroupAccess::communicator(*this);
-  return communicator == nullptr ? 0 : communicator->watch().sent_bytes.load();
+  return communicator == nullptr ? 0 : communicator->tracker().sent_bytes.load();
 }
 
 void run(int ranks, const std::function<void(World&)>& function, const RunOptions& options) {

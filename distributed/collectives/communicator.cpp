@@ -6,8 +6,8 @@
 
 namespace tessera::detail {
 
-Membership Membership::of_world(int rank, int size, Device device, std::shared_ptr<Watch> watch) {
-  Membership members{.ranks = std::vector<int>(size), .rank = rank, .device = device, .watch = std::move(watch)};
+Membership Membership::of_world(int rank, int size, Device device, std::shared_ptr<CallTracker> tracker) {
+  Membership members{.ranks = std::vector<int>(size), .rank = rank, .device = device, .tracker = std::move(tracker)};
   std::iota(members.ranks.begin(), members.ranks.end(), 0);
   return members;
 }
@@ -26,17 +26,17 @@ int Communicator::place_in_channel(const Call& call) const {
 }
 
 Ticket Communicator::next_ticket(const Call& call) const {
-  if (!call.is_message()) return watch().next_ticket(members_.name, members_.ranks);
+  if (!call.is_message()) return tracker().next_ticket(members_.name, members_.ranks);
   const bool sends = call.operation == Operation::send;
   const int from = members_.ranks[sends ? rank() : call.peer];
   const int to = members_.ranks[sends ? call.peer : rank()];
-  return watch().next_ticket(text("{}:{}>{}", members_.name, from, to), {from, to});
+  return tracker().next_ticket(text("{}:{}>{}", members_.name, from, to), {from, to});
 }
 
 Membership Communicator::next_subgroup(const std::vector<int>& ranks) {
   Membership subgroup{.name = text("{}/{}.{}", members_.name, subgroups_++, ranks.front()),
                       .device = members_.device,
-                      .watch = members_.watch};
+                      .tracker = members_.tracker};
   for (const int member : ranks) {
     if (member == rank()) subgroup.rank = static_cast<int>(subgroup.ranks.size());
     subgroup.ranks.push_back(members_.ranks[member]);

@@ -7,7 +7,7 @@
 
 #include "core/dispatch/launch.h"
 #include "distributed/collectives/call.h"
-#include "distributed/health/watch.h"
+#include "distributed/health/call_tracker.h"
 
 namespace tessera::detail {
 
@@ -27,9 +27,9 @@ struct Membership {
   std::vector<int> ranks;      ///< In the world.
   int rank = 0;                ///< In the group.
   Device device;
-  std::shared_ptr<Watch> watch;
+  std::shared_ptr<CallTracker> tracker;
 
-  static Membership of_world(int rank, int size, Device device, std::shared_ptr<Watch> watch);
+  static Membership of_world(int rank, int size, Device device, std::shared_ptr<CallTracker> tracker);
 };
 
 /// One rank's end of a group: what a backend implements. This class itself moves nothing, which serves a group of one.
@@ -43,7 +43,7 @@ class Communicator {
   const Membership& members() const { return members_; }
   int rank() const { return members_.rank; }
   int size() const { return static_cast<int>(members_.ranks.size()); }
-  Watch& watch() const { return *members_.watch; }
+  CallTracker& tracker() const { return *members_.tracker; }
 
   /// Where the backend needs its arrays. Others are staged.
   virtual Device buffer_device() const { return members_.device; }

@@ -30,7 +30,8 @@ std::shared_ptr<Group> as_core_group(const dist::ProcessGroup& group) { return s
 
 dist::World simulated_world(int rank, int size) {
   if (rank < 0 || rank >= size) fail("simulated_world: there is no rank {} among {}", rank, size);
-  auto members = Membership::of_world(rank, size, Device::meta(), std::make_shared<Watch>(std::make_shared<Alarm>()));
+  auto members =
+      Membership::of_world(rank, size, Device::meta(), std::make_shared<CallTracker>(std::make_shared<Alarm>()));
   return {GroupAccess::group(std::make_shared<Communicator>(std::move(members))), dist::Backend::threads, rank, size};
 }
 

@@ -40,14 +40,15 @@ void compare_across_ranks(const std::shared_ptr<Communicator>& group, const Call
   for (int member = 0; member < group->size(); ++member) calls[member] = description_at(texts, member);
   if (std::count(calls.begin(), calls.end(), calls.front()) == group->size()) return;
   // Each call of the user's takes two tickets.
-  group->watch().alarm().fail(describe_mismatch(group->members().ranks, calls, group->next_ticket(call).sequence / 2));
+  group->tracker().alarm().fail(
+      describe_mismatch(group->members().ranks, calls, group->next_ticket(call).sequence / 2));
 }
 
 }  // namespace
 
 PendingWork::PendingWork(std::shared_ptr<Communicator> group, const Call& call, Array input, Array output)
     : group_(std::move(group)), call_(call), input_(std::move(input)), output_(std::move(output)) {
-  group_->watch().alarm().check();
+  group_->tracker().alarm().check();
   const Device device = group_->buffer_device();
   if (!device.is_meta()) {
     const bool in_place = input_.defined() && output_.defined() && input_.storage() == output_.storage() &&
@@ -77,7 +78,7 @@ void PendingWork::compare_heading() const {
   const std::string mismatch =
       describe_mismatch(posted_->ticket.channel->ranks, {description_at(heading_text_, 0), describe(call_)},
                         posted_->ticket.sequence / 2);
-  if (!mismatch.empty()) group_->watch().alarm().fail(mismatch);
+  if (!mismatch.empty()) group_->tracker().alarm().fail(mismatch);
 }
 
 bool PendingWork::wait_until(Clock::time_point deadline) {
@@ -93,18 +94,18 @@ bool PendingWork::finish(Clock::time_point deadline) {
     compare_heading();
   }
   if (posted_->request != nullptr) {
-    const Watch::Waiting waiting(group_->watch(), posted_->ticket, call_);
+    const CallTracker::Waiting waiting(group_->tracker(), posted_->ticket, call_);
     if (!posted_->request->wait(deadline)) return false;
     posted_->request.reset();
   }
   if (!destination_.defined()) return true;
   copy_into(destination_, output_);
   // A failure also ends a GPU's wait, with nothing in the output.
-  return !group_->watch().alarm().has_rung();
+  return !group_->tracker().alarm().has_rung();
 }
 
 void PendingWork::wait() {
-  if (!wait_until(Clock::time_point::max())) group_->watch().alarm().check();
+  if (!wait_until(Clock::time_point::max())) group_->tracker().alarm().check();
 }
 
 void PendingWork::drop() {
@@ -113,20 +114,21 @@ void PendingWork::drop() {
     wait();
     return;
   }
-  Watch& watch = group_->watch();
+  CallTracker& tracker = group_->tracker();
   try {
     // The others may be waiting for a call that this rank will now never make, and cannot hear why until it has
     // unwound. But where all ranks throw and recover alike, the call should finish.
-    const auto patience = std::chrono::seconds(watch.has_abandoned_work ? 0 : 1);
-    if (!wait_until(is_unwinding ? Clock::now() + patience : Clock::time_point::max())) watch.has_abandoned_work = true;
+    const auto patience = std::chrono::seconds(tracker.has_abandoned_work ? 0 : 1);
+    if (!wait_until(is_unwinding ? Clock::now() + patience : Clock::time_point::max()))
+      tracker.has_abandoned_work = true;
   } catch (...) {
-    watch.alarm().ring(Failure::of_current_exception(group_->members().ranks[group_->rank()]));
+    tracker.alarm().ring(Failure::of_current_exception(group_->members().ranks[group_->rank()]));
   }
 }
 
 std::unique_ptr<PendingWork> start_call(const std::shared_ptr<Communicator>& group, const Call& call,
                                         const Array& input, const Array& output) {
-  const bool checks = group->watch().checks_calls && !group->compares_calls();
+  const bool checks = group->tracker().checks_calls && !group->compares_calls();
   if (!checks || !call.is_message()) {
     if (checks) compare_across_ranks(group, call);
     return std::make_unique<PendingWork>(group, call, input, output);

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "core/errors/fail.h"
-#include "distributed/health/watch.h"
+#include "distributed/health/call_tracker.h"
 
 namespace tessera::detail {
 namespace {

@@ -18,10 +18,10 @@ Notice verdict_of(std::optional<Failure> failure) {
 
 }  // namespace
 
-Monitor::Monitor(std::shared_ptr<Link> link, std::shared_ptr<Watch> watch, double timeout_seconds,
+Monitor::Monitor(std::shared_ptr<Link> link, std::shared_ptr<CallTracker> tracker, double timeout_seconds,
                  DescribeEnd describe_end)
     : link_(std::move(link)),
-      watch_(std::move(watch)),
+      tracker_(std::move(tracker)),
       timeout_seconds_(timeout_seconds),
       describe_end_(std::move(describe_end)),
       statuses_(link_->size()),
@@ -30,14 +30,15 @@ Monitor::Monitor(std::shared_ptr<Link> link, std::shared_ptr<Watch> watch, doubl
 
 Monitor::~Monitor() { await_verdict(); }
 
-void Monitor::send_letter(int to, const std::string& subject, const std::string& bytes) {
+void Monitor::send_value(int to, const std::string& subject, const std::string& bytes) {
   const std::lock_guard lock(mutex_);
   outbox_.push_back({.kind = Notice::Kind::letter, .to = to, .subject = subject, .bytes = bytes});
 }
 
-std::string Monitor::await_letter(const std::string& subject) {
+std::string Monitor::await_value(const std::string& subject) {
   std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, polling_interval, [&] { return inbox_.contains(subject); })) watch_->alarm().check();
+  while (!changed_.wait_for(lock, polling_interval, [&] { return inbox_.contains(subject); }))
+    tracker_->alarm().check();
   return std::move(inbox_.extract(subject).mapped());
 }
 
@@ -61,13 +62,13 @@ std::vector<int> Monitor::peers() const {
 void Monitor::run() {
   try {
     reach_verdict();
-    if (verdict_) watch_->alarm().ring(*verdict_);
+    if (verdict_) tracker_->alarm().ring(*verdict_);
     link_->close(!verdict_ || verdict_->kind != Failure::Kind::lost_rank);
   } catch (const std::exception& error) {
     if (!verdict_) {
       verdict_ = {Failure::Kind::lost_rank, text("rank {} lost touch with the job: {}", link_->rank(), error.what())};
     }
-    watch_->alarm().ring(*verdict_);
+    tracker_->alarm().ring(*verdict_);
   }
   if (!verdict_) return;
   std::unique_lock lock(mutex_);
@@ -107,14 +108,14 @@ void Monitor::send_letters() {
 }
 
 void Monitor::report() {
-  const bool is_news = !has_reported_end_ && (watch_->has_returned() || watch_->alarm().has_rung());
+  const bool is_news = !has_reported_end_ && (tracker_->has_returned() || tracker_->alarm().has_rung());
   const double interval = std::min(timeout_seconds_ / 10, longest_heartbeat_seconds);
   if (!is_news && since_report_ && since_report_->seconds() < interval) return;
   has_reported_end_ = has_reported_end_ || is_news;
   since_report_.emplace();
   // Rank 0 only shows that it is alive.
-  const std::string bytes =
-      encode(link_->rank() == 0 ? Notice() : Notice{.status = watch_->status(), .failure = watch_->alarm().failure()});
+  const std::string bytes = encode(
+      link_->rank() == 0 ? Notice() : Notice{.status = tracker_->status(), .failure = tracker_->alarm().failure()});
   for (const int peer : peers()) link_->send(peer, bytes);
 }
 
@@ -127,7 +128,7 @@ std::optional<Notice> Monitor::take(const Link::Message& message) {
   Notice notice = decode_notice(*message.bytes);
   if (notice.kind == Notice::Kind::verdict || notice.failure) return verdict_of(notice.failure);
   if (notice.kind == Notice::Kind::letter) {
-    send_letter(notice.to, notice.subject, notice.bytes);
+    send_value(notice.to, notice.subject, notice.bytes);
   } else {
     statuses_[message.from] = std::move(notice.status);
   }
@@ -137,8 +138,8 @@ std::optional<Notice> Monitor::take(const Link::Message& message) {
 std::optional<Notice> Monitor::judge() {
   for (const int peer : peers()) statuses_[peer].silent_seconds = silences_[peer].seconds();
   if (link_->rank() == 0) {
-    if (const auto failure = watch_->alarm().failure()) return verdict_of(failure);
-    statuses_.front() = watch_->status();
+    if (const auto failure = tracker_->alarm().failure()) return verdict_of(failure);
+    statuses_.front() = tracker_->status();
   }
   if (const auto failure = diagnose(statuses_, timeout_seconds_)) return verdict_of(failure);
   const auto has_returned = [](const RankStatus& status) { return status.has_returned; };

@@ -16,16 +16,17 @@ class Monitor {
   /// Says how the process of a rank has ended, where that is known.
   using DescribeEnd = std::function<std::string(int rank)>;
 
-  Monitor(std::shared_ptr<Link> link, std::shared_ptr<Watch> watch, double timeout_seconds, DescribeEnd describe_end);
+  Monitor(std::shared_ptr<Link> link, std::shared_ptr<CallTracker> tracker, double timeout_seconds,
+          DescribeEnd describe_end);
   /// The rank has returned, or rung its alarm.
   ~Monitor();
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
 
   // For any thread. A subject is used once for each receiver.
-  void send_letter(int to, const std::string& subject, const std::string& bytes);
+  void send_value(int to, const std::string& subject, const std::string& bytes);
   /// Throws CommunicationError if the job fails first.
-  std::string await_letter(const std::string& subject);
+  std::string await_value(const std::string& subject);
 
   /// Once the rank has returned or rung its alarm: waits for the job's end, and returns its failure, if any.
   std::optional<Failure> await_verdict();
@@ -42,7 +43,7 @@ class Monitor {
   std::vector<int> peers() const;
 
   std::shared_ptr<Link> link_;
-  std::shared_ptr<Watch> watch_;
+  std::shared_ptr<CallTracker> tracker_;
   double timeout_seconds_;
   DescribeEnd describe_end_;
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "distributed/health/watch.h"
+#include "distributed/health/call_tracker.h"
 
 namespace tessera::detail {
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "distributed/health/watch.h"
+#include "distributed/health/call_tracker.h"
 
 namespace tessera::detail {
 namespace {

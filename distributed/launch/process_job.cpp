@@ -13,30 +13,30 @@ namespace {
 
 /// Rank 0 hears where everyone runs, and tells each its place.
 HostPlace find_place(Monitor& monitor, const Link& link, const Seat& seat, DeviceType device, bool share_gpus) {
-  monitor.send_letter(0, text("seat {}", link.rank()), encode(seat));
+  monitor.send_value(0, text("seat {}", link.rank()), encode(seat));
   if (link.rank() == 0) {
     std::vector<Seat> seats(link.size());
     for (int rank = 0; rank < link.size(); ++rank)
-      seats[rank] = decode_seat(monitor.await_letter(text("seat {}", rank)));
+      seats[rank] = decode_seat(monitor.await_value(text("seat {}", rank)));
     const std::vector<HostPlace> places = place_ranks(seats, device, share_gpus);
     for (int rank = 0; rank < link.size(); ++rank) {
-      monitor.send_letter(rank, "place", {reinterpret_cast<const char*>(&places[rank]), sizeof(HostPlace)});
+      monitor.send_value(rank, "place", {reinterpret_cast<const char*>(&places[rank]), sizeof(HostPlace)});
     }
   }
   HostPlace place;
-  std::memcpy(&place, monitor.await_letter("place").data(), sizeof(place));
+  std::memcpy(&place, monitor.await_value("place").data(), sizeof(place));
   return place;
 }
 
 }  // namespace
 
 void ProcessJob::run(const std::function<void(dist::World&)>& function, const dist::RunOptions& options) const {
-  const auto watch = std::make_shared<Watch>(std::make_shared<Alarm>());
-  watch->checks_calls = options.check_collectives;
+  const auto tracker = std::make_shared<CallTracker>(std::make_shared<Alarm>());
+  tracker->checks_calls = options.check_collectives;
   // It outlasts the communicator: freeing GPU memory waits for collectives, which after a failure never end.
   Context own(state_for_rank(Device::cpu(), get_num_threads()));
   const ContextGuard guard(own);
-  Monitor monitor(link, watch, options.timeout_seconds, describe_end);
+  Monitor monitor(link, tracker, options.timeout_seconds, describe_end);
   std::shared_ptr<Communicator> communicator;
   try {
     const HostPlace place = find_place(monitor, *link, own_seat(gpus, local_rank), plan.device, options.share_gpus);
@@ -44,16 +44,16 @@ void ProcessJob::run(const std::function<void(dist::World&)>& function, const di
     own.default_device = device;
     own.threads = std::min(place.cores, own.threads);
 
-    communicator = open_world(monitor, Membership::of_world(link->rank(), link->size(), device, watch), place);
+    communicator = open_world(monitor, Membership::of_world(link->rank(), link->size(), device, tracker), place);
     dist::World world(GroupAccess::group(communicator), plan.backend, place.local_rank, place.local_size);
     function(world);
     if (device.is_cuda()) synchronize(device);
-    watch->note_return();
+    tracker->note_return();
   } catch (...) {
-    watch->alarm().ring(Failure::of_current_exception(link->rank()));
+    tracker->alarm().ring(Failure::of_current_exception(link->rank()));
   }
   const std::optional<Failure> failure = monitor.await_verdict();
-  watch->note_return();
+  tracker->note_return();
   if (communicator != nullptr) communicator->close();
   if (!failure) return;
   if (failure->kind == Failure::Kind::input && link->rank() != 0) throw EchoedInputError(failure->message);

@@ -21,8 +21,8 @@
 #include <thread>
 
 #include "core/errors/fail.h"
+#include "distributed/health/call_tracker.h"
 #include "distributed/health/socket_link.h"
-#include "distributed/health/watch.h"
 
 namespace tessera::detail {
 namespace {

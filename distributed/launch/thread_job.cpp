@@ -21,18 +21,18 @@ class ThreadJob {
       : function_(function), size_(static_cast<int>(devices.size())) {
     for (const Device device : devices) {
       states_.push_back(state_for_rank(device, std::max(1, get_num_threads() / size_)));
-      watches_.push_back(std::make_shared<Watch>(alarm_));
+      trackers_.push_back(std::make_shared<CallTracker>(alarm_));
     }
   }
 
   void run_rank(int rank) {
     Context own(states_[rank]);
     const ContextGuard guard(own);
-    auto group = open_thread_group(hub_, Membership::of_world(rank, size_, default_device(), watches_[rank]));
+    auto group = open_thread_group(hub_, Membership::of_world(rank, size_, default_device(), trackers_[rank]));
     dist::World world(GroupAccess::group(std::move(group)), dist::Backend::threads, rank, size_);
     function_(world);
     if (world.device().is_cuda()) synchronize(world.device());
-    watches_[rank]->note_return();
+    trackers_[rank]->note_return();
   }
 
   void run_all(double timeout_seconds) {
@@ -46,7 +46,7 @@ class ThreadJob {
     }
     judge(threads.size(), timeout_seconds);
     for (std::thread& thread : threads) thread.join();
-    for (const auto& watch : watches_) watch->note_return();
+    for (const auto& tracker : trackers_) tracker->note_return();
     if (const auto failure = alarm_->failure()) failure->raise();
   }
 
@@ -73,7 +73,7 @@ class ThreadJob {
       }
       since_healthy = Stopwatch();
       std::vector<RankStatus> statuses(size_);
-      for (int rank = 0; rank < size_; ++rank) statuses[rank] = watches_[rank]->status();
+      for (int rank = 0; rank < size_; ++rank) statuses[rank] = trackers_[rank]->status();
       if (const auto failure = diagnose(statuses, timeout_seconds)) alarm_->ring(*failure);
     }
   }
@@ -84,7 +84,7 @@ class ThreadJob {
       make_thread_hub(std::chrono::microseconds(count_from(current_environment, "TESSERA_INJECT_DELAYS").value_or(0)));
   std::shared_ptr<Alarm> alarm_ = alarm_of(hub_);
   std::vector<RankState> states_;
-  std::vector<std::shared_ptr<Watch>> watches_;
+  std::vector<std::shared_ptr<CallTracker>> trackers_;
   std::mutex mutex_;
   std::condition_variable rank_ended_;
   size_t ended_ = 0;

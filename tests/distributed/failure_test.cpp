@@ -95,7 +95,7 @@ TEST_CASE("a time-out blames the rank at the end of a chain of waits", "[ranks]"
       return;
     }
     // Busy with nothing that the others know of, until the job fails.
-    const detail::Alarm& alarm = detail::GroupAccess::communicator(group)->watch().alarm();
+    const detail::Alarm& alarm = detail::GroupAccess::communicator(group)->tracker().alarm();
     while (!alarm.has_rung()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
   };
   REQUIRE_ERROR(test::on_ranks(3, body, impatient), "rank 2 stalled", "timed out after 2 s");

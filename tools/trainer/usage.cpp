@@ -37,7 +37,7 @@ int64_t state_bytes(const nn::ModuleBase& model, const optim::Optimizer& optimiz
 
 int64_t sent_bytes(const dist::ProcessGroup& group) {
   const auto& communicator = GroupAccess::communicator(group);
-  return communicator == nullptr ? 0 : communicator->watch().sent_bytes.load();
+  return communicator == nullptr ? 0 : communicator->tracker().sent_bytes.load();
 }
 
 std::vector<train::RankUsage> gather_usage(const train::RankUsage& own, const dist::ProcessGroup& group) {

@@ -59,7 +59,7 @@ class MpiCommunicator final : public Communicator {
     const auto transfer = std::make_shared<Transfer>(Transfer{.channel = ticket.channel,
                                                               .call = call,
                                                               .arrays = {work.inputs.front(), work.outputs.front()},
-                                                              .alarm = &watch().alarm()});
+                                                              .alarm = &tracker().alarm()});
     switch (call.operation) {
       case Operation::send:
         transfer->first_round = {to(call.peer, message_tag, call.input, call.bytes())};

@@ -16,10 +16,13 @@ constexpr int polls_before_sleeping = 2000;
 
 }  // namespace
 
-Lane::Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<Watch> watch)
-    : channel_(channel), place_(place), stream_(device), monitor_(monitor), watch_(std::move(watch)), thread_([this] {
-        run();
-      }) {}
+Lane::Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker)
+    : channel_(channel),
+      place_(place),
+      stream_(device),
+      monitor_(monitor),
+      tracker_(std::move(tracker)),
+      thread_([this] { run(); }) {}
 
 Lane::~Lane() {
   stop();
@@ -42,10 +45,10 @@ bool Lane::is_in_progress(const char* what, ncclResult_t result) {
 void Lane::complete(const char* what, const std::function<ncclResult_t()>& call) {
   const std::lock_guard lock(nccl_mutex_);
   // The thread aborts only under this lock, and after the alarm.
-  watch_->alarm().check();
+  tracker_->alarm().check();
   ncclResult_t state = call();
   for (int polls = 0; is_in_progress(what, state); ++polls) {
-    watch_->alarm().check();
+    tracker_->alarm().check();
     polls < polls_before_sleeping ? std::this_thread::yield() : std::this_thread::sleep_for(connecting_interval);
     is_in_progress(what, ncclCommGetAsyncError(communicator_, &state));
   }
@@ -59,10 +62,10 @@ void Lane::connect() {
   if (place_ == 0) {
     complete("ncclGetUniqueId", [&] { return ncclGetUniqueId(&id); });
     for (size_t other = 1; other < channel_.ranks.size(); ++other) {
-      monitor_.send_letter(channel_.ranks[other], channel_.name, {id.internal, sizeof(id)});
+      monitor_.send_value(channel_.ranks[other], channel_.name, {id.internal, sizeof(id)});
     }
   } else {
-    std::memcpy(id.internal, monitor_.await_letter(channel_.name).data(), sizeof(id));
+    std::memcpy(id.internal, monitor_.await_value(channel_.name).data(), sizeof(id));
   }
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
@@ -93,18 +96,18 @@ void Lane::submit(const std::shared_ptr<Step>& step) {
     changed_.notify_all();
     return;
   }
-  const Watch::Waiting waiting(*watch_, step->ticket, step->call);
-  while (!changed_.wait_for(lock, watching_interval, [&] { return is_connected_; })) watch_->alarm().check();
+  const CallTracker::Waiting waiting(*tracker_, step->ticket, step->call);
+  while (!changed_.wait_for(lock, watching_interval, [&] { return is_connected_; })) tracker_->alarm().check();
   lock.unlock();
   launch(step);
 }
 
 bool Lane::await_launch(const Step& step, Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
-  while (!step.done && !watch_->alarm().has_rung() && Clock::now() < deadline) {
+  while (!step.done && !tracker_->alarm().has_rung() && Clock::now() < deadline) {
     changed_.wait_for(lock, watching_interval);
   }
-  return step.done && !watch_->alarm().has_rung();
+  return step.done && !tracker_->alarm().has_rung();
 }
 
 void Lane::abandon(Step& step, std::vector<Array> arrays) {
@@ -114,17 +117,17 @@ void Lane::abandon(Step& step, std::vector<Array> arrays) {
 
 void Lane::serve() {
   // The host does not wait for a GPU's collectives, so the oldest unfinished one is what this rank waits in.
-  std::optional<Watch::Waiting> waiting;
+  std::optional<CallTracker::Waiting> waiting;
   std::unique_lock lock(mutex_);
   is_connected_ = true;
   changed_.notify_all();
   while (!is_stopping_) {
     for (; !running_.empty() && running_.front()->done->is_done(); running_.pop_front()) waiting.reset();
-    if (!waiting && !running_.empty()) waiting.emplace(*watch_, running_.front()->ticket, running_.front()->call);
+    if (!waiting && !running_.empty()) waiting.emplace(*tracker_, running_.front()->ticket, running_.front()->call);
     const std::shared_ptr<Step> next = queued_.empty() ? nullptr : queued_.front();
     const bool is_busy = !running_.empty();
     lock.unlock();
-    watch_->alarm().check();
+    tracker_->alarm().check();
     if (next != nullptr) {
       launch(next);
     } else if (is_busy) {
@@ -145,7 +148,7 @@ void Lane::run() {
     connect();
     serve();
   } catch (...) {
-    watch_->alarm().ring(Failure::of_current_exception(channel_.ranks[place_]));
+    tracker_->alarm().ring(Failure::of_current_exception(channel_.ranks[place_]));
   }
   // Also at a good end: every rank's device is idle by then, and unlike ncclCommDestroy this waits for no peer.
   const std::lock_guard lock(nccl_mutex_);

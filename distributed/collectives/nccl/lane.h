@@ -26,7 +26,7 @@ class Lane {
   };
 
   /// `place` is this rank's among the channel's.
-  Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<Watch> watch);
+  Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker);
   ~Lane();
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
@@ -55,7 +55,7 @@ class Lane {
   int place_;
   Stream stream_;
   Monitor& monitor_;
-  std::shared_ptr<Watch> watch_;
+  std::shared_ptr<CallTracker> tracker_;
 
   std::mutex nccl_mutex_;  ///< Around every use of the communicator.
   ncclComm_t communicator_ = nullptr;

@@ -17,7 +17,7 @@ class Lanes {
   std::shared_ptr<Lane> of(const Channel& channel, int place, const Membership& members) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<Lane>& lane = lanes_[&channel];
-    if (lane == nullptr) lane = std::make_shared<Lane>(channel, place, members.device, monitor_, members.watch);
+    if (lane == nullptr) lane = std::make_shared<Lane>(channel, place, members.device, monitor_, members.tracker);
     return lane;
   }
 

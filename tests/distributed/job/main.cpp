@@ -35,11 +35,11 @@ class LetterCommunicator final : public detail::Communicator {
 
   std::unique_ptr<detail::Request> post(const detail::Call& call, const detail::Ticket& ticket,
                                         const detail::Launch& /*work*/) override {
-    const detail::Watch::Waiting waiting(watch(), ticket, call);
+    const detail::CallTracker::Waiting waiting(tracker(), ticket, call);
     const std::string own(reinterpret_cast<const char*>(call.input), call.bytes());
-    for (int to = 0; to < size(); ++to) monitor_.send_letter(to, text("{} {}", ticket.sequence, rank()), own);
+    for (int to = 0; to < size(); ++to) monitor_.send_value(to, text("{} {}", ticket.sequence, rank()), own);
     for (int from = 0; from < size(); ++from) {
-      const std::string part = monitor_.await_letter(text("{} {}", ticket.sequence, from));
+      const std::string part = monitor_.await_value(text("{} {}", ticket.sequence, from));
       std::memcpy(call.output + from * call.bytes(), part.data(), part.size());
     }
     return nullptr;

@@ -62,7 +62,7 @@ std::optional<Failure> diagnose(const std::vector<RankStatus>& ranks, double tim
 
 /// One rank's record of its communication, shared by all its groups. Waits have no clock of their own: a judge reads
 /// every rank's status, and so can blame the rank at the end of a chain of waits. Thread-safe.
-class Watch {
+class CallTracker {
   struct OpenWait {
     Ticket ticket;
     Call call;
@@ -73,17 +73,17 @@ class Watch {
   /// Shows in the status for its lifetime.
   class Waiting {
    public:
-    Waiting(Watch& watch, const Ticket& ticket, const Call& call);
+    Waiting(CallTracker& tracker, const Ticket& ticket, const Call& call);
     ~Waiting();
     Waiting(const Waiting&) = delete;
     Waiting& operator=(const Waiting&) = delete;
 
    private:
-    Watch& watch_;
+    CallTracker& tracker_;
     std::list<OpenWait>::iterator entry_;
   };
 
-  explicit Watch(std::shared_ptr<Alarm> alarm) : alarm_(std::move(alarm)) {}
+  explicit CallTracker(std::shared_ptr<Alarm> alarm) : alarm_(std::move(alarm)) {}
 
   Alarm& alarm() const { return *alarm_; }
   Ticket next_ticket(const std::string& channel, const std::vector<int>& ranks);

@@ -1,4 +1,4 @@
-#include "distributed/health/watch.h"
+#include "distributed/health/call_tracker.h"
 
 #include <algorithm>
 
@@ -25,17 +25,17 @@ Stopwatch::Stopwatch() : start_(running_seconds()) {}
 
 double Stopwatch::seconds() const { return running_seconds() - start_; }
 
-Watch::Waiting::Waiting(Watch& watch, const Ticket& ticket, const Call& call) : watch_(watch) {
-  const std::lock_guard lock(watch_.mutex_);
-  entry_ = watch_.waits_.insert(watch_.waits_.end(), {ticket, call});
+CallTracker::Waiting::Waiting(CallTracker& tracker, const Ticket& ticket, const Call& call) : tracker_(tracker) {
+  const std::lock_guard lock(tracker_.mutex_);
+  entry_ = tracker_.waits_.insert(tracker_.waits_.end(), {ticket, call});
 }
 
-Watch::Waiting::~Waiting() {
-  const std::lock_guard lock(watch_.mutex_);
-  watch_.waits_.erase(entry_);
+CallTracker::Waiting::~Waiting() {
+  const std::lock_guard lock(tracker_.mutex_);
+  tracker_.waits_.erase(entry_);
 }
 
-Ticket Watch::next_ticket(const std::string& channel, const std::vector<int>& ranks) {
+Ticket CallTracker::next_ticket(const std::string& channel, const std::vector<int>& ranks) {
   const std::lock_guard lock(mutex_);
   if (has_returned_) fail("ProcessGroup: its job has ended; use a group only inside the function given to dist::run");
   const auto [entry, is_new] = channels_.try_emplace(channel);
@@ -43,7 +43,7 @@ Ticket Watch::next_ticket(const std::string& channel, const std::vector<int>& ra
   return {&entry->second, entry->second.posted++};
 }
 
-RankStatus Watch::status() const {
+RankStatus CallTracker::status() const {
   const std::lock_guard lock(mutex_);
   RankStatus status{.has_returned = has_returned_};
   for (const auto& [name, channel] : channels_) status.posted[name] = channel.posted;
