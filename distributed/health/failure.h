@@ -18,7 +18,7 @@ struct Failure {
   Kind kind = Kind::communication;
   std::string message;
 
-  /// For the exception being handled, which `rank` threw.
+  /// Describes the exception being handled, which `rank` threw.
   static Failure of_current_exception(int rank);
   /// Throws the exception of its kind.
   [[noreturn]] void raise() const;
@@ -30,10 +30,10 @@ class EchoedInputError : public InputError {
   using InputError::InputError;
 };
 
-/// Holds the first failure that a process hears of. Thread-safe.
+/// Holds the first failure that a process learns of. It is thread-safe.
 class Alarm {
  public:
-  /// `on_ring` wakes whoever sleeps until other ranks arrive.
+  /// `on_ring` wakes the threads that are blocked in a collective.
   explicit Alarm(std::function<void()> on_ring = {}) : on_ring_(std::move(on_ring)) {}
 
   void ring(const Failure& failure);
@@ -41,7 +41,7 @@ class Alarm {
   std::optional<Failure> failure() const;
   /// Throws CommunicationError once it has rung.
   void check() const;
-  /// Fails the job, and this call.
+  /// Fails the job, and throws CommunicationError.
   [[noreturn]] void fail(const std::string& message);
 
  private:

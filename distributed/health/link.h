@@ -7,7 +7,8 @@
 
 namespace tessera::detail {
 
-/// Small messages between rank 0's process and each other one, beside the tensors' path. Used by one thread at a time.
+/// Carries small control messages between rank 0's process and each other one, separately from the collectives. Only
+/// one thread may use it at a time.
 class Link {
  public:
   struct Message {
@@ -25,9 +26,9 @@ class Link {
 
   /// Never waits.
   virtual void send(int to, const std::string& bytes) = 0;
-  /// What has arrived, after waiting at most `patience` for something.
+  /// Returns the messages that have arrived, after waiting at most `patience` for one.
   virtual std::vector<Message> receive(std::chrono::milliseconds patience) = 0;
-  /// Gives what was sent a moment to leave. `is_intact` says that every process could be reached until now.
+  /// Waits briefly for unsent messages. `is_intact` says that every process could be reached until now.
   virtual void close(bool is_intact) = 0;
 
  protected:

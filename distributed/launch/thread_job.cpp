@@ -13,7 +13,7 @@
 namespace tessera::detail {
 namespace {
 
-constexpr std::chrono::milliseconds judging_interval{20};
+constexpr std::chrono::milliseconds diagnosis_interval{20};
 
 class ThreadJob {
  public:
@@ -44,7 +44,7 @@ class ThreadJob {
         alarm_->ring(Failure::of_current_exception(rank));
       }
     }
-    judge(threads.size(), timeout_seconds);
+    supervise(threads.size(), timeout_seconds);
     for (std::thread& thread : threads) thread.join();
     for (const auto& tracker : trackers_) tracker->note_return();
     if (const auto failure = alarm_->failure()) failure->raise();
@@ -62,11 +62,11 @@ class ThreadJob {
     rank_ended_.notify_one();
   }
 
-  /// Returns when `started` ranks have ended.
-  void judge(size_t started, double timeout_seconds) {
+  /// Diagnoses the ranks at intervals, and returns when `started` ranks have ended.
+  void supervise(size_t started, double timeout_seconds) {
     Stopwatch since_healthy;
     std::unique_lock lock(mutex_);
-    while (!rank_ended_.wait_for(lock, judging_interval, [&] { return ended_ == started; })) {
+    while (!rank_ended_.wait_for(lock, diagnosis_interval, [&] { return ended_ == started; })) {
       if (const auto failure = alarm_->failure()) {
         if (since_healthy.seconds() > grace_seconds(timeout_seconds)) end_process(*failure);
         continue;
