@@ -3,12 +3,14 @@
 #   CMAKE_FLAGS  extra options for configuring, such as -DTESSERA_WERROR=ON
 #   PREFIX       where install puts things
 #   FUZZ_SECONDS how long fuzz runs each reader
+#   JOBS         how many cores test keeps busy
 #   RANKS        how many processes test-multi-gpu starts; cases that need more are skipped
 
 SHELL := bash
 PRESET ?= release
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 600
+JOBS ?= $(shell nproc)
 BUILD := $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 
 # Without root, tools/dev/setup puts a conda environment here.
@@ -48,9 +50,11 @@ demo: build
 	@tools/dev/demo $(BUILD)/bin/tessera
 
 test: everything
-	ctest --preset $(PRESET)
+	ctest --preset $(PRESET) --parallel $(JOBS)
 
+# The dev preset shows that each source includes what it needs, which a batch can hide.
 test-slow: everything
+	$(MAKE) everything PRESET=dev
 	@tools/dev/setup launchers
 	ctest --preset $(PRESET) --build-config Slow --label-regex slow --timeout 14400
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from layers import BELOW, UMBRELLA, IncludeGraph
 from snippets import untraced_snippets
-from tidy import Tidy, read_flags
+from tidy import Tidy, Unit, read_units
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = (".cpp", ".cu")
@@ -47,12 +47,14 @@ def check_tidy(graph: IncludeGraph, files: list[str], build: Path) -> bool:
     if not (build / "compile_commands.json").exists():
         print(f"clang-tidy: {build} is not configured; run `make configure`")
         return False
-    flags = read_flags(ROOT, build)
+    units = read_units(ROOT, build)
+    flags = {source: unit.flags for unit in units for source in unit.sources}
     # A stand-in for an absent library is not compiled where the library is present, and needs no more than its folder.
     for stand_in in (path for path in files if Path(path).name.startswith("no_") and path not in flags):
         siblings = [path for path in flags if Path(path).parent == Path(stand_in).parent and path.endswith(".cpp")]
         if siblings:
             flags[stand_in] = flags[siblings[0]]
+            units.append(Unit([stand_in], flags[stand_in]))
 
     sources = [path for path in files if path in flags]
     covered = graph.reachable(sources)
@@ -63,7 +65,8 @@ def check_tidy(graph: IncludeGraph, files: list[str], build: Path) -> bool:
             covered = graph.reachable(sources)
     if left_out := [path for path in files if path not in covered]:
         print(f"clang-tidy: skipped, as this build does not compile them: {' '.join(left_out)}")
-    return Tidy(ROOT, flags).check(sources)
+    chosen = [Unit([source for source in unit.sources if source in sources], unit.flags) for unit in units]
+    return Tidy(ROOT).check([unit for unit in chosen if unit.sources])
 
 
 def check_types(files: list[str]) -> bool:

@@ -9,8 +9,8 @@ PROJECT = {
     "nn/linear.h": '#include <vector>\n#include "../core/shape.h"',
     "core/shape.h": '#include "dtype.h"',
     "core/dtype.h": "#include <cstdint>",
-    "core/errors/fail.h": '#include <fmt/core.h>\n#include "core/shape.h"',
-    "core/cpu/kernels/map.cpp": '#include "core/errors/fail.h"\n// #include "nn/linear.h"',
+    "core/fail.h": '#include <fmt/core.h>\n#include "core/shape.h"',
+    "core/cpu/map.cpp": '#include "core/fail.h"\n// #include "nn/linear.h"',
     "optim/sgd.h": '#include "nn/linear.h"',
     "data/loader.h": "",
     "tools/cli/main.cpp": '#include "optim/sgd.h"\n#include "tessera.h"',
@@ -29,10 +29,10 @@ class LayersTest(unittest.TestCase):
 
     def test_each_broken_rule_is_reported_at_its_line(self) -> None:
         cases = [
-            ("core/cpu/kernels/map.cpp", '#include "nn/linear.h"', "core/ may only include core/"),
-            ("core/cpu/kernels/map.cpp", '  #  include "../../nn/linear.h"', "core/ may only"),
-            ("core/cpu/kernels/map.cpp", "#include <tessera/nn/linear.h>", "core/ may only"),
-            ("core/cpu/kernels/map.cpp", '#include "tessera.h"', "core/ may only"),
+            ("core/cpu/map.cpp", '#include "nn/linear.h"', "core/ may only include core/"),
+            ("core/cpu/map.cpp", '  #  include "../../nn/linear.h"', "core/ may only"),
+            ("core/cpu/map.cpp", "#include <tessera/nn/linear.h>", "core/ may only"),
+            ("core/cpu/map.cpp", '#include "tessera.h"', "core/ may only"),
             ("data/loader.h", '#include "optim/sgd.h"', "data/ may only"),
             ("optim/sgd.h", '#include "data/loader.h"', "optim/ may only"),
             ("tools/cli/main.cpp", '#include "tests/support/test.h"', "tools/ may only"),
@@ -40,7 +40,7 @@ class LayersTest(unittest.TestCase):
             ("core/dtype.h", "#include <Eigen/Core>", "standard library"),
             ("core/dtype.h", "#include <cuda_runtime.h>", "standard library"),
             ("core/dtype.h", '#include "mpi.h"', "standard library"),
-            ("examples/first.cpp", '#include "core/errors/fail.h"', "as users do"),
+            ("examples/first.cpp", '#include "core/fail.h"', "as users do"),
         ]
         for path, line, message in cases:
             with self.subTest(path=path, line=line):
@@ -51,6 +51,4 @@ class LayersTest(unittest.TestCase):
 
     def test_an_internal_header_becomes_public_when_a_public_one_includes_it(self) -> None:
         problems = IncludeGraph(PROJECT | {"core/dtype.h": '#include "fail.h"'}).problems()
-        self.assertEqual(
-            [problem.split(": ")[0] for problem in problems], ["core/errors/fail.h:1", "core/errors/fail.h:2"]
-        )
+        self.assertEqual([problem.split(": ")[0] for problem in problems], ["core/fail.h:1", "core/fail.h:2"])
