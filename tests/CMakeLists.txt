@@ -18,8 +18,7 @@ target_compile_definitions(tessera_test_support PUBLIC TESSERA_CATCH_MAJOR=${Cat
 # System headers only: the result is then the same in every build folder, and no edit to the project invalidates it.
 target_precompile_headers(
   tessera_test_support PRIVATE $<IF:$<EQUAL:${Catch2_VERSION_MAJOR},2>,<catch2/catch.hpp$<ANGLE-R>,<catch2/catch_all.hpp$<ANGLE-R>>
-  <algorithm> <array> <atomic> <cmath> <filesystem> <fstream> <functional> <map> <memory> <mutex> <numeric> <optional>
-  <random> <set> <span> <sstream> <string> <thread> <unordered_map> <variant> <vector> <fmt/core.h>)
+  <random> ${TESSERA_COMMON_HEADERS})
 set_source_files_properties(support/main.cpp support/paths.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(support/paths.cpp PROPERTIES COMPILE_DEFINITIONS
   "TESSERA_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
@@ -39,12 +38,10 @@ function(tessera_add_run layer run)
                                                   ENVIRONMENT TESSERA_OFFLINE=1)
 endfunction()
 
-foreach(layer core autograd nn optim data distributed tools)
+set(layers core autograd nn optim data distributed tools)
+foreach(layer ${layers})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/tests/(core/cudnn|distributed/job|tools/broken_library)/")
-  if(NOT sources)
-    continue()
-  endif()
   add_executable(test_${layer} ${sources})
   target_link_libraries(test_${layer} PRIVATE tessera_test_support)
   target_precompile_headers(test_${layer} REUSE_FROM tessera_test_support)
@@ -90,10 +87,12 @@ endif()
 
 include(distributed/Ranks.cmake)
 
-if(TARGET test_data)
-  target_link_libraries(test_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
-endif()
+target_link_libraries(test_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
 include(tools/Tools.cmake)
+
+foreach(layer ${layers})
+  tessera_compile_in_batches(test_${layer})
+endforeach()
 
 # Its fibers and fault handlers do not mix with the sanitizers'.
 if(TARGET tessera_cuda AND TARGET CUDA::nvrtc AND NOT TESSERA_SANITIZE)

@@ -10,6 +10,8 @@
 #include "core/random.h"
 #include "tests/support/tensors.h"
 
+namespace attention_test {
+
 using namespace tessera;
 
 namespace {
@@ -169,3 +171,5 @@ TEST_CASE("attention takes keys and values with unequal numbers of heads", "[dev
   test::require_close(attend(qkv[0], qkv[1], qkv[2]), expected);
   test::require_close(attend(qkv[0][1], qkv[1][1], qkv[2][1]), expected[1]);
 }
+
+}  // namespace attention_test

@@ -8,6 +8,8 @@
 #include "core/memory.h"
 #include "tests/support/tensors.h"
 
+namespace engine_test {
+
 using namespace tessera;
 using test::require_close;
 
@@ -269,3 +271,5 @@ TEST_CASE("a custom launch gets the tensors' addresses, and runs nothing on meta
   REQUIRE_ERROR(negate(meta, x[0]), "negate", "meta", "cpu");
   REQUIRE_ERROR(negate(x, zeros({2, 2}, {.requires_grad = true})), "negate", "requires gradients");
 }
+
+}  // namespace engine_test

@@ -9,6 +9,8 @@
 #include "core/dispatch/backend.h"
 #include "tests/support/graphs.h"
 
+namespace graph_rewrite_test {
+
 using namespace tessera;
 using Names = std::multiset<std::string>;
 
@@ -340,3 +342,5 @@ TEST_CASE("graph: ReLU moves behind max pooling, with ties and overlapping windo
   for (int call = 0; call < 3; ++call) step();
   CHECK(step.stats().arena_bytes == 512);
 }
+
+}  // namespace graph_rewrite_test

@@ -9,6 +9,8 @@
 #include "tests/support/graphs.h"
 #include "tests/support/test.h"
 
+namespace graph_scale_test {
+
 using namespace tessera;
 
 namespace {
@@ -70,3 +72,5 @@ TEST_CASE("graph: a very deep step is replayed from an arena no larger than its 
   CHECK(stats.arena_bytes >= kept - 512);
   CHECK(stats.arena_bytes < kept * 11 / 10);
 }
+
+}  // namespace graph_scale_test

@@ -9,6 +9,8 @@
 #include "data/batch.h"
 #include "tests/support/graphs.h"
 
+namespace graph_traps_test {
+
 using namespace tessera;
 using test::require_close;
 
@@ -418,3 +420,5 @@ TEST_CASE("graph: looking for anomalies runs the function, so that it can name t
   require_close(step(values({1})), {1});
   REQUIRE_ERROR(step(values({-1})), "log");
 }
+
+}  // namespace graph_traps_test

@@ -4,6 +4,8 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test.h"
 
+namespace manual_test {
+
 using namespace tessera;
 
 TEST_CASE("relu clears negative values", "[device]") {
@@ -11,3 +13,5 @@ TEST_CASE("relu clears negative values", "[device]") {
   test::require_close(relu(x), {0, 0, 1});
   REQUIRE_ERROR(x.reshape({2}), "reshape", "[3]");
 }
+
+}  // namespace manual_test

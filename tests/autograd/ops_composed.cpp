@@ -4,6 +4,8 @@
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
+namespace ops_composed {
+
 using namespace tessera;
 
 namespace {
@@ -101,3 +103,5 @@ TEST_CASE("from_blob shares the caller's memory, and says when it is done with i
   REQUIRE_ERROR(from_blob(values.data(), {2}, {.strides = Shape{-1}}), "none negative");
   REQUIRE_ERROR(Stream::from_native(Device::cuda(), reinterpret_cast<void*>(2)), "cudaStreamPerThread");
 }
+
+}  // namespace ops_composed

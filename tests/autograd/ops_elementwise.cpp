@@ -4,6 +4,8 @@
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
+namespace ops_elementwise {
+
 using namespace tessera;
 
 namespace {
@@ -146,3 +148,5 @@ TEST_CASE("equal and allclose compare whole tensors", "[device]") {
   CHECK_FALSE(allclose(x, -x, 10, 10));
   CHECK_FALSE(allclose(nan, nan));
 }
+
+}  // namespace ops_elementwise

@@ -3,6 +3,8 @@
 #include "autograd/ops.h"
 #include "tests/support/test.h"
 
+namespace ops_errors {
+
 // Every misuse gives an Error that names the operation and the values.
 
 using namespace tessera;
@@ -346,3 +348,5 @@ TEST_CASE("undefined tensors are refused", "[device]") {
   table.push_back(MISUSE(batch_norm(x({2, 2}), x({2}), none, {}, {}, true), "batch_norm", "running"));
   check_refused(table);
 }
+
+}  // namespace ops_errors

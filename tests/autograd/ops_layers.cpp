@@ -1,6 +1,8 @@
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
+namespace ops_layers {
+
 using namespace tessera;
 
 namespace {
@@ -49,3 +51,5 @@ const test::OperationTable operations = {
 TEST_CASE("pooling, norms, losses and embedding match PyTorch", "[device]") {
   test::check_operations("ops_layers", operations);
 }
+
+}  // namespace ops_layers

@@ -1,6 +1,8 @@
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
+namespace ops_products {
+
 using namespace tessera;
 
 namespace {
@@ -28,3 +30,5 @@ const test::OperationTable operations = {
 TEST_CASE("products, convolution and attention match PyTorch", "[device][math]") {
   test::check_operations("ops_products", operations);
 }
+
+}  // namespace ops_products

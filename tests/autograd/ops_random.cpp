@@ -6,6 +6,8 @@
 #include "autograd/ops.h"
 #include "tests/support/tensors.h"
 
+namespace ops_random {
+
 // Random operations share no stream with PyTorch, so their references are their distributions.
 
 using namespace tessera;
@@ -126,3 +128,5 @@ TEST_CASE("random operations pass gradcheck", "[device][math]") {
     CHECK_NOTHROW(gradcheck(attend, {leaf({2, 2, 3, 2}), leaf({2, 2, 4, 2}), leaf({2, 2, 4, 3})}));
   }
 }
+
+}  // namespace ops_random

@@ -1,6 +1,8 @@
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
+namespace ops_reductions {
+
 using namespace tessera;
 
 namespace {
@@ -45,3 +47,5 @@ TEST_CASE("long reductions neither stall nor overflow in narrow dtypes", "[devic
   CHECK((alternating * 4).std({}, {.correction = 0}).item<double>() == Approx(4));
   CHECK(x.logsumexp().item<double>() == Approx(1 + std::log(count)).epsilon(4e-3));
 }
+
+}  // namespace ops_reductions

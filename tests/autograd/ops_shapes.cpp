@@ -1,6 +1,8 @@
 #include "tests/autograd/ops_runner.h"
 #include "tests/support/tensors.h"
 
+namespace ops_shapes {
+
 using namespace tessera;
 
 namespace {
@@ -160,3 +162,5 @@ TEST_CASE("a tensor describes its layout as PyTorch does", "[device]") {
   CHECK(zeros_like(y).is_contiguous());
   CHECK(x.narrow(0, 1, 1).transpose(0, 1).is_contiguous());
 }
+
+}  // namespace ops_shapes

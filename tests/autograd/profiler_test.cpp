@@ -9,6 +9,8 @@
 #include "nn/linear.h"
 #include "tests/support/tensors.h"
 
+namespace profiler_test {
+
 using namespace tessera;
 
 namespace {
@@ -84,3 +86,5 @@ TEST_CASE("profiler: the Chrome trace is JSON, with its launches in order", "[de
   CHECK(events[2]["ts"].get<double>() + 1 >= events[1]["ts"].get<double>() + events[1]["dur"].get<double>());
   REQUIRE_INPUT_ERROR(outer.save_chrome_trace(folder.path() / "absent" / "trace.json"), "absent");
 }
+
+}  // namespace profiler_test

@@ -20,6 +20,8 @@
 #include "optim/grad_scaler.h"
 #include "tests/support/tensors.h"
 
+namespace recompute_test {
+
 using namespace tessera;
 
 namespace {
@@ -342,3 +344,5 @@ TEST_CASE("recompute: vit-small's activations at batch 32 are at least halved") 
 TEST_CASE("recompute: vit-small's activations are at least halved in a real step", "[device][.slow]") {
   require_halved_activations(test::device());
 }
+
+}  // namespace recompute_test

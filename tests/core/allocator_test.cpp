@@ -9,6 +9,8 @@
 #include "core/array/storage.h"
 #include "tests/support/test.h"
 
+namespace allocator_test {
+
 using namespace tessera;
 using namespace tessera::detail;
 
@@ -223,3 +225,5 @@ TEST_CASE("storage: memory can be released and refilled under a view", "[device]
   read_into(&value, DType::f32, row.select(0, 255));
   REQUIRE(value == 5);
 }
+
+}  // namespace allocator_test

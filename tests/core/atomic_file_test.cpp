@@ -10,7 +10,7 @@
 
 #include "tests/support/test.h"
 
-namespace tessera::detail {
+namespace tessera::detail::atomic_file_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -89,4 +89,4 @@ TEST_CASE("an atomic file writes through a link, and replaces nothing but files"
 }
 
 }  // namespace
-}  // namespace tessera::detail
+}  // namespace tessera::detail::atomic_file_test

@@ -14,7 +14,7 @@
 #include "tests/core/against_cpu.h"
 #include "tests/support/test.h"
 
-namespace tessera::detail {
+namespace tessera::detail::cuda_device_test {
 namespace {
 
 using test::random_array;
@@ -231,4 +231,4 @@ TEST_CASE("deterministic weight gradients repeat bit for bit", "[cuda]") {
 }
 
 }  // namespace
-}  // namespace tessera::detail
+}  // namespace tessera::detail::cuda_device_test

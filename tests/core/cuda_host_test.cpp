@@ -17,7 +17,7 @@
 #include "core/dispatch/shared_library.h"
 #include "tests/support/test.h"
 
-namespace tessera::detail::cuda {
+namespace tessera::detail::cuda::cuda_host_test {
 namespace {
 
 Array view(const Shape& shape, const Shape& strides, int64_t offset = 0, DType dtype = DType::bf16) {
@@ -197,4 +197,4 @@ TEST_CASE("the CUDA backend loads with every symbol resolved, and says why there
 }
 
 }  // namespace
-}  // namespace tessera::detail::cuda
+}  // namespace tessera::detail::cuda::cuda_host_test

@@ -6,7 +6,7 @@
 #include "core/dispatch/launch.h"
 #include "tests/support/test.h"
 
-namespace tessera::detail {
+namespace tessera::detail::fallbacks_test {
 namespace {
 
 /// The record belongs to the process, so each case looks for a reason of its own.
@@ -97,4 +97,4 @@ TEST_CASE("Running out of memory does not count against an algorithm") {
 }
 
 }  // namespace
-}  // namespace tessera::detail
+}  // namespace tessera::detail::fallbacks_test

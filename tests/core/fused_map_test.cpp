@@ -6,6 +6,8 @@
 #include "core/graph/map_source.h"
 #include "tests/core/fused_maps.h"
 
+namespace fused_map_test {
+
 using namespace tessera;
 using namespace tessera::detail;
 using test::FusedMapTest;
@@ -99,3 +101,5 @@ TEST_CASE_METHOD(FusedMapTest, "The source that is generated for a GPU computes 
     require_as_maps(all[number], false);
   }
 }
+
+}  // namespace fused_map_test

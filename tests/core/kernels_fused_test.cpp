@@ -4,6 +4,8 @@
 #include "core/settings.h"
 #include "tests/core/kernels_support.h"
 
+namespace kernels_fused_test {
+
 using namespace tessera;
 using namespace tessera::detail;
 using test::blank;
@@ -161,3 +163,5 @@ TEST_CASE_METHOD(FusedTest, "BatchNorm with an activation, pooling and a residua
                   {images(shape, dtype), per_channel(), per_channel()}};
   });
 }
+
+}  // namespace kernels_fused_test

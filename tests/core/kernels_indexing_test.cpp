@@ -5,7 +5,7 @@
 #include "core/settings.h"
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_indexing_test {
 namespace {
 
 using namespace detail;
@@ -203,4 +203,4 @@ TEST_CASE("Resize equals PyTorch's antialiased interpolate", "[device]") {
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_indexing_test

@@ -5,7 +5,7 @@
 #include "core/array/storage.h"
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_loops_test {
 namespace {
 
 using namespace detail;
@@ -167,4 +167,4 @@ TEST_CASE_METHOD(KernelTest, "TopK orders long rows with ties and NaN", "[device
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_loops_test

@@ -2,7 +2,7 @@
 
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_products_test {
 namespace {
 
 using namespace detail;
@@ -317,4 +317,4 @@ TEST_CASE_METHOD(KernelTest, "Attention matches the definition across blocks of 
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_products_test

@@ -6,7 +6,7 @@
 #include "core/portable/normal_quantile.h"
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_random_test {
 namespace {
 
 using namespace detail;
@@ -117,4 +117,4 @@ TEST_CASE("Random dtypes differ by rounding, and a uniform value stays below its
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_random_test

@@ -3,7 +3,7 @@
 
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_rows_test {
 namespace {
 
 using namespace detail;
@@ -242,4 +242,4 @@ TEST_CASE_METHOD(KernelTest, "Pooling matches the definition, with ties", "[devi
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_rows_test

@@ -4,7 +4,7 @@
 
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_update_test {
 namespace {
 
 using namespace detail;
@@ -127,4 +127,4 @@ TEST_CASE_METHOD(KernelTest, "SquaredNorms covers many arrays, and overflows onl
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_update_test

@@ -4,7 +4,7 @@
 #include "core/array/storage.h"
 #include "tests/core/kernels_support.h"
 
-namespace tessera::test {
+namespace tessera::test::kernels_vectors_test {
 namespace {
 
 using namespace detail;
@@ -146,4 +146,4 @@ TEST_CASE("Offsets beyond 32 bits reach the right elements", "[device]") {
 }
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::kernels_vectors_test

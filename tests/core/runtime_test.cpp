@@ -13,6 +13,8 @@
 #include "core/settings.h"
 #include "tests/support/tensors.h"
 
+namespace runtime_test {
+
 using namespace tessera;
 using namespace tessera::detail;
 
@@ -267,3 +269,5 @@ TEST_CASE("tensors print readably") {
           "        [[2, 3]]], shape=[2, 1, 2], dtype=i64)");
   REQUIRE(to_string(arange(2000)) == "tensor([   0,    1,    2, ..., 1997, 1998, 1999], shape=[2000], dtype=i64)");
 }
+
+}  // namespace runtime_test

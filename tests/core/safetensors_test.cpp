@@ -10,7 +10,7 @@
 #include "core/array/array_ops.h"
 #include "tests/support/test.h"
 
-namespace tessera::detail {
+namespace tessera::detail::safetensors_test {
 namespace {
 
 using namespace std::string_literals;
@@ -290,4 +290,4 @@ TEST_CASE_METHOD(Scratch, "safetensors: a mutated file is refused, or read withi
 }
 
 }  // namespace
-}  // namespace tessera::detail
+}  // namespace tessera::detail::safetensors_test

@@ -8,6 +8,8 @@
 #include "core/settings.h"
 #include "tests/support/test.h"
 
+namespace tuner_test {
+
 using namespace tessera;
 using namespace tessera::detail;
 namespace fs = std::filesystem;
@@ -113,3 +115,5 @@ TEST_CASE("A capture's scratch memory is counted, and goes to no one else until 
   }
   CHECK(memory_stats(Device::cpu()).allocated_bytes == before);
 }
+
+}  // namespace tuner_test

@@ -10,6 +10,8 @@
 #include "data/shapes.h"
 #include "tests/support/tensors.h"
 
+namespace augment_test {
+
 using namespace tessera;
 using namespace tessera::data;
 
@@ -206,3 +208,5 @@ TEST_CASE("ColorJitter moves each image from black, its mean grey or its own gre
   CHECK(bytes[0].max().item<int>() == 255);
   CHECK(bytes[0].min().item<int>() >= 125);
 }
+
+}  // namespace augment_test

@@ -3,6 +3,8 @@
 #include "data/cifar10.h"
 #include "tests/data/small_cifar.h"
 
+namespace cifar_mutation_test {
+
 using namespace tessera;
 
 namespace {
@@ -65,3 +67,5 @@ TEST_CASE("a CIFAR-10 batch with a changed byte loads unless that makes a label 
     test::write_file(folder.path() / name, files.at(name));
   }
 }
+
+}  // namespace cifar_mutation_test

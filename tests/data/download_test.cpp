@@ -6,6 +6,8 @@
 #include "tests/data/loopback_server.h"
 #include "tests/data/small_cifar.h"
 
+namespace download_test {
+
 using namespace tessera;
 using namespace tessera::data;
 using test::LoopbackServer;
@@ -213,3 +215,5 @@ TEST_CASE("of several that need CIFAR-10 at once, one downloads it") {
   CHECK(machine.server.requested_paths().size() == 1);
   CHECK(machine.cached_files().size() == 6);
 }
+
+}  // namespace download_test

@@ -10,6 +10,8 @@
 #include "data/image_folder.h"
 #include "tests/support/tensors.h"
 
+namespace folder_layout_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 
@@ -258,3 +260,5 @@ TEST_CASE("A table about something else does not get in the way of class folders
     CHECK(tree.labels() == "a.png=cat b.png=cat c.png=dog");
   }
 }
+
+}  // namespace folder_layout_test

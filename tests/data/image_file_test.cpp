@@ -10,6 +10,8 @@
 #include "tests/data/small_cifar.h"
 #include "tests/nn/parity.h"
 
+namespace image_file_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 
@@ -174,3 +176,5 @@ TEST_CASE("CIFAR-100 loads from its folder or archive, with its fine labels") {
   test::write_files(root.path(), {{"other/cifar-100-python/train", ""}, {"other/cifar-100-python/meta", ""}});
   REQUIRE_INPUT_ERROR(data::load_cifar100(root.path() / "other"), "Python edition", "cifar-100-binary.tar.gz");
 }
+
+}  // namespace image_file_test

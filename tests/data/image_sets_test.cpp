@@ -5,6 +5,8 @@
 #include "data/shapes.h"
 #include "tests/data/small_cifar.h"
 
+namespace image_sets_test {
+
 using namespace tessera;
 using namespace tessera::data;
 using test::cifar_folder;
@@ -176,3 +178,5 @@ TEST_CASE("shapes depend on the seed, the split and the index alone") {
   CHECK((pixels(set.train) != pixels(shapes({.train_size = 20, .test_size = 0, .seed = 1}).train)));
   REQUIRE_ERROR(shapes({.train_size = -1}), "shapes", "-1");
 }
+
+}  // namespace image_sets_test

@@ -13,6 +13,8 @@
 #include "core/settings.h"
 #include "tests/support/tensors.h"
 
+namespace loader_test {
+
 using namespace tessera;
 using namespace tessera::data;
 
@@ -344,3 +346,5 @@ TEST_CASE("bad datasets and loader settings name their values") {
   REQUIRE_ERROR(batch.narrow(2, 2), "2 samples from 2", "batch of 3");
   REQUIRE_ERROR(batch.split(0), "size is 0");
 }
+
+}  // namespace loader_test

@@ -7,6 +7,8 @@
 #include "data/loader.h"
 #include "tests/support/tensors.h"
 
+namespace transforms_test {
+
 using namespace tessera;
 using namespace tessera::data;
 
@@ -194,3 +196,5 @@ TEST_CASE("transforms refuse what they cannot do") {
   REQUIRE_ERROR(Compose({Resize(2), Transform()}), "transform 1");
   REQUIRE_ERROR(Draws(0, 0).integer(0, 0), "count is 0");
 }
+
+}  // namespace transforms_test

@@ -6,6 +6,8 @@
 #include "nn/linear.h"
 #include "tests/distributed/ranks.h"
 
+namespace checkpoint_buffers_test {
+
 using namespace tessera;
 
 namespace {
@@ -76,3 +78,5 @@ TEST_CASE("A buffer that two stages share may be read, but not changed", "[check
   run(false);
   REQUIRE_ERROR(run(true), "'1.seen'", "several stages");
 }
+
+}  // namespace checkpoint_buffers_test

@@ -14,6 +14,8 @@
 #include "optim/adam.h"
 #include "tests/distributed/ranks.h"
 
+namespace checkpoint_damage_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
@@ -241,3 +243,5 @@ TEST_CASE("A mutated manifest is refused or gives the saved weights", "[checkpoi
   }
   REQUIRE(refused > 200);
 }
+
+}  // namespace checkpoint_damage_test

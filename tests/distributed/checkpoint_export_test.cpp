@@ -10,6 +10,8 @@
 #include "optim/weight_average.h"
 #include "tests/distributed/ranks.h"
 
+namespace checkpoint_export_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 
@@ -169,3 +171,5 @@ TEST_CASE("Exporting, listing and loading work while a job saves and prunes", "[
     REQUIRE_INPUT_ERROR(checkpoints.load(first), "does not exist", "running job");
   }
 }
+
+}  // namespace checkpoint_export_test

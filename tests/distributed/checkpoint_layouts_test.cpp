@@ -14,6 +14,8 @@
 #include "optim/weight_average.h"
 #include "tests/distributed/ranks.h"
 
+namespace checkpoint_layouts_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 
@@ -290,3 +292,5 @@ TEST_CASE("Generators that differ between ranks stay apart", "[ranks][checkpoint
     });
   }
 }
+
+}  // namespace checkpoint_layouts_test

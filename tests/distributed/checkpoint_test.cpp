@@ -18,6 +18,8 @@
 #include "optim/sgd.h"
 #include "tests/distributed/ranks.h"
 
+namespace checkpoint_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 
@@ -320,3 +322,5 @@ TEST_CASE("The stored checkpoint of format version 1 opens", "[ranks][checkpoint
     });
   }
 }
+
+}  // namespace checkpoint_test

@@ -2,6 +2,8 @@
 #include "examples/gpt2/model.h"
 #include "tests/distributed/ranks.h"
 
+namespace checkpoint_ties_test {
+
 using namespace tessera;
 namespace fs = std::filesystem;
 
@@ -106,3 +108,5 @@ TEST_CASE("A tie that is made after a save is refused if the two tensors had com
     group.barrier();
   });
 }
+
+}  // namespace checkpoint_ties_test

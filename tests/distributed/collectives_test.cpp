@@ -10,6 +10,8 @@
 #include "distributed/mesh.h"
 #include "tests/distributed/ranks.h"
 
+namespace collectives_test {
+
 using namespace tessera;
 using dist::ProcessGroup;
 using dist::ReduceOp;
@@ -313,3 +315,5 @@ TEST_CASE("the lower layers reach a group through its core interface", "[ranks]"
     expect_close(values, {3, 5}, exact);
   });
 }
+
+}  // namespace collectives_test

@@ -6,6 +6,8 @@
 #include "distributed/collectives/group_access.h"
 #include "tests/distributed/ranks.h"
 
+namespace failure_test {
+
 using namespace tessera;
 using dist::CommunicationError;
 using dist::ProcessGroup;
@@ -160,3 +162,5 @@ TEST_CASE("the judge tells silence, a deadlock and a transport that hangs apart"
   CHECK(holds(verdict(waiting("a", 11), waiting("b", 1)), "rank 1 waits for rank 0 in call b"));
   CHECK(holds(verdict(waiting("a", 11), waiting("a", 11)), "a link is down, or their calls differ"));
 }
+
+}  // namespace failure_test

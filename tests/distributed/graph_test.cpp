@@ -8,6 +8,8 @@
 #include "tests/support/graphs.h"
 #include "tools/trainer/usage.h"
 
+namespace graph_test {
+
 using namespace tessera;
 using namespace tessera::test::combinations;
 
@@ -166,3 +168,5 @@ TEST_CASE("graph: what keeps a parallel step from being replayed is named", "[ra
     RANK_REQUIRE_ERROR(repeat([&] { staged.forward_backward({{x}}, loss); }), "dynamic_shapes");
   });
 }
+
+}  // namespace graph_test

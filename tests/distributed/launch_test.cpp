@@ -14,6 +14,8 @@
 #include "distributed/launch/placement.h"
 #include "tests/distributed/ranks.h"
 
+namespace launch_test {
+
 using namespace tessera;
 using detail::Launcher;
 using detail::text;
@@ -390,3 +392,5 @@ TEST_CASE("MPI passes more elements than its counts can hold", "[.slow]") {
   const std::string launcher = mpirun(2);
   require_outcome(run_job(launcher, "run 0 large 120"), 0, "from 7 to 9", 2);
 }
+
+}  // namespace launch_test

@@ -11,6 +11,8 @@
 #include "tests/distributed/ranks.h"
 #include "tests/nn/saved_weights.h"
 
+namespace model_file_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -133,3 +135,5 @@ TEST_CASE("load_model reads empty tensors and a scalar saved as a vector") {
   dist::load_model(model, temp.path() / "odd");
   require_close(model.scale, {2.5});
 }
+
+}  // namespace model_file_test

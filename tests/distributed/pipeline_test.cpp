@@ -10,6 +10,8 @@
 #include "optim/sgd.h"
 #include "tests/distributed/pipeline_support.h"
 
+namespace pipeline_test {
+
 using namespace tessera;
 using data::Batch;
 using dist::PipelineSchedule;
@@ -408,3 +410,5 @@ TEST_CASE("Passes that cannot run are refused before any starts", "[ranks]") {
     RANK_REQUIRE_ERROR(replicated.forward_backward(batch.narrow(0, 2), class_loss), "NoGradGuard");
   });
 }
+
+}  // namespace pipeline_test

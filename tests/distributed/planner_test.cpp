@@ -8,6 +8,8 @@
 #include "optim/adam.h"
 #include "tests/distributed/pipeline_support.h"
 
+namespace planner_test {
+
 using namespace tessera;
 using data::Batch;
 using dist::PipelineSchedule;
@@ -244,3 +246,5 @@ TEST_CASE("A user's model is planned with its own plan, or without a tensor axis
   job.parallel.plan.clear();
   CHECK(dist::plan_layouts(job, options).layouts.size() == 4);
 }
+
+}  // namespace planner_test

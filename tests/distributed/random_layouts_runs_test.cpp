@@ -11,6 +11,8 @@
 #include "tests/distributed/ranks.h"
 #include "tools/trainer/trainer.h"
 
+namespace random_layouts_runs_test {
+
 using namespace tessera;
 using namespace tessera::test::combinations;
 namespace fs = std::filesystem;
@@ -302,3 +304,5 @@ TEST_CASE("Random runs that resume on another layout match one rank", "[ranks][h
 TEST_CASE("2000 more random runs match one rank", "[.slow]") {
   check_run(GENERATE(range(slow_seeds().first, slow_seeds().second)));
 }
+
+}  // namespace random_layouts_runs_test

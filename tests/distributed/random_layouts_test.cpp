@@ -5,6 +5,8 @@
 #include "autograd/modes.h"
 #include "tests/distributed/tensor_support.h"
 
+namespace random_layouts_test {
+
 using namespace tessera;
 using namespace tessera::test::combinations;
 
@@ -134,3 +136,5 @@ TEST_CASE("Random combinations of distributed features match one rank", "[ranks]
 }
 
 TEST_CASE("500 more random combinations match one rank", "[.slow]") { check_combination(GENERATE(range(1000, 1500))); }
+
+}  // namespace random_layouts_test

@@ -11,6 +11,8 @@
 #include "tools/trainer/forward.h"
 #include "tools/trainer/trainer.h"
 
+namespace same_run_labels_test {
+
 using namespace tessera;
 using namespace tessera::test::same_run;
 using data::Batch;
@@ -294,3 +296,5 @@ TEST_CASE("labels: a plain loop that weights its uneven share by hand has the wh
     test::expect_match(parallel.full_grad(net->parameters()[0]), expected, rounding);
   });
 }
+
+}  // namespace same_run_labels_test

@@ -2,6 +2,8 @@
 
 #include "tests/distributed/same_run_support.h"
 
+namespace same_run_scaling_test {
+
 using namespace tessera;
 using namespace tessera::test::same_run;
 using data::Batch;
@@ -119,3 +121,5 @@ TEST_CASE("fp16: a weight that is cast and broadcast has its gradient summed ove
   (zeros_like(grad) + weight[0].to(DType::f16)).backward(grad);
   test::require_close(weight.grad().flatten(), {8 * 32768.0, 8 * 32768.0});
 }
+
+}  // namespace same_run_scaling_test

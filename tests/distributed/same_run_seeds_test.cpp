@@ -6,6 +6,8 @@
 #include "tools/trainer/evaluate.h"
 #include "tools/trainer/trainer.h"
 
+namespace same_run_seeds_test {
+
 using namespace tessera;
 using namespace tessera::test::same_run;
 using data::Batch;
@@ -352,3 +354,5 @@ TEST_CASE("seeds: shares of different sizes need no global_size where they are w
     test::expect_match(parallel.evaluate(own, {class_loss})[0], expected, rounding);
   });
 }
+
+}  // namespace same_run_seeds_test

@@ -4,6 +4,8 @@
 #include "tests/distributed/same_run_support.h"
 #include "tools/trainer/trainer.h"
 
+namespace same_run_weights_test {
+
 using namespace tessera;
 using namespace tessera::test::same_run;
 using data::Batch;
@@ -139,3 +141,5 @@ TEST_CASE("tensor parallelism: an L2 term on a split weight has one rank's gradi
     test::expect_match(gradient(dist::Mesh(group, {.data = 2, .tensor = 2})), expected, rounding);
   });
 }
+
+}  // namespace same_run_weights_test

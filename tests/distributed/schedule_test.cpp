@@ -8,6 +8,8 @@
 #include "nn/linear.h"
 #include "tests/support/test.h"
 
+namespace schedule_test {
+
 using namespace tessera;
 using namespace tessera::detail;
 using dist::PipelineSchedule;
@@ -191,3 +193,5 @@ TEST_CASE("Segments that are not layers go with their neighbours") {
   REQUIRE_INPUT_ERROR(bounds(2, {.layers = {-1, 4}}), "-1 layers");
   REQUIRE_INPUT_ERROR(bounds(3, {.layers = {1, 0, 2}}), "chunk 1 of 3", "nothing to run");
 }
+
+}  // namespace schedule_test

@@ -7,6 +7,8 @@
 #include "optim/sgd.h"
 #include "tests/distributed/tensor_support.h"
 
+namespace sequence_parallel_test {
+
 using namespace tessera;
 using dist::column;
 using dist::row;
@@ -217,3 +219,5 @@ TEST_CASE("A block that has several places in a model matches one rank when toke
     expect_as_dense(group, make, fixed_noise({2, 5, 4}), {.plan = dist::transformer_plan(), .sequence_parallel = true});
   });
 }
+
+}  // namespace sequence_parallel_test

@@ -9,6 +9,8 @@
 #include "optim/adam.h"
 #include "tests/distributed/tensor_support.h"
 
+namespace tensor_plan_test {
+
 using namespace tessera;
 using dist::column;
 using dist::row;
@@ -340,3 +342,5 @@ TEST_CASE("An impossible plan is refused before anything is sent or changed") {
   check_refusal(*gpt, 3, {.plan = gpt_plan(true)}, {"blocks.0.attention", "count of 4", "1, 2 or 4 ranks"});
   CHECK((*gpt)(sentences(0)).shape() == Shape{3, 5, words});
 }
+
+}  // namespace tensor_plan_test

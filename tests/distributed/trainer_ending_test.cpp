@@ -11,6 +11,8 @@
 #include "tests/distributed/ranks.h"
 #include "tools/trainer/trainer.h"
 
+namespace trainer_ending_test {
+
 using namespace tessera;
 using data::Batch;
 namespace fs = std::filesystem;
@@ -319,3 +321,5 @@ TEST_CASE("Trainer: weights that the last update ruins are not saved, and a mask
   fit(masked, 0.1);
   CHECK(dist::list_checkpoints(dir.path()).size() == 1);
 }
+
+}  // namespace trainer_ending_test

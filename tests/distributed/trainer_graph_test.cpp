@@ -15,6 +15,8 @@
 #include "tools/trainer/forward.h"
 #include "tools/trainer/trainer.h"
 
+namespace trainer_graph_test {
+
 using namespace tessera;
 using data::Batch;
 using train::Mode;
@@ -311,3 +313,5 @@ TEST_CASE("Trainer: random combinations of distributed features train and score 
 TEST_CASE("Trainer: 100 more random combinations train and score alike in both modes", "[.slow]") {
   check_combination(GENERATE(range(1000, 1100)));
 }
+
+}  // namespace trainer_graph_test

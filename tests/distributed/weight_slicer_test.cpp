@@ -3,6 +3,8 @@
 #include "autograd/ops.h"
 #include "tests/support/tensors.h"
 
+namespace weight_slicer_test {
+
 using namespace tessera;
 using dist::SliceKind;
 
@@ -101,3 +103,5 @@ TEST_CASE("The slicer refuses sizes that do not divide, and names those that wou
   REQUIRE_ERROR(dist::join_linear({}, SliceKind::row), "no slices");
   REQUIRE_ERROR(dist::join_linear({whole, {whole.weight}}, SliceKind::row), "slice 1", "bias none");
 }
+
+}  // namespace weight_slicer_test

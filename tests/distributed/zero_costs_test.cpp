@@ -15,6 +15,8 @@
 #include "optim/weight_average.h"
 #include "tests/distributed/zero_support.h"
 
+namespace zero_costs_test {
+
 using namespace tessera;
 using namespace test::zero;
 using detail::text;
@@ -252,3 +254,5 @@ TEST_CASE("zero: pieces hold each owned element once, at its place in the whole"
     REQUIRE(covered == std::ssize(expected) - std::count(expected.begin(), expected.end(), -1));
   }
 }
+
+}  // namespace zero_costs_test

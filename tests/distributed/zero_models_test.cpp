@@ -7,8 +7,11 @@
 #include "optim/weight_average.h"
 #include "tests/distributed/zero_support.h"
 
+namespace zero_models_test {
+
 using namespace tessera;
 using namespace test::zero;
+using test::zero::train;
 
 namespace {
 
@@ -318,3 +321,5 @@ TEST_CASE("zero: grad() works only where it is the gradient that the optimizer u
     }
   });
 }
+
+}  // namespace zero_models_test

@@ -10,6 +10,8 @@
 #include "core/memory.h"
 #include "tests/distributed/zero_support.h"
 
+namespace zero_scenarios_test {
+
 using namespace tessera;
 using namespace test::zero;
 using detail::text;
@@ -340,3 +342,5 @@ TEST_CASE("zero: 24 seeded hybrid cases on 4 ranks", "[ranks][device][gpu-subset
 TEST_CASE("zero: 6 seeded hybrid cases on 8 ranks", "[ranks][device][gpu-subset]") {
   require_hybrid_cases(8, seeded_cases(8, 6));
 }
+
+}  // namespace zero_scenarios_test

@@ -9,8 +9,11 @@
 #include "optim/weight_average.h"
 #include "tests/distributed/zero_support.h"
 
+namespace zero_training_test {
+
 using namespace tessera;
 using namespace test::zero;
+using test::zero::train;
 
 namespace {
 
@@ -315,3 +318,5 @@ TEST_CASE("zero: subgroups train different models, and engines share a backward 
     run.note_state(optimizer.state_dict());
   });
 }
+
+}  // namespace zero_training_test

@@ -9,6 +9,8 @@
 #include "nn/transformer.h"
 #include "tests/support/tensors.h"
 
+namespace hooks_test {
+
 using namespace tessera;
 using test::require_close;
 
@@ -178,3 +180,5 @@ TEST_CASE("anomaly mode lets masks pass, and is off outside its guard", "[device
   }
   REQUIRE(isnan(log(x - 100)).all().item<bool>());
 }
+
+}  // namespace hooks_test

@@ -8,6 +8,8 @@
 #include "nn/transformer.h"
 #include "tests/nn/parity.h"
 
+namespace layers_parity {
+
 // The twin of tests/oracle/layers.py.
 
 using namespace tessera;
@@ -217,3 +219,5 @@ TEST_CASE("whitening_ gives orthogonal filters whose outputs are uncorrelated, w
   test::require_close(nn::init::whitening_(empty({1, 1, 1, 1}), full({3, 1, 2, 2}, 2.0), 5), {1.0 / 3});
   REQUIRE_ERROR(nn::init::whitening_(empty({5, 3, 2, 2}), images), "[5, 3, 2, 2]", "12 values");
 }
+
+}  // namespace layers_parity

@@ -6,6 +6,8 @@
 #include "optim/sgd.h"
 #include "tests/nn/parity.h"
 
+namespace models_parity {
+
 // The twin of tests/oracle/models.py.
 
 using namespace tessera;
@@ -143,3 +145,5 @@ TEST_CASE("models have their twins' names, shapes and initial statistics") {
     CHECK(std::abs(values.mean().item<double>() - twin[1]) <= margin);
   }
 }
+
+}  // namespace models_parity

@@ -11,6 +11,8 @@
 #include "optim/sgd.h"
 #include "tests/support/tensors.h"
 
+namespace module_test {
+
 using namespace tessera;
 using test::require_close;
 
@@ -255,3 +257,5 @@ TEST_CASE("dropout masks differ between modules, calls and samples, and ignore o
   REQUIRE(equal(masks({1})[0], first[2]));
   REQUIRE_FALSE(equal(layers[0](x), layers[0](x)));
 }
+
+}  // namespace module_test

@@ -2,6 +2,8 @@
 #include "nn/linear.h"
 #include "tests/support/test.h"
 
+namespace paths_test {
+
 using namespace tessera;
 
 TEST_CASE("paths are followed name by name, so a model of very many layers can be built and searched") {
@@ -25,3 +27,5 @@ TEST_CASE("paths are followed name by name, so a model of very many layers can b
     REQUIRE_INPUT_ERROR(model.get_parameter(path), "nothing is named");
   }
 }
+
+}  // namespace paths_test

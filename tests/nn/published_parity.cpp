@@ -3,6 +3,8 @@
 #include "nn/models/vit.h"
 #include "tests/nn/parity.h"
 
+namespace published_parity {
+
 // The twin of tests/oracle/published.py.
 
 using namespace tessera;
@@ -51,3 +53,5 @@ TEST_CASE("convert_weights renames, transposes, joins and drops, and refuses wha
   REQUIRE_INPUT_ERROR(nn::convert_weights(saved, {{{"h.*.q", "h.*.k"}, "x"}}), "'x.weight'", "[2, 1]");
   REQUIRE_INPUT_ERROR(nn::convert_weights(saved, {{{"h.10.mask"}, "h.10.qq"}}), "both become 'h.10.qq'");
 }
+
+}  // namespace published_parity

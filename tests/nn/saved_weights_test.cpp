@@ -13,6 +13,8 @@
 #include "nn/normalization.h"
 #include "tests/nn/parity.h"
 
+namespace saved_weights_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -342,3 +344,5 @@ TEST_CASE("saved weights: transformers' ViT converts from each of its forms") {
   const StateDict backbone = renamed(renamed(saved, "vit.", ""), "classifier.", "pooler.dense.");
   require_state(nn::models::vit_weights_from_transformers(backbone), without(expected, "head."));
 }
+
+}  // namespace saved_weights_test

@@ -5,8 +5,10 @@
 #include "optim/sgd.h"
 #include "tests/optim/support.h"
 
+namespace combinations_test {
+
 using namespace tessera;
-using test::noise;
+using test::normal_noise;
 
 namespace {
 
@@ -50,8 +52,8 @@ StateDict update_with(const Features& features) {
   optim::SGD optimizer(model.parameters(), {.lr = 0.01, .momentum = 0.9});
   const auto scaler = make_scaler(features.scaling, model);
   for (int64_t step = 0; step < 5; ++step) {
-    const Tensor images = noise({batch, 3, 8, 8}, step);
-    const Tensor labels = noise({batch, 10}, 50 + step).argmax(1);
+    const Tensor images = normal_noise({batch, 3, 8, 8}, step);
+    const Tensor labels = normal_noise({batch, 10}, 50 + step).argmax(1);
     optimizer.zero_grad();
     for (int64_t first = 0; first < batch; first += features.micro_batch) {
       const SamplePositionGuard position({.step = step, .first_sample = first});
@@ -91,3 +93,5 @@ TEST_CASE("random mixes of precision, scaling, recomputation and micro-batches m
     }
   }
 }
+
+}  // namespace combinations_test

@@ -20,6 +20,8 @@
 #include "optim/weight_average.h"
 #include "tests/support/graphs.h"
 
+namespace graph_training_test {
+
 using namespace tessera;
 
 namespace {
@@ -401,3 +403,5 @@ TEST_CASE("graph: 10,000 steps take no new memory from the device", "[device][he
   CHECK(after.allocated_bytes == before.allocated_bytes);
   CHECK(after.device_allocations == before.device_allocations);
 }
+
+}  // namespace graph_training_test

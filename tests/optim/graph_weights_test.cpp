@@ -9,6 +9,8 @@
 #include "optim/sgd.h"
 #include "tests/support/graphs.h"
 
+namespace graph_weights_test {
+
 using namespace tessera;
 
 namespace {
@@ -237,3 +239,5 @@ TEST_CASE("graph: random networks train as they do eagerly", "[device][math]") {
 TEST_CASE("graph: 2,000 more random networks train as they do eagerly", "[.slow]") {
   for (uint64_t seed = 1000; seed < 3000; ++seed) check_network(seed);
 }
+
+}  // namespace graph_weights_test

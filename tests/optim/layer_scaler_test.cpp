@@ -10,10 +10,12 @@
 #include "optim/sgd.h"
 #include "tests/optim/support.h"
 
+namespace layer_scaler_test {
+
 using namespace tessera;
 using test::gradients_of;
 using test::joined;
-using test::noise;
+using test::normal_noise;
 
 namespace {
 
@@ -171,8 +173,8 @@ class DeepNetwork {
 
  private:
   nn::Sequential& model_;
-  Tensor inputs_ = noise({16, 32}, 1);
-  Tensor targets_ = noise({16, 32}, 2);
+  Tensor inputs_ = normal_noise({16, 32}, 1);
+  Tensor targets_ = normal_noise({16, 32}, 2);
   StateDict exact_;
 };
 
@@ -246,7 +248,7 @@ TEST_CASE("layer scales: any graph trains as without them", "[device]") {
                  return std::make_unique<Graph>(entry.second);
                },
            .loss = [](nn::Module& model,
-                      int64_t step) { return mse_loss(model(noise({4, 6}, step)), noise({4, 6}, 9)); },
+                      int64_t step) { return mse_loss(model(normal_noise({4, 6}, step)), normal_noise({4, 6}, 9)); },
            .scales = scales,
            .sgd = {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01},
            .steps = 4});
@@ -258,13 +260,13 @@ TEST_CASE("layer scales: the nearest listed module decides, and the loss scale c
   nn::Sequential model;
   model.push_back(std::shared_ptr(test::make_mlp({3, 3, 3})), "body");
   model.push_back(std::shared_ptr(test::make_mlp({3, 3})), "head");
-  model(noise({2, 3}, 0)).sum().backward();
+  model(normal_noise({2, 3}, 0)).sum().backward();
   const StateDict plain = gradients_of(model);
   model.zero_grad();
 
   optim::LayerScaler scaler(
       model, {.scales = {{"body", 8}, {"body.fc2", 64}}, .loss = optim::GradScalerOptions{.init_scale = 2}});
-  scaler.backward(model(noise({2, 3}, 0)).sum());
+  scaler.backward(model(normal_noise({2, 3}, 0)).sum());
   for (const auto& [name, scale] : Scales{{"body.fc1.weight", 8}, {"body.fc2.weight", 64}, {"head.fc1.weight", 2}}) {
     REQUIRE(equal(model.get_parameter(name).grad(), plain.at(name) * scale));
   }
@@ -317,7 +319,7 @@ TEST_CASE("layer scales: automatic ones recover from an overflow, and leave list
   for (int step = 0; step < 8; ++step) {
     optimizer.zero_grad();
     const AutocastGuard autocast(DType::f16);
-    scaler.backward((*model)(noise({4, 4}, 0)).sum() * 1000);
+    scaler.backward((*model)(normal_noise({4, 4}, 0)).sum() * 1000);
     skipped.push_back(scaler.step(optimizer).skipped.item<bool>());
     scaler.update();
   }
@@ -350,7 +352,7 @@ TEST_CASE("layer scales: an overflow skips the whole step, and the next one is r
                                 {nullptr, {{"fc1", 16}, {"fc2", 256}, {"fc3", 512}}}};
   for (size_t index = 0; index < steps.size(); ++index) {
     CAPTURE(index);
-    const Tensor x = noise({5, 3}, index);
+    const Tensor x = normal_noise({5, 3}, index);
     optimizer.zero_grad();
     scaler.backward(square((*model)(x)).mean());
     if (steps[index].poisoned != nullptr) {
@@ -377,7 +379,7 @@ TEST_CASE("layer scales: a layer that overflows only in what it passes on backs 
     optimizer.zero_grad();
     const double before = scales_of(scaler).at("c");
     const AutocastGuard autocast(DType::f16);
-    scaler.backward(model(noise({1, 6}, 0)).sum());
+    scaler.backward(model(normal_noise({1, 6}, 0)).sum());
     REQUIRE(isfinite(model.c.weight.grad()).all().item<bool>());
     REQUIRE(scaler.step(optimizer).skipped.item<bool>() == (before > 64));
     scaler.update();
@@ -402,3 +404,5 @@ TEST_CASE("layer scales: bad names and settings are refused, and an empty map ch
   scaler.update();
   REQUIRE_FALSE((result.skipped.item<bool>() || result.grad_norm.defined()));
 }
+
+}  // namespace layer_scaler_test

@@ -5,6 +5,8 @@
 #include "optim/sgd.h"
 #include "tests/nn/parity.h"
 
+namespace muon_parity {
+
 // The twin of tests/oracle/muon.py.
 
 using namespace tessera;
@@ -105,3 +107,5 @@ TEST_CASE("A group's own schedule replaces the scheduler's") {
   CHECK(optimizer.lr(0) == 0.5);
   CHECK(optimizer.lr(1) == 0.75);
 }
+
+}  // namespace muon_parity

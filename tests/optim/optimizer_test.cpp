@@ -8,9 +8,11 @@
 #include "optim/sgd.h"
 #include "tests/optim/support.h"
 
+namespace optimizer_test {
+
 using namespace tessera;
 using test::joined;
-using test::noise;
+using test::normal_noise;
 
 namespace {
 
@@ -55,7 +57,7 @@ struct Run {
   void train_until(int64_t end) {
     for (int64_t step = scheduler.current_step(); step < end; ++step) {
       optimizer->zero_grad();
-      const Tensor loss = mse_loss((*model)(noise({4, 3}, step).to(input_type)), noise({4, 2}, 99));
+      const Tensor loss = mse_loss((*model)(normal_noise({4, 3}, step).to(input_type)), normal_noise({4, 2}, 99));
       scaler.backward(step == 1 ? loss * HUGE_VAL : loss);
       scaler.step(*optimizer, {.clip_norm = 0.5});
       scaler.update();
@@ -184,3 +186,5 @@ TEST_CASE("parameters that are frozen or unused are left alone, and bad lists ar
   REQUIRE_ERROR(optimizer.step({.clip_norm = 0}), "clip_norm");
   REQUIRE_ERROR(optimizer.set_lr(1, 3), "group 3");
 }
+
+}  // namespace optimizer_test

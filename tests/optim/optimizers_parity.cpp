@@ -7,6 +7,8 @@
 #include "optim/sgd.h"
 #include "tests/nn/parity.h"
 
+namespace optimizers_parity {
+
 // The twin of tests/oracle/optim.py.
 
 using namespace tessera;
@@ -153,3 +155,5 @@ TEST_CASE("a cosine schedule stays at its end factor, where PyTorch's would rise
   CHECK(schedule(6) == Approx(0.2));
   CHECK(schedule(9) == Approx(0.2));
 }
+
+}  // namespace optimizers_parity

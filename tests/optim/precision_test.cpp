@@ -11,9 +11,11 @@
 #include "optim/sgd.h"
 #include "tests/optim/support.h"
 
+namespace precision_test {
+
 using namespace tessera;
 using test::joined;
-using test::noise;
+using test::normal_noise;
 
 namespace {
 
@@ -63,8 +65,8 @@ Tensor update_in(const Precision& precision) {
     optimizer.zero_grad();
     for (const uint64_t seed : {4 * step, 4 * step + 2}) {
       const AutocastGuard autocast(precision.autocast);
-      const Tensor x = noise({8, 8}, seed).to(precision.weights.value_or(DType::f32));
-      scaler.backward(mse_loss((*model)(x), noise({8, 4}, seed + 1)) / 2);
+      const Tensor x = normal_noise({8, 8}, seed).to(precision.weights.value_or(DType::f32));
+      scaler.backward(mse_loss((*model)(x), normal_noise({8, 4}, seed + 1)) / 2);
     }
     // The limit bites only in the last step, as clipping would hide a wrong scale.
     const optim::StepResult result = scaler.step(optimizer, {.clip_norm = step == 2 ? 0.1 : 1e9});
@@ -132,7 +134,7 @@ TEST_CASE("an overflow is reported, and leaves all but the schedule where it was
   optim::GradScaler scaler({.init_scale = 1024});
   const auto step = [&](double weight) {
     optimizer.zero_grad();
-    scaler.backward((*model)(noise({4, 4}, 0).to(DType::f16)).to(DType::f32).sum() * weight);
+    scaler.backward((*model)(normal_noise({4, 4}, 0).to(DType::f16)).to(DType::f32).sum() * weight);
     const optim::StepResult result = scaler.step(optimizer);
     scaler.update();
     return result.skipped.item<bool>();
@@ -190,7 +192,8 @@ TEST_CASE("a training step never reads on the host") {
     for (optim::GradScaler* scaler : std::vector<optim::GradScaler*>{&loss_scaler, &layer_scaler, &layer_scaler}) {
       optimizer.zero_grad();
       const AutocastGuard autocast(DType::f16);
-      scaler->backward(cross_entropy((*model)(noise({4, 3, 32, 32}, 0, meta)), randint(0, 10, {4}, {.device = meta})));
+      scaler->backward(
+          cross_entropy((*model)(normal_noise({4, 3, 32, 32}, 0, meta)), randint(0, 10, {4}, {.device = meta})));
       const optim::StepResult result = scaler->step(optimizer, {.clip_norm = 1});
       scaler->update();
       scheduler.step();
@@ -217,7 +220,7 @@ TEST_CASE("autocast: matmul and convolution outputs really are 16-bit", "[device
   nn::models::ConvNet model;
   model.to(test::device());
   const ProductTypes products;
-  const Tensor logits = model(noise({2, 3, 32, 32}, 0));
+  const Tensor logits = model(normal_noise({2, 3, 32, 32}, 0));
   REQUIRE(products.seen == std::vector<DType>(5, dtype));
   const Tensor loss = cross_entropy(logits, tensor({1, 2}, here));
   for (const Tensor& wide : {loss, logits.sum(), softmax(logits, 1), exp(logits)}) REQUIRE(wide.dtype() == DType::f32);
@@ -275,7 +278,7 @@ TEST_CASE("16-bit weights: masters keep small updates, norms stay f32, and the e
   for (const Tensor& wide : {batch_norm.weight, batch_norm.running_var, layer_norm.bias}) {
     REQUIRE(wide.dtype() == DType::f32);
   }
-  REQUIRE(model(noise({3, 2}, 0).to(dtype)).dtype() == dtype);
+  REQUIRE(model(normal_noise({3, 2}, 0).to(dtype)).dtype() == dtype);
 
   model.load_state_dict({{"0.weight", full({2, 2}, 1 + 0x1p-20)}}, false);
   optim::SGD optimizer({weight}, {.lr = 0x1p-14});
@@ -330,3 +333,5 @@ TEST_CASE("AdamW's beta2 grows as 1 - t^-c", "[device]") {
     test::require_close(weight, {expected}, {.atol = 1e-12});
   }
 }
+
+}  // namespace precision_test

@@ -26,7 +26,7 @@ inline std::unique_ptr<nn::Sequential> make_mlp(const std::vector<int64_t>& widt
 }
 
 /// Normal values that depend on `seed` alone.
-inline Tensor noise(const Shape& shape, uint64_t seed, Device on = device()) {
+inline Tensor normal_noise(const Shape& shape, uint64_t seed, Device on = device()) {
   Generator generator(seed);
   return randn(shape, {.device = on}, generator);
 }

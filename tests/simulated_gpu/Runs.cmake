@@ -31,7 +31,7 @@ if(TARGET simulated_nccl)
   tessera_add_simulated(simulator COMMAND $<TARGET_FILE:test_simulator> --report ${reports}/simulator)
 endif()
 
-foreach(layer core autograd nn optim data distributed tools)
+foreach(layer ${layers})
   set(program $<TARGET_FILE:test_${layer}> --device cuda --report)
   tessera_add_simulated(${layer}.simulated COMMAND ${program} ${reports}/${layer}.simulated
                         "[device]~[heavy]~[.],[cuda]~[heavy]~[.]")

@@ -4,6 +4,8 @@
 
 #include "tests/tools/reference_run.h"
 
+namespace cli_cuda_test {
+
 using namespace tessera::test;
 
 namespace {
@@ -49,3 +51,5 @@ TEST_CASE("Training over NCCL matches the CPU in the other two modes", "[.slow][
   require_layouts_match("fp32", "graph");
   require_layouts_match("bf16", "eager");
 }
+
+}  // namespace cli_cuda_test

@@ -4,6 +4,8 @@
 
 #include "tests/tools/sandbox.h"
 
+namespace cli_doctor_test {
+
 using namespace tessera;
 using test::contains;
 using test::json;
@@ -161,3 +163,5 @@ TEST_CASE("doctor refuses bad flags and a GPU that is not there") {
   CHECK(result.out.empty());
   CHECK(contains(result.err, words));
 }
+
+}  // namespace cli_doctor_test

@@ -11,6 +11,8 @@
 #include "distributed/checkpoint.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_ending_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -359,3 +361,5 @@ TEST_CASE("A refused run leaves every file as it was") {
   fs::resize_file(checkpoint / "rank-00000.safetensors", 100);
   box.require_refusal(resume, "can be loaded");
 }
+
+}  // namespace cli_ending_test

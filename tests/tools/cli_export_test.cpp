@@ -7,6 +7,8 @@
 #include "nn/linear.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_export_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -142,3 +144,5 @@ TEST_CASE("export refuses a name that promises another format") {
   }
   CHECK(box.run("export run --out run/checkpoints/step-00000001/rank-00000.safetensors").status == 2);
 }
+
+}  // namespace cli_export_test

@@ -3,6 +3,8 @@
 #include "tests/support/test.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_fp16_test {
+
 using namespace tessera::test;
 
 TEST_CASE("fp16 skips the same steps on 8 ranks, in micro-batches and in a pipeline as on one rank") {
@@ -26,3 +28,5 @@ TEST_CASE("fp16 skips the same steps on 8 ranks, in micro-batches and in a pipel
   if (depth == "1") return;
   CHECK(skipped_steps("cut", " --ranks 8 --pp 2 --micro-batch-size 4 --zero 3 --mode graph") == expected);
 }
+
+}  // namespace cli_fp16_test

@@ -7,6 +7,8 @@
 #include "tests/support/graphs.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_graph_test {
+
 using namespace tessera;
 using namespace tessera::test;
 
@@ -105,3 +107,5 @@ TEST_CASE("bench --profile keeps its JSON apart from the tables", "[device]") {
   CHECK(contains(result.err, "Conv2dWeightGrad"));
   CHECK(json::parse(box.read("convnet-2.profile.json"))["traceEvents"].size() > 100);
 }
+
+}  // namespace cli_graph_test

@@ -10,6 +10,8 @@
 #include "tests/nn/parity.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_images_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -210,3 +212,5 @@ TEST_CASE("train writes TensorBoard's records") {
       events, "\x10\x03\x2A\x13\x0A\x11\x0A\x0Atrain/loss\x15" + std::string(reinterpret_cast<const char*>(&loss), 4)));
   CHECK(occurrences(events, "test/top1") == 1);
 }
+
+}  // namespace cli_images_test

@@ -6,6 +6,8 @@
 #include "data/image_file.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_labels_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -269,3 +271,5 @@ TEST_CASE("Latin-1 class names and paths survive every command") {
   save_safetensors(box.weights("run"), box / "older.safetensors", older);
   CHECK(json::parse(box.ok(eval + "--weights older.safetensors"))["top1"] == 1);
 }
+
+}  // namespace cli_labels_test

@@ -2,6 +2,8 @@
 
 #include "tests/tools/sandbox.h"
 
+namespace cli_limits_test {
+
 using namespace tessera::test;
 
 TEST_CASE("A job that cannot fit in this machine's memory is refused before it starts") {
@@ -31,3 +33,5 @@ TEST_CASE("A run of very many micro-batches is not recorded, and its summary say
   REQUIRE(fallbacks.size() == 1);
   CHECK(fallbacks[0]["operation"] == "graph");
 }
+
+}  // namespace cli_limits_test

@@ -3,6 +3,8 @@
 
 #include "tests/tools/sandbox.h"
 
+namespace cli_plan_test {
+
 using namespace tessera::test;
 
 namespace {
@@ -55,3 +57,5 @@ TEST_CASE("plan refuses a job that nothing fits") {
     CHECK(contains(result.err, message));
   }
 }
+
+}  // namespace cli_plan_test

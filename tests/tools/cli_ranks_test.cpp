@@ -8,6 +8,8 @@
 #include "autograd/ops.h"
 #include "tests/tools/reference_run.h"
 
+namespace cli_ranks_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -244,3 +246,5 @@ TEST_CASE("An impossible layout is refused before the data is looked for") {
     REQUIRE_FALSE(fs::exists(box / "run"));
   }
 }
+
+}  // namespace cli_ranks_test

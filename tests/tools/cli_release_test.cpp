@@ -5,6 +5,8 @@
 #include "autograd/ops/creation.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_release_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -102,3 +104,5 @@ TEST_CASE("release: a rate that was edited in config.toml is refused, although i
   CHECK(result.status == 2);
   CHECK(contains(result.err, "--lr 0.5 (was 0.1)"));
 }
+
+}  // namespace cli_release_test

@@ -11,6 +11,8 @@
 #include "distributed/checkpoint.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_resume_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -204,3 +206,5 @@ TEST_CASE("The weight average is scored and saved beside the weights", "[device]
   CHECK(json::parse(box.ok(eval + Sandbox::on_device()))["loss"] == scores["average_loss"]);
   CHECK(scores["average_loss"] != scores["test_loss"]);
 }
+
+}  // namespace cli_resume_test

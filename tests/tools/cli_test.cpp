@@ -7,6 +7,8 @@
 #include "autograd/ops/elementwise.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -287,3 +289,5 @@ TEST_CASE("info, --version and --help describe the program, and the manual has e
     }
   }
 }
+
+}  // namespace cli_test

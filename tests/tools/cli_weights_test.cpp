@@ -6,6 +6,8 @@
 #include "tests/nn/saved_weights.h"
 #include "tests/tools/sandbox.h"
 
+namespace cli_weights_test {
+
 using namespace tessera;
 using namespace tessera::test;
 namespace fs = std::filesystem;
@@ -148,3 +150,5 @@ TEST_CASE("--save-precision fp16 fails with status 1 for weights beyond its rang
       require_close(box.weights("run").at("head.bias"), weights.at("head.bias"));
   }
 }
+
+}  // namespace cli_weights_test

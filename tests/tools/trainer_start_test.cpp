@@ -6,6 +6,8 @@
 #include "tests/support/tensors.h"
 #include "tools/trainer/trainer.h"
 
+namespace trainer_start_test {
+
 using namespace tessera;
 
 namespace {
@@ -163,3 +165,5 @@ TEST_CASE("Trainer: a schedule that was loaded through the checkpointer carries 
   REQUIRE(trainer.checkpointer()->load_latest().has_value());
   CHECK(later.fit(trainer) == 0.5);
 }
+
+}  // namespace trainer_start_test

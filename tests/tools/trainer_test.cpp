@@ -14,6 +14,8 @@
 #include "tools/trainer/report_queue.h"
 #include "tools/trainer/run_directory.h"
 
+namespace trainer_test {
+
 using namespace tessera;
 using data::Batch;
 using train::Precision;
@@ -333,3 +335,5 @@ TEST_CASE("Test-time augmentation averages mirrored and shifted views", "[device
   // Both shifted views have the centre, 16, in their top corners.
   test::require_close(train::mean_over_views(corner, image, train::TestViews::shifted), {9});
 }
+
+}  // namespace trainer_test
