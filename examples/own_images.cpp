@@ -1,4 +1,4 @@
-// The tutorial's program: a model of your own, on a folder with a subfolder of images for each class.
+// Trains a model of your own on a folder that has a subfolder of images for each class.
 #include <tessera/tessera.h>
 
 #include <iostream>

@@ -105,6 +105,9 @@ add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_F
 foreach(example custom_dataset custom_kernel inference scaling_up unet)
   add_test(NAME examples.${example} COMMAND ${example})
 endforeach()
+# Guessing among 4 classes has a loss of 1.4.
+add_test(NAME examples.two_ranks COMMAND two_ranks 2)
+set_tests_properties(examples.two_ranks PROPERTIES PASS_REGULAR_EXPRESSION "epoch 3: loss 0\\.[0-4]")
 add_test(NAME examples.graph_mode COMMAND graph_mode 2 1)
 # Guessing among 256 bytes has a loss of 5.5.
 add_test(NAME examples.gpt2 COMMAND gpt2 train ${PROJECT_SOURCE_DIR}/examples/first_model.cpp 100)

@@ -42,7 +42,7 @@ struct Adagrad : optim::CustomOptimizer {
   Adagrad(const optim::ParamGroups& params, double lr) : CustomOptimizer(params, lr) {}
 
   void update(optim::ParameterUpdate& p) override {
-    const Tensor squares = p.state("squares").add_(square(p.grad));  // edit state in place
+    const Tensor squares = p.state("squares").add_(square(p.grad));  // modifies the state in place
     p.weight -= p.lr * p.grad / (sqrt(squares) + 1e-10);
   }
 };
@@ -54,7 +54,7 @@ void train_step(const data::Batch& batch);
 void checkpointed_loop(dist::World& world, nn::Module& model, optim::Optimizer& optimizer,
                        optim::LRScheduler& scheduler, data::DataLoader& loader, int64_t steps) {
   dist::InterruptGuard interrupts;
-  dist::Checkpointer checkpoints("run/checkpoints", world, {.keep_last = 2});  // Leave `world` out on one rank.
+  dist::Checkpointer checkpoints("run/checkpoints", world, {.keep_last = 2});  // On one rank, pass {} as the group.
   checkpoints.add("model", model).add("optimizer", optimizer).add("scheduler", scheduler).add("loader", loader);
   checkpoints.load_latest();  // Does nothing the first time.
 
@@ -155,7 +155,7 @@ void pipeline(dist::World& world, Net& net, data::DataLoader& loader, const data
   dist::Mesh mesh(world, {.pipeline = 4});
   auto parallel = dist::parallelize(net, mesh, {.pipeline = {.schedule = dist::PipelineSchedule::interleaved}});
   optim::AdamW optimizer(net.parameters());
-  for (const auto& batch : loader) {  // sharded by mesh.data(), so all stages get the same share
+  for (const auto& batch : loader) {  // sharded by mesh.data(), so all stages get the same samples
     optimizer.zero_grad();
     Tensor loss = parallel.forward_backward(batch, loss_function, {.micro_batch_size = 8});
     optimizer.step();
@@ -164,12 +164,19 @@ void pipeline(dist::World& world, Net& net, data::DataLoader& loader, const data
   std::vector<Tensor> means = parallel.evaluate(test_batch, {loss_function, accuracy});
 }
 
-struct Cuttable : nn::Segmented {
-  Cuttable(nn::Module& embed, nn::ModuleList<>& blocks, nn::Module& norm, nn::Module& head, int depth) {
+struct Encoder : nn::Segmented {
+  Encoder(int64_t words, int64_t width, int depth) {
+    auto& embed = add<nn::Embedding>("embed", words, width);
     add_segment({"embed"}, [&embed](const Tensor& tokens) { return embed(tokens); }, /*is_layer=*/false);
+
+    auto& blocks = add<nn::ModuleList<nn::TransformerBlock>>("blocks");
     for (int i = 0; i < depth; ++i) {
-      add_segment({"blocks." + std::to_string(i)}, [&block = blocks[i]](const Tensor& x) { return block(x); });
+      auto& block = blocks.append(width, /*num_heads=*/4);
+      add_segment({"blocks." + std::to_string(i)}, [&block](const Tensor& x) { return block(x); });
     }
+
+    auto& norm = add<nn::LayerNorm>("norm", width);
+    auto& head = add<nn::Linear>("head", width, words);
     add_segment({"norm", "head"}, [&norm, &head](const Tensor& x) { return head(norm(x)); }, /*is_layer=*/false);
   }
 };
@@ -248,7 +255,7 @@ void language_model(const dist::Mesh& mesh, const Tensor& logits, const Tensor& 
       {"blocks.*", dist::sequence()},
       {"head", dist::vocabulary({.gather_output = false})},
   };
-  // Logits are [batch, tokens, this rank's words].
+  // Logits are [batch, tokens, this rank's part of the vocabulary].
   Tensor loss = dist::vocabulary_cross_entropy(logits, next_tokens, words, mesh.tensor());
 }
 
