@@ -53,10 +53,17 @@ GraphRunner::Results GraphRunner::operator()(const GraphCall& call, const std::f
                                 .positions = call.positions,
                                 .epochs = call.epochs,
                                 .may_run_eagerly = call.may_run_eagerly};
+  std::vector<std::pair<size_t, ActivationSharding>> shards;
   for (const Tensor* tensor : call.tensors) {
     if (tensor->defined() && tensor->requires_grad()) {
       fail("graph: argument {} requires gradients, which cannot pass out of a graph; capture it, or pass its detach()",
            given.arguments.size());
+    }
+    if (tensor->defined() && sharding_of(impl_of(*tensor)).tensor_rank) {
+      // A step that was recorded for a whole tensor, or for another shard, would draw other dropout masks.
+      const auto& [index, sharding] = shards.emplace_back(given.arguments.size(), sharding_of(impl_of(*tensor)));
+      given.values.insert(given.values.end(),
+                          {static_cast<int64_t>(index), *sharding.tensor_rank, sharding.sequence_length.value_or(-1)});
     }
     given.arguments.push_back(array_or_none(*tensor));
   }
@@ -70,6 +77,7 @@ GraphRunner::Results GraphRunner::operator()(const GraphCall& call, const std::f
   const ScopedValue running(state_->is_running, true);
   const auto [results, plan, recorded_launches] = state_->cache(given, [&](const std::vector<Array>& arguments) {
     for (size_t index = 0; index < arguments.size(); ++index) *call.tensors[index] = wrap(arguments[index]);
+    for (const auto& [index, sharding] : shards) impl_of(*call.tensors[index]).sharding = sharding;
     const Results made = run();
     // They may have gained a history, which holds on to the step's tensors.
     for (Tensor* tensor : call.tensors) *tensor = {};

@@ -54,6 +54,7 @@ struct Trace {
   TensorFunction function;
   std::vector<std::shared_ptr<SavedSlot>> inputs;
   std::vector<bool> input_requires_grad;
+  std::vector<ActivationSharding> input_shardings;
   std::optional<DType> autocast;
   RandomState random;
   ReplicaState replica;
@@ -177,6 +178,7 @@ void run_again(const Trace& trace) {
   for (size_t index = 0; index < trace.inputs.size(); ++index) {
     const Array value = unpack(trace.inputs[index], [&] { return trace.describe(); });
     inputs.push_back(wrap(value));
+    if (value.defined()) impl_of(inputs.back()).sharding = trace.input_shardings[index];
     if (!trace.input_requires_grad[index]) continue;
     // With a history that is never followed, as a leaf could not be edited in place.
     auto source = Node::create("recompute");
@@ -273,6 +275,7 @@ std::vector<Tensor> recompute(TensorFunction function, const std::vector<Tensor>
   for (const Tensor& input : inputs) {
     trace->inputs.push_back(save(array_or_none(input)));
     trace->input_requires_grad.push_back(input.defined() && input.requires_grad());
+    trace->input_shardings.push_back(input.defined() ? sharding_of(impl_of(input)) : ActivationSharding());
   }
   FirstRun first_run(trace, inputs);
   const ScopedValue intercepting(rank.save_interceptor, &first_run);

@@ -151,7 +151,11 @@ void Tensor::retain_grad() const {
   if (!is_leaf()) edge.node->outputs[edge.output].retained_by = impl_;
 }
 
-Tensor Tensor::detach() const { return wrap(exposed_array_of(*this, "detach")); }
+Tensor Tensor::detach() const {
+  Tensor detached = wrap(exposed_array_of(*this, "detach"));
+  detached.impl_->sharding = sharding_of(*impl_);
+  return detached;
+}
 
 void Tensor::backward(const Tensor& gradient, bool retain_graph) const {
   run_backward({*this}, {gradient}, {.retain_graph = retain_graph});

@@ -29,17 +29,17 @@ void check_outputs(std::string_view name, const std::vector<Tensor>& inputs, con
   for (const Array& output : outputs) check_forward(name, output, sources);
 }
 
-void inherit_divisions(const std::vector<Tensor>& inputs, const std::vector<Array>& outputs) {
-  for (const Tensor& input : inputs) {
-    const Storage* source = input.defined() ? impl_of(input).value.storage().get() : nullptr;
-    if (source == nullptr || !source->division().rank) continue;
-    for (const Array& output : outputs) output.storage()->inherit_division(*source);
-  }
-}
-
 }  // namespace
 
 bool tracks(const Tensor& tensor) { return context().grad_enabled && tensor.defined() && tensor.requires_grad(); }
+
+ActivationSharding sharding_of_result(const std::vector<Tensor>& inputs) {
+  ActivationSharding sharding;
+  for (const Tensor& input : inputs) {
+    if (input.defined()) sharding.inherit(sharding_of(*TensorAccess::pointer(input)));
+  }
+  return sharding;
+}
 
 Edge gradient_edge(const Tensor& tensor) {
   if (!tensor.defined()) return {};
@@ -61,7 +61,7 @@ std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>
     }
   }
 
-  inherit_divisions(inputs, outputs);
+  const ActivationSharding sharding = sharding_of_result(inputs);
 
   std::shared_ptr<Node> node;
   if (std::any_of(inputs.begin(), inputs.end(), tracks)) {
@@ -80,6 +80,7 @@ std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>
     const bool differentiable = node != nullptr && is_floating_point(output.dtype());
     if (node != nullptr) node->outputs.push_back({output.shape(), output.dtype(), output.device()});
     results.push_back(wrap(std::move(output)));
+    impl_of(results.back()).sharding = sharding;
     if (differentiable) impl_of(results.back()).history = {node, results.size() - 1};
   }
   return results;

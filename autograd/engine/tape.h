@@ -10,6 +10,9 @@ namespace tessera::detail {
 
 /// Whether an operation on `tensor` would now be recorded. False for an undefined one.
 bool tracks(const Tensor& tensor);
+
+/// How tensor parallelism has sharded a result that is computed from `inputs`.
+ActivationSharding sharding_of_result(const std::vector<Tensor>& inputs);
 /// Where the tensor's gradient goes.
 Edge gradient_edge(const Tensor& tensor);
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string_view>
 
+#include "autograd/engine/activation_sharding.h"
 #include "autograd/tensor.h"
 #include "core/array/array.h"
 #include "core/dispatch/scope.h"
@@ -66,7 +67,11 @@ struct TensorImpl {
   /// history and count in its `edits`; a view whose own count is behind derives its history from the base again.
   std::shared_ptr<TensorImpl> base;
   uint64_t edits = 0;
+
+  ActivationSharding sharding;  ///< Use `sharding_of`, because a view shares its base's.
 };
+
+inline ActivationSharding& sharding_of(TensorImpl& impl) { return (impl.base != nullptr ? *impl.base : impl).sharding; }
 
 struct TensorAccess {
   static const std::shared_ptr<TensorImpl>& pointer(const Tensor& tensor) { return tensor.impl_; }

@@ -53,15 +53,6 @@ std::vector<Array> empty_grads(const Array& q, const Array& k, const Array& v) {
   return {empty_heads(q.shape(), q), empty_heads(k.shape(), k), empty_heads(v.shape(), v)};
 }
 
-/// The tensor rank whose part the weights are, as the composed form's would inherit it, so that both draw alike.
-std::optional<int> tensor_rank_of(std::initializer_list<Tensor> sources) {
-  Storage weights(0, Device::cpu());
-  for (const Tensor& source : sources) {
-    if (source.defined()) weights.inherit_division(*array_of(source).storage());
-  }
-  return weights.division().rank;
-}
-
 /// Undefined, having drawn nothing, where the device has no kernel for these arguments.
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
              const AttentionOptions& options) {
@@ -83,7 +74,8 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
   if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) return {};
   if (kept.defined()) {
     kept.storage()->acquire();
-    fill_dropout_mask(kept, dropout_p, tensor_rank_of({query, key, mask}));
+    // The composed form's weights would inherit this rank, and both forms must draw the same mask.
+    fill_dropout_mask(kept, dropout_p, sharding_of_result({query, key, mask}).tensor_rank);
   }
   launch(op::Attention{rule}, inputs, {out, logsumexp});
 

@@ -19,7 +19,7 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
   const Array kept = Array::empty(shape, DType::boolean, input.device());
   // A weight's rows are not samples, so every data rank draws the same mask for it.
   const bool is_weight = impl_of(x).leaf != nullptr && impl_of(x).leaf->is_parameter;
-  fill_dropout_mask(kept, p, whole_samples ? std::nullopt : input.storage()->division().rank, is_weight);
+  fill_dropout_mask(kept, p, whole_samples ? std::nullopt : sharding_of(impl_of(x)).tensor_rank, is_weight);
   const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
     return map(Fn::mul_ratio, {values, mask, rate});
   };

@@ -34,7 +34,7 @@ bool begin_edit(std::string_view op, const Tensor& target, const Tensor& source 
          op, root.value.shape());
   }
   note_edit(impl);
-  if (source.defined() && !is_module_state(root)) array.storage()->inherit_division(*array_of(source).storage());
+  if (source.defined() && !is_module_state(root)) sharding_of(*impl).inherit(sharding_of(impl_of(source)));
   return recorded;
 }
 

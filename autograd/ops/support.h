@@ -55,7 +55,7 @@ Tensor masked_softmax(const Tensor& scores);
 
 /// Fills a row-major array, whose dimension 0 is the batch, with a per-sample draw.
 void fill_per_sample(const Array& out, op::Random how, bool is_weight = false);
-/// Such a draw of 0 with probability `p`, and otherwise 1. `tensor_rank` is that of the activation's Division.
+/// Such a draw of 0 with probability `p`, and otherwise 1. `tensor_rank` is that of its ActivationSharding.
 void fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank, bool is_weight = false);
 
 }  // namespace tessera::detail

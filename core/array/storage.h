@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "core/stream.h"
@@ -14,12 +13,6 @@ namespace tessera::detail {
 
 class Allocator;
 struct Block;
-
-/// Marks an activation of which each tensor rank holds another part. Operations pass it from inputs to results.
-struct Division {
-  std::optional<int> rank{};        ///< Whose part this is; unset for a whole tensor.
-  std::optional<int64_t> tokens{};  ///< The length of the whole sequence, if the parts are runs of tokens.
-};
 
 /// Bytes on a device, shared by all views of them. The memory can be released and acquired again under those views.
 class Storage {
@@ -64,13 +57,6 @@ class Storage {
     if (stream != home_stream_) note_other_stream(stream);
   }
 
-  const Division& division() const { return division_; }
-  void set_division(const Division& division) { division_ = division; }
-  /// For values computed from `source`.
-  void inherit_division(const Storage& source) {
-    if (source.division_.rank && !division_.tokens) division_ = source.division_;
-  }
-
  private:
   void note_other_stream(const Stream& stream);
 
@@ -84,7 +70,6 @@ class Storage {
   std::shared_ptr<Allocator> allocator_;
   Block* block_ = nullptr;
   std::shared_ptr<void> owner_;
-  Division division_;
   Stream home_stream_;
   std::mutex other_streams_mutex_;
   std::vector<Stream> other_streams_;

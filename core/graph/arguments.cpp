@@ -54,7 +54,6 @@ std::vector<Array> buffers_for(const std::vector<Array>& arguments) {
     const int64_t extent = argument.numel() == 0 ? 0 : extent_of(argument.shape(), strides);
     buffers[index] =
         Array::empty({extent}, argument.dtype(), argument.device()).as_strided(argument.shape(), strides, 0);
-    buffers[index].storage()->set_division(argument.storage()->division());
   }
   return buffers;
 }

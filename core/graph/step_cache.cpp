@@ -37,9 +37,7 @@ std::vector<int64_t> signature_of(const StepCache::Call& call) {
   for (const Array& argument : call.arguments) {
     signature.add(argument.defined() ? argument.rank() : -1);
     if (!argument.defined()) continue;
-    const Division& division = argument.storage()->division();
-    signature.add(argument.dtype(), argument.device().type(), argument.device().index(), division.rank.value_or(-1),
-                  division.tokens.value_or(-1));
+    signature.add(argument.dtype(), argument.device().type(), argument.device().index());
     for (const int64_t size : argument.shape()) signature.add(size);
     for (const int64_t stride : strides_of_copy(argument)) signature.add(stride);
   }

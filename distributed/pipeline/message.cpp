@@ -19,7 +19,7 @@ TensorFormat format_of_one(const Tensor& tensor) {
           .dtype = value.dtype(),
           .shape = value.shape(),
           .strides = value.is_dense() ? value.strides() : contiguous_strides(value.shape()),
-          .division = value.storage()->division()};
+          .sharding = sharding_of(impl_of(tensor))};
 }
 
 template <class Sequence>
@@ -58,7 +58,7 @@ bool fits(const MessageFormat& format, const std::vector<Tensor>& tensors) {
     const TensorFormat found = format_of_one(tensor);
     return found.defined == agreed.defined && found.requires_grad == agreed.requires_grad &&
            found.on_host == agreed.on_host && found.dtype == agreed.dtype && found.shape == agreed.shape &&
-           found.division.tokens == agreed.division.tokens;
+           found.sharding.sequence_length == agreed.sharding.sequence_length;
   };
   return std::equal(format.tensors.begin(), format.tensors.end(), tensors.begin(), tensors.end(), same);
 }
@@ -80,8 +80,8 @@ std::vector<int64_t> encode(const MessageFormat& format) {
     words.push_back(static_cast<int64_t>(tensor.dtype));
     append_sequence(words, tensor.shape);
     append_sequence(words, tensor.strides);
-    words.push_back(tensor.division.rank.value_or(-1));
-    words.push_back(tensor.division.tokens.value_or(-1));
+    words.push_back(tensor.sharding.tensor_rank.value_or(-1));
+    words.push_back(tensor.sharding.sequence_length.value_or(-1));
   }
   words.push_back(std::ssize(format.draws));
   for (const auto& [path, count] : format.draws) {
@@ -100,8 +100,8 @@ MessageFormat decode_format(const std::vector<int64_t>& words) {
     tensor.dtype = static_cast<DType>(reader.word());
     tensor.shape = reader.sequence<Shape>();
     tensor.strides = reader.sequence<Shape>();
-    if (const int64_t rank = reader.word(); rank >= 0) tensor.division.rank = static_cast<int>(rank);
-    if (const int64_t tokens = reader.word(); tokens >= 0) tensor.division.tokens = tokens;
+    if (const int64_t rank = reader.word(); rank >= 0) tensor.sharding.tensor_rank = static_cast<int>(rank);
+    if (const int64_t tokens = reader.word(); tokens >= 0) tensor.sharding.sequence_length = tokens;
   }
   for (int64_t left = reader.word(); left > 0; --left) {
     const auto path = reader.sequence<std::string>();
@@ -112,10 +112,7 @@ MessageFormat decode_format(const std::vector<int64_t>& words) {
 
 Array allocate(const TensorFormat& format, Device device) {
   if (!format.defined) return {};
-  Array array =
-      Array::empty_strided(format.shape, format.strides, format.dtype, format.on_host ? Device::cpu() : device);
-  array.storage()->set_division(format.division);
-  return array;
+  return Array::empty_strided(format.shape, format.strides, format.dtype, format.on_host ? Device::cpu() : device);
 }
 
 Array pack(const TensorFormat& format, const Tensor& tensor) {

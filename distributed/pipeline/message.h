@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "autograd/engine/tensor_impl.h"
-#include "core/array/storage.h"
 
 namespace tessera::detail {
 
@@ -17,7 +16,7 @@ struct TensorFormat {
   DType dtype = DType::f32;
   Shape shape{};
   Shape strides{};  ///< Dense, so that channels-last activations cross a cut as they lie.
-  Division division{};
+  ActivationSharding sharding{};
 };
 
 /// The same for all that crosses a cut in one direction.

@@ -14,6 +14,7 @@ std::vector<Tensor> Passage::enter(Message message, bool widens) {
   std::vector<size_t> places;
   for (size_t index = 0; index < message.arrays.size(); ++index) {
     const Tensor& input = inputs.emplace_back(wrap(std::move(message.arrays[index])));
+    if (input.defined()) impl_of(input).sharding = message.format.tensors[index].sharding;
     if (!message.format.tensors[index].requires_grad) continue;
     impl_of(input).history = {node, places.size()};
     node->outputs.push_back({input.shape(), widens ? compute_type(input.dtype()) : input.dtype(), input.device()});

@@ -92,7 +92,7 @@ struct Sharding {
   }
 };
 
-Sharding sharding_of(const dist::ParallelOptions& options, int data_ranks) {
+Sharding zero_sharding(const dist::ParallelOptions& options, int data_ranks) {
   const int group = options.zero_group > 0 ? options.zero_group : data_ranks;
   if (data_ranks % group != 0)
     fail<InputError>("planner: a ZeRO group of {} does not divide {} ranks", group, data_ranks);
@@ -123,7 +123,7 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
                      Profile& profile) {
   const dist::MeshOptions& mesh = layout.mesh;
   const dist::ParallelOptions options = parallel_options(job, layout);
-  const Sharding sharding = sharding_of(options, mesh.data);
+  const Sharding sharding = zero_sharding(options, mesh.data);
   const std::vector<size_t> bounds = bounds_of(profile, mesh.pipeline, options.pipeline);
   const BatchDivision batch(job, layout);
   const auto micro_batches = static_cast<double>(batch.micro_batches);

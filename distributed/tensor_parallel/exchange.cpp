@@ -1,6 +1,7 @@
 #include "distributed/tensor_parallel/exchange.h"
 
 #include "autograd/ops/support.h"
+#include "core/array/storage.h"
 #include "core/dispatch/context.h"
 
 namespace tessera::detail {
@@ -61,10 +62,8 @@ void set_bias_gradient(Backward& pass) {
 
 }  // namespace
 
-const Division& division_of(const Tensor& tensor) { return impl_of(tensor).value.storage()->division(); }
-
-Tensor with_division(Tensor tensor, const Division& division) {
-  array_of(tensor).storage()->set_division(division);
+Tensor with_sharding(Tensor tensor, const ActivationSharding& sharding) {
+  sharding_of(impl_of(tensor)) = sharding;
   return tensor;
 }
 
@@ -87,7 +86,7 @@ Tensor sum_terms(const Tensor& term, const Tensor& bias, const ProcessGroup& gro
     set_bias_gradient(pass);
     pass.set(0, pass.grad());
   };
-  return with_division(record("all_reduce", {term, bias}, sum, {}, backward), {});
+  return with_sharding(record("all_reduce", {term, bias}, sum, {}, backward), {});
 }
 
 Tensor sum_terms_to_part(const Tensor& term, const Tensor& bias, int dim, const Partition& partition,
@@ -112,7 +111,7 @@ Tensor gather_parts(const Tensor& part, int dim, const Partition& partition, con
     pass.set(0, gradient == Gradient::partial ? reduce_scatter(pass.grad(), dim, partition, group)
                                               : partition.take(pass.grad(), dim, group.rank()));
   };
-  return with_division(record("all_gather", {part}, all_gather(array_of(part), dim, partition, group), {}, backward),
+  return with_sharding(record("all_gather", {part}, all_gather(array_of(part), dim, partition, group), {}, backward),
                        {});
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/array/storage.h"
+#include "autograd/engine/tensor_impl.h"
 #include "distributed/process_group.h"
 #include "distributed/tensor_parallel/partition.h"
 
@@ -10,9 +10,9 @@ namespace tessera::detail {
 
 enum class Gradient : uint8_t { whole, partial };
 
-const Division& division_of(const Tensor& tensor);
+inline const ActivationSharding& sharding_of(const Tensor& tensor) { return sharding_of(impl_of(tensor)); }
 /// Marks a tensor that an operation has just made.
-Tensor with_division(Tensor tensor, const Division& division);
+Tensor with_sharding(Tensor tensor, const ActivationSharding& sharding);
 
 /// The same values, for uses that give them a partial gradient.
 Tensor sum_gradient(const Tensor& whole, const dist::ProcessGroup& group);

@@ -9,9 +9,11 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
-Division by_feature(const dist::ProcessGroup& group) { return {.rank = group.rank()}; }
-Division by_token(const dist::ProcessGroup& group, int64_t tokens) { return {.rank = group.rank(), .tokens = tokens}; }
-bool is_divided_by_token(const Tensor& tensor) { return division_of(tensor).tokens.has_value(); }
+ActivationSharding by_feature(const dist::ProcessGroup& group) { return {.tensor_rank = group.rank()}; }
+ActivationSharding by_token(const dist::ProcessGroup& group, int64_t tokens) {
+  return {.tensor_rank = group.rank(), .sequence_length = tokens};
+}
+bool is_sharded_by_token(const Tensor& tensor) { return sharding_of(tensor).sequence_length.has_value(); }
 
 const Tensor& first_of(const Tensors& tensors, const std::string& path) {
   if (tensors.empty() || !tensors[0].defined()) fail("tensor parallelism: '{}' must take and return a tensor", path);
@@ -29,7 +31,7 @@ int token_dim_of(const Tensor& tensor, int64_t dim, const std::string& path) {
 
 /// The length of the whole sequence that `part` belongs to.
 int64_t token_count(const Tensor& part, const std::string& path) {
-  const std::optional<int64_t> tokens = division_of(part).tokens;
+  const std::optional<int64_t> tokens = sharding_of(part).sequence_length;
   if (!tokens) {
     fail(
         "sequence parallelism: '{}' has a tensor of shape {} that is not divided by token; the modules of a sequence "
@@ -52,7 +54,7 @@ Partition tokens_of(const Tensor& part, int dim, const std::string& path, const 
 /// The input in the dtype of the product, so that under autocast 16 bits travel.
 Tensor input_of(const SplitLayer& layer, const Tensors& inputs) {
   const Tensor& x = first_of(inputs, layer.path);
-  if (!layer.token_dim && is_divided_by_token(x)) {
+  if (!layer.token_dim && is_sharded_by_token(x)) {
     fail("sequence parallelism: '{}' got divided tokens; include it in the plan's sequence rule", layer.path);
   }
   return x.to(product_type("linear", {x, layer.weight, layer.bias}));
@@ -63,7 +65,7 @@ Tensor matrix_of(const SplitLayer& layer) { return layer.transposed ? layer.weig
 Tensor column_product(const SplitLayer& layer, const Tensor& x) {
   const auto product = [&](const Tensor& whole) { return linear(whole, matrix_of(layer), layer.bias); };
   if (!layer.token_dim) return product(sum_gradient(x, layer.group));
-  if (!is_divided_by_token(x)) return product(x);
+  if (!is_sharded_by_token(x)) return product(x);
 
   const int dim = token_dim_of(x, *layer.token_dim, layer.path);
   const Partition tokens = tokens_of(x, dim, layer.path, layer.group);
@@ -92,7 +94,7 @@ nn::AroundHook column_forward(SplitLayer layer, bool gather_output) {
       part = part.narrow(last, 0, own);
     }
     return Tensors{gather_output ? gather_parts(part, last, layer.partition, layer.group, Gradient::whole)
-                                 : with_division(part, by_feature(layer.group))};
+                                 : with_sharding(part, by_feature(layer.group))};
   };
 }
 
@@ -102,7 +104,7 @@ nn::AroundHook row_forward(SplitLayer layer) {
     if (!layer.token_dim) return Tensors{sum_terms(term, layer.bias, layer.group)};
     const int dim = token_dim_of(term, *layer.token_dim, layer.path);
     const Partition tokens = Partition::balanced(term.size(dim), layer.group.size());
-    return Tensors{with_division(sum_terms_to_part(term, layer.bias, dim, tokens, layer.group),
+    return Tensors{with_sharding(sum_terms_to_part(term, layer.bias, dim, tokens, layer.group),
                                  by_token(layer.group, tokens.size()))};
   };
 }
@@ -125,15 +127,15 @@ nn::AroundHook embedding_forward(SplitLayer layer, std::optional<int64_t> paddin
 nn::ForwardPreHook enter_sequence(SequenceModule module, bool is_first) {
   return [module = std::move(module), is_first](nn::ModuleBase& /*module*/, Tensors& inputs) {
     const Tensor x = first_of(inputs, module.path);
-    if (is_first && !is_divided_by_token(x)) {
+    if (is_first && !is_sharded_by_token(x)) {
       const int dim = token_dim_of(x, module.token_dim, module.path);
       const Partition tokens = Partition::balanced(x.size(dim), module.group.size());
-      inputs[0] = with_division(take_part(x, dim, tokens, module.group), by_token(module.group, tokens.size()));
+      inputs[0] = with_sharding(take_part(x, dim, tokens, module.group), by_token(module.group, tokens.size()));
     } else {
       token_count(x, module.path);
     }
     for (Tensor& input : inputs) {
-      if (input.defined() && !division_of(input).rank) input = sum_gradient(input, module.group);
+      if (input.defined() && !sharding_of(input).tensor_rank) input = sum_gradient(input, module.group);
     }
   };
 }
@@ -150,10 +152,10 @@ nn::ForwardHook leave_sequence(SequenceModule module) {
 nn::ForwardPreHook require_whole_inputs(std::string path) {
   return [path = std::move(path)](nn::ModuleBase& /*module*/, const Tensors& inputs) {
     for (const Tensor& input : inputs) {
-      if (!input.defined() || !division_of(input).rank) continue;
+      if (!input.defined() || !sharding_of(input).tensor_rank) continue;
       fail("tensor parallelism: '{}' is not in the plan, but got one rank's part {} of an activation; {}", path,
            input.shape(),
-           is_divided_by_token(input)
+           is_sharded_by_token(input)
                ? "include it in the sequence rule"
                : "split it by row, gather the column layer's output, or mark it with sum_gradients()");
     }

@@ -40,7 +40,7 @@ Tensor row_losses(const Tensor& logits, const LocalIndices& labels, int64_t clas
     const Tensor is_label = arange(scores.size(1), {.device = scores.device()}) == saved[3];
     return std::vector{excess.sub_(is_label, to_label).mul_(grad)};
   };
-  return with_division(custom_op(name, {logits}, forward, backward), {});
+  return with_sharding(custom_op(name, {logits}, forward, backward), {});
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ Tensor vocabulary_cross_entropy(const Tensor& logits, const Tensor& target, int6
   const Tensor rows = logits.reshape({labels.numel(), own});
   const Tensor column = labels.reshape({labels.numel(), 1});
   if (group.size() == 1 || labels.numel() == 0) {
-    const Tensor loss = with_division(cross_entropy(rows, column.squeeze(1), options), {});
+    const Tensor loss = with_sharding(cross_entropy(rows, column.squeeze(1), options), {});
     return options.reduction == Reduction::none ? loss.reshape(labels.shape()) : loss;
   }
 
