@@ -1,12 +1,32 @@
+// The pipeline executor. Each stage runs its list of the Schedule in order; without a pipeline axis there is one stage
+// with one chunk, and no messages. On a stage, each pair of a chunk and a micro-batch goes through three states:
+//
+//   pending    Its forward pass has not run. The receive of its inputs may have been posted.
+//   in flight  Forward has run, and its outputs are being sent or are the loss. `in_flight_` holds its ChunkGraph, and
+//   so
+//              its activations. An evaluation skips this state.
+//   done       Backward has run and has freed the graph, and the inputs' gradients are being sent.
+//
+// Invariants:
+// - The Schedule has proved that each action occurs once, that backward follows forward on the same stage, and that no
+//   stage waits forever. The executor therefore checks none of this, and `in_flight_` is empty at the end.
+// - An action takes at most one message and sends at most one. All stages start their messages in one global order,
+// which
+//   is what keeps a GPU from deadlocking; mailbox.h has the argument.
+// - All gradient peers run the same actions, on empty micro-batches if need be, so their collectives match.
+// - A chunk runs backward for its micro-batches in ascending order, so its gradients may be reduced during the last
+// one.
+
 #include "distributed/pipeline/executor.h"
 
 #include <map>
+#include <utility>
 
+#include "autograd/engine/node.h"
 #include "autograd/modes.h"
 #include "core/dispatch/context.h"
 #include "core/dispatch/replica.h"
 #include "core/errors/fail.h"
-#include "distributed/pipeline/passage.h"
 #include "distributed/pipeline/pipeline.h"
 #include "optim/scale_table.h"
 
@@ -58,16 +78,16 @@ class Executor {
     const SamplePositionGuard position(batch.position());
     const ScopedValue samples(replica_state().micro_batch_size, batch.size());
     const AutocastGuard autocast(options_.autocast ? options_.autocast : autocast_dtype());
-    // The mean of nothing is NaN, and no fault.
+    // The mean of nothing is NaN, which is no anomaly.
     const DetectAnomalyGuard anomalies(context().detect_anomalies && batch.size() > 0);
 
-    Passage passage;
+    ChunkGraph graph;
     std::vector<Tensor> outputs;
     if (pipeline_.is_cut()) {
       if (message) context().random.draws_by_module = std::move(message->format.draws);
       begin_forward(*state_.engine, action.chunk);
       outputs = pipeline_.run_chunk(
-          action.chunk, message ? passage.enter(std::move(*message), widens_gradients_) : std::vector{batch[0]});
+          action.chunk, message ? graph.make_inputs(std::move(*message), widens_gradients_) : std::vector{batch[0]});
     } else {
       outputs = {run_whole_model(*state_.model, batch, options_)};
     }
@@ -83,22 +103,22 @@ class Executor {
     if (pipeline_.is_cut()) end_forward(*state_.engine);
     if (!schedule_.workload().has_backward) return;
     if (!next) outputs = {on_output_.weigh(outputs[0], action.micro_batch)};
-    passage.leave(std::move(outputs));
-    in_flight_[{action.chunk, action.micro_batch}] = std::move(passage);
+    graph.keep_outputs(std::move(outputs));
+    in_flight_[{action.chunk, action.micro_batch}] = std::move(graph);
   }
 
   void backward(const Action& action, std::optional<Message> message) {
-    Passage passage = std::move(in_flight_.extract({action.chunk, action.micro_batch}).mapped());
+    ChunkGraph graph = std::move(in_flight_.extract({action.chunk, action.micro_batch}).mapped());
     BackwardOptions how;
     if (options_.scaler != nullptr && ScalerAccess::table(*options_.scaler).is_enabled()) {
       how.scaling = &ScalerAccess::table(*options_.scaler);
-      how.scaling->share_among(state_.mesh.data().size());
+      how.scaling->share_among(groups_of(state_.mesh).gradient_peers.size());
       if (message) how.seed_scale = how.scaling->scale_of(nullptr, state_.mesh.pipeline().device());
     }
     const bool is_last = action.micro_batch + 1 == std::ssize(micro_batches_);
     prepare_backward(*state_.engine, action.chunk, is_last && !state_.defers_sync);
     const std::vector<Tensor> grads =
-        message ? passage.backward(std::move(message->arrays), how) : passage.backward_from_loss(how);
+        message ? graph.backward(std::move(message->arrays), how) : graph.backward_from_loss(how);
     if (const std::optional<Action> previous = schedule_.consumer(action)) mailbox_.send(*previous, grads);
   }
 
@@ -111,10 +131,53 @@ class Executor {
   /// Gradients cross a cut at the loss scale, where 16 bits may not hold what the layers' own scales have rescued.
   bool widens_gradients_;
   Mailbox mailbox_;
-  std::map<std::pair<int, int>, Passage> in_flight_;  ///< By chunk and micro-batch.
+  std::map<std::pair<int, int>, ChunkGraph> in_flight_;  ///< By chunk and micro-batch.
 };
 
 }  // namespace
+
+// The inputs hang from a node that keeps their gradients. Leaves would not do: their gradients are always f32, and they
+// cannot be edited in place.
+std::vector<Tensor> ChunkGraph::make_inputs(Message message, bool widens) {
+  const std::shared_ptr<Node> node = Node::create("receive");
+  std::vector<Tensor> inputs;
+  std::vector<size_t> places;
+  for (size_t index = 0; index < message.arrays.size(); ++index) {
+    const Tensor& input = inputs.emplace_back(wrap(std::move(message.arrays[index])));
+    if (input.defined()) impl_of(input).sharding = message.format.tensors[index].sharding;
+    if (!message.format.tensors[index].requires_grad) continue;
+    impl_of(input).history = {node, places.size()};
+    node->outputs.push_back({input.shape(), widens ? compute_type(input.dtype()) : input.dtype(), input.device()});
+    places.push_back(index);
+  }
+  input_grads_ = std::make_shared<std::vector<Tensor>>(inputs.size());
+  node->backward = [grads = input_grads_, places](Backward& pass) {
+    for (size_t output = 0; output < places.size(); ++output) (*grads)[places[output]] = wrap(pass.grad(output));
+  };
+  return inputs;
+}
+
+std::vector<Tensor> ChunkGraph::backward(std::vector<Array> output_grads, const BackwardOptions& options) {
+  std::vector<Tensor> roots;
+  std::vector<Tensor> seeds;
+  for (size_t index = 0; index < outputs_.size(); ++index) {
+    if (!output_grads[index].defined()) continue;
+    roots.push_back(outputs_[index]);
+    seeds.push_back(wrap(std::move(output_grads[index])));
+  }
+  run_backward(roots, seeds, options);
+  return take_input_grads();
+}
+
+std::vector<Tensor> ChunkGraph::backward_from_loss(const BackwardOptions& options) {
+  run_backward(outputs_, {Tensor()}, options);
+  return take_input_grads();
+}
+
+std::vector<Tensor> ChunkGraph::take_input_grads() {
+  outputs_.clear();
+  return input_grads_ == nullptr ? std::vector<Tensor>() : std::move(*input_grads_);
+}
 
 Tensor run_whole_model(nn::ModuleBase& model, const Batch& batch, const dist::PassOptions& options) {
   if (options.forward) return options.forward(batch);
@@ -126,7 +189,9 @@ Tensor run_whole_model(nn::ModuleBase& model, const Batch& batch, const dist::Pa
 void run_schedule(const ParallelState& state, const std::vector<Batch>& micro_batches, const dist::PassOptions& options,
                   bool trains, const OutputHandler& on_output) {
   if (options.forward && state.pipeline->is_cut()) {
-    fail("pipeline: PassOptions::forward cannot be cut into stages; leave it unset, and the model's segments are run");
+    fail(
+        "pipeline: PassOptions::forward cannot be cut into stages; keep_outputs it unset, and the model's segments are "
+        "run");
   }
   const GradModeGuard history(trains);
   state.pipeline->buffers().keep_during([&] { Executor(state, micro_batches, options, trains, on_output).run(); });

@@ -1,11 +1,33 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <vector>
 
+#include "autograd/engine/backward.h"
 #include "distributed/parallel/parallel_state.h"
+#include "distributed/pipeline/mailbox.h"
 
 namespace tessera::detail {
+
+/// The autograd graph of one micro-batch in one chunk, which the forward pass leaves for the backward pass.
+class ChunkGraph {
+ public:
+  /// Returns the chunk's inputs, with history where the sender's had it. If `widens`, 16-bit ones get f32 gradients.
+  std::vector<Tensor> make_inputs(Message message, bool widens);
+  void keep_outputs(std::vector<Tensor> outputs) { outputs_ = std::move(outputs); }
+
+  /// Takes a gradient, or none, for each output, frees the graph, and returns the same for each input.
+  std::vector<Tensor> backward(std::vector<Array> output_grads, const BackwardOptions& options);
+  /// The same for the last chunk, whose output is the loss.
+  std::vector<Tensor> backward_from_loss(const BackwardOptions& options);
+
+ private:
+  std::vector<Tensor> take_input_grads();
+
+  std::shared_ptr<std::vector<Tensor>> input_grads_;
+  std::vector<Tensor> outputs_;
+};
 
 /// What the last stage does with the model's output for each micro-batch.
 struct OutputHandler {
@@ -15,7 +37,7 @@ struct OutputHandler {
   std::function<Tensor(const Tensor& result, int micro_batch)> weigh{};
 };
 
-/// A forward pass without a pipeline.
+/// Runs a forward pass without a pipeline.
 Tensor run_whole_model(nn::ModuleBase& model, const data::Batch& batch, const dist::PassOptions& options);
 
 /// Runs this stage's passes over the micro-batches in the order of the schedule: forward, and backward if `trains`.

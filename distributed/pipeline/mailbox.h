@@ -8,15 +8,41 @@
 #include <tuple>
 #include <vector>
 
-#include "distributed/pipeline/message.h"
+#include "autograd/engine/tensor_impl.h"
 #include "distributed/pipeline/schedule.h"
 #include "distributed/process_group.h"
 
 namespace tessera::detail {
 
+/// What the receiver must know of a tensor before it arrives.
+struct TensorFormat {
+  bool defined = false;
+  bool requires_grad = false;
+  bool on_host = false;
+  DType dtype = DType::f32;
+  Shape shape{};
+  Shape strides{};  ///< Dense, so that channels-last activations cross a cut without a copy.
+  ActivationSharding sharding{};
+};
+
+/// What the receiver must know of all the tensors that cross a cut in one direction.
+struct MessageFormat {
+  std::vector<TensorFormat> tensors;
+  /// The per-sample draws that each module has made so far, from which the next chunk numbers its own.
+  std::map<std::string, uint64_t> draws;
+};
+
+struct Message {
+  MessageFormat format;
+  std::vector<Array> arrays;
+};
+
+MessageFormat format_of(const std::vector<Tensor>& tensors);
+std::string to_string(const MessageFormat& format);
+
 /// The formats that a stage has agreed on with its neighbours. A format travels ahead of the first message for each
 /// kind of input, which makes the receiving host wait; later messages need nothing but their data.
-struct FormatBook {
+struct FormatCache {
   /// The receiving action's pass and chunk, and the micro-batch's signature.
   using Key = std::tuple<Pass, int, std::string>;
 
@@ -35,7 +61,7 @@ struct FormatBook {
 class Mailbox {
  public:
   /// Micro-batches with equal `signatures` give messages of equal formats.
-  Mailbox(const dist::ProcessGroup& stages, const Schedule& schedule, FormatBook& formats,
+  Mailbox(const dist::ProcessGroup& stages, const Schedule& schedule, FormatCache& formats,
           std::vector<std::string> signatures);
 
   /// Starts to send what `receiver` takes.
@@ -56,7 +82,7 @@ class Mailbox {
     void wait();
   };
 
-  FormatBook::Key key_of(const Action& receiver) const;
+  FormatCache::Key key_of(const Action& receiver) const;
   const MessageFormat* known_format(const Action& receiver);
   const MessageFormat& send_format(Transfer& transfer, MessageFormat format);
   const MessageFormat& receive_format(const Action& receiver, int peer);
@@ -65,7 +91,7 @@ class Mailbox {
 
   const dist::ProcessGroup& stages_;
   const Schedule& schedule_;
-  FormatBook& formats_;
+  FormatCache& formats_;
   std::vector<std::string> signatures_;
   size_t posted_ = 0;  ///< How many receives, of the schedule's `senders_to`.
   std::list<Transfer> incoming_;

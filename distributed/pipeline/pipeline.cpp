@@ -25,12 +25,12 @@ Pipeline::Pipeline(const ParallelState& state)
     formats_.always_exchanges = state.options.pipeline.dynamic_shapes;
   } else if (groups_of(state.mesh).gradient_peers.size() > 1 && !model_.buffers().empty()) {
     // Users may train by calling the model themselves.
-    training_watch_ =
+    training_hook_ =
         model_.register_forward_pre_hook([this](const nn::ModuleBase&, std::vector<Tensor>&) { note_forward(); });
   }
 }
 
-Pipeline::~Pipeline() { training_watch_.remove(); }
+Pipeline::~Pipeline() { training_hook_.remove(); }
 
 void Pipeline::assign_chunks(LayoutMap& layouts) const {
   if (!is_cut()) return;

@@ -29,7 +29,7 @@ class Pipeline {
   std::vector<Tensor> run_chunk(int chunk, std::vector<Tensor> tensors);
 
   const Schedule& schedule(int micro_batches, bool has_backward);
-  FormatBook& formats() { return formats_; }
+  FormatCache& formats() { return formats_; }
   StageBuffers& buffers() { return buffers_; }
 
   /// Where batches go and where losses are summed, which stages that never see a loss must know too.
@@ -48,11 +48,11 @@ class Pipeline {
   std::vector<size_t> bounds_{0, 0};
 
   std::optional<Schedule> schedule_;
-  FormatBook formats_;
+  FormatCache formats_;
   StageBuffers buffers_;
   std::optional<TensorOptions> loss_options_;
   std::shared_ptr<bool> buffers_changed_ = std::make_shared<bool>();  ///< Shared with recorded steps.
-  HookHandle training_watch_;
+  HookHandle training_hook_;
 };
 
 }  // namespace tessera::detail

@@ -6,7 +6,6 @@
 #include "core/dispatch/work_counter.h"
 #include "core/memory.h"
 #include "distributed/pipeline/executor.h"
-#include "distributed/pipeline/passage.h"
 #include "distributed/pipeline/stages.h"
 
 namespace tessera::detail {
@@ -106,14 +105,15 @@ const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
   const data::Batch batch = rank_->make_batch(micro_batch_size);
 
   // The graph is cut at every segment, as a pipeline would cut it, so that each has a backward pass of its own.
-  std::vector<Passage> passages(costs.size());
+  std::vector<ChunkGraph> chunk_graphs(costs.size());
   std::vector<Tensor> tensors{batch[0]};
   for (size_t index = 0; index < costs.size(); ++index) {
     SegmentCost& cost = costs[index];
     const PassMeter meter(hardware_, *rank_);
     cost.input = format_of(tensors);
-    tensors = run_segment(index, passages[index].enter({cost.input, arrays_of(tensors)}, /*widens=*/false), batch);
-    passages[index].leave(tensors);
+    tensors =
+        run_segment(index, chunk_graphs[index].make_inputs({cost.input, arrays_of(tensors)}, /*widens=*/false), batch);
+    chunk_graphs[index].keep_outputs(tensors);
     cost.forward_seconds = meter.finish(cost, tensor_ranks_);
     cost.kept_bytes = meter.growth();
   }
@@ -122,8 +122,8 @@ const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
     tensors.clear();
     for (size_t index = costs.size(); index-- > 0;) {
       const PassMeter meter(hardware_, *rank_);
-      tensors = index + 1 == costs.size() ? passages[index].backward_from_loss({})
-                                          : passages[index].backward(arrays_of(tensors), {});
+      tensors = index + 1 == costs.size() ? chunk_graphs[index].backward_from_loss({})
+                                          : chunk_graphs[index].backward(arrays_of(tensors), {});
       costs[index].input_gradient = format_of(tensors);
       costs[index].backward_seconds = meter.finish(costs[index], tensor_ranks_);
     }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "distributed/pipeline/message.h"
+#include "distributed/pipeline/mailbox.h"
 #include "distributed/planner/simulated_rank.h"
 #include "nn/segmented.h"
 
