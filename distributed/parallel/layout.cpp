@@ -1,7 +1,6 @@
 #include "distributed/parallel/layout.h"
 
 #include <numeric>
-#include <set>
 #include <utility>
 
 namespace tessera::detail {
@@ -9,18 +8,16 @@ namespace tessera::detail {
 TensorLayout layout_of(const LayoutMap& layouts, const Tensor& tensor) {
   const auto found = layouts.find(&impl_of(tensor));
   TensorLayout layout = found != layouts.end() ? found->second : TensorLayout();
-  if (layout.chunks.empty()) layout.chunks = {0};
+  if (layout.chunks.empty()) {
+    layout.chunks = {0};
+    layout.stages = {0};
+  }
   return layout;
 }
 
 std::vector<int> holders_along(Axis axis, const TensorLayout& layout, const dist::Mesh& mesh) {
-  const int size = groups_of(mesh).along[axis].size();
-  if (traits_of(axis).roles.splits_layers) {
-    std::set<int> stages;
-    for (const int chunk : layout.chunks) stages.insert(chunk % size);
-    return {stages.begin(), stages.end()};
-  }
-  std::vector<int> ranks(size);
+  if (traits_of(axis).roles.splits_layers) return {layout.stages.begin(), layout.stages.end()};
+  std::vector<int> ranks(groups_of(mesh).along[axis].size());
   std::iota(ranks.begin(), ranks.end(), 0);
   return ranks;
 }

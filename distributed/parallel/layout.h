@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -36,9 +37,10 @@ struct TensorLayout {
   PerAxis<Distribution> along = per_axis(default_distribution);
   /// This rank's part, if the tensor is sharded on the axis that splits weights.
   std::optional<Slice> slice;
-  /// The model chunks that use it, ascending; chunk c runs on stage c % stages. If those are on several stages, the
-  /// tensor is partial on the axis that splits layers.
+  /// The model chunks that use it, ascending.
   std::vector<int> chunks;
+  /// The stages of those chunks. If there are several, the tensor is partial on the axis that splits layers.
+  std::set<int> stages;
 };
 
 using LayoutMap = std::unordered_map<const TensorImpl*, TensorLayout>;

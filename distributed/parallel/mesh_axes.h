@@ -37,7 +37,7 @@ struct AxisTraits {
   int nesting;
   AxisRoles roles;
   std::string_view flag;  ///< The program's option for its size.
-  std::string_view help;
+  const char* help;
 };
 
 // clang-format off
@@ -87,6 +87,11 @@ constexpr auto per_axis(const Function& value_of) {
 int64_t rank_count(const dist::MeshOptions& sizes);
 /// The product of the sizes of the axes that have `role`.
 int rank_count(const dist::MeshOptions& sizes, AxisRole role);
+/// The number of parts that the global batch is split into.
+inline int sample_rank_count(const dist::MeshOptions& sizes) { return rank_count(sizes, &AxisRoles::splits_samples); }
+inline int gradient_peer_count(const dist::MeshOptions& sizes) {
+  return rank_count(sizes, &AxisRoles::holds_gradient_peers);
+}
 /// The difference between the ranks of two neighbours along `axis`.
 int stride_of(const dist::MeshOptions& sizes, Axis axis);
 /// The length of the block of consecutive ranks that holds a group of ranks with `role`.

@@ -40,7 +40,8 @@ void Pipeline::assign_chunks(LayoutMap& layouts) const {
       for (const Tensor& tensor : used[segment]) {
         TensorLayout& layout = layouts[&impl_of(tensor)];
         if (layout.chunks.empty() || layout.chunks.back() != chunk) layout.chunks.push_back(chunk);
-        if (chunk % stages_ != layout.chunks.front() % stages_) layout.along[Axis::pipeline] = Distribution::partial;
+        layout.stages.insert(stage_of_chunk(chunk, stages_));
+        if (layout.stages.size() > 1) layout.along[Axis::pipeline] = Distribution::partial;
       }
     }
   }

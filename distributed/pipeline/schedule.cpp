@@ -1,5 +1,7 @@
 #include "distributed/pipeline/schedule.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/errors/fail.h"
@@ -11,21 +13,17 @@ using dist::PipelineSchedule;
 
 constexpr int nowhere = -1;
 
-/// How many forward passes a stage runs before it starts to alternate.
-int warm_up_length(PipelineSchedule kind, const Workload& work, int stage, int passes) {
-  const int later_stages = work.stages - stage - 1;
-  if (!work.has_backward || kind == PipelineSchedule::gpipe) return passes;
-  if (kind == PipelineSchedule::one_f_one_b) return std::min(later_stages, passes);
-  if (work.micro_batches <= work.stages) return passes;
-  return std::min(2 * later_stages + work.chunks - work.stages, passes);
-}
+/// The forward passes of a stage, counting the gaps of a last group of micro-batches that is not full.
+int forward_slots(const Workload& work) { return (work.micro_batches + work.stages - 1) / work.stages * work.chunks; }
 
+/// Runs `warm_up` forward passes, and then alternates between forward and backward.
+///
 /// Micro-batches go round in groups of one per stage, through each of the stage's chunks in turn. A last group that is
 /// not full keeps its gaps, since leaving a micro-batch out everywhere cannot make any action wait longer.
-std::vector<Action> actions_of_stage(PipelineSchedule kind, const Workload& work, int stage) {
-  const int groups = (work.micro_batches + work.stages - 1) / work.stages;
-  const int passes = groups * work.chunks;
+std::vector<Action> alternate_after(int warm_up, const Workload& work, int stage) {
+  const int passes = forward_slots(work);
   const int last_round = work.chunks / work.stages - 1;
+  warm_up = std::min(warm_up, passes);
 
   std::vector<Action> actions;
   const auto add = [&](Pass pass, int step) {
@@ -34,7 +32,6 @@ std::vector<Action> actions_of_stage(PipelineSchedule kind, const Workload& work
     const int micro_batch = step / work.chunks * work.stages + step % work.stages;
     if (micro_batch < work.micro_batches) actions.push_back({pass, chunk, micro_batch});
   };
-  const int warm_up = warm_up_length(kind, work, stage, passes);
   for (int step = 0; step < passes + warm_up; ++step) {
     if (step < passes) add(Pass::forward, step);
     if (step >= warm_up && work.has_backward) add(Pass::backward, step - warm_up);
@@ -42,7 +39,50 @@ std::vector<Action> actions_of_stage(PipelineSchedule kind, const Workload& work
   return actions;
 }
 
+std::vector<Action> gpipe(const Workload& work, int stage) { return alternate_after(forward_slots(work), work, stage); }
+
+std::vector<Action> one_f_one_b(const Workload& work, int stage) {
+  return alternate_after(work.stages - stage - 1, work, stage);
+}
+
+std::vector<Action> interleaved(const Workload& work, int stage) {
+  if (work.micro_batches <= work.stages) return gpipe(work, stage);
+  return alternate_after(2 * (work.stages - stage - 1) + work.chunks - work.stages, work, stage);
+}
+
+/// The table of schedules. It is a switch, so that an enumerator without a row does not compile.
+std::optional<ScheduleTraits> schedule_row(PipelineSchedule kind) {
+  switch (kind) {
+    case PipelineSchedule::gpipe:
+      return {{.kind = kind, .name = "gpipe", .actions_of_stage = gpipe, .keeps_all_activations = true}};
+    case PipelineSchedule::one_f_one_b:
+      return {{.kind = kind, .name = "1f1b", .actions_of_stage = one_f_one_b}};
+    case PipelineSchedule::interleaved:
+      return {{.kind = kind, .name = "interleaved", .actions_of_stage = interleaved, .chunks_per_stage = 2}};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+const std::vector<ScheduleTraits>& pipeline_schedules() {
+  static const std::vector<ScheduleTraits> table = [] {
+    std::vector<ScheduleTraits> rows;
+    while (const auto row = schedule_row(static_cast<PipelineSchedule>(rows.size()))) rows.push_back(*row);
+    return rows;
+  }();
+  return table;
+}
+
+const ScheduleTraits& traits_of(PipelineSchedule kind) { return pipeline_schedules().at(static_cast<size_t>(kind)); }
+
+std::string schedule_names(std::string_view separator, bool only_interleaving) {
+  std::vector<std::string_view> names;
+  for (const ScheduleTraits& row : pipeline_schedules()) {
+    if (!only_interleaving || row.interleaves()) names.push_back(row.name);
+  }
+  return fmt::to_string(fmt::join(names, separator));
+}
 
 std::string to_string(const Action& action) {
   return text("the {} pass of micro-batch {} through chunk {}", action.pass == Pass::forward ? "forward" : "backward",
@@ -51,7 +91,7 @@ std::string to_string(const Action& action) {
 
 ActionLists list_actions(PipelineSchedule kind, const Workload& work) {
   ActionLists lists(work.stages);
-  for (int stage = 0; stage < work.stages; ++stage) lists[stage] = actions_of_stage(kind, work, stage);
+  for (int stage = 0; stage < work.stages; ++stage) lists[stage] = traits_of(kind).actions_of_stage(work, stage);
   return lists;
 }
 

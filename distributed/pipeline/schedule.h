@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -23,7 +24,10 @@ struct Action {
 
 std::string to_string(const Action& action);
 
-/// What a schedule must cover. Chunk c runs on stage c % stages.
+/// Chunks are dealt to the stages in turn.
+inline int stage_of_chunk(int chunk, int stages) { return chunk % stages; }
+
+/// What a schedule must cover.
 struct Workload {
   int stages = 1;
   int chunks = 1;  ///< On all stages together.
@@ -36,7 +40,25 @@ struct Workload {
 /// Each stage's actions, in order.
 using ActionLists = std::vector<std::vector<Action>>;
 
-/// Takes any number of micro-batches. Without backward passes, all kinds give the same lists.
+/// All that the library and the program know about one kind of schedule.
+struct ScheduleTraits {
+  dist::PipelineSchedule kind;
+  std::string_view name;  ///< The value of `--pp-schedule`.
+  /// Lists one stage's actions, for any number of micro-batches.
+  std::vector<Action> (*actions_of_stage)(const Workload& work, int stage);
+  /// The default number of chunks on each stage. If it is 1, the schedule takes no other.
+  int chunks_per_stage = 1;
+  /// A stage keeps the activations of all micro-batches, so the planner's search passes this schedule over.
+  bool keeps_all_activations = false;
+
+  bool interleaves() const { return chunks_per_stage > 1; }
+};
+
+const std::vector<ScheduleTraits>& pipeline_schedules();
+const ScheduleTraits& traits_of(dist::PipelineSchedule kind);
+/// Joins the schedules' names with `separator`.
+std::string schedule_names(std::string_view separator, bool only_interleaving = false);
+
 ActionLists list_actions(dist::PipelineSchedule kind, const Workload& work);
 
 /// Lists that are known to be complete and free of deadlock.
@@ -47,7 +69,7 @@ class Schedule {
 
   const Workload& workload() const { return work_; }
   const std::vector<Action>& actions(int stage) const { return lists_[stage]; }
-  int stage_of(const Action& action) const { return action.chunk % work_.stages; }
+  int stage_of(const Action& action) const { return stage_of_chunk(action.chunk, work_.stages); }
   /// Its place in its stage's list.
   int position(const Action& action) const { return positions_[index_of(action)]; }
 

@@ -1,6 +1,5 @@
 #include "distributed/pipeline/stage_buffers.h"
 
-#include <set>
 #include <utility>
 
 #include "autograd/parameter/shard.h"
@@ -36,11 +35,8 @@ StageBuffers::StageBuffers(const nn::ModuleBase& model, const LayoutMap& layouts
   for (const NamedSlot& found : slots_of(model)) {
     if (found.slot->role != ModuleState::Role::buffer) continue;
     const TensorImpl& impl = impl_of(found.slot->tensor);
-    std::set<int> users;
-    if (const auto layout = layouts.find(&impl); layout != layouts.end()) {
-      for (const int chunk : layout->second.chunks) users.insert(chunk % stages);
-    }
-    if (const Shard* shard = shard_of(impl)) buffers_.push_back({found, shard->placement, users.size() > 1});
+    const bool is_tied = layout_of(layouts, found.slot->tensor).stages.size() > 1;
+    if (const Shard* shard = shard_of(impl)) buffers_.push_back({found, shard->placement, is_tied});
   }
 }
 

@@ -5,19 +5,20 @@
 #include <unordered_map>
 
 #include "core/errors/fail.h"
+#include "distributed/pipeline/schedule.h"
 #include "nn/module_state.h"
 
 namespace tessera::detail {
 namespace {
 
 int chunks_per_stage(const dist::PipelineOptions& options) {
-  const bool interleaves = options.schedule == dist::PipelineSchedule::interleaved;
+  const ScheduleTraits& schedule = traits_of(options.schedule);
   if (options.chunks < 0) fail<InputError>("pipeline: chunks is {}; it cannot be negative", options.chunks);
-  if (options.chunks > 1 && !interleaves) {
-    fail<InputError>("pipeline: {} chunks on each stage need the interleaved schedule", options.chunks);
+  if (options.chunks > 1 && !schedule.interleaves()) {
+    fail<InputError>("pipeline: {} chunks on each stage need the {} schedule", options.chunks,
+                     schedule_names(" or ", /*only_interleaving=*/true));
   }
-  if (options.chunks > 0) return options.chunks;
-  return interleaves ? 2 : 1;
+  return options.chunks > 0 ? options.chunks : schedule.chunks_per_stage;
 }
 
 void check_given_split(const std::vector<int64_t>& counts, int64_t layers, int stages, int per_stage) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/errors/fail.h"
+#include "distributed/parallel/mesh_axes.h"
 #include "distributed/pipeline/schedule.h"
 #include "distributed/pipeline/stages.h"
 
@@ -36,11 +37,11 @@ double bytes_of(const MessageFormat& format) {
 }
 
 Loads add_up(const std::vector<SegmentCost>& costs, const std::vector<SegmentState>& state,
-             const std::vector<size_t>& bounds, size_t stages) {
+             const std::vector<size_t>& bounds, int stages) {
   const std::vector<double> zeros(bounds.size() - 1);
   Loads loads{std::vector<StageLoad>(stages), zeros, zeros, zeros};
   for (size_t chunk = 0; chunk < zeros.size(); ++chunk) {
-    StageLoad& stage = loads.stages[chunk % stages];
+    StageLoad& stage = loads.stages[stage_of_chunk(static_cast<int>(chunk), stages)];
     for (size_t segment = bounds[chunk]; segment < bounds[chunk + 1]; ++segment) {
       const SegmentCost& cost = costs[segment];
       loads.forward_seconds[chunk] += cost.forward_seconds;
@@ -70,7 +71,7 @@ double most_kept(const std::vector<Action>& actions, const std::vector<double>& 
   return most;
 }
 
-/// The ZeRO formulas, for a data group of `ranks` in which `shards` ranks share one copy.
+/// The ZeRO formulas, for `ranks` gradient peers of which `shards` ranks share one copy.
 struct Sharding {
   int stage;
   double ranks;
@@ -107,8 +108,8 @@ std::vector<size_t> bounds_of(const Profile& profile, int stages, const dist::Pi
 
 }  // namespace
 
-BatchDivision::BatchDivision(const dist::TrainingJob& job, const dist::Layout& layout)
-    : share((job.batch_size + layout.mesh.data - 1) / layout.mesh.data),
+BatchSplit::BatchSplit(const dist::TrainingJob& job, const dist::Layout& layout)
+    : share((job.batch_size - 1) / sample_rank_count(layout.mesh) + 1),
       micro_batch_size(std::min(layout.micro_batch_size, share)),
       micro_batches((share + micro_batch_size - 1) / micro_batch_size),
       played_micro_batches(static_cast<int>(std::min<int64_t>(micro_batches, std::max(2 * layout.mesh.pipeline, 3)))) {}
@@ -123,16 +124,16 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
                      Profile& profile) {
   const dist::MeshOptions& mesh = layout.mesh;
   const dist::ParallelOptions options = parallel_options(job, layout);
-  const Sharding sharding = zero_sharding(options, mesh.data);
+  const Sharding sharding = zero_sharding(options, gradient_peer_count(mesh));
   const std::vector<size_t> bounds = bounds_of(profile, mesh.pipeline, options.pipeline);
-  const BatchDivision batch(job, layout);
+  const BatchSplit batch(job, layout);
   const auto micro_batches = static_cast<double>(batch.micro_batches);
   const Loads loads = add_up(profile.costs(batch.micro_batch_size), profile.state(), bounds, mesh.pipeline);
   const Workload work{mesh.pipeline, static_cast<int>(bounds.size()) - 1, batch.played_micro_batches};
   const Schedule schedule(work, list_actions(layout.schedule, work));
 
-  const double data_bandwidth = bandwidth_across(hardware, mesh.data * mesh.tensor);
-  const double cut_bandwidth = bandwidth_across(hardware, mesh.pipeline * mesh.data * mesh.tensor);
+  const double data_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::holds_gradient_peers));
+  const double cut_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::splits_layers));
   RoughCost cost;
   double slowest = 0;
   double busy = 0;

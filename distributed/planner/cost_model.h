@@ -6,9 +6,9 @@
 
 namespace tessera::detail {
 
-/// How a layout divides the job's batch, for the data rank with the largest share.
-struct BatchDivision {
-  BatchDivision(const dist::TrainingJob& job, const dist::Layout& layout);
+/// How a layout splits the job's batch, for the data rank with the largest share.
+struct BatchSplit {
+  BatchSplit(const dist::TrainingJob& job, const dist::Layout& layout);
 
   int64_t share;
   int64_t micro_batch_size;

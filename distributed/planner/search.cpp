@@ -4,10 +4,13 @@
 #include <limits>
 #include <list>
 #include <map>
-#include <tuple>
+#include <string>
+#include <utility>
 
 #include "core/dispatch/context.h"
 #include "core/errors/require.h"
+#include "distributed/parallel/mesh_axes.h"
+#include "distributed/pipeline/schedule.h"
 #include "distributed/planner.h"
 #include "distributed/planner/trace.h"
 
@@ -96,21 +99,27 @@ class Search {
     for (mesh.pipeline = 1; mesh.pipeline <= std::min<int64_t>(rest, std::ssize(profile.state())); ++mesh.pipeline) {
       if (rest % mesh.pipeline != 0) continue;
       mesh.data = rest / mesh.pipeline;
-      for (const int64_t size : micro_batch_sizes(job_, mesh.data)) {
-        // GPipe is never faster than 1F1B, and holds more.
+      for (const int64_t size : micro_batch_sizes(job_, sample_rank_count(mesh))) {
         layout.micro_batch_size = size;
-        layout.schedule = PipelineSchedule::one_f_one_b;
-        add_zero_stages(layout, profile);
-        layout.schedule = PipelineSchedule::interleaved;
-        if (mesh.pipeline > 1 && job_.batch_size / mesh.data / size % mesh.pipeline == 0)
-          add_zero_stages(layout, profile);
+        for (const ScheduleTraits& schedule : pipeline_schedules()) {
+          layout.schedule = schedule.kind;
+          if (is_worth_trying(layout)) add_zero_stages(layout, profile);
+        }
       }
     }
   }
 
+  bool is_worth_trying(const Layout& layout) const {
+    const int stages = layout.mesh.pipeline;
+    if (stages == 1) return layout.schedule == Layout().schedule;
+    // Such a schedule is never faster than 1F1B, and needs more memory.
+    if (traits_of(layout.schedule).keeps_all_activations) return false;
+    return !traits_of(layout.schedule).interleaves() || BatchSplit(job_, layout).micro_batches % stages == 0;
+  }
+
   void add_zero_stages(Layout layout, Profile& profile) {
     try {
-      for (layout.zero_stage = 0; layout.zero_stage <= (layout.mesh.data > 1 ? last_zero_stage : 0);
+      for (layout.zero_stage = 0; layout.zero_stage <= (gradient_peer_count(layout.mesh) > 1 ? last_zero_stage : 0);
            ++layout.zero_stage) {
         candidates_.push_back({layout, rough_cost(job_, layout, options_.hardware, profile), &profile});
       }
@@ -121,10 +130,10 @@ class Search {
 
   void trace_fastest() {
     // For each mesh and ZeRO stage: what tracing has found beyond the rough peak. Infinite once it is listed.
-    std::map<std::tuple<int, int, int>, double> surcharges;
+    std::map<std::pair<std::string, int>, double> surcharges;
     for (const Candidate& candidate : candidates_) {
       const Layout& layout = candidate.layout;
-      double& surcharge = surcharges[{layout.mesh.tensor, layout.mesh.pipeline, layout.zero_stage}];
+      double& surcharge = surcharges[{describe_sizes(layout.mesh), layout.zero_stage}];
       if (candidate.cost.peak_bytes() + surcharge > static_cast<double>(options_.memory_bytes)) continue;
       const LayoutEstimate estimate = trace_layout(job_, layout, candidate.cost, *candidate.profile);
       surcharge = static_cast<double>(estimate.peak_bytes) - candidate.cost.peak_bytes();
@@ -136,7 +145,7 @@ class Search {
     }
   }
 
-  /// The rough costs say that nothing fits. The layouts that they find smallest get the last word.
+  /// The rough costs say that nothing fits. They may be too high, so the smallest layouts are traced too.
   void trace_smallest() {
     constexpr int64_t chances = 8;
     const auto last = candidates_.begin() + std::min(chances, std::ssize(candidates_));
@@ -181,8 +190,11 @@ LayoutReport plan_layouts(const TrainingJob& job, const PlannerOptions& options)
 LayoutEstimate estimate_layout(const TrainingJob& job, const Layout& layout, const Hardware& hardware) {
   check_job(job, hardware);
   const MeshOptions& mesh = layout.mesh;
-  for (const int axis : {mesh.data, mesh.tensor, mesh.pipeline}) require_count("an axis of the mesh", axis, most_ranks);
-  require_count("the number of ranks", int64_t{mesh.data} * mesh.tensor * mesh.pipeline, most_ranks);
+  int64_t ranks = 1;
+  for (const AxisTraits& row : mesh_axes) {
+    require_count("an axis of the mesh", mesh.*row.size, most_ranks);
+    require_count("the number of ranks", ranks *= mesh.*row.size, most_ranks);
+  }
   require_count("the micro-batch size", layout.micro_batch_size, most_samples);
   Context own;
   const ContextGuard bound(own);

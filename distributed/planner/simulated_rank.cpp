@@ -3,6 +3,8 @@
 #include "autograd/engine/tensor_impl.h"
 #include "core/errors/fail.h"
 #include "distributed/collectives/group_access.h"
+#include "distributed/parallel/mesh_axes.h"
+#include "distributed/pipeline/schedule.h"
 #include "distributed/pipeline/stages.h"
 #include "optim/adam.h"
 
@@ -23,8 +25,8 @@ dist::ParallelOptions parallel_options(const dist::TrainingJob& job, const dist:
   dist::ParallelOptions options = job.parallel;
   options.zero_stage = layout.zero_stage;
   options.pipeline.schedule = layout.schedule;
-  if (layout.schedule != dist::PipelineSchedule::interleaved) options.pipeline.chunks = 0;
-  if (options.zero_group > layout.mesh.data) options.zero_group = 0;
+  if (!traits_of(layout.schedule).interleaves()) options.pipeline.chunks = 0;
+  if (options.zero_group > gradient_peer_count(layout.mesh)) options.zero_group = 0;
   options.sequence_parallel = options.sequence_parallel && layout.mesh.tensor > 1;
   return options;
 }
@@ -32,8 +34,8 @@ dist::ParallelOptions parallel_options(const dist::TrainingJob& job, const dist:
 SimulatedRank::SimulatedRank(const dist::TrainingJob& job, const dist::Layout& layout, int stage)
     : job_(job),
       layout_(layout),
-      world_(simulated_world(stage * layout.mesh.data * layout.mesh.tensor,
-                             layout.mesh.pipeline * layout.mesh.data * layout.mesh.tensor)),
+      world_(
+          simulated_world(stage * stride_of(layout.mesh, Axis::pipeline), static_cast<int>(rank_count(layout.mesh)))),
       model_(make_model(job, layout.recompute)),
       parallel_(dist::parallelize(*model_, dist::Mesh(world_, layout.mesh), parallel_options(job, layout))),
       optimizer_(job.make_optimizer ? job.make_optimizer(*model_)
@@ -42,7 +44,7 @@ SimulatedRank::SimulatedRank(const dist::TrainingJob& job, const dist::Layout& l
 }
 
 data::Batch SimulatedRank::make_batch(int64_t samples) const {
-  data::Batch batch{.global_size = samples * layout_.mesh.data};
+  data::Batch batch{.global_size = samples * sample_rank_count(layout_.mesh)};
   for (const Tensor& tensor : job_.sample.tensors) {
     Shape shape = tensor.shape();
     shape[0] = samples;
@@ -56,7 +58,7 @@ data::Batch SimulatedRank::make_batch(int64_t samples) const {
 
 void SimulatedRank::step(const data::Batch& share, int64_t samples) {
   data::Batch batch = share.narrow(0, samples);
-  batch.global_size = samples * layout_.mesh.data;
+  batch.global_size = samples * sample_rank_count(layout_.mesh);
   dist::PassOptions pass = job_.pass;
   pass.micro_batch_size = layout_.micro_batch_size;
   pass.scaler = nullptr;

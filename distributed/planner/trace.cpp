@@ -15,7 +15,7 @@ struct StageTrace {
 };
 
 StageTrace trace_stage(const dist::TrainingJob& job, const dist::Layout& layout, int stage, Profile& profile) {
-  const BatchDivision batch(job, layout);
+  const BatchSplit batch(job, layout);
   // Measuring a profile allocates, so both sizes of micro-batch are looked up first.
   const auto& full = profile.costs(batch.micro_batch_size);
   const auto& last = profile.costs(batch.share - (batch.micro_batches - 1) * batch.micro_batch_size);
@@ -61,8 +61,8 @@ std::set<int> stages_to_trace(const std::vector<RoughCost::Stage>& stages) {
 
 dist::LayoutEstimate trace_layout(const dist::TrainingJob& job, const dist::Layout& layout, const RoughCost& rough,
                                   Profile& profile) {
-  const BatchDivision batch(job, layout);
-  const bool keeps_all = layout.schedule == dist::PipelineSchedule::gpipe && layout.mesh.pipeline > 1;
+  const BatchSplit batch(job, layout);
+  const bool keeps_all = traits_of(layout.schedule).keeps_all_activations && layout.mesh.pipeline > 1;
   const int64_t kept_untraced = keeps_all ? batch.micro_batches - batch.played_micro_batches : 0;
   dist::LayoutEstimate estimate{.layout = layout, .bubble = rough.bubble, .step_seconds = rough.step_seconds};
   for (const int stage : stages_to_trace(rough.stages)) {

@@ -5,6 +5,7 @@
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
 #include "data/loading/loader_settings.h"
+#include "distributed/parallel/mesh_axes.h"
 #include "distributed/parallel/same_run.h"
 
 namespace tessera::detail {
@@ -61,12 +62,13 @@ std::optional<GraphOptions> graph_options(const train::TrainerOptions& options) 
 
 void check_shard(const data::DataLoader& loader, const dist::Mesh& mesh) {
   const data::Shard shard = loader.options().shard;
-  if (shard.rank == mesh.data().rank() && shard.world == mesh.data().size()) {
+  const dist::ProcessGroup& samples = groups_of(mesh).samples;
+  if (shard.rank == samples.rank() && shard.world == samples.size()) {
     require_same_loader("Trainer", mesh, loader_settings(loader.dataset(), loader.options()));
     return;
   }
   fail("Trainer: the loader gives shard {} of {}, and this is data rank {} of {}; set its shard to those", shard.rank,
-       shard.world, mesh.data().rank(), mesh.data().size());
+       shard.world, samples.rank(), samples.size());
 }
 
 int64_t batches_to_score(const data::DataLoader& loader, std::optional<int64_t> limit) {

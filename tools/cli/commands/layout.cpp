@@ -1,5 +1,7 @@
 #include "tools/cli/commands/layout.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -7,6 +9,8 @@
 #include "core/errors/fail.h"
 #include "distributed/collectives/group_access.h"
 #include "distributed/launch/launcher.h"
+#include "distributed/parallel/mesh_axes.h"
+#include "distributed/pipeline/schedule.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/weights.h"
@@ -14,22 +18,60 @@
 namespace tessera::cli {
 namespace {
 
+using detail::Axis;
+using detail::AxisTraits;
 using detail::fail;
+using detail::inferred_axis;
+using detail::mesh_axes;
 using detail::text;
 
 constexpr int64_t most_ranks = 1 << 20;
 
 std::optional<detail::Launcher> launcher() { return detail::detect_launcher(detail::current_environment); }
 
-int rank_count(const dist::MeshOptions& shape) { return shape.data * shape.tensor * shape.pipeline; }
+/// The product of the given sizes, without the inferred axis. It saturates, so that many axes cannot overflow it.
+int64_t ranks_without_inferred(const LayoutSettings& layout) {
+  int64_t ranks = 1;
+  for (const AxisTraits& row : mesh_axes) {
+    if (row.axis != inferred_axis) ranks = std::min(ranks * *layout.sizes[row.axis], most_ranks * most_ranks);
+  }
+  return ranks;
+}
+
+/// The number of ranks that the flags ask for.
+int64_t requested_ranks(const LayoutSettings& layout) {
+  return layout.ranks.value_or(layout.sizes[inferred_axis].value_or(1) * ranks_without_inferred(layout));
+}
+
+/// As in "--tp 2 times --pp 3", for the axes whose sizes are set.
+std::string product_of_flags(const LayoutSettings& layout) {
+  std::vector<std::string> flags;
+  for (const AxisTraits& row : mesh_axes) {
+    if (const auto size = layout.sizes[row.axis]) flags.push_back(text("--{} {}", row.flag, *size));
+  }
+  return fmt::to_string(fmt::join(flags, " times "));
+}
+
+/// The sizes of a mesh of `ranks` ranks, unchecked.
+dist::MeshOptions sizes_for(const LayoutSettings& layout, int64_t ranks) {
+  const int64_t inferred = std::max<int64_t>(1, ranks / ranks_without_inferred(layout));
+  dist::MeshOptions sizes;
+  for (const AxisTraits& row : mesh_axes) sizes.*row.size = static_cast<int>(layout.sizes[row.axis].value_or(inferred));
+  return sizes;
+}
 
 /// Whether `mesh_shape` accepts the sizes.
 bool multiplies_out(const LayoutSettings& layout) {
-  const int64_t model_ranks = layout.tp * layout.pp;
-  const int64_t asked = layout.ranks.value_or(layout.dp.value_or(1) * model_ranks);
   const auto started = launcher();
-  const int64_t ranks = started ? started->size : asked;
-  return layout.ranks.value_or(ranks) == ranks && layout.dp.value_or(ranks / model_ranks) * model_ranks == ranks;
+  const int64_t ranks = started ? started->size : requested_ranks(layout);
+  const int64_t others = ranks_without_inferred(layout);
+  return layout.ranks.value_or(ranks) == ranks &&
+         layout.sizes[inferred_axis].value_or(ranks / others) * others == ranks;
+}
+
+const detail::ScheduleTraits& schedule_of(const LayoutSettings& layout) {
+  // The option takes only these names.
+  return *std::ranges::find(detail::pipeline_schedules(), layout.pp_schedule, &detail::ScheduleTraits::name);
 }
 
 std::vector<int64_t> stage_layers(const std::vector<std::string>& words) {
@@ -49,13 +91,10 @@ std::vector<int64_t> stage_layers(const std::vector<std::string>& words) {
 
 dist::PipelineOptions pipeline_options(const LayoutSettings& layout) {
   dist::PipelineOptions options;
-  if (layout.pp == 1) return options;
+  if (!layout.has(Axis::pipeline)) return options;
   options.layers = stage_layers(layout.pp_layers);
-  if (layout.pp_schedule == "gpipe") options.schedule = dist::PipelineSchedule::gpipe;
-  if (layout.pp_schedule == "interleaved") {
-    options.schedule = dist::PipelineSchedule::interleaved;
-    options.chunks = static_cast<int>(layout.pp_chunks);
-  }
+  options.schedule = schedule_of(layout).kind;
+  if (interleaves_chunks(layout)) options.chunks = static_cast<int>(layout.pp_chunks);
   return options;
 }
 
@@ -72,8 +111,7 @@ dist::RunOptions run_options(const LayoutSettings& layout, Device device) {
 
 dist::MeshOptions mesh_shape(const Settings& settings) {
   const LayoutSettings& layout = settings.layout;
-  const int64_t model_ranks = layout.tp * layout.pp;
-  int64_t ranks = layout.ranks.value_or(layout.dp.value_or(1) * model_ranks);
+  int64_t ranks = requested_ranks(layout);
   std::string source = text("--ranks {}", ranks);
   if (const auto started = launcher()) {
     source = text("the {} ranks that {} started", started->size, detail::name_of(started->kind));
@@ -82,36 +120,41 @@ dist::MeshOptions mesh_shape(const Settings& settings) {
     }
     ranks = started->size;
   }
-  if (layout.dp && *layout.dp * model_ranks != ranks) {
-    fail<InputError>("--dp {} times --tp {} times --pp {} is {}, not {}; leave one out, or make them agree", *layout.dp,
-                     layout.tp, layout.pp, *layout.dp * model_ranks, source);
+  const int64_t others = ranks_without_inferred(layout);
+  if (const auto given = layout.sizes[inferred_axis]; given && *given * others != ranks) {
+    fail<InputError>("{} is {}, not {}; leave one out, or make them agree", product_of_flags(layout), *given * others,
+                     source);
   }
-  if (ranks % model_ranks != 0) {
-    fail<InputError>("--tp {} times --pp {} does not divide {}; use a multiple of {}", layout.tp, layout.pp, source,
-                     model_ranks);
+  if (ranks % others != 0) {
+    fail<InputError>("{} does not divide {}; use a multiple of {}", product_of_flags(layout), source, others);
   }
   if (ranks > most_ranks) fail<InputError>("the layout has {} ranks; the most is {}", ranks, most_ranks);
-  return {.data = static_cast<int>(ranks / model_ranks),
-          .tensor = static_cast<int>(layout.tp),
-          .pipeline = static_cast<int>(layout.pp)};
+  return sizes_for(layout, ranks);
 }
 
 int64_t data_ranks(const LayoutSettings& layout) {
-  return layout.dp.value_or(std::max<int64_t>(1, layout.ranks.value_or(1) / (layout.tp * layout.pp)));
+  return detail::sample_rank_count(sizes_for(layout, layout.ranks.value_or(1)));
+}
+
+bool interleaves_chunks(const LayoutSettings& layout) {
+  return layout.has(Axis::pipeline) && schedule_of(layout).interleaves();
 }
 
 void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before) {
   LayoutSettings& layout = settings.layout;
-  const auto yields = [&](const char* name) { return !flags.contains(name) && !multiplies_out(layout); };
-  if (yields("dp")) layout.dp.reset();
+  const auto yields = [&](std::string_view name) {
+    return !flags.contains(std::string(name)) && !multiplies_out(layout);
+  };
+  if (yields(detail::traits_of(inferred_axis).flag)) layout.sizes[inferred_axis].reset();
   if (yields("ranks")) layout.ranks.reset();
-  if (yields("pp")) layout.pp = 1;
-  if (yields("tp")) layout.tp = 1;
+  for (auto row = mesh_axes.rbegin(); row != mesh_axes.rend(); ++row) {
+    if (row->axis != inferred_axis && yields(row->flag)) layout.sizes[row->axis] = 1;
+  }
 
-  const int data = mesh_shape(settings).data;
-  if (!flags.contains("zero-group") && layout.zero_group > 0 && data % layout.zero_group != 0) layout.zero_group = 0;
+  const int peers = detail::gradient_peer_count(mesh_shape(settings));
+  if (!flags.contains("zero-group") && layout.zero_group > 0 && peers % layout.zero_group != 0) layout.zero_group = 0;
   const auto chunks = [](const LayoutSettings& of) {
-    return of.pp * (of.pp_schedule == "interleaved" ? of.pp_chunks : 1);
+    return *of.sizes[Axis::pipeline] * (schedule_of(of).interleaves() ? of.pp_chunks : 1);
   };
   if (!flags.contains("pp-layers") && layout.pp_layers == before.pp_layers && chunks(layout) != chunks(before))
     layout.pp_layers.clear();
@@ -127,27 +170,29 @@ dist::ParallelOptions parallel_options(const Settings& settings) {
   dist::ParallelOptions options = layout.parallel;
   options.zero_stage = static_cast<int>(layout.zero);
   options.zero_group = static_cast<int>(layout.zero_group);
-  options.sequence_parallel = options.sequence_parallel && layout.tp > 1;
+  options.sequence_parallel = options.sequence_parallel && layout.has(Axis::tensor);
   options.pipeline = pipeline_options(layout);
   return options;
 }
 
 void rehearse_layout(const Settings& settings) {
   const dist::MeshOptions shape = mesh_shape(settings);
+  const auto ranks = static_cast<int>(detail::rank_count(shape));
   if (shape.pipeline > 1 && settings.tta != "none") {
     fail<InputError>("--tta: {} cannot run through a pipeline; give --tta none, or leave --pp out", settings.tta);
   }
   const Device device(settings.device);
   const int gpus = device.is_cuda() ? device_count(DeviceType::cuda) : 0;
-  detail::plan_job(rank_count(shape), run_options(settings.layout, device), launcher(), gpus);
+  detail::plan_job(ranks, run_options(settings.layout, device), launcher(), gpus);
   const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
-  const dist::World world = detail::simulated_world(0, rank_count(shape));
+  const dist::World world = detail::simulated_world(0, ranks);
   static_cast<void>(dist::parallelize(*model, dist::Mesh(world, shape), parallel_options(settings)));
 }
 
 void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work) {
   const dist::MeshOptions shape = mesh_shape(settings);
-  if (rank_count(shape) == 1 && settings.layout.zero == 0 && !settings.layout.parallel.offload) {
+  const auto ranks = static_cast<int>(detail::rank_count(shape));
+  if (ranks == 1 && settings.layout.zero == 0 && !settings.layout.parallel.offload) {
     // An empty mesh stands for the default device.
     const detail::ScopedValue chosen(detail::context().default_device, device);
     start_rank(settings);
@@ -158,7 +203,7 @@ void on_each_rank(const Settings& settings, Device device, const std::function<v
     fail<InputError>("--device: ranks take the GPUs in order, so {} cannot be named; set CUDA_VISIBLE_DEVICES", device);
   }
   dist::run(
-      rank_count(shape),
+      ranks,
       [&](dist::World& world) {
         start_rank(settings);
         work(dist::Mesh(world, shape), world.device());

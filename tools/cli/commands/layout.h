@@ -8,11 +8,14 @@
 // How a command's work is laid out over ranks.
 namespace tessera::cli {
 
-/// The ranks along each axis, from the flags and any launcher. Throws InputError if they do not multiply out.
+/// Returns the size of each axis, from the flags and any launcher. Throws InputError if they do not multiply out.
 dist::MeshOptions mesh_shape(const Settings& settings);
 
-/// The data ranks of a layout as it was saved, whatever has launched this process.
+/// Returns how many ranks split the batch in a saved layout, regardless of how this process was launched.
 int64_t data_ranks(const LayoutSettings& layout);
+
+/// Whether each pipeline stage runs several chunks of the model, as many as --pp-chunks says.
+bool interleaves_chunks(const LayoutSettings& layout);
 
 /// For a resumed run, whose layout was `before`: drops the parts of it that do not suit the flags or the launcher.
 void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before);
@@ -22,8 +25,8 @@ bool is_first_process();
 
 dist::ParallelOptions parallel_options(const Settings& settings);
 
-/// Spreads the model on the meta device, so that a layout that cannot work is refused before anything is downloaded,
-/// started or written.
+/// Parallelizes the model on the meta device, so that a layout that cannot work is refused before anything is
+/// downloaded, started or written.
 void rehearse_layout(const Settings& settings);
 
 /// Runs `work` on each rank, with its seed and threads set. `device` is what `start_device` chose.

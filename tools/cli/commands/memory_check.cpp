@@ -49,13 +49,15 @@ void require_memory_to_train(const Settings& settings) {
   const dist::MeshOptions mesh = mesh_shape(settings);
   // A launcher may have put every other rank on another machine.
   const bool is_launched = detail::detect_launcher(detail::current_environment).has_value();
-  const double share = is_launched ? 1.0 / (mesh.data * mesh.tensor * mesh.pipeline) : 1;
+  const double share = is_launched ? 1.0 / static_cast<double>(detail::rank_count(mesh)) : 1;
   const double available = machine_bytes();
 
   const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
   double parameters = 0;
   for (const Tensor& parameter : model->parameters()) parameters += static_cast<double>(parameter.numel());
-  const auto copies_below = [&](int64_t zero_stage) { return settings.layout.zero < zero_stage ? mesh.data : 1; };
+  const auto copies_below = [&](int64_t zero_stage) {
+    return settings.layout.zero < zero_stage ? detail::gradient_peer_count(mesh) : 1;
+  };
   const int moments = settings.optimizer == "adamw" ? 2 : 0;
   const int bytes = settings.precision == "fp64" ? 8 : 4;
   const int weight_bytes = trainer_options(settings).half_weights ? 2 : bytes;
@@ -70,10 +72,11 @@ void require_memory_to_train(const Settings& settings) {
 
   // Without --micro-batch-size, a pipeline chooses its own.
   if (mesh.pipeline > 1 && !settings.trainer.micro_batch_size) return;
-  const int64_t own_samples = settings.batch_size / mesh.data;
+  const int64_t own_samples = settings.batch_size / detail::sample_rank_count(mesh);
   const int64_t samples = std::min(own_samples, settings.trainer.micro_batch_size.value_or(own_samples));
   // Graph mode fuses some of them away, but never half.
-  const double total = state + share * mesh.data * activation_bytes(*model, settings, samples) / 2;
+  const double total =
+      state + share * detail::gradient_peer_count(mesh) * activation_bytes(*model, settings, samples) / 2;
   if (total <= available) return;
   detail::fail<InputError>(
       "training --model {} on {} images at a time takes at least {:.1f} GB, and this machine has {:.1f} GB; give a "

@@ -3,6 +3,8 @@
 
 #include "autograd/ops/creation.h"
 #include "core/errors/fail.h"
+#include "distributed/parallel/mesh_axes.h"
+#include "distributed/pipeline/schedule.h"
 #include "distributed/planner.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/optimization.h"
@@ -40,7 +42,7 @@ Settings resolve_settings(const Values& flags) {
   }
 
   // The search has layouts with a tensor axis.
-  settings.layout.tp = *settings.layout.ranks;
+  settings.layout.sizes[detail::Axis::tensor] = *settings.layout.ranks;
   warn_about_unused(options, flags, settings);
   return settings;
 }
@@ -91,15 +93,17 @@ std::string job_flags(Settings settings, const Values& given) {
 
 std::string layout_flags(const dist::Layout& layout, const Settings& settings) {
   const dist::MeshOptions& mesh = layout.mesh;
-  std::string flags = text("--dp {}", mesh.data);
-  if (mesh.tensor > 1) flags += text(" --tp {}", mesh.tensor);
-  if (mesh.pipeline > 1) flags += text(" --pp {}", mesh.pipeline);
+  std::string flags;
+  for (const detail::AxisTraits& row : detail::mesh_axes) {
+    if (row.axis == detail::inferred_axis || mesh.*row.size > 1) flags += text(" --{} {}", row.flag, mesh.*row.size);
+  }
   if (layout.zero_stage > 0) flags += text(" --zero {}", layout.zero_stage);
   flags += text(" --micro-batch-size {}", layout.micro_batch_size);
-  if (layout.schedule == dist::PipelineSchedule::interleaved) flags += " --pp-schedule interleaved";
+  if (layout.schedule != dist::Layout().schedule)
+    flags += text(" --pp-schedule {}", detail::traits_of(layout.schedule).name);
   if (mesh.tensor > 1 && settings.layout.parallel.sequence_parallel) flags += " --sequence-parallel";
   if (layout.recompute) flags += " --recompute";
-  return flags;
+  return flags.substr(1);
 }
 
 std::string json_lines(const dist::LayoutReport& report, const Settings& settings, const std::string& shared_flags) {

@@ -81,8 +81,8 @@ train::TrainerOptions options_for(const Job& job, const std::string& folder) {
 
 std::string layout_text(const dist::Mesh& mesh, const LayoutSettings& layout) {
   if (mesh.all().size() == 1) return "";
-  return text(", {} ranks (data {}, tensor {}, pipeline {}, ZeRO {})", mesh.all().size(), mesh.data().size(),
-              mesh.tensor().size(), mesh.pipeline().size(), layout.zero);
+  return text(", {} ranks ({}, ZeRO {})", mesh.all().size(), detail::describe_sizes(detail::groups_of(mesh).sizes),
+              layout.zero);
 }
 
 bool loads_init(const Job& job) { return !job.settings.init.empty() && !job.earlier.checkpoint_step; }
@@ -202,7 +202,7 @@ void run_train(const Arguments& arguments) {
       std::async(std::launch::async, find_data, settings, /*test_only=*/false);
   const Device device = start_device(settings);
   // A GPU's first call takes long. Ranks have other GPUs, in other processes.
-  if (const auto [data, tensor, pipeline] = mesh_shape(settings); data * tensor * pipeline == 1) synchronize(device);
+  if (detail::rank_count(mesh_shape(settings)) == 1) synchronize(device);
   if (job.earlier.settings) job.changes = changed_settings(settings, *job.earlier.settings);
   // Before the classes are known, so that a refusal waits for no download.
   check_model(job);

@@ -1,5 +1,7 @@
 // Every option, defined once for the flags, the configuration file, the help and a run's config.toml.
 
+#include "distributed/pipeline/schedule.h"
+#include "tools/cli/commands/layout.h"
 #include "tools/cli/options/option.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/vision/models.h"
@@ -49,11 +51,10 @@ constexpr Condition half{[](const Settings& s) { return s.precision.ends_with("1
 constexpr Condition fp16{[](const Settings& s) { return s.precision == "fp16"; }, "--precision fp16"};
 constexpr Condition layers{[](const Settings& s) { return !s.layer_scales.empty(); }, "--layer-scale"};
 
-constexpr Condition tensor_axis{[](const Settings& s) { return s.layout.tp > 1; }, "--tp above 1"};
-constexpr Condition stages{[](const Settings& s) { return s.layout.pp > 1; }, "--pp above 1"};
-constexpr Condition interleaves{
-    [](const Settings& s) { return s.layout.pp > 1 && s.layout.pp_schedule == "interleaved"; },
-    "--pp-schedule interleaved and --pp above 1"};
+constexpr Condition tensor_axis{[](const Settings& s) { return s.layout.has(detail::Axis::tensor); }, "--tp above 1"};
+constexpr Condition stages{[](const Settings& s) { return s.layout.has(detail::Axis::pipeline); }, "--pp above 1"};
+constexpr Condition interleaves{[](const Settings& s) { return interleaves_chunks(s.layout); },
+                                "--pp-schedule interleaved and --pp above 1"};
 constexpr Condition shards{[](const Settings& s) { return s.layout.zero > 0; }, "--zero 1, 2 or 3"};
 constexpr Condition gathers{[](const Settings& s) { return s.layout.zero == 3; }, "--zero 3"};
 
@@ -235,9 +236,9 @@ void add_ranks(Table& t, Settings& s) {
   t.section("Ranks");
   t.add("ranks", &l.ranks, "N", "Ranks in all (default: the launcher's, or --dp times --tp times --pp)", axis,
         in_train_eval);
-  t.add("dp", &l.dp, "N", "Ranks that divide each batch (default: those that are left)", axis, in_train_eval);
-  t.add("tp", &l.tp, "N", "Ranks that divide each layer", axis, in_train_eval);
-  t.add("pp", &l.pp, "N", "Pipeline stages", axis, in_train_eval);
+  for (const detail::AxisTraits& row : detail::mesh_axes) {
+    t.add(row.flag, &l.sizes[row.axis], "N", row.help, axis, in_train_eval);
+  }
   t.add("zero", &l.zero, "N", "The data ranks divide: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too",
         {.high = 3}, in_train_eval);
   t.add("zero-group", &l.zero_group, "N", "Data ranks that share one copy of that; 0 is all",
@@ -255,7 +256,7 @@ void add_ranks(Table& t, Settings& s) {
   t.add("sync-batch-norm", &l.parallel.sync_batch_norm, "", "BatchNorm uses the samples of all data ranks");
   t.add("sequence-parallel", &l.parallel.sequence_parallel, "", "Divide a ViT's tokens among the --tp ranks too", {},
         in_train_eval | in_plan, tensor_axis);
-  t.add("pp-schedule", &l.pp_schedule, "gpipe|1f1b|interleaved", "The order of a stage's passes", {}, in_train_eval,
+  t.add("pp-schedule", &l.pp_schedule, detail::schedule_names("|"), "The order of a stage's passes", {}, in_train_eval,
         stages);
   t.add("pp-chunks", &l.pp_chunks, "N", "Parts of the model on each stage", axis, in_train_eval, interleaves);
   t.add("pp-layers", &l.pp_layers, "N ...", "Layers in each stage or chunk (default: nearly even)", {}, in_train_eval,

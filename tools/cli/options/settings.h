@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/augment.h"
+#include "distributed/parallel/mesh_axes.h"
 #include "distributed/parallel_options.h"
 #include "distributed/world.h"
 #include "nn/models/vit.h"
@@ -16,9 +17,10 @@ namespace tessera::cli {
 
 struct LayoutSettings {
   std::optional<int64_t> ranks;
-  std::optional<int64_t> dp;
-  int64_t tp = 1;
-  int64_t pp = 1;
+  /// The values of --dp, --tp and so on. Only the inferred axis can be unset.
+  detail::PerAxis<std::optional<int64_t>> sizes = detail::per_axis([](const detail::AxisTraits& row) {
+    return row.axis == detail::inferred_axis ? std::nullopt : std::optional<int64_t>(1);
+  });
   int64_t zero = 0;
   int64_t zero_group = 0;
   std::string pp_schedule = "1f1b";
@@ -28,6 +30,8 @@ struct LayoutSettings {
   /// The fields that an option sets as they are.
   dist::ParallelOptions parallel;
   dist::RunOptions run;
+
+  bool has(detail::Axis axis) const { return sizes[axis].value_or(1) > 1; }
 };
 
 /// In GB, TFLOP/s and GB/s. An unset rate is `dist::Hardware`'s.

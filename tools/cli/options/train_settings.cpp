@@ -155,8 +155,9 @@ TrainSources resolve_train_settings(const Options& options, const Values& flags,
   const bool keeps = !run.empty() && settings.recipe == before.recipe;
   if (keeps) sources.kept = keep_run_values(options, run, given, settings);
   if (!run.empty()) fit_layout(settings, flags, before.layout);
-  if (settings.layout.pp > 1 && !(run.empty() ? given : flags).contains("tta")) settings.tta = "none";
-  const int64_t ranks = mesh_shape(settings).data;
+  if (settings.layout.has(detail::Axis::pipeline) && !(run.empty() ? given : flags).contains("tta"))
+    settings.tta = "none";
+  const int64_t ranks = detail::sample_rank_count(mesh_shape(settings));
   if (keeps && settings.batch_size > 0) fit_micro_batches(settings, flags, ranks, data_ranks(before.layout));
   resolve_batch_sizes(settings, ranks, given.contains("batch-size"));
   if (is_named_dataset(settings.data)) settings.data = canonical(settings.data);

@@ -58,7 +58,7 @@ std::string repeatable_config(const Settings& settings) {
 
 SettingsEntry::SettingsEntry(dist::Checkpointer& checkpointer, Settings settings) {
   // A launcher's number of ranks is in no option.
-  settings.layout.dp = mesh_shape(settings).data;
+  settings.layout.sizes[detail::Axis::data] = mesh_shape(settings).data;
   strings_[config_key] = repeatable_config(settings);
   checkpointer.add(entry_name, strings_);
 }

@@ -50,7 +50,10 @@ data::Transform train_transform(const Settings& settings, int64_t stored_size) {
   return data::Compose(std::move(steps));
 }
 
-data::Shard shard_of(const dist::Mesh& mesh) { return {mesh.data().rank(), mesh.data().size()}; }
+data::Shard shard_of(const dist::Mesh& mesh) {
+  const dist::ProcessGroup& samples = detail::groups_of(mesh).samples;
+  return {samples.rank(), samples.size()};
+}
 
 // Not the thread count: torchrun sets OMP_NUM_THREADS to 1, which would leave a GPU with one decoder.
 int worker_count(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh) {
