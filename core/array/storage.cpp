@@ -24,9 +24,9 @@ Storage::~Storage() { release(); }
 void Storage::acquire() {
   if (resident_) return;
   allocator_ = context().allocator(device_);
-  home_stream_ = Stream::current(device_);
+  allocation_stream_ = Stream::current(device_);
   if (bytes_ > 0) {
-    block_ = allocator_->allocate(bytes_, home_stream_.native_handle());
+    block_ = allocator_->allocate(bytes_, allocation_stream_.native_handle());
     data_ = block_->data;
   }
   resident_ = true;
@@ -45,10 +45,11 @@ void Storage::borrow(void* data, std::shared_ptr<void> owner) {
 void Storage::release() {
   if (block_ != nullptr) {
     try {
-      // The block's next user runs on the home stream, so ordering that stream is enough, and the host never waits.
+      // The block's next user runs on the allocation stream, so ordering that stream is enough, and the host never
+      // waits.
       for (const Stream& stream : other_streams_) {
         const graphs::Pause not_part_of_a_step;
-        home_stream_.wait(stream);
+        allocation_stream_.wait(stream);
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a failed device fails its next launch too.
     }

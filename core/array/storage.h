@@ -54,7 +54,7 @@ class Storage {
 
   /// Notes a use, so that the memory is not reused before `stream` is done with it.
   void used_on(const Stream& stream) {
-    if (stream != home_stream_) note_other_stream(stream);
+    if (stream != allocation_stream_) note_other_stream(stream);
   }
 
  private:
@@ -70,7 +70,7 @@ class Storage {
   std::shared_ptr<Allocator> allocator_;
   Block* block_ = nullptr;
   std::shared_ptr<void> owner_;
-  Stream home_stream_;
+  Stream allocation_stream_;
   std::mutex other_streams_mutex_;
   std::vector<Stream> other_streams_;
 };

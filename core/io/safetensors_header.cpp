@@ -1,5 +1,7 @@
 #include "core/io/safetensors_header.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -163,12 +165,13 @@ class HeaderParser final : public Json::json_sax_t {
   }
 
   StoredType find_type(const std::string& name) const {
-    std::string known;
+    std::vector<std::string_view> known;
     for (const StoredType& type : stored_types()) {
       if (type.name == name) return type;
-      known += text("{}{}", known.empty() ? "" : ", ", type.name);
+      known.push_back(type.name);
     }
-    fail<InputError>("{}: tensor {} has dtype {}; convert it to one of {}", where_, shown(name_), shown(name), known);
+    fail<InputError>("{}: tensor {} has dtype {}; convert it to one of {}", where_, shown(name_), shown(name),
+                     fmt::to_string(fmt::join(known, ", ")));
   }
 
   SafetensorsEntry finish_entry() const {
@@ -228,8 +231,6 @@ std::string json_string(std::string_view where, const std::string& value) {
   }
 }
 
-void append_item(std::string& list, const std::string& item) { list += (list.empty() ? "" : ",") + item; }
-
 }  // namespace
 
 std::string shown(const std::string& name) {
@@ -258,25 +259,23 @@ SafetensorsHeader parse_safetensors_header(std::string_view where, std::string_v
 
 std::string format_safetensors_header(std::string_view where, const SafetensorsHeader& header) {
   check_name_count(where, header.entries.size() + header.metadata.size());
-  std::string members;
+  std::vector<std::string> members;
   if (!header.metadata.empty()) {
-    std::string pairs;
+    std::vector<std::string> pairs;
     for (const auto& [key, value] : header.metadata) {
-      append_item(pairs, json_string(where, key) + ':' + json_string(where, value));
+      pairs.push_back(json_string(where, key) + ':' + json_string(where, value));
     }
-    members = text(R"("{}":{{{}}})", metadata_key, pairs);
+    members.push_back(fmt::format(R"("{}":{{{}}})", metadata_key, fmt::join(pairs, ",")));
   }
   std::set<std::string_view> names;
   for (const SafetensorsEntry& entry : header.entries) {
     if (entry.name == metadata_key) fail<InputError>("{}: the name {} is reserved by the format", where, metadata_key);
     if (!names.insert(entry.name).second) fail<InputError>("{}: two tensors are named {}", where, shown(entry.name));
-    std::string sizes;
-    for (const int64_t size : entry.shape) append_item(sizes, std::to_string(size));
-    append_item(members,
-                text(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(where, entry.name),
-                     entry.type.name, sizes, entry.offset, entry.offset + entry.stored_bytes()));
+    members.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                                  json_string(where, entry.name), entry.type.name, fmt::join(entry.shape, ","),
+                                  entry.offset, entry.offset + entry.stored_bytes()));
   }
-  std::string json = '{' + members + '}';
+  std::string json = fmt::format("{{{}}}", fmt::join(members, ","));
   json.resize((json.size() + 7) / 8 * 8, ' ');
   if (json.size() > max_safetensors_header_bytes) {
     fail<InputError>("{}: names and metadata take {} bytes; the format allows {}", where, json.size(),

@@ -61,7 +61,8 @@ void stage_module(nn::ModuleBase& module, const EntryContext& context, Checkpoin
 void save_tensors(const StateDict& tensors, const EntryContext& context, Snapshot& snapshot) {
   for (const auto& [name, tensor] : tensors) {
     const std::string where = text("checkpoint: '{}'", context.key(name));
-    if (shard_of(impl_of(tensor, where)) != nullptr) fail("{} is spread over ranks; add its module instead", where);
+    if (shard_of(impl_of(tensor, where)) != nullptr)
+      fail("{} is distributed over ranks; add its module instead", where);
     snapshot.add_whole(context.key(name), array_of(tensor, where));
   }
 }

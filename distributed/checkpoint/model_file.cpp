@@ -113,7 +113,8 @@ void save_model(const nn::ModuleBase& model, const fs::path& file, const Process
       try {
         if (out) write_values(*out, "save_model", header.entries[index], whole);
       } catch (const Error&) {
-        out.reset();  // Before the other ranks hear of it: the first of them to exit may end the job.
+        out.reset();  // This comes before the other ranks learn of the error, as the first of them to exit may end the
+                      // job.
         throw;
       }
     });

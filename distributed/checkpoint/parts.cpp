@@ -52,7 +52,7 @@ Placement placement_in(const dist::ProcessGroup& group, const Tensor& tensor) {
   if (shard == nullptr) return whole_placement(impl.value.shape());
   const Placement& placement = shard->placement;
   if (placement.group != nullptr && placement.group->size() != group.size()) {
-    fail("checkpoint: the model is spread over {} ranks, but the group has {}; pass the mesh's all()",
+    fail("checkpoint: the model is distributed over {} ranks, but the group has {}; pass the mesh's all()",
          placement.group->size(), group.size());
   }
   return placement;

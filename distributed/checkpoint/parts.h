@@ -6,14 +6,14 @@
 #include "core/array/placement.h"
 #include "distributed/process_group.h"
 
-// This rank's part of a tensor, described alike whether or not the tensor is spread.
+// This rank's part of a tensor, described alike whether or not the tensor is distributed.
 namespace tessera::detail {
 
 Placement whole_placement(const Shape& shape);
-/// Throws if the tensor is spread over other ranks than the group's.
+/// Throws if the tensor is distributed over other ranks than the group's.
 Placement placement_in(const dist::ProcessGroup& group, const Tensor& tensor);
 
-/// The owned elements, in full precision: flat if the tensor is spread. Its owner has absorbed any edits.
+/// The owned elements, in full precision: flat if the tensor is distributed. Its owner has absorbed any edits.
 const Array& owned_values(const Tensor& tensor);
 /// Overwrites them from a flat array. The caller then has the owner reload them.
 void set_owned_values(const Tensor& tensor, const Array& owned);

@@ -1,5 +1,7 @@
 #include "distributed/checkpoint/reader.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/array/array_ops.h"
@@ -68,9 +70,10 @@ std::string CheckpointReader::where(const std::string& name) const {
 void CheckpointReader::require(const std::string& name, std::string_view kind) const {
   const auto found = manifest_.kinds.find(name);
   if (found == manifest_.kinds.end()) {
-    std::string names;
-    for (const auto& entry : manifest_.kinds) names += (names.empty() ? "" : ", ") + shown(entry.first);
-    fail<InputError>("{} is missing; the checkpoint holds {:.1000}", where(name), names);
+    std::vector<std::string> names;
+    for (const auto& entry : manifest_.kinds) names.push_back(shown(entry.first));
+    fail<InputError>("{} is missing; the checkpoint holds {:.1000}", where(name),
+                     fmt::to_string(fmt::join(names, ", ")));
   }
   if (found->second != kind) {
     fail<InputError>("{} is of the kind {}, not \"{}\"", where(name), shown(found->second), kind);

@@ -45,14 +45,14 @@ std::vector<int> own_cores() {
 /// The ranks on one host.
 class Host {
  public:
-  Host(const std::vector<Seat>& seats, std::vector<int> ranks, std::vector<HostPlace>& places)
-      : seats_(seats), ranks_(std::move(ranks)), places_(places) {}
+  Host(const std::vector<RankResources>& all_resources, std::vector<int> ranks, std::vector<HostPlace>& places)
+      : resources_(all_resources), ranks_(std::move(ranks)), places_(places) {}
 
   void number_ranks() {
     const int count = static_cast<int>(ranks_.size());
     for (int index = 0; index < count; ++index) {
       HostPlace& place = places_[ranks_[index]];
-      place.local_rank = seats_[ranks_[index]].local_rank.value_or(index);
+      place.local_rank = resources_[ranks_[index]].local_rank.value_or(index);
       place.local_size = std::max(count, place.local_rank + 1);
     }
   }
@@ -61,23 +61,23 @@ class Host {
     constexpr double rounding = 1e-6;
     std::map<int, int> users;
     for (const int rank : ranks_) {
-      for (const int core : seats_[rank].cores) ++users[core];
+      for (const int core : resources_[rank].cores) ++users[core];
     }
     for (const int rank : ranks_) {
       double share = rounding;
-      for (const int core : seats_[rank].cores) share += 1.0 / users[core];
+      for (const int core : resources_[rank].cores) share += 1.0 / users[core];
       places_[rank].cores = std::max(1, static_cast<int>(share));
     }
   }
 
-  /// Each takes the GPU of its local rank or, if that is taken, the next one with the fewest users. Those who see
-  /// fewest choose first.
+  /// Each takes the GPU of its local rank or, if that is taken, the next one with the fewest users. Ranks that see the
+  /// fewest GPUs choose first.
   void choose_gpus(bool share_gpus) {
     std::vector<int> order = ranks_;
-    std::ranges::stable_sort(order, {}, [&](int rank) { return seats_[rank].gpus.size(); });
+    std::ranges::stable_sort(order, {}, [&](int rank) { return resources_[rank].gpus.size(); });
     std::map<std::string, std::vector<int>> users;
     for (const int rank : order) {
-      const std::vector<std::string>& gpus = seats_[rank].gpus;
+      const std::vector<std::string>& gpus = resources_[rank].gpus;
       if (gpus.empty()) fail<InputError>("run: rank {} on {} has no usable GPU; `tessera info` says why", rank, name());
       std::vector<int> indices(gpus.size());
       std::iota(indices.begin(), indices.end(), 0);
@@ -97,41 +97,43 @@ class Host {
   }
 
  private:
-  const std::string& name() const { return seats_[ranks_.front()].host; }
+  const std::string& name() const { return resources_[ranks_.front()].host; }
 
-  const std::vector<Seat>& seats_;
+  const std::vector<RankResources>& resources_;
   std::vector<int> ranks_;
   std::vector<HostPlace>& places_;
 };
 
 }  // namespace
 
-Seat own_seat(int gpus, std::optional<int> local_rank) {
-  Seat seat{.host = host_name(), .cores = own_cores(), .local_rank = local_rank};
-  for (int gpu = 0; gpu < gpus; ++gpu) seat.gpus.push_back(backend_for(Device::cuda(gpu)).device_uuid(gpu));
-  return seat;
+RankResources own_resources(int gpus, std::optional<int> local_rank) {
+  RankResources resources{.host = host_name(), .cores = own_cores(), .local_rank = local_rank};
+  for (int gpu = 0; gpu < gpus; ++gpu) resources.gpus.push_back(backend_for(Device::cuda(gpu)).device_uuid(gpu));
+  return resources;
 }
 
 // CBOR, as a host's name need not be UTF-8.
-std::string encode(const Seat& seat) {
+std::string encode(const RankResources& resources) {
   std::string bytes;
-  nlohmann::json::to_cbor(nlohmann::json::array({seat.host, seat.gpus, seat.cores, seat.local_rank.value_or(-1)}),
-                          bytes);
+  nlohmann::json::to_cbor(
+      nlohmann::json::array({resources.host, resources.gpus, resources.cores, resources.local_rank.value_or(-1)}),
+      bytes);
   return bytes;
 }
 
-Seat decode_seat(const std::string& bytes) {
+RankResources decode_resources(const std::string& bytes) {
   const nlohmann::json fields = nlohmann::json::from_cbor(bytes);
   const int local_rank = fields.at(3);
   return {fields.at(0), fields.at(1), fields.at(2), local_rank < 0 ? std::nullopt : std::optional(local_rank)};
 }
 
-std::vector<HostPlace> place_ranks(const std::vector<Seat>& seats, DeviceType device, bool share_gpus) {
+std::vector<HostPlace> place_ranks(const std::vector<RankResources>& all_resources, DeviceType device,
+                                   bool share_gpus) {
   std::map<std::string, std::vector<int>> ranks_by_host;
-  for (int rank = 0; rank < std::ssize(seats); ++rank) ranks_by_host[seats[rank].host].push_back(rank);
-  std::vector<HostPlace> places(seats.size());
+  for (int rank = 0; rank < std::ssize(all_resources); ++rank) ranks_by_host[all_resources[rank].host].push_back(rank);
+  std::vector<HostPlace> places(all_resources.size());
   for (const auto& [name, ranks] : ranks_by_host) {
-    Host host(seats, ranks, places);
+    Host host(all_resources, ranks, places);
     host.number_ranks();
     host.share_cores();
     if (device == DeviceType::cuda) host.choose_gpus(share_gpus);
@@ -140,9 +142,10 @@ std::vector<HostPlace> place_ranks(const std::vector<Seat>& seats, DeviceType de
 }
 
 int share_of_cores(const dist::ProcessGroup& world) {
-  std::vector<Seat> seats;
-  for (const std::string& bytes : world.all_gather_bytes(encode(own_seat(0)))) seats.push_back(decode_seat(bytes));
-  return place_ranks(seats, DeviceType::cpu, false)[world.rank()].cores;
+  std::vector<RankResources> all_resources;
+  for (const std::string& bytes : world.all_gather_bytes(encode(own_resources(0))))
+    all_resources.push_back(decode_resources(bytes));
+  return place_ranks(all_resources, DeviceType::cpu, false)[world.rank()].cores;
 }
 
 Device device_for_rank(DeviceType type, int rank, int ranks, int gpus, bool share_gpus) {

@@ -10,19 +10,19 @@
 // the GPUs that are left are numbered from 0 in every process, so only their UUIDs tell them apart.
 namespace tessera::detail {
 
-/// Where a rank runs.
-struct Seat {
+/// The host that a rank runs on, and the GPUs and cores that it can see there.
+struct RankResources {
   std::string host;
   std::vector<std::string> gpus{};  ///< Their UUIDs, by index in this process.
   std::vector<int> cores{};         ///< Those that it may run on.
   std::optional<int> local_rank{};  ///< The launcher's.
 };
 
-/// This process's, with its first `gpus` GPUs. It makes a context on none of them.
-Seat own_seat(int gpus, std::optional<int> local_rank = {});
+/// Describes this process, with its first `gpus` GPUs. It creates a CUDA context on none of them.
+RankResources own_resources(int gpus, std::optional<int> local_rank = {});
 
-std::string encode(const Seat& seat);
-Seat decode_seat(const std::string& bytes);
+std::string encode(const RankResources& resources);
+RankResources decode_resources(const std::string& bytes);
 
 struct HostPlace {
   int local_rank = 0;
@@ -32,10 +32,10 @@ struct HostPlace {
   bool host_shares_gpus = false;
 };
 
-/// A place for each rank. Throws InputError if two ranks would use one GPU, unless `share_gpus` allows that.
-std::vector<HostPlace> place_ranks(const std::vector<Seat>& seats, DeviceType device, bool share_gpus);
+/// Returns a place for each rank. Throws InputError if two ranks would use one GPU, unless `share_gpus` allows that.
+std::vector<HostPlace> place_ranks(const std::vector<RankResources>& all_resources, DeviceType device, bool share_gpus);
 
-/// This rank's share of the cores, whatever its thread count. A collective over all the ranks of a job.
+/// Returns this rank's share of the cores, whatever its thread count. It is a collective over all ranks of a job.
 int share_of_cores(const dist::ProcessGroup& world);
 
 /// The device of one of `ranks` ranks that all see the same `gpus` GPUs. Throws InputError if those are too few.

@@ -11,14 +11,15 @@
 namespace tessera::detail {
 namespace {
 
-/// Rank 0 hears where everyone runs, and tells each its place.
-HostPlace find_place(Monitor& monitor, const Link& link, const Seat& seat, DeviceType device, bool share_gpus) {
-  monitor.send_value(0, text("seat {}", link.rank()), encode(seat));
+/// Rank 0 collects every rank's resources, and sends each rank its place.
+HostPlace find_place(Monitor& monitor, const Link& link, const RankResources& resources, DeviceType device,
+                     bool share_gpus) {
+  monitor.send_value(0, text("resources {}", link.rank()), encode(resources));
   if (link.rank() == 0) {
-    std::vector<Seat> seats(link.size());
+    std::vector<RankResources> all_resources(link.size());
     for (int rank = 0; rank < link.size(); ++rank)
-      seats[rank] = decode_seat(monitor.await_value(text("seat {}", rank)));
-    const std::vector<HostPlace> places = place_ranks(seats, device, share_gpus);
+      all_resources[rank] = decode_resources(monitor.await_value(text("resources {}", rank)));
+    const std::vector<HostPlace> places = place_ranks(all_resources, device, share_gpus);
     for (int rank = 0; rank < link.size(); ++rank) {
       monitor.send_value(rank, "place", {reinterpret_cast<const char*>(&places[rank]), sizeof(HostPlace)});
     }
@@ -39,7 +40,8 @@ void ProcessJob::run(const std::function<void(dist::World&)>& function, const di
   Monitor monitor(link, tracker, options.timeout_seconds, describe_end);
   std::shared_ptr<Communicator> communicator;
   try {
-    const HostPlace place = find_place(monitor, *link, own_seat(gpus, local_rank), plan.device, options.share_gpus);
+    const HostPlace place =
+        find_place(monitor, *link, own_resources(gpus, local_rank), plan.device, options.share_gpus);
     const Device device = plan.device == DeviceType::cuda ? Device::cuda(place.gpu) : Device::cpu();
     own.default_device = device;
     own.threads = std::min(place.cores, own.threads);

@@ -24,7 +24,7 @@ struct Action {
 
 std::string to_string(const Action& action);
 
-/// Chunks are dealt to the stages in turn.
+/// Chunks are assigned to the stages in turn.
 inline int stage_of_chunk(int chunk, int stages) { return chunk % stages; }
 
 /// What a schedule must cover.

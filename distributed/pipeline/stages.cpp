@@ -38,13 +38,14 @@ void check_given_split(const std::vector<int64_t>& counts, int64_t layers, int s
 
 }  // namespace
 
-std::vector<int64_t> deal_layers(int64_t layers, int stages, int chunks_per_stage) {
+std::vector<int64_t> balance_layers(int64_t layers, int stages, int chunks_per_stage) {
   const int64_t chunks = int64_t{stages} * chunks_per_stage;
   if (layers < chunks) {
     fail<InputError>("pipeline: {} layers cannot fill {} stages with {} chunk{} each; use at most {} chunks in all",
                      layers, stages, chunks_per_stage, chunks_per_stage == 1 ? "" : "s", layers);
   }
-  // A deep pipeline that would divide evenly spares its last stage, which also runs the head and the loss.
+  // A deep pipeline that would split evenly gives fewer layers to its last stage, which also runs the head and the
+  // loss.
   constexpr int many_stages = 4;
   constexpr int many_layers = 8;
   const bool spares_last =
@@ -66,16 +67,16 @@ std::vector<size_t> chunk_bounds(const std::vector<nn::Segment>& segments, int s
   const int per_stage = chunks_per_stage(options);
   if (!options.layers.empty()) check_given_split(options.layers, std::ssize(layers), stages, per_stage);
   const std::vector<int64_t> counts =
-      options.layers.empty() ? deal_layers(std::ssize(layers), stages, per_stage) : options.layers;
+      options.layers.empty() ? balance_layers(std::ssize(layers), stages, per_stage) : options.layers;
 
   // A chunk starts at a layer, so other segments stay with the layer before them. Those after the last layer can also
   // make a chunk of their own, as can those before the first.
   const size_t tail = layers.empty() ? 0 : layers.back() + 1;
   std::vector<size_t> bounds{0};
-  size_t dealt = 0;
+  size_t assigned = 0;
   for (size_t chunk = 0; chunk < counts.size(); ++chunk) {
-    dealt += counts[chunk];
-    const size_t next = dealt < layers.size() ? layers[dealt] : tail;
+    assigned += counts[chunk];
+    const size_t next = assigned < layers.size() ? layers[assigned] : tail;
     bounds.push_back(chunk + 1 == counts.size() ? segments.size() : next);
     if (bounds[chunk + 1] == bounds[chunk]) {
       fail<InputError>("pipeline: the split leaves chunk {} of {} with nothing to run; give it a layer", chunk,

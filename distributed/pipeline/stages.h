@@ -8,7 +8,7 @@
 namespace tessera::detail {
 
 /// The default number of layers in each of `stages * chunks_per_stage` chunks.
-std::vector<int64_t> deal_layers(int64_t layers, int stages, int chunks_per_stage);
+std::vector<int64_t> balance_layers(int64_t layers, int stages, int chunks_per_stage);
 
 /// Each chunk's first segment, and then the number of segments. Throws InputError for a split that cannot be made.
 std::vector<size_t> chunk_bounds(const std::vector<nn::Segment>& segments, int stages,

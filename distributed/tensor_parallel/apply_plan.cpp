@@ -76,7 +76,7 @@ class PlanBuilder {
 
   void add(const Assignment& assignment) {
     for (int64_t* count : assignment.counts) divide_count(assignment, count);
-    if (assignment.is_sequence_module) divide_tokens(assignment);
+    if (assignment.is_sequence_module) shard_tokens(assignment);
     if (assignment.layer_split == nullptr) {
       keep_whole(assignment);
       return;
@@ -187,7 +187,7 @@ class PlanBuilder {
                                                  : column_forward(std::move(layer), options.gather_output));
   }
 
-  void divide_tokens(const Assignment& assignment) {
+  void shard_tokens(const Assignment& assignment) {
     const SequenceModule sequence{assignment.path, assignment.token_dim.value_or(0), group_};
     run_before(assignment, enter_sequence(sequence, assignment.begins_sequence));
     if (!assignment.ends_sequence) return;

@@ -37,7 +37,7 @@ class Assigner {
     for (Assignment* assignment : chosen) mark(*assignment, rule.split, number);
   }
 
-  /// Hands down to each module what was said of those around it.
+  /// Passes the rules of each module down to the modules inside it.
   std::vector<Assignment> finish() && {
     for (const Assignment& outer : all_) {
       for (const auto& [name, child] : outer.module->named_children()) inherit(all_[positions_.at(child)], outer);
@@ -67,7 +67,7 @@ class Assigner {
 
   void mark_sequence(const std::vector<Assignment*>& chosen, int64_t dim) const {
     // A module with several places in the model may also run last, so it gathers the tokens, and any module that runs
-    // next divides them again.
+    // next shards them again.
     const auto is_shared = [&](const Assignment* assignment) { return shared_.contains(assignment->module); };
     const bool has_shared = std::ranges::any_of(chosen, is_shared);
     for (Assignment* assignment : chosen) {

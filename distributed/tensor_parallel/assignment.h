@@ -15,7 +15,7 @@ struct Assignment {
   nn::ModuleBase* parent = nullptr;
 
   const dist::Split* layer_split = nullptr;  ///< By column, row or vocabulary.
-  std::vector<int64_t*> counts{};            ///< To divide.
+  std::vector<int64_t*> counts{};            ///< Counts, such as of heads, to divide by the number of ranks.
   bool sums_gradients = false;
 
   // All unset without sequence parallelism.

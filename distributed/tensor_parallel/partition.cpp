@@ -1,5 +1,7 @@
 #include "distributed/tensor_parallel/partition.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -48,11 +50,8 @@ std::string rank_counts_dividing(int64_t count) {
   for (int64_t ranks = 2; ranks <= std::min(count, most_listed); ++ranks) {
     if (count % ranks == 0) divisors.push_back(ranks);
   }
-  std::string list = "1";
-  for (size_t index = 1; index < divisors.size(); ++index) {
-    list += text("{}{}", index + 1 == divisors.size() ? " or " : ", ", divisors[index]);
-  }
-  return list;
+  if (divisors.size() == 1) return "1";
+  return fmt::format("{} or {}", fmt::join(divisors.begin(), divisors.end() - 1, ", "), divisors.back());
 }
 
 Partition Partition::even(int64_t size, const Parts& parts, int ranks, const std::string& subject, const char* noun) {

@@ -10,7 +10,7 @@ namespace tessera::detail {
 /// Which positions along one dimension each rank holds.
 class Partition {
  public:
-  /// Fused parts that are each divided evenly.
+  /// Fused parts that are each sharded evenly.
   struct Parts {
     int64_t n_cast = 1;
     std::vector<int64_t> sizes{};

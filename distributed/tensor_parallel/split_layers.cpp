@@ -34,14 +34,14 @@ int64_t token_count(const Tensor& part, const std::string& path) {
   const std::optional<int64_t> tokens = sharding_of(part).sequence_length;
   if (!tokens) {
     fail(
-        "sequence parallelism: '{}' has a tensor of shape {} that is not divided by token; the modules of a sequence "
+        "sequence parallelism: '{}' has a tensor of shape {} that is not sharded by token; the modules of a sequence "
         "rule must run in order, each on the result of the one before",
         path, part.shape());
   }
   return *tokens;
 }
 
-/// How the sequence that `part` belongs to is divided along `dim`.
+/// How the sequence that `part` belongs to is sharded along `dim`.
 Partition tokens_of(const Tensor& part, int dim, const std::string& path, const dist::ProcessGroup& group) {
   Partition tokens = Partition::balanced(token_count(part, path), group.size());
   if (part.size(dim) != tokens.length(group.rank())) {
@@ -55,7 +55,8 @@ Partition tokens_of(const Tensor& part, int dim, const std::string& path, const 
 Tensor input_of(const SplitLayer& layer, const Tensors& inputs) {
   const Tensor& x = first_of(inputs, layer.path);
   if (!layer.token_dim && is_sharded_by_token(x)) {
-    fail("sequence parallelism: '{}' got divided tokens; include it in the plan's sequence rule", layer.path);
+    fail("sequence parallelism: '{}' got an input that is sharded by token; include it in the plan's sequence rule",
+         layer.path);
   }
   return x.to(product_type("linear", {x, layer.weight, layer.bias}));
 }

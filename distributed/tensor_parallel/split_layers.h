@@ -25,7 +25,7 @@ nn::AroundHook column_forward(SplitLayer layer, bool gather_output);
 nn::AroundHook row_forward(SplitLayer layer);
 nn::AroundHook embedding_forward(SplitLayer layer, std::optional<int64_t> padding_idx);
 
-/// One of the consecutive modules whose activations are divided by token. Inside, whole tensors have partial gradients.
+/// One of the consecutive modules whose activations are sharded by token. Inside, whole tensors have partial gradients.
 struct SequenceModule {
   std::string path;
   int64_t token_dim;
@@ -35,7 +35,7 @@ struct SequenceModule {
 nn::ForwardPreHook enter_sequence(SequenceModule module, bool is_first);
 nn::ForwardHook leave_sequence(SequenceModule module);
 
-/// For a module whose gradients would be wrong if its input were divided.
+/// For a module whose gradients would be wrong if its input were sharded.
 nn::ForwardPreHook require_whole_inputs(std::string path);
 
 }  // namespace tessera::detail

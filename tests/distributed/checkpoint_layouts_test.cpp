@@ -251,7 +251,7 @@ TEST_CASE("Plain files pass between spread models, and equal an export", "[ranks
       expect_state(target.state_dict(), expected);
       RANK_REQUIRE_ERROR(dist::load_model(target, folder / "none", group), "No such file");
       RANK_REQUIRE_ERROR(dist::save_model(target, folder / "none" / "file", group), "cannot write");
-      RANK_REQUIRE_ERROR(dist::Checkpointer(folder / "alone").add("model", target).save(0), "spread over 4 ranks");
+      RANK_REQUIRE_ERROR(dist::Checkpointer(folder / "alone").add("model", target).save(0), "distributed over 4 ranks");
     }
     group.barrier();
   });

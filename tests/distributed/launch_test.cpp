@@ -205,23 +205,23 @@ TEST_CASE("a job's backend follows from its device and launcher") {
 }
 
 TEST_CASE("each rank gets a GPU of its own, told by UUID, and shares one only if asked") {
-  const auto gpus = [](const std::vector<detail::Seat>& seats, bool share = false) {
+  const auto gpus = [](const std::vector<detail::RankResources>& all_resources, bool share = false) {
     std::vector<int> indices;
-    for (const detail::HostPlace& place : detail::place_ranks(seats, DeviceType::cuda, share)) {
+    for (const detail::HostPlace& place : detail::place_ranks(all_resources, DeviceType::cuda, share)) {
       CHECK(place.host_shares_gpus == share);
       indices.push_back(place.gpu);
     }
     return indices;
   };
-  const detail::Seat a{"a", {"A", "B", "C", "D"}};
-  const detail::Seat b{"b", {"E", "F"}};
+  const detail::RankResources a{"a", {"A", "B", "C", "D"}};
+  const detail::RankResources b{"b", {"E", "F"}};
   CHECK(gpus({a, b, a, b, a}) == std::vector{0, 0, 1, 1, 2});
   CHECK(gpus({{"a", {"A"}}, {"a", {"B"}}}) == std::vector{0, 0});
   CHECK(gpus({{"a", {"A", "B"}}, {"a", {"B", "A"}}}) == std::vector{0, 0});
   CHECK(gpus({{"a", {"A", "B"}}, {"a", {"A"}}}) == std::vector{1, 0});
   // Ranks alternate between two sockets, and see their socket's GPUs.
-  const detail::Seat left{"a", {"A", "B"}};
-  const detail::Seat right{"a", {"C", "D"}};
+  const detail::RankResources left{"a", {"A", "B"}};
+  const detail::RankResources right{"a", {"C", "D"}};
   CHECK(gpus({left, right, left, right}) == std::vector{0, 1, 1, 0});
   CHECK(gpus({{"a", a.gpus, {}, 3}, {"a", a.gpus, {}, 1}, {"a", a.gpus, {}, 1}}) == std::vector{3, 1, 2});
   CHECK(gpus({b, b, b}, true) == std::vector{0, 1, 0});
@@ -236,12 +236,13 @@ TEST_CASE("each rank gets a GPU of its own, told by UUID, and shares one only if
 
 TEST_CASE("a core counts in equal parts for the ranks that may run on it") {
   const auto shares = [](const std::vector<std::pair<std::string, std::vector<int>>>& bindings) {
-    std::vector<detail::Seat> seats;
-    seats.reserve(bindings.size());
+    std::vector<detail::RankResources> all_resources;
+    all_resources.reserve(bindings.size());
     for (const auto& [host, cores] : bindings)
-      seats.push_back(detail::decode_seat(encode(detail::Seat{host, {}, cores})));
+      all_resources.push_back(detail::decode_resources(encode(detail::RankResources{host, {}, cores})));
     std::vector<int> counts;
-    for (const detail::HostPlace& place : place_ranks(seats, DeviceType::cpu, false)) counts.push_back(place.cores);
+    for (const detail::HostPlace& place : place_ranks(all_resources, DeviceType::cpu, false))
+      counts.push_back(place.cores);
     return counts;
   };
   const std::vector six = {0, 1, 2, 3, 4, 5};

@@ -158,15 +158,15 @@ TEST_CASE("The validator names what is wrong with a schedule") {
   }
 }
 
-TEST_CASE("Layers are dealt out evenly, sparing the last stage of a deep pipeline") {
+TEST_CASE("Layers are assigned out evenly, sparing the last stage of a deep pipeline") {
   using Counts = std::vector<int64_t>;
-  CHECK(deal_layers(6, 2, 1) == Counts{3, 3});
-  CHECK(deal_layers(6, 4, 1) == Counts{1, 1, 2, 2});
-  CHECK(deal_layers(4, 4, 1) == Counts{1, 1, 1, 1});
-  CHECK(deal_layers(8, 4, 1) == Counts{2, 2, 3, 1});
-  CHECK(deal_layers(12, 4, 1) == Counts{3, 4, 4, 1});
-  CHECK(deal_layers(12, 3, 1) == Counts{4, 4, 4});
-  CHECK(deal_layers(16, 4, 2) == Counts(8, 2));
+  CHECK(balance_layers(6, 2, 1) == Counts{3, 3});
+  CHECK(balance_layers(6, 4, 1) == Counts{1, 1, 2, 2});
+  CHECK(balance_layers(4, 4, 1) == Counts{1, 1, 1, 1});
+  CHECK(balance_layers(8, 4, 1) == Counts{2, 2, 3, 1});
+  CHECK(balance_layers(12, 4, 1) == Counts{3, 4, 4, 1});
+  CHECK(balance_layers(12, 3, 1) == Counts{4, 4, 4});
+  CHECK(balance_layers(16, 4, 2) == Counts(8, 2));
 }
 
 TEST_CASE("Segments that are not layers go with their neighbours") {
@@ -192,6 +192,20 @@ TEST_CASE("Segments that are not layers go with their neighbours") {
   REQUIRE_INPUT_ERROR(bounds(2, {.layers = {1, 1}}), "adds up to 2", "has 3");
   REQUIRE_INPUT_ERROR(bounds(2, {.layers = {-1, 4}}), "-1 layers");
   REQUIRE_INPUT_ERROR(bounds(3, {.layers = {1, 0, 2}}), "chunk 1 of 3", "nothing to run");
+}
+
+TEST_CASE("Every schedule in the table is complete and free of deadlock, with and without backward") {
+  CHECK(schedule_names("|").starts_with("gpipe|1f1b|interleaved"));
+  for (const ScheduleTraits& row : pipeline_schedules()) {
+    for (int stages = 2; stages <= 5; ++stages) {
+      for (int micro_batches = 1; micro_batches <= 11; ++micro_batches) {
+        CAPTURE(row.name, stages, micro_batches);
+        for (const bool has_backward : {false, true}) {
+          REQUIRE_NOTHROW(make(row.kind, {stages, stages * row.chunks_per_stage, micro_batches, has_backward}));
+        }
+      }
+    }
+  }
 }
 
 }  // namespace schedule_test
