@@ -2,6 +2,7 @@
 
 #include "core/dispatch/launch.h"
 #include "core/memory.h"
+#include "core/settings.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/vit.h"
@@ -60,6 +61,9 @@ void check_estimate(dist::TrainingJob job, const dist::Layout& layout, int64_t m
   const dist::LayoutEstimate estimate = dist::estimate_layout(job, layout);
 
   test::on_ranks(axes.data * axes.tensor * axes.pipeline, [&](dist::World& world) {
+    // CPU kernels take scratch memory for each thread, which the planner does not count. With one thread the measured
+    // peak is the same on every machine.
+    set_num_threads(1);
     const Device device = world.device();
     const int64_t held_before = memory_stats(device).allocated_bytes;
     const std::shared_ptr<nn::ModuleBase> model = job.make_model();
