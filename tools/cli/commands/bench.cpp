@@ -16,7 +16,7 @@
 #include "tools/cli/commands/memory_check.h"
 #include "tools/cli/commands/profile.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/options/recipes.h"
+#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/vision/models.h"
 #include "tools/trainer/forward.h"

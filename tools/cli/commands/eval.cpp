@@ -7,7 +7,7 @@
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/loaders.h"
 #include "tools/cli/vision/test_set.h"
 #include "tools/trainer/evaluate.h"

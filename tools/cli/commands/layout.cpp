@@ -13,7 +13,7 @@
 #include "distributed/pipeline/schedule.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 
 namespace tessera::cli {
 namespace {

@@ -12,7 +12,7 @@
 #include "distributed/pipeline/stages.h"
 #include "tools/cli/commands/layout.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/models.h"
 #include "tools/trainer/forward.h"
 

@@ -11,7 +11,7 @@
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/report/report_parts.h"
+#include "tools/cli/report/html.h"
 #include "tools/cli/run/earlier_run.h"
 
 namespace tessera::cli {

@@ -7,14 +7,14 @@
 #include "core/errors/fail.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/config_file.h"
-#include "tools/cli/options/recipes.h"
+#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/earlier_run.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/image_sets.h"
 #include "tools/cli/vision/models.h"
 #include "tools/cli/vision/published_settings.h"
-#include "tools/cli/vision/saved_classes.h"
+#include "tools/cli/vision/metadata.h"
 #include "tools/trainer/json_object.h"
 
 namespace tessera::cli {

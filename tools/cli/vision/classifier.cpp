@@ -2,7 +2,7 @@
 
 #include "autograd/modes.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/loaders.h"
 #include "tools/trainer/forward.h"
 

@@ -9,7 +9,7 @@
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/vision/loaders.h"
-#include "tools/cli/vision/saved_classes.h"
+#include "tools/cli/vision/metadata.h"
 
 namespace tessera::cli {
 namespace {

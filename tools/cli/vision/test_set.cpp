@@ -14,8 +14,8 @@
 #include "data/sources/split_names.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/run/weights.h"
-#include "tools/cli/vision/saved_classes.h"
+#include "tools/cli/vision/weights.h"
+#include "tools/cli/vision/metadata.h"
 
 namespace tessera::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/errors/fail.h"
-#include "tools/cli/report/report_parts.h"
+#include "tools/cli/report/html.h"
 
 namespace tessera::cli {
 namespace {

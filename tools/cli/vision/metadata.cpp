@@ -1,4 +1,4 @@
-#include "tools/cli/vision/saved_classes.h"
+#include "tools/cli/vision/metadata.h"
 
 #include <algorithm>
 #include <iostream>
@@ -11,7 +11,7 @@
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 
 namespace tessera::cli {
 namespace {

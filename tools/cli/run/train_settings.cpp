@@ -1,4 +1,4 @@
-#include "tools/cli/options/train_settings.h"
+#include "tools/cli/run/train_settings.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,11 +7,11 @@
 #include "tools/cli/commands/layout.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/config_file.h"
-#include "tools/cli/options/recipes.h"
+#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
 #include "tools/cli/run/saved_settings.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/image_sets.h"
 
 namespace tessera::cli {

@@ -1,4 +1,4 @@
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -14,7 +14,7 @@
 #include "nn/saved_names.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/vision/models.h"
-#include "tools/cli/vision/saved_classes.h"
+#include "tools/cli/vision/metadata.h"
 #include "tools/trainer/forward.h"
 
 namespace tessera::cli {

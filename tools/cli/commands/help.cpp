@@ -2,7 +2,7 @@
 
 #include "core/errors/fail.h"
 #include "tools/cli/commands/commands.h"
-#include "tools/cli/options/recipes.h"
+#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
 
 namespace tessera::cli {

@@ -11,7 +11,7 @@
 #include "data/codecs/image_codecs.h"
 #include "data/loader.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/report/report_parts.h"
+#include "tools/cli/report/html.h"
 #include "tools/cli/run/recorded_settings.h"
 #include "tools/cli/vision/classifier.h"
 #include "tools/cli/vision/test_set.h"

@@ -10,10 +10,10 @@
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/run/weights.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/classifier.h"
 #include "tools/cli/vision/image_sets.h"
-#include "tools/cli/vision/saved_classes.h"
+#include "tools/cli/vision/metadata.h"
 #include "tools/trainer/json_object.h"
 
 namespace tessera::cli {

@@ -1,4 +1,4 @@
-#include "tools/cli/options/recipes.h"
+#include "tools/cli/vision/options.h"
 
 #include "core/errors/fail.h"
 #include "tools/cli/vision/models.h"
