@@ -69,7 +69,7 @@ if(TARGET tessera_cuda AND CUDNN_FOUND)
   add_executable(test_cudnn core/cudnn/cudnn_test.cpp core/cudnn/model_convolutions_test.cpp)
   target_link_libraries(test_cudnn PRIVATE tessera_test_support tessera_cuda CUDNN::cudnn CUDA::toolkit ${CMAKE_DL_LIBS})
   # The program's own list of models.
-  foreach(source vision/models vision/speedrun options/words)
+  foreach(source vision/models vision/speedrun)
     target_sources(test_cudnn PRIVATE ${PROJECT_SOURCE_DIR}/tools/cli/${source}.cpp)
   endforeach()
   set_source_files_properties(core/cudnn/cudnn_test.cpp core/cudnn/model_convolutions_test.cpp core/cudnn/flash_test.cpp

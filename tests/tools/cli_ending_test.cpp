@@ -75,8 +75,6 @@ struct PhotoBox : Sandbox {
   }
 };
 
-bool has_mpirun() { return fs::exists(binary_dir() / "../lib/libtessera_mpi.so"); }
-
 void require_damaged_image_loses_nothing(const std::string& layout, int mpi_ranks = 0) {
   // In file order, the last image is in step 4 and belongs to the last data rank.
   for (const auto& [image, steps] : {std::pair{"photos/train/dog/15.png", 3}, {"photos/val/dog/19.png", 6}}) {

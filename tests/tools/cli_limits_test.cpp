@@ -24,6 +24,16 @@ TEST_CASE("A job that cannot fit in this machine's memory is refused before it s
   CHECK(!std::filesystem::exists(box / "run"));
 }
 
+TEST_CASE("The memory check counts both moments of adam and adamw") {
+  const std::string optimizer = GENERATE("adam", "adamw");
+  const Result result = Sandbox().run(
+      "train --data shapes --model vit --width 1e6 --heads 1 --depth 1 --device cpu --optimizer " + optimizer);
+  // A block has 12 w^2 weights, and the model 140 w + 10 more. Each has a value, a gradient and two moments of 4 bytes.
+  INFO(result.err);
+  CHECK(contains(result.err, "12000140000010 parameters"));
+  CHECK(contains(result.err, "at least 192002.2 GB"));
+}
+
 TEST_CASE("A run of very many micro-batches is not recorded, and its summary says so") {
   const Sandbox box;
   box.ok(

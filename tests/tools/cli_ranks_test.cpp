@@ -34,8 +34,6 @@ void require_cifar() {
   REQUIRE(fs::exists(folder));
 }
 
-bool has_mpirun() { return fs::exists(binary_dir() / "../lib/libtessera_mpi.so"); }
-
 void require_stages_match(const std::string& model) {
   require_cifar();
   const Sandbox box;

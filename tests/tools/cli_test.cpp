@@ -218,7 +218,7 @@ TEST_CASE("Bad input gets status 2 and one message, and leaves no folder") {
       {"eval --model mlp", "--weights is required"},
       {"eval --weights bare.safetensors", "--model is required"},
       {"eval --model mlp --weights key", "key"},
-      {"bench", "no workload"},
+      {"bench", "no model"},
       {"bench mlp:0", "'mlp:0' is not MODEL:BATCH"},
       {"bench convnet:1 lenet:1", "'lenet' is not available"},
   };

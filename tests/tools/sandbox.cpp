@@ -30,6 +30,8 @@ std::vector<double> column(const std::vector<json>& lines, const std::string& ke
   return values;
 }
 
+bool has_mpirun() { return std::filesystem::exists(binary_dir() / "../lib/libtessera_mpi.so"); }
+
 void require_lines(const std::string& text, const std::vector<std::string>& lines) {
   for (const std::string& line : lines) {
     INFO(line << " in\n" << text);

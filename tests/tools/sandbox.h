@@ -21,6 +21,9 @@ std::vector<double> column(const std::vector<json>& lines, const std::string& ke
 /// Checks that each is a whole line of `text`.
 void require_lines(const std::string& text, const std::vector<std::string>& lines);
 
+/// Whether the MPI backend was built, and so whether `mpirun` can start the program.
+bool has_mpirun();
+
 struct Result {
   int status = 0;  ///< Minus the signal, if one ended the program.
   std::string out;

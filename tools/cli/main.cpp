@@ -7,6 +7,7 @@
 #include "distributed/health/failure.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/options/words.h"
+#include "tools/cli/vision/vision.h"
 #include "tools/trainer/standard_streams.h"
 
 namespace tessera::cli {
@@ -20,9 +21,7 @@ constexpr std::array commands = {
             "tessera train --model convnet --data cifar10 --epochs 3 --out runs/first", run_train},
     Command{"eval", in_eval, "Score saved weights on the test set", "tessera eval --model M --weights FILE [FLAGS]",
             "tessera eval --model convnet --weights runs/first/model.safetensors --json", run_eval},
-    Command{"predict", in_predict, "Name the classes of JPEG and PNG files",
-            "tessera predict IMAGE|FOLDER ... --weights FILE [FLAGS]",
-            "tessera predict photo.jpg --weights runs/first/model.safetensors", run_predict, true},
+    vision::predict_command,
     Command{"report", in_report, "Show runs' curves and mistakes on one HTML page", "tessera report DIR ... [FLAGS]",
             "tessera report runs/first runs/second --out report.html", run_report, true},
     Command{"export", in_export, "Write a checkpoint's weights as one safetensors file",

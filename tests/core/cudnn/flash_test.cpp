@@ -60,7 +60,7 @@ TEST_CASE("cuDNN takes every attention of the bundled models, on five architectu
   test::prepare_to_plan_without_gpu();
   const DType dtype = GENERATE(DType::bf16, DType::f16);
   set_deterministic(GENERATE(false, true));
-  for (const std::string& model : cli::model_names()) {
+  for (const std::string& model : test::bundled_models()) {
     const test::Launches launches = attention_of([&] { test::run_bundled_model(model, dtype); });
     REQUIRE((launches.size() >= 2) == model.starts_with("vit"));
     check_on_all_gpus(launches);

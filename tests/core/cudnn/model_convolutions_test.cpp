@@ -29,7 +29,7 @@ TEST_CASE("cuDNN has a ready-made direct engine for every convolution of the bun
   test::prepare_to_plan_without_gpu();
   const DType dtype = GENERATE(DType::f32, DType::bf16, DType::f16);
   test::Launches launches;
-  for (const std::string& model : cli::model_names()) {
+  for (const std::string& model : test::bundled_models()) {
     test::Launches own = convolutions_of(model, dtype);
     if (model == "resnet9" || model == "speedrun") REQUIRE(own.size() > 15);
     launches.merge(own);

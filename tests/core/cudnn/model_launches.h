@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
@@ -39,18 +40,24 @@ Launches launches_of(const std::function<void()>& body) {
   return collector.launches;
 }
 
+inline std::vector<std::string> bundled_models() {
+  std::vector<std::string> names;
+  for (const cli::vision::ImageModel& model : cli::vision::image_models()) names.emplace_back(model.common.name);
+  return names;
+}
+
 /// On the meta device: a training step at the model's own batch size, and evaluation at the default one.
 inline void run_bundled_model(const std::string& name, DType dtype) {
   cli::Settings settings;
   settings.model = name;
-  const cli::ModelSpec& spec = cli::model_spec(name);
+  const cli::vision::ImageModel& spec = cli::vision::image_model(settings);
   const std::unique_ptr<nn::Module> model = spec.make(settings);
   model->to(Device::meta());
   const auto logits = [&](int64_t batch) {
     const AutocastGuard precision(detail::is_16_bit(dtype) ? std::optional(dtype) : std::nullopt);
     return (*model)(empty({batch, 3, spec.image_size, spec.image_size}, {.device = Device::meta()}));
   };
-  logits(spec.batch_size).sum().backward();
+  logits(spec.common.baseline.batch_size).sum().backward();
   model->eval();
   const NoGradGuard no_grad;
   logits(settings.eval_batch_size);

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <iostream>
 
-#include "autograd/ops/creation.h"
 #include "core/dispatch/work_counter.h"
 #include "core/errors/fail.h"
 #include "core/memory.h"
@@ -16,9 +15,8 @@
 #include "tools/cli/commands/memory_check.h"
 #include "tools/cli/commands/profile.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/vision/models.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/forward.h"
 #include "tools/trainer/json_object.h"
 #include "tools/trainer/step.h"
@@ -27,11 +25,6 @@ namespace tessera::cli {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-struct Workload {
-  const ModelSpec* model;
-  int64_t batch;
-};
 
 struct Measurement {
   double step_seconds = 0;
@@ -44,48 +37,50 @@ struct Measurement {
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
-Workload parse_workload(const std::string& word) {
+/// The settings for one MODEL:BATCH operand.
+Settings bench_settings(Settings settings, const std::string& word, const Values& flags) {
   const std::vector<std::string> parts = split(word, ':');
   const double batch = parts.size() == 2 ? parse_number(parts[1]).value_or(0) : 0;
   if (batch < 1 || batch > 1e9 || batch != std::floor(batch)) {
     detail::fail<InputError>("bench: '{}' is not MODEL:BATCH with a batch of 1 to 1e9, as in convnet:128", word);
   }
-  return {&model_spec(parts[0]), static_cast<int64_t>(batch)};
+  settings.model = choose(parts[0], model_names(), "model");
+  settings.batch_size = static_cast<int64_t>(batch);
+  settings.optimizer = model_of(settings).baseline.optimizer;
+  const Options options = options_of(in_bench, settings);
+  assign(options, model_values(settings));
+  assign(options, flags);
+  return settings;
 }
 
-std::unique_ptr<optim::Optimizer> make_optimizer(const ModelSpec& spec, const nn::Module& model) {
-  if (std::string_view(spec.optimizer) == "sgd") {
+std::unique_ptr<optim::Optimizer> bench_optimizer(const nn::Module& model, const Settings& settings) {
+  if (settings.optimizer == "sgd") {
     return std::make_unique<optim::SGD>(model.parameters(), optim::SGDOptions{.lr = 1e-3, .momentum = 0.9});
   }
   return std::make_unique<optim::AdamW>(model.parameters(), optim::AdamOptions{.lr = 1e-4});
 }
 
-data::Batch random_batch(const Workload& workload, int64_t side, Device device) {
-  const Tensor images = std::string_view(workload.model->name) == "mlp"
-                            ? randn({workload.batch, 3, side, side}, {.device = device})
-                            : randn({workload.batch, side, side, 3}, {.device = device}).permute({0, 3, 1, 2});
-  return {.tensors = {images, randint(0, 10, {workload.batch}, {.device = device})}, .global_size = workload.batch};
-}
-
-double flops_per_image(const ModelSpec& spec, const Settings& settings) {
-  const std::unique_ptr<nn::Module> model = spec.make(settings);
+double flops_per_sample(const Settings& settings) {
+  const Workload& workload = workload_of(settings);
+  const std::unique_ptr<nn::Module> model = workload.make_model(settings);
   model->to(Device::meta());
-  const Tensor images = empty({2, 3, image_size(settings), image_size(settings)}, {.device = Device::meta()});
+  const data::Batch batch = workload.meta_batch(settings, 2, DType::f32);
   detail::WorkCounter counter;
-  (*model)(images).sum().backward();
+  forward(*model, settings, batch).sum().backward();
   return counter.total().flops / 2;
 }
 
-Measurement measure(const Workload& workload, const Settings& settings, Device device) {
+Measurement measure(const Settings& settings, Device device) {
+  const Workload& workload = workload_of(settings);
   empty_cache(device);
   reset_peak_memory_stats(device);
   const Clock::time_point start = Clock::now();
-  const std::unique_ptr<nn::Module> model = workload.model->make(settings);
+  const std::unique_ptr<nn::Module> model = workload.make_model(settings);
   model->to(device);
-  const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*workload.model, *model);
+  const std::unique_ptr<optim::Optimizer> optimizer = bench_optimizer(*model, settings);
   dist::Parallel alone = detail::on_one_rank(*model);
-  detail::TrainStep step(alone, *optimizer, train::classification(), trainer_options(settings));
-  data::Batch batch = random_batch(workload, image_size(settings), device);
+  detail::TrainStep step(alone, *optimizer, workload.make_task(*model, settings), trainer_options(settings));
+  data::Batch batch = workload.random_batch(settings, device);
 
   const auto seconds_per_step = [&](int64_t count) {
     synchronize(device);
@@ -98,7 +93,7 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   Measurement result;
   seconds_per_step(1);
   result.startup_seconds = seconds_since(start);
-  // Until a step has been replayed twice: the second time captures it.
+  // Warm up until a step has been replayed twice, because the second replay captures the CUDA graph.
   const bool asks_for_graph = mode_of(settings) == train::Mode::graph;
   const auto is_settling = [&] { return step.graph_stats().replays < 2 && step.graph_stats().recordings < 8; };
   while (asks_for_graph && is_settling()) seconds_per_step(1);
@@ -108,7 +103,7 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
   for (double& seconds : rounds) seconds = seconds_per_step(count);
   std::sort(rounds.begin(), rounds.end());
   result.step_seconds = rounds[rounds.size() / 2];
-  const double flops = flops_per_image(*workload.model, settings) * static_cast<double>(workload.batch);
+  const double flops = flops_per_sample(settings) * static_cast<double>(settings.batch_size);
   result.tflops = flops / result.step_seconds / 1e12;
   result.peak_mib = memory_stats(device).peak_allocated_bytes / (int64_t{1} << 20U);
   if (!settings.profile) return result;
@@ -120,24 +115,24 @@ Measurement measure(const Workload& workload, const Settings& settings, Device d
     seconds_per_step(1);
     profile.on_update(done);
   }
-  result.profile = profile.report(detail::text("{}-{}.profile.json", workload.model->name, workload.batch));
+  result.profile = profile.report(detail::text("{}-{}.profile.json", settings.model, settings.batch_size));
   return result;
 }
 
 double rounded(double value, int digits) { return std::round(value * std::pow(10, digits)) / std::pow(10, digits); }
 
-std::string json_row(const Workload& workload, const Measurement& result, const std::string& mode, Device device) {
+std::string json_row(const Settings& settings, const Measurement& result, const std::string& mode, Device device) {
   detail::JsonObject row;
-  row.string("model", workload.model->name).integer("batch", workload.batch).string("mode", mode);
+  row.string("model", settings.model).integer("batch", settings.batch_size).string("mode", mode);
   row.number("step_ms", rounded(result.step_seconds * 1e3, 4)).number("startup_s", rounded(result.startup_seconds, 2));
   row.number("tflops", rounded(result.tflops, 3));
   if (device.is_cuda()) row.integer("peak_mib", result.peak_mib);
   return row.line();
 }
 
-std::string table_row(const Workload& workload, const Measurement& result, const std::string& mode) {
-  return detail::text("{:<10}{:>6}  {:<6}{:>11.3f}{:>11.2f}{:>9.3f}{:>10}\n", workload.model->name, workload.batch,
-                      mode, result.step_seconds * 1e3, result.startup_seconds, result.tflops, result.peak_mib);
+std::string table_row(const Settings& settings, const Measurement& result, const std::string& mode) {
+  return detail::text("{:<10}{:>6}  {:<6}{:>11.3f}{:>11.2f}{:>9.3f}{:>10}\n", settings.model, settings.batch_size, mode,
+                      result.step_seconds * 1e3, result.startup_seconds, result.tflops, result.peak_mib);
 }
 
 }  // namespace
@@ -145,25 +140,19 @@ std::string table_row(const Workload& workload, const Measurement& result, const
 void run_bench(const Arguments& arguments) {
   Settings settings;
   assign(options_of(in_bench, settings), arguments.flags);
-  if (arguments.operands.empty()) detail::fail<InputError>("bench: no workload was given; name one, as in convnet:128");
-  std::vector<Workload> workloads;
-  workloads.reserve(arguments.operands.size());
-  for (const std::string& word : arguments.operands) workloads.push_back(parse_workload(word));
-  const Device device = start_device(settings);
+  if (arguments.operands.empty()) detail::fail<InputError>("bench: no model was given; name one, as in convnet:128");
+  std::vector<Settings> cases;
+  cases.reserve(arguments.operands.size());
+  for (const std::string& word : arguments.operands) cases.push_back(bench_settings(settings, word, arguments.flags));
+  start_device(settings);  // A missing device is refused before anything is printed.
 
   if (!settings.json) std::cout << "model      batch  mode      step_ms  startup_s   tflops  peak_mib\n";
-  for (const Workload& workload : workloads) {
-    Settings own = settings;
-    own.model = workload.model->name;
-    assign(options_of(in_bench, own), model_values(own.model));
-    assign(options_of(in_bench, own), arguments.flags);
-    own.batch_size = workload.batch;
-    own.optimizer = workload.model->optimizer;
-    require_memory_to_train(own);
-    const Measurement result = measure(workload, own, device);
+  for (Settings& own : cases) {
+    const Device device = start_device(own);
+    require_memory_to_train(*build_model(own, Device::meta()), own);
+    const Measurement result = measure(own, device);
     const std::string mode = result.is_replayed ? "graph" : "eager";
-    std::cout << (settings.json ? json_row(workload, result, mode, device) : table_row(workload, result, mode))
-              << std::flush;
+    std::cout << (settings.json ? json_row(own, result, mode, device) : table_row(own, result, mode)) << std::flush;
     (settings.json ? std::cerr : std::cout) << result.profile << std::flush;
   }
 }

@@ -7,16 +7,14 @@
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/vision/weights.h"
-#include "tools/cli/vision/loaders.h"
-#include "tools/cli/vision/test_set.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/evaluate.h"
 #include "tools/trainer/json_object.h"
 
 namespace tessera::cli {
 namespace {
 
-/// `data` is named if the user did not name it.
+/// `data` is empty if the user gave it, and is then left out.
 std::string json_line(const train::Evaluation& scores, const std::string& data) {
   detail::JsonObject line;
   for (const auto& [name, value] : scores.metrics) line.number(name, value);
@@ -24,11 +22,11 @@ std::string json_line(const train::Evaluation& scores, const std::string& data) 
   return (data.empty() ? line : line.string("data", detail::as_utf8(data))).line();
 }
 
-std::string plain_line(const train::Evaluation& scores, const TestSet& test) {
+std::string plain_line(const train::Evaluation& scores, const char* unit, const std::string& test_name) {
   std::string line;
   for (const auto& [name, value] : scores.metrics) line += detail::text("{} {:.4f}  ", name, value);
   return line +
-         detail::text("loss {:#.4g}  on {} images of {}\n", scores.loss, scores.samples, printable_text(test.name));
+         detail::text("loss {:#.4g}  on {} {} of {}\n", scores.loss, scores.samples, unit, printable_text(test_name));
 }
 
 }  // namespace
@@ -41,23 +39,24 @@ void run_eval(const Arguments& arguments) {
 
   const Device device = start_device(settings);
   const train::TrainerOptions how = trainer_options(settings);
-  rehearse_layout(settings);
+  const Workload& workload = workload_of(settings);
+  rehearse_layout(*build_model(settings, Device::meta()), settings);
   const bool is_data_given = arguments.flags.contains("data");
-  const TestSet test = load_test_set(settings, is_data_given);
-  const ImageSets& images = test.images;
+  const std::unique_ptr<const Data> test = workload.open_test_data(settings, is_data_given);
 
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
     const std::unique_ptr<nn::Module> model = build_model(settings, own_device);
     dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
-    load_weights(parallel, settings, settings.weights);
-    data::DataLoader loader = test_loader(images, settings, mesh, own_device);
+    workload.load_weights(parallel, settings);
+    data::DataLoader loader = test->test_loader(settings, mesh, own_device);
     const train::Evaluation scores = train::evaluate(
-        parallel, loader, task_for(*model, settings),
+        parallel, loader, workload.make_task(*model, settings),
         {.precision = how.precision, .half_weights = how.half_weights, .max_batches = how.eval_batches});
     if (mesh.all().rank() != 0) return;
-    for (const std::string& warning : images.warnings) warn(warning);
+    for (const std::string& warning : test->warnings()) warn(warning);
     warn_about_unused(options, arguments.flags, settings);
-    std::cout << (settings.json ? json_line(scores, is_data_given ? "" : settings.data) : plain_line(scores, test))
+    std::cout << (settings.json ? json_line(scores, is_data_given ? "" : settings.data)
+                                : plain_line(scores, workload.unit, test->test_name()))
               << std::flush;
   });
 }

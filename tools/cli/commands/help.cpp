@@ -2,8 +2,8 @@
 
 #include "core/errors/fail.h"
 #include "tools/cli/commands/commands.h"
-#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
+#include "tools/cli/workload.h"
 
 namespace tessera::cli {
 namespace {
@@ -59,7 +59,9 @@ std::string program_help(std::span<const Command> commands) {
 std::string command_help(const Command& command) {
   std::string help = text("{}.\n\nUsage:   {}\nExample: {}\n", command.summary, command.usage, command.example);
   Settings defaults;
-  const Values recipe = recipe_values(defaults.recipe, "convnet", "");
+  Settings example;
+  example.model = model_names().front();
+  const Values recipe = recipe_values(example, /*is_optimizer_given=*/false);
   std::string section;
   for (const Option& option : options_of(command.bit, defaults)) {
     if (option.section != section) help += "\n" + option.section + "\n";

@@ -13,7 +13,7 @@
 #include "distributed/pipeline/schedule.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/vision/weights.h"
+#include "tools/cli/workload.h"
 
 namespace tessera::cli {
 namespace {
@@ -163,11 +163,17 @@ void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& b
   if (!flags.contains("backend") && is_unavailable) layout.backend.clear();
 }
 
+data::Shard shard_of(const dist::Mesh& mesh) {
+  const dist::ProcessGroup& samples = detail::groups_of(mesh).samples;
+  return {samples.rank(), samples.size()};
+}
+
 bool is_first_process() { return launcher().value_or(detail::Launcher{}).rank == 0; }
 
 dist::ParallelOptions parallel_options(const Settings& settings) {
   const LayoutSettings& layout = settings.layout;
   dist::ParallelOptions options = layout.parallel;
+  options.plan = model_of(settings).tensor_plan;
   options.zero_stage = static_cast<int>(layout.zero);
   options.zero_group = static_cast<int>(layout.zero_group);
   options.sequence_parallel = options.sequence_parallel && layout.has(Axis::tensor);
@@ -175,18 +181,14 @@ dist::ParallelOptions parallel_options(const Settings& settings) {
   return options;
 }
 
-void rehearse_layout(const Settings& settings) {
+void rehearse_layout(nn::Module& model, const Settings& settings) {
   const dist::MeshOptions shape = mesh_shape(settings);
   const auto ranks = static_cast<int>(detail::rank_count(shape));
-  if (shape.pipeline > 1 && settings.tta != "none") {
-    fail<InputError>("--tta: {} cannot run through a pipeline; give --tta none, or leave --pp out", settings.tta);
-  }
   const Device device(settings.device);
   const int gpus = device.is_cuda() ? device_count(DeviceType::cuda) : 0;
   detail::plan_job(ranks, run_options(settings.layout, device), launcher(), gpus);
-  const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
   const dist::World world = detail::simulated_world(0, ranks);
-  static_cast<void>(dist::parallelize(*model, dist::Mesh(world, shape), parallel_options(settings)));
+  static_cast<void>(dist::parallelize(model, dist::Mesh(world, shape), parallel_options(settings)));
 }
 
 void on_each_rank(const Settings& settings, Device device, const std::function<void(const dist::Mesh&, Device)>& work) {

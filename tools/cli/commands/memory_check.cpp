@@ -5,15 +5,13 @@
 #include <algorithm>
 
 #include "autograd/modes.h"
-#include "autograd/ops/creation.h"
 #include "core/errors/fail.h"
 #include "core/memory.h"
 #include "distributed/launch/launcher.h"
 #include "distributed/pipeline/stages.h"
 #include "tools/cli/commands/layout.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/vision/weights.h"
-#include "tools/cli/vision/models.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/forward.h"
 
 namespace tessera::cli {
@@ -27,24 +25,24 @@ double machine_bytes() {
   return (static_cast<double>(machine.totalram) + static_cast<double>(machine.totalswap)) * machine.mem_unit;
 }
 
-/// What a forward pass keeps for the backward one. `model` is on the meta device.
+/// The bytes that a forward pass saves for backward.
 double activation_bytes(nn::Module& model, const Settings& settings, int64_t samples) {
   if (settings.trainer.recompute) detail::recompute_layers(model);
   const DType dtype = detail::dtype_of(precision_named(settings.precision));
   const AutocastGuard autocast(dtype);
-  const int64_t side = image_size(settings);
   // BatchNorm refuses a single value.
-  const Shape shape = {std::max<int64_t>(samples, 2), 3, side, side};
-  Tensor output = model(empty(shape, {.dtype = detail::compute_type(dtype), .device = Device::meta()}));
+  const data::Batch batch =
+      workload_of(settings).meta_batch(settings, std::max<int64_t>(samples, 2), detail::compute_type(dtype));
+  Tensor output = forward(model, settings, batch);
   const int64_t held = memory_stats(Device::meta()).allocated_bytes;
   output = {};
   const auto bytes = static_cast<double>(held - memory_stats(Device::meta()).allocated_bytes);
-  return bytes * static_cast<double>(samples) / static_cast<double>(shape[0]);
+  return bytes * static_cast<double>(samples) / static_cast<double>(batch.size());
 }
 
 }  // namespace
 
-void require_memory_to_train(const Settings& settings) {
+void require_memory_to_train(nn::Module& model, const Settings& settings) {
   if (settings.device != "cpu") return;
   const dist::MeshOptions mesh = mesh_shape(settings);
   // A launcher may have put every other rank on another machine.
@@ -52,13 +50,12 @@ void require_memory_to_train(const Settings& settings) {
   const double share = is_launched ? 1.0 / static_cast<double>(detail::rank_count(mesh)) : 1;
   const double available = machine_bytes();
 
-  const std::unique_ptr<nn::Module> model = build_model(settings, Device::meta());
   double parameters = 0;
-  for (const Tensor& parameter : model->parameters()) parameters += static_cast<double>(parameter.numel());
+  for (const Tensor& parameter : model.parameters()) parameters += static_cast<double>(parameter.numel());
   const auto copies_below = [&](int64_t zero_stage) {
     return settings.layout.zero < zero_stage ? detail::gradient_peer_count(mesh) : 1;
   };
-  const int moments = settings.optimizer == "adamw" ? 2 : 0;
+  const int moments = settings.optimizer.starts_with("adam") ? 2 : 0;
   const int bytes = settings.precision == "fp64" ? 8 : 4;
   const int weight_bytes = trainer_options(settings).half_weights ? 2 : bytes;
   const double state =
@@ -74,14 +71,14 @@ void require_memory_to_train(const Settings& settings) {
   if (mesh.pipeline > 1 && !settings.trainer.micro_batch_size) return;
   const int64_t own_samples = settings.batch_size / detail::sample_rank_count(mesh);
   const int64_t samples = std::min(own_samples, settings.trainer.micro_batch_size.value_or(own_samples));
-  // Graph mode fuses some of them away, but never half.
+  // Graph mode fuses some activations away, but never half of them.
   const double total =
-      state + share * detail::gradient_peer_count(mesh) * activation_bytes(*model, settings, samples) / 2;
+      state + share * detail::gradient_peer_count(mesh) * activation_bytes(model, settings, samples) / 2;
   if (total <= available) return;
   detail::fail<InputError>(
-      "training --model {} on {} images at a time takes at least {:.1f} GB, and this machine has {:.1f} GB; give a "
+      "training --model {} on {} {} at a time takes at least {:.1f} GB, and this machine has {:.1f} GB; give a "
       "smaller --batch-size or --micro-batch-size",
-      settings.model, samples, total / gigabyte, available / gigabyte);
+      settings.model, samples, workload_of(settings).unit, total / gigabyte, available / gigabyte);
 }
 
 }  // namespace tessera::cli

@@ -9,18 +9,18 @@
 #include "optim/combined.h"
 #include "optim/sgd.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/vision/models.h"
-#include "tools/cli/vision/speedrun.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/forward.h"
 
 namespace tessera::cli {
 namespace {
 
 optim::ParamGroups decay_groups(const nn::NamedTensors& parameters, const Settings& settings) {
+  const std::vector<std::string>& not_decayed = model_of(settings).not_decayed;
   optim::ParamGroup decayed;
   optim::ParamGroup spared{.weight_decay = 0};
   for (const auto& [name, parameter] : parameters) {
-    const bool is_spared = !settings.decay_all && (parameter.dim() == 1 || name == "cls_token" || name == "pos_embed");
+    const bool is_spared = !settings.decay_all && (parameter.dim() == 1 || std::ranges::count(not_decayed, name) > 0);
     (is_spared ? spared : decayed).params.push_back(parameter);
   }
   return settings.decay_all ? optim::ParamGroups{decayed} : optim::ParamGroups{decayed, spared};
@@ -35,7 +35,7 @@ std::unique_ptr<optim::Optimizer> make_adam(const nn::NamedTensors& parameters, 
   return std::make_unique<optim::AdamW>(groups, options);
 }
 
-/// For the weights between the first layer and the head, with AdamW at the same rate for the rest.
+/// Muon updates the matrices between the first layer and the head, and AdamW updates the rest at the same rate.
 std::unique_ptr<optim::Optimizer> make_muon(const nn::ModuleBase& model, const Settings& settings, int64_t steps) {
   optim::MuonOptions options{.lr = settings.lr,
                              .weight_decay = settings.weight_decay,
@@ -44,9 +44,9 @@ std::unique_ptr<optim::Optimizer> make_muon(const nn::ModuleBase& model, const S
                              .ns_dtype = settings.precision.ends_with("16")
                                              ? DType::bf16
                                              : detail::dtype_of(precision_named(settings.precision))};
-  if (settings.uses_speedrun_optimizer()) return speedrun::make_optimizer(model, {options, settings.batch_size, steps});
+  if (uses_custom_muon(settings)) return model_of(settings).muon.make(model, options, settings.batch_size, steps);
 
-  const std::string head = model_spec(settings.model).head;
+  const std::string head = model_of(settings).head;
   std::vector<Tensor> hidden;
   nn::NamedTensors rest;
   bool is_first = true;
@@ -88,12 +88,13 @@ std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, co
 
 int64_t total_steps(const Settings& settings, int64_t samples) {
   if (settings.batch_size > samples) {
-    detail::fail<InputError>("--batch-size: {} is more than the {} training images in {}", settings.batch_size, samples,
-                             settings.data);
+    detail::fail<InputError>("--batch-size: {} is more than the {} training {} in {}", settings.batch_size, samples,
+                             workload_of(settings).unit, settings.data);
   }
   if (settings.trainer.steps) return *settings.trainer.steps;
   const int64_t epochs = settings.trainer.epochs.value_or(1);
-  if (settings.recipe == "deit") return (epochs * samples + settings.batch_size - 1) / settings.batch_size;
+  if (recipe_of(settings).counts_leftover_samples)
+    return (epochs * samples + settings.batch_size - 1) / settings.batch_size;
   return epochs * (samples / settings.batch_size);
 }
 

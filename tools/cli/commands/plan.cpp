@@ -1,7 +1,6 @@
 #include <cmath>
 #include <iostream>
 
-#include "autograd/ops/creation.h"
 #include "core/errors/fail.h"
 #include "distributed/parallel/mesh_axes.h"
 #include "distributed/pipeline/schedule.h"
@@ -9,10 +8,8 @@
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/optimization.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/vision/weights.h"
-#include "tools/cli/vision/models.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/forward.h"
 #include "tools/trainer/json_object.h"
 
@@ -32,9 +29,8 @@ Settings resolve_settings(const Values& flags) {
   if (!settings.layout.ranks || !settings.plan.memory) {
     detail::fail<InputError>("plan: --ranks and --memory are required, as in --ranks 8 --memory 80");
   }
-  if (!flags.contains("recipe")) settings.recipe = default_recipe(settings.model);
-  assign(options_of(in_train, settings),
-         recipe_values(settings.recipe, settings.model, flags.contains("optimizer") ? settings.optimizer : ""));
+  if (!flags.contains("recipe")) settings.recipe = model_of(settings).recipe;
+  assign(options_of(in_train, settings), recipe_values(settings, flags.contains("optimizer")));
   assign(options, flags);
   if (settings.precision.empty()) settings.precision = "bf16";
   if (settings.batch_size == 0) {
@@ -48,17 +44,16 @@ Settings resolve_settings(const Values& flags) {
 }
 
 dist::TrainingJob training_job(const Settings& settings) {
-  const train::Task task = train::classification();
-  const int64_t side = image_size(settings);
+  const Workload& workload = workload_of(settings);
   const DType dtype = detail::dtype_of(precision_named(settings.precision));
-  const Tensor images = empty({1, side, side, 3}, {.dtype = detail::compute_type(dtype), .device = Device::meta()});
-  const Tensor labels = empty({1}, {.dtype = DType::i64, .device = Device::meta()});
+  dist::ParallelOptions parallel = settings.layout.parallel;
+  parallel.plan = model_of(settings).tensor_plan;
   return {.make_model = [&settings] { return build_model(settings, Device::meta()); },
-          .sample = {.tensors = {images.permute({0, 3, 1, 2}), labels}},
+          .sample = workload.meta_batch(settings, 1, detail::compute_type(dtype)),
           .batch_size = settings.batch_size,
-          .loss = task.loss,
+          .loss = workload.make_task(*build_model(settings, Device::meta()), settings).loss,
           .make_optimizer = [&settings](const nn::ModuleBase& model) { return make_optimizer(model, settings, 1); },
-          .parallel = settings.layout.parallel,
+          .parallel = parallel,
           .pass = {.micro_batch_size = settings.trainer.micro_batch_size, .autocast = dtype}};
 }
 

@@ -7,7 +7,6 @@
 #include "core/random.h"
 #include "core/settings.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/vision/models.h"
 
 namespace tessera::cli {
 namespace {
@@ -65,11 +64,6 @@ void start_rank(const Settings& settings) {
   set_deterministic(settings.deterministic);
   set_autotune(settings.autotune);
   manual_seed(static_cast<uint64_t>(settings.seed));
-}
-
-void require_model(const char* command, const Settings& settings) {
-  if (!settings.model.empty()) return;
-  fail<InputError>("{}: --model is required; use one of {}", command, join(model_names(), ", "));
 }
 
 train::Precision precision_named(const std::string& name) {

@@ -2,7 +2,7 @@
 
 #include "tools/cli/options/option.h"
 
-// From settings to the library's terms.
+// Turns settings into the library's options.
 namespace tessera::cli {
 
 /// Picks the device and, if it is unset, the precision; records both; and starts this thread as a rank.
@@ -10,13 +10,12 @@ Device start_device(Settings& settings);
 /// Applies the seed, determinism and the thread count.
 void start_rank(const Settings& settings);
 
-void require_model(const char* command, const Settings& settings);
-
-/// Of a started device. An unset mode stays unset, so that a saved configuration suits any device.
+/// Call it after `start_device`. An unset `--mode` stays unset in the settings, so that a saved configuration suits any
+/// device.
 train::Mode mode_of(const Settings& settings);
 train::Precision precision_named(const std::string& name);
 
-/// All but the schedule, which depends on the data.
+/// Fills in everything except the schedule, which depends on the data.
 train::TrainerOptions trainer_options(const Settings& settings);
 
 void warn(const std::string& message);

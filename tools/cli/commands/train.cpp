@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <csignal>
 #include <filesystem>
@@ -14,16 +15,12 @@
 #include "tools/cli/commands/optimization.h"
 #include "tools/cli/commands/profile.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/commands/wall_clock.h"
-#include "tools/cli/run/train_settings.h"
 #include "tools/cli/options/words.h"
+#include "tools/cli/run/earlier_run.h"
 #include "tools/cli/run/recorded_settings.h"
 #include "tools/cli/run/run_ending.h"
-#include "tools/cli/run/saved_settings.h"
-#include "tools/cli/vision/weights.h"
-#include "tools/cli/vision/loaders.h"
-#include "tools/cli/vision/models.h"
-#include "tools/cli/vision/speedrun.h"
+#include "tools/cli/run/train_settings.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/progress.h"
 #include "tools/trainer/status_line.h"
 
@@ -33,7 +30,30 @@ namespace {
 namespace fs = std::filesystem;
 using detail::text;
 
-/// The scaler would refuse them too, but only after the data has been fetched.
+/// Divides the time since it was made among named phases.
+class WallClock {
+ public:
+  /// Gives a phase that was timed elsewhere its part of the current lap.
+  void take(const std::string& phase, double seconds) {
+    phases_.push_back(text("{} {:.2f}", phase, seconds));
+    total_ += seconds;
+  }
+  /// Gives a phase all the time that none has yet.
+  void lap(const std::string& phase) {
+    take(phase, std::chrono::duration<double>(Clock::now() - start_).count() - total_);
+  }
+
+  std::string line() const { return text("wall time {:.2f} s: {}\n", total_, join(phases_, ", ")); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Clock::time_point start_ = Clock::now();
+  std::vector<std::string> phases_;
+  double total_ = 0;
+};
+
+/// The scaler would refuse an unknown name too, but only after the data has been fetched.
 void check_layer_names(const nn::Module& model, const optim::LayerScalerOptions& layers) {
   std::vector<std::string> names;
   for (const auto& [path, module] : model.named_modules()) {
@@ -53,19 +73,20 @@ struct Job {
   EarlierRun earlier;
   std::vector<std::string> kept;     ///< The resumed run's settings that stand in for defaults.
   std::vector<std::string> changes;  ///< Its settings that are changed, and may be.
-  ImageSets images;
+  std::unique_ptr<const Data> data;
   WallClock clock;
   int64_t parameters = 0;
   int64_t steps = 0;
 };
 
+/// Refuses a model that cannot run, without allocating it.
 void check_model(Job& job) {
   const std::unique_ptr<nn::Module> model = build_model(job.settings, Device::meta());
   check_layer_names(*model, trainer_options(job.settings).layer_scaler);
   job.parameters = 0;
   for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
-  rehearse_layout(job.settings);
-  require_memory_to_train(job.settings);
+  require_memory_to_train(*model, job.settings);
+  rehearse_layout(*model, job.settings);
 }
 
 train::TrainerOptions options_for(const Job& job, const std::string& folder) {
@@ -85,23 +106,16 @@ std::string layout_text(const dist::Mesh& mesh, const LayoutSettings& layout) {
               layout.zero);
 }
 
-bool loads_init(const Job& job) { return !job.settings.init.empty() && !job.earlier.checkpoint_step; }
-
-void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::optional<dist::CheckpointInfo>& resumed) {
+void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::string& init_notice,
+              const std::optional<dist::CheckpointInfo>& resumed) {
   const Settings& settings = job.settings;
   warn_about_unused(job.options, job.given, settings);
-  std::cout << text("{} ({} parameters) on {}: {} steps of {} images, {} on {}{}\n", settings.model, job.parameters,
-                    settings.data, job.steps, settings.batch_size, settings.precision, settings.device,
-                    layout_text(mesh, settings.layout));
-  if (job.images.file_name) {
-    std::vector<std::string> first = settings.classes;
-    if (first.size() > 5) first.assign({first[0], first[1], first[2], "...", first.back()});
-    std::cout << text("{} classes ({}), with {} training images and {} test images; decoding threads{}: {}\n",
-                      settings.num_classes(), printable_text(join(first, ", ")), job.images.train->size(),
-                      job.images.test->size(), mesh.all().size() > 1 ? " of rank 0" : "", workers);
-  }
-  for (const std::string& warning : job.images.warnings) warn(warning);
-  if (loads_init(job)) std::cout << new_head_notice(settings);
+  std::cout << text("{} ({} parameters) on {}: {} steps of {} {}, {} on {}{}\n", settings.model, job.parameters,
+                    settings.data, job.steps, settings.batch_size, workload_of(settings).unit, settings.precision,
+                    settings.device, layout_text(mesh, settings.layout));
+  std::cout << job.data->summary(mesh, workers);
+  for (const std::string& warning : job.data->warnings()) warn(warning);
+  std::cout << init_notice;
   if (resumed) {
     for (const std::string& reason : resumed->skipped) warn(reason);
     const std::vector<std::string>& changes = job.changes;
@@ -125,7 +139,7 @@ std::string closing_line(const train::FitResult& result, const std::string& fold
 /// those in config.toml shows as a difference from `asked`.
 void check_loaded_optimizer(const Settings& settings, const optim::ParamGroup& asked, double factor,
                             const optim::Optimizer& loaded) {
-  if (settings.uses_speedrun_optimizer()) return;
+  if (uses_custom_muon(settings)) return;
   std::vector<std::string> changes;
   const auto compare = [&](const char* name, double now, double before) {
     if (std::abs(now - before) > 1e-6 * now) changes.push_back(text("--{} {} (was {:.6g})", name, now, before));
@@ -137,20 +151,21 @@ void check_loaded_optimizer(const Settings& settings, const optim::ParamGroup& a
 
 std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Device device) {
   Settings settings = job.settings;
+  const Workload& workload = workload_of(settings);
   const std::unique_ptr<nn::Module> model = build_model(settings, device);
-  if (settings.model == "speedrun")
-    speedrun::whiten(*model, sample_images(job.images, speedrun::whitening_images, settings, device));
+  job.data->initialize(*model, settings, device);
   dist::Parallel parallel = dist::parallelize(*model, mesh, parallel_options(settings));
-  if (loads_init(job)) load_initial_weights(parallel, settings);
+  const bool loads_init = !settings.init.empty() && !job.earlier.checkpoint_step;
+  const std::string init_notice = loads_init ? workload.load_initial_weights(parallel, settings) : "";
   const std::unique_ptr<optim::Optimizer> optimizer = make_optimizer(*model, settings, job.steps);
-  data::DataLoader train_batches = train_loader(job.images, settings, mesh, device);
-  data::DataLoader test_batches = test_loader(job.images, settings, mesh, device);
+  data::DataLoader train_batches = job.data->train_loader(settings, mesh, device);
+  data::DataLoader test_batches = job.data->test_loader(settings, mesh, device);
   if (settings.out.empty()) settings.out = claim_new_folder(settings.model, mesh.all());
   const train::TrainerOptions options = options_for(job, settings.out);
   const optim::ParamGroup first_group = optimizer->param_groups().front();
-  train::Trainer trainer(parallel, *optimizer, task_for(*model, settings), options);
-  // It would refuse a changed number of images, and people mend their folders between starts.
-  if (!job.images.file_name) trainer.checkpointer()->add("loader", train_batches);
+  train::Trainer trainer(parallel, *optimizer, workload.make_task(*model, settings), options);
+  // A loader's checkpoint entry refuses a dataset of another size.
+  if (!job.data->may_change_size()) trainer.checkpointer()->add("loader", train_batches);
   const std::optional<dist::CheckpointInfo> resumed = settings.resume ? trainer.resume() : std::nullopt;
   if (resumed && !job.earlier.has_checkpointed_settings) {
     check_loaded_optimizer(settings, first_group, options.schedule(resumed->step), *optimizer);
@@ -162,11 +177,11 @@ std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Dev
   RunFolder folder(settings, job.earlier, mesh.all(), trainer.step(), /*is_claimed=*/job.settings.out.empty());
   trainer.add_callback(folder);
   RunEnding ending(settings, trainer, parallel, folder);
-  train::ProgressBar progress({.unit = "images"});
+  train::ProgressBar progress({.unit = workload.unit});
   StepProfile profile;
   const bool is_first = mesh.all().rank() == 0;
   if (is_first) {
-    announce(job, mesh, train_batches.options().num_workers, resumed);
+    announce(job, mesh, train_batches.options().num_workers, init_notice, resumed);
     trainer.add_callback(progress);
     if (settings.profile) trainer.add_callback(profile);
   }
@@ -198,26 +213,20 @@ void run_train(const Arguments& arguments) {
   job.earlier = std::move(sources.earlier);
   job.kept = std::move(sources.kept);
   if (!job.earlier.finished_steps) check_weights_are_safe(settings, job.earlier);
-  std::future<std::optional<ImageSets>> at_hand =
-      std::async(std::launch::async, find_data, settings, /*test_only=*/false);
+  const Workload& workload = workload_of(settings);
+  std::future<std::unique_ptr<Data>> local_data =
+      std::async(std::launch::async, workload.open_data, settings, /*may_download=*/false);
   const Device device = start_device(settings);
-  // A GPU's first call takes long. Ranks have other GPUs, in other processes.
+  // A GPU's first call is slow, so it overlaps with reading the data. Several ranks have their own processes and GPUs.
   if (detail::rank_count(mesh_shape(settings)) == 1) synchronize(device);
   if (job.earlier.settings) job.changes = changed_settings(settings, *job.earlier.settings);
-  // Before the classes are known, so that a refusal waits for no download.
+  // The model is checked before the data is there, so that a refusal does not wait for a download.
   check_model(job);
-  const std::optional<ImageSets> found = at_hand.get();
-  job.images = found ? *found : load_data(settings, /*test_only=*/false);
-  const int64_t assumed_classes = settings.num_classes();
-  settings.classes = job.images.train->classes();
-  settings.data_checksum = job.images.checksum;
-  if (settings.num_classes() != assumed_classes) check_model(job);
-  if (job.images.file_name && job.earlier.checkpoint_step && !has_same_classes(job.earlier.metadata, settings)) {
-    detail::fail<InputError>(
-        "--resume: the classes in {} are not those of the run in {}; rename them back, or start a new run with --init",
-        settings.data, settings.out);
-  }
-  job.steps = total_steps(settings, job.images.train->size());
+  job.data = local_data.get();
+  if (job.data == nullptr) job.data = workload.open_data(settings, /*may_download=*/true);
+  if (job.data->update_settings(settings)) check_model(job);
+  if (job.earlier.checkpoint_step) job.data->check_resume(job.earlier.metadata, settings);
+  job.steps = total_steps(settings, job.data->train_size());
   job.clock.lap("device and data");
 
   if (job.earlier.finished_steps >= job.steps) {

@@ -1,5 +1,6 @@
 #include "tools/cli/options/option.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -110,6 +111,30 @@ struct Printer {
 };
 
 }  // namespace
+
+void OptionTable::section(const char* heading, Change on_resume) {
+  section_ = heading;
+  on_resume_[section_] = on_resume;
+}
+
+void OptionTable::after(std::string_view name) {
+  const auto found = std::ranges::find(options_, name, &Option::name);
+  if (found == options_.end()) fail("the option table has no --{} to continue after", name);
+  next_ = found - options_.begin() + 1;
+  section_ = found->section;
+}
+
+Option& OptionTable::add(std::string_view name, Option::Field field, std::string_view value_name, std::string_view help,
+                         Range range, unsigned commands, Condition condition, const char* rival) {
+  return *options_.insert(options_.begin() + next_++,
+                          {std::string(name), field, std::string(value_name), std::string(help), range, commands,
+                           condition, rival, section_, on_resume_[section_]});
+}
+
+Options OptionTable::of_command(unsigned command) && {
+  std::erase_if(options_, [&](const Option& option) { return (option.commands & command) == 0; });
+  return std::move(options_);
+}
 
 void assign(const Options& options, const Values& values) {
   for (const Option& option : options) {

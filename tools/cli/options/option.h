@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include <string_view>
 #include "tools/cli/options/settings.h"
 
 namespace tessera::cli {
@@ -23,12 +24,48 @@ inline constexpr unsigned in_predict = 64;
 inline constexpr unsigned in_report = 128;
 inline constexpr unsigned in_doctor = 256;
 
+inline constexpr unsigned in_scores = in_eval | in_predict;
+inline constexpr unsigned in_train_scores = in_train | in_scores;
+inline constexpr unsigned in_runs = in_train_scores | in_bench;
+inline constexpr unsigned in_models = in_runs | in_plan;
+inline constexpr unsigned in_steps = in_train | in_bench;
+inline constexpr unsigned in_train_eval = in_train | in_eval;
+inline constexpr unsigned in_train_plan = in_train | in_plan;
+
 /// The finite numbers that an option takes.
 struct Range {
   double low = 0;
   double high = std::numeric_limits<double>::infinity();
   bool excludes_low = false;
   bool excludes_high = false;
+};
+
+namespace limits {
+inline constexpr Range non_negative{};
+inline constexpr Range positive{.excludes_low = true};
+inline constexpr Range count{.low = 1, .high = 1e12};
+inline constexpr Range count_or_zero{.high = 1e12};
+inline constexpr Range axis{.low = 1, .high = 1 << 20};
+inline constexpr Range batch{.low = 1, .high = 1e9};
+inline constexpr Range above_one{.low = 1, .excludes_low = true};
+inline constexpr Range unit{.high = 1};
+inline constexpr Range fraction{.high = 1, .excludes_low = true};
+inline constexpr Range below_one{.high = 1, .excludes_high = true};
+inline constexpr Range inside_unit{.high = 1, .excludes_low = true, .excludes_high = true};
+}  // namespace limits
+
+/// Whether a resumed run may change an option.
+enum class Change : uint8_t {
+  refused,
+  named,  ///< The run changes in a way that people intend, so the change is announced.
+  free,   ///< The steps stay the same, up to rounding.
+};
+
+/// Whether a weights file records an option.
+enum class Recorded : uint8_t {
+  no,
+  for_scoring,   ///< The commands that take `--weights` restore it.
+  with_network,  ///< `--init` restores it too.
 };
 
 /// When an option has an effect.
@@ -50,9 +87,11 @@ struct Option {
   Range range{};
   unsigned commands = in_train;
   Condition condition{};
-  /// An option that says the same thing another way. One source may give only one, and overrides both.
+  /// An option that sets the same thing in another way. A source may give only one of the two, and then overrides both.
   std::string rival{};
   std::string section{};
+  Change on_resume = Change::refused;
+  Recorded recorded = Recorded::no;
 
   bool is_switch() const { return std::holds_alternative<bool*>(field); }
   bool is_list() const { return std::holds_alternative<std::vector<std::string>*>(field); }
@@ -60,6 +99,27 @@ struct Option {
 };
 
 using Options = std::vector<Option>;
+
+/// Collects the options of all commands, in the order of the help and of config.toml.
+class OptionTable {
+ public:
+  /// Starts a heading. `on_resume` is the default for the options under it.
+  void section(const char* heading, Change on_resume = Change::refused);
+  /// Continues after the first option of that name, under its heading.
+  void after(std::string_view name);
+  void at_end() { next_ = std::ssize(options_); }
+  /// The result is valid until the next call.
+  Option& add(std::string_view name, Option::Field field, std::string_view value_name, std::string_view help,
+              Range range = {}, unsigned commands = in_train, Condition condition = {}, const char* rival = "");
+
+  Options of_command(unsigned command) &&;
+
+ private:
+  Options options_;
+  int64_t next_ = 0;
+  std::string section_;
+  std::map<std::string, Change> on_resume_;  ///< By heading.
+};
 
 /// A command's options, bound to the fields of `settings`.
 Options options_of(unsigned command, Settings& settings);

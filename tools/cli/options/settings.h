@@ -5,12 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "data/augment.h"
 #include "distributed/parallel/mesh_axes.h"
 #include "distributed/parallel_options.h"
 #include "distributed/world.h"
-#include "nn/models/vit.h"
 #include "optim/adam.h"
+#include "tools/cli/vision/settings.h"
 #include "tools/trainer/options.h"
 
 namespace tessera::cli {
@@ -45,7 +44,7 @@ struct PlanSettings {
   std::optional<double> network_bandwidth;
 };
 
-/// Everything that a flag or a key can set; option_table.cpp describes each. An empty string is unset.
+/// Everything that a flag or a key can set; option_table.cpp describes each. An empty string means unset.
 struct Settings {
   std::string config;
   std::string out;
@@ -55,37 +54,9 @@ struct Settings {
   std::string model;
   std::string init;
   std::string weights;
-  nn::models::ViTOptions vit;
-  std::string gelu = "tanh";
-  std::optional<int64_t> width;
-  std::optional<int64_t> heads;
-  std::optional<int64_t> patch_size;
-  std::string weight_init = "default";
-  std::optional<int64_t> image_size;
-  /// From the data or the weights, not from an option. Empty: ten classes.
-  std::vector<std::string> classes;
-  std::string labels;
-  int64_t top = 5;
 
-  std::string data = "cifar10";
-  std::string data_checksum;  ///< From the data, not from an option.
-  std::optional<double> holdout;
-  std::optional<int64_t> workers;
-  double cache_gb = 2;
+  std::string data = default_dataset;
   bool shuffle = true;
-  int64_t crop_padding = 0;
-  bool crop_reflect = false;
-  bool flip = false;
-  bool alternate_flips = false;
-  data::ColorJitterOptions jitter;
-  std::string normalize = "half";
-  bool resized_crop = false;
-  data::RandomResizedCropOptions resized_crops{.interpolation = data::InterpolationMode::bicubic};
-  data::RandAugmentOptions rand_augment{.num_ops = 0};
-  double erase = 0;
-  data::MixupOptions mixup{.mixup_alpha = 0, .cutmix_alpha = 0};
-  double eval_crop = 1;
-  std::string tta = "none";
   int64_t batch_size = 0;  ///< 0 until it is given or derived.
   std::optional<int64_t> accumulation_steps;
   int64_t eval_batch_size = 128;
@@ -98,7 +69,6 @@ struct Settings {
   bool nesterov = false;
   optim::AdamOptions adam;
   double clip_norm = 0;
-  double label_smoothing = 0;
 
   std::string schedule = "constant";
   std::optional<double> warmup;
@@ -126,13 +96,11 @@ struct Settings {
   int64_t keep_checkpoints = 3;
   bool best = false;
 
-  /// The fields that an option sets as they are. `trainer_options` fills in the rest.
+  /// Options set some of its fields directly, and `trainer_options` fills in the rest.
   train::TrainerOptions trainer;
 
-  int64_t num_classes() const { return classes.empty() ? 10 : std::ssize(classes); }
-  bool uses_speedrun_optimizer() const { return model == "speedrun" && optimizer == "muon"; }
-  bool takes_any_image_size() const { return model.starts_with("vit") || model == "resnet18"; }
-  bool mixes() const { return mixup.mixup_alpha > 0 || mixup.cutmix_alpha > 0; }
+  /// Each workload has its own settings, which only its folder reads.
+  VisionSettings vision;
 };
 
 }  // namespace tessera::cli

@@ -1,5 +1,7 @@
 #include "tools/cli/options/words.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -98,12 +100,7 @@ std::vector<std::string> split(std::string_view text, char separator) {
 }
 
 std::string join(const std::vector<std::string>& words, std::string_view separator) {
-  std::string text;
-  for (const std::string& word : words) {
-    if (&word != words.data()) text += separator;
-    text += word;
-  }
-  return text;
+  return fmt::to_string(fmt::join(words, separator));
 }
 
 std::optional<double> parse_number(std::string_view word) {

@@ -5,13 +5,13 @@
 #include <string_view>
 #include <vector>
 
-// Reading what people type.
+// Parsing and printing the words that users type.
 namespace tessera::cli {
 
 /// In lower case, with "-" for "_" and without surrounding spaces.
 std::string canonical(std::string_view word);
 
-/// In UTF-8, with "?" for each control character, so that a name cannot command a terminal or break a line.
+/// In UTF-8, with "?" for each control character, so that a name cannot send escape codes or break a line.
 std::string printable_text(const std::string& bytes);
 
 /// TOML and JSON hold only Unicode, so an absolute path that is not UTF-8 is stored as a URI, as in file:///caf%E9.
@@ -24,7 +24,7 @@ std::string join(const std::vector<std::string>& words, std::string_view separat
 /// A finite number such as "0.001", "+1e-3" or "2^15", in any locale.
 std::optional<double> parse_number(std::string_view word);
 
-/// The candidate that `word` is most likely a slip for, if any.
+/// The candidate that `word` is most likely a typo for, if any.
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& candidates);
 
 /// The choice that `word` spells. Otherwise throws an InputError that starts with `origin` and lists the choices.

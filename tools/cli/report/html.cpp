@@ -1,10 +1,12 @@
+#include "tools/cli/report/html.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "core/errors/fail.h"
-#include "tools/cli/report/html.h"
+#include "tools/cli/options/words.h"
 
 namespace tessera::cli {
 namespace {
@@ -91,6 +93,15 @@ std::string line(const Curve& curve, const Axis& x, const Axis& y) {
 }
 
 }  // namespace
+
+std::string escaped(const std::string& text) {
+  std::string html;
+  for (const char letter : printable_text(text)) {
+    const bool is_special = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
+    html += is_special ? detail::text("&#{};", int{letter}) : std::string(1, letter);
+  }
+  return html;
+}
 
 std::string chart(const std::string& title, const std::vector<Curve>& curves) {
   std::vector<Curve> shown;

@@ -3,8 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "tools/cli/options/option.h"
-
 // The parts of `tessera report`'s page. They take plain text, and return HTML.
 namespace tessera::cli {
 
@@ -21,9 +19,5 @@ struct Curve {
 
 /// An SVG figure with its legend; empty if no curve has a point.
 std::string chart(const std::string& title, const std::vector<Curve>& curves);
-
-/// Scores a run's final weights, for a confusion matrix and pictures of the worst mistakes. `flags` are the report's.
-/// Throws InputError if the run's settings, weights or data cannot be read.
-std::string mistakes(const std::filesystem::path& run, const Values& flags);
 
 }  // namespace tessera::cli

@@ -13,6 +13,8 @@
 #include "tools/cli/options/words.h"
 #include "tools/cli/report/html.h"
 #include "tools/cli/run/earlier_run.h"
+#include "tools/cli/run/recorded_settings.h"
+#include "tools/cli/workload.h"
 
 namespace tessera::cli {
 namespace {
@@ -21,7 +23,7 @@ namespace fs = std::filesystem;
 using detail::fail;
 using detail::text;
 
-/// What people may hope for, and what a run's own files are.
+/// `--out` refuses these: formats that people may expect a report in, and those of a run's own files.
 constexpr std::array other_formats = {".csv",   ".docx", ".ipynb", ".jpeg", ".jpg",         ".json",
                                       ".jsonl", ".pdf",  ".png",   ".pptx", ".safetensors", ".svg",
                                       ".tex",   ".toml", ".tsv",   ".xlsx", ".zip"};
@@ -47,12 +49,6 @@ svg text { font-size: 11px; fill: currentColor }
 polyline { fill: none; stroke-width: 1.5 }
 .rule { stroke: #8884 }
 .key { width: 20px }
-.confusion { font-size: 13px }
-.confusion th { font-weight: normal }
-.confusion th[scope=col] { writing-mode: vertical-rl; padding: .5em .2em }
-.pictures { display: grid; grid-template-columns: repeat(auto-fill, 118px); gap: 1em }
-img { width: 118px; image-rendering: pixelated }
-</style></head><body><h1>Tessera report</h1>
 )html";
 
 /// The values of each key in a run's logs.
@@ -106,14 +102,30 @@ class Run {
   std::map<std::string, Curve> curves_;
 };
 
+std::vector<Metric> all_metrics() {
+  std::vector<Metric> metrics;
+  for (const Workload* workload : workloads())
+    metrics.insert(metrics.end(), workload->metrics.begin(), workload->metrics.end());
+  return metrics;
+}
+
+std::string page_head() {
+  std::string html = page_start;
+  for (const Workload* workload : workloads()) html += workload->report_style;
+  return html + "</style></head><body><h1>Tessera report</h1>\n";
+}
+
 std::string table(const std::vector<Run>& runs) {
-  std::string html = R"(<div class="wide"><table class="runs"><tr><th>Run</th><th>Steps</th><th>Last loss</th>)"
-                     "<th>Test loss</th><th>Top-1</th><th>Top-5</th></tr>";
+  std::vector<Metric> columns = all_metrics();
+  columns.insert(columns.begin(), {{"loss", "Last loss"}, {"test_loss", "Test loss"}});
+  std::string html = R"(<div class="wide"><table class="runs"><tr><th>Run</th><th>Steps</th>)";
+  for (const Metric& metric : columns) html += text("<th>{}</th>", metric.column);
+  html += "</tr>";
   for (const Run& run : runs) {
     const std::vector<double> steps = run.curve("lr").steps;
     html += text("<tr><th>{}</th><td>{:.0f}</td>", escaped(run.folder()), steps.empty() ? 0 : steps.back());
-    for (const char* key : {"loss", "test_loss", "top1", "top5"}) {
-      const std::vector<double> values = run.curve(key).values;
+    for (const Metric& metric : columns) {
+      const std::vector<double> values = run.curve(metric.key).values;
       html += text("<td>{}</td>", values.empty() ? "" : text("{:.4f}", values.back()));
     }
     html += "</tr>";
@@ -130,9 +142,12 @@ std::string charts(const std::vector<Run>& runs) {
     }
     return curves;
   };
-  return text("<div class=\"charts\">{}{}{}{}</div>\n", chart("Loss", of_all("loss")),
-              chart("Top-1 accuracy", of_all("top1")), chart("Learning rate", of_all("lr")),
-              chart("Throughput, in samples a second", of_all("samples_per_second")));
+  std::string html = R"(<div class="charts">)" + chart("Loss", of_all("loss"));
+  for (const Metric& metric : all_metrics()) {
+    if (metric.chart != nullptr) html += chart(metric.chart, of_all(metric.key));
+  }
+  return html + chart("Learning rate", of_all("lr")) +
+         chart("Throughput, in samples a second", of_all("samples_per_second")) + "</div>\n";
 }
 
 std::string section(const Run& run, const Values& flags) {
@@ -142,7 +157,11 @@ std::string section(const Run& run, const Values& flags) {
     if (std::error_code ignored; !fs::exists(summary_path(run.folder()), ignored)) {
       fail<InputError>("the run has not finished; carry on with --resume, or score a checkpoint with export and eval");
     }
-    return heading + mistakes(run.folder(), flags) + "\n";
+    Settings settings;
+    settings.weights = run.folder();
+    resolve_saved_settings("report", options_of(in_eval, settings), flags, settings);
+    start_device(settings);
+    return heading + workload_of(settings).report_section(settings) + "\n";
   } catch (const InputError& error) {
     warn(printable_text(text("{} gets only its curves: {}", run.folder(), error.what())));
     return heading + text("<p>The model could not be scored: {}</p>\n", escaped(error.what()));
@@ -150,15 +169,6 @@ std::string section(const Run& run, const Values& flags) {
 }
 
 }  // namespace
-
-std::string escaped(const std::string& text) {
-  std::string html;
-  for (const char letter : printable_text(text)) {
-    const bool is_special = std::string_view("&<>\"'").find(letter) != std::string_view::npos;
-    html += is_special ? detail::text("&#{};", int{letter}) : std::string(1, letter);
-  }
-  return html;
-}
 
 void run_report(const Arguments& arguments) {
   Settings settings;
@@ -176,7 +186,7 @@ void run_report(const Arguments& arguments) {
   for (const std::string& folder : arguments.operands) runs.emplace_back(folder, runs.size());
 
   detail::AtomicFile page(settings.out);
-  page.write(page_start + table(runs) + charts(runs));
+  page.write(page_head() + table(runs) + charts(runs));
   for (const Run& run : runs) {
     if (settings.trainer.eval_batches != 0) page.write(section(run, arguments.flags));
   }

@@ -1,16 +1,21 @@
 #include "tools/cli/run/earlier_run.h"
 
+#include <algorithm>
 #include <fstream>
 
 #include "core/errors/fail.h"
+#include "distributed/checkpoint/reader.h"
+#include "tools/cli/commands/layout.h"
 #include "tools/cli/options/config_file.h"
-#include "tools/cli/run/saved_settings.h"
+#include "tools/cli/options/words.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/run_directory.h"
 
 namespace tessera::cli {
 namespace {
 
 namespace fs = std::filesystem;
+using detail::text;
 
 bool is_there(const fs::path& path) {
   std::error_code ignored;
@@ -24,6 +29,40 @@ std::optional<int64_t> finished_steps(const fs::path& run) {
     if (int64_t steps = 0; word == "\"steps\":" && summary >> steps) return steps;
   }
   return std::nullopt;
+}
+
+constexpr const char* entry_name = "settings";
+constexpr const char* config_key = "config.toml";
+
+Settings with_absolute_paths(Settings settings) {
+  if (!is_named_dataset(settings.data)) settings.data = fs::absolute(settings.data).lexically_normal().string();
+  if (!settings.init.empty()) settings.init = fs::absolute(settings.init).string();
+  return settings;
+}
+
+std::optional<std::string> config_in(const fs::path& checkpoint) {
+  try {
+    detail::CheckpointReader reader(checkpoint);
+    const std::string prefix = text("{}/", entry_name);
+    if (!reader.keys_under(prefix).contains(config_key)) return {};
+    const detail::Array bytes = reader.read_whole(prefix + config_key);
+    return std::string(bytes.data<char>(), bytes.nbytes());
+  } catch (const InputError&) {
+    return {};  // Loading it will say what is wrong.
+  }
+}
+
+/// The settings in the run's newest checkpoint that has them intact.
+std::optional<Values> checkpointed_values(const fs::path& run) {
+  std::vector<dist::CheckpointInfo> saved = dist::list_checkpoints(checkpoints_path(run));
+  std::reverse(saved.begin(), saved.end());
+  for (const dist::CheckpointInfo& checkpoint : saved) {
+    const std::optional<std::string> config = config_in(checkpoint.path);
+    if (!config) continue;
+    Settings unused;
+    return parse_config(*config, checkpoint.path, options_of(in_train, unused));
+  }
+  return {};
 }
 
 }  // namespace
@@ -63,9 +102,50 @@ void check_weights_are_safe(const Settings& settings, const EarlierRun& earlier)
                                : average_path(settings.out);
   if (!is_there(weights)) return;
   detail::fail<InputError>(
-      "{}: {} has weights but no checkpoint to carry on from, and a new run would replace them; to train on from them, "
+      "{}: {} has weights but no checkpoint to continue from, and a new run would replace them; to train on from them, "
       "give --init {} and another --out",
       settings.resume ? "--resume" : "--out", settings.out, weights);
+}
+
+std::string repeatable_config(const Settings& settings) {
+  Settings absolute = with_absolute_paths(settings);
+  return config_text(options_of(in_train, absolute), absolute);
+}
+
+SettingsEntry::SettingsEntry(dist::Checkpointer& checkpointer, Settings settings) {
+  // A launcher's number of ranks is in no option.
+  settings.layout.sizes[detail::Axis::data] = mesh_shape(settings).data;
+  strings_[config_key] = repeatable_config(settings);
+  checkpointer.add(entry_name, strings_);
+}
+
+std::vector<std::string> changed_settings(const Settings& settings, const Values& saved) {
+  Settings now = with_absolute_paths(settings);
+  Settings before;
+  const Options new_options = options_of(in_train, now);
+  const Options old_options = options_of(in_train, before);
+  assign(old_options, saved);
+
+  std::vector<std::string> named;
+  std::vector<std::string> refused;
+  for (size_t i = 0; i < new_options.size(); ++i) {
+    const Option& option = new_options[i];
+    const std::string value = toml_value(option).value_or("unset");
+    const std::string old_value = toml_value(old_options[i]).value_or("unset");
+    if (value == old_value || !option.applies(now) || !option.applies(before)) continue;
+    if (option.on_resume == Change::free) continue;
+    (option.on_resume == Change::named ? named : refused)
+        .push_back(text("--{} {} (was {})", option.name, value, old_value));
+  }
+  if (!refused.empty()) refuse_changes(settings, refused);
+  return named;
+}
+
+void refuse_changes(const Settings& settings, const std::vector<std::string>& changes) {
+  detail::fail<InputError>(
+      "--resume: the run in {} has other settings: {}; keep the old ones, in the flags and in {}, or start a new run "
+      "from its weights with --init",
+      settings.out, join(changes, ", "), config_path(settings.out));
 }
 
 }  // namespace tessera::cli

@@ -5,8 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "distributed/checkpoint.h"
 #include "tools/cli/options/option.h"
 
+// What a run leaves in its folder, and what a resumed run may change. Checkpoints hold the run's settings, because
+// config.toml can be edited or lost.
 namespace tessera::cli {
 
 std::filesystem::path config_path(const std::filesystem::path& run);
@@ -17,8 +20,8 @@ std::filesystem::path summary_path(const std::filesystem::path& run);
 
 /// What `--out` already holds.
 struct EarlierRun {
-  std::optional<int64_t> checkpoint_step;  ///< Of the newest.
-  Metadata metadata;                       ///< Of the same.
+  std::optional<int64_t> checkpoint_step;  ///< Of the newest checkpoint.
+  Metadata metadata;                       ///< Of that checkpoint.
   std::optional<int64_t> finished_steps;
   /// Its settings, if it has saved any work: from a checkpoint, or else from config.toml.
   std::optional<Values> settings;
@@ -28,7 +31,25 @@ struct EarlierRun {
 /// Changes nothing. Throws InputError if the folder holds a run and `--resume` is not given.
 EarlierRun find_earlier_run(const Settings& settings);
 
-/// Throws InputError if training would replace weights in the folder that no checkpoint can carry on.
+/// Throws InputError if training would replace weights in the folder that no checkpoint can restore.
 void check_weights_are_safe(const Settings& settings, const EarlierRun& earlier);
+
+/// The settings as a run's config.toml, with absolute paths so that it works from any folder.
+std::string repeatable_config(const Settings& settings);
+
+/// Puts the settings into every checkpoint. Make it after loading one, since those of the first release lack them.
+class SettingsEntry {
+ public:
+  SettingsEntry(dist::Checkpointer& checkpointer, Settings settings);
+  SettingsEntry(const SettingsEntry&) = delete;
+  SettingsEntry& operator=(const SettingsEntry&) = delete;
+
+ private:
+  Metadata strings_;
+};
+
+/// Each `named` setting that differs from `saved`, as "--steps 10 (was 5)". Throws InputError if a `refused` one does.
+std::vector<std::string> changed_settings(const Settings& settings, const Values& saved);
+[[noreturn]] void refuse_changes(const Settings& settings, const std::vector<std::string>& changes);
 
 }  // namespace tessera::cli

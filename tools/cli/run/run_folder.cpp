@@ -8,7 +8,7 @@
 #include "distributed/checkpoint/agreement.h"
 #include "distributed/checkpoint/folder.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/run/saved_settings.h"
+#include "tools/cli/run/earlier_run.h"
 
 namespace tessera::cli {
 namespace {

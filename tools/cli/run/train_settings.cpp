@@ -5,14 +5,11 @@
 
 #include "core/errors/fail.h"
 #include "tools/cli/commands/layout.h"
-#include "tools/cli/commands/setup.h"
 #include "tools/cli/options/config_file.h"
-#include "tools/cli/vision/options.h"
 #include "tools/cli/options/words.h"
+#include "tools/cli/run/earlier_run.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/run/saved_settings.h"
-#include "tools/cli/vision/weights.h"
-#include "tools/cli/vision/image_sets.h"
+#include "tools/cli/workload.h"
 
 namespace tessera::cli {
 namespace {
@@ -22,7 +19,8 @@ using detail::text;
 
 constexpr double largest_batch = 1e9;
 
-/// batch size = micro-batch size x data ranks x accumulation steps. A recipe's batch size yields to the other two.
+/// batch size = micro-batch size x data ranks x accumulation steps. Giving the last two overrides a recipe's batch
+/// size.
 void resolve_batch_sizes(Settings& settings, int64_t ranks, bool batch_size_given) {
   int64_t& batch = settings.batch_size;
   std::optional<int64_t>& micro = settings.trainer.micro_batch_size;
@@ -51,9 +49,6 @@ void resolve_batch_sizes(Settings& settings, int64_t ranks, bool batch_size_give
   if (micro && batch % (ranks * *micro) != 0) {
     fail<InputError>("--micro-batch-size: {}{} does not divide --batch-size {}", *micro, times_ranks, batch);
   }
-  if (settings.mixes() && batch % 2 != 0) {
-    fail<InputError>("--batch-size: {} is odd, and --mixup and --cutmix pair the images; use an even one", batch);
-  }
 }
 
 /// The run's config.toml over its checkpoint's settings, so that an edit of the file counts as a changed flag.
@@ -63,7 +58,7 @@ Values run_values(const Options& options, const Settings& settings, const Earlie
   Values values = read_config(file, options);
   for (const auto& [name, value] : earlier.settings.value_or(Values())) {
     const Option& option = *find_option(options, name);
-    if (change_of(option) == Change::refused && !values.contains(option.rival)) values.emplace(name, value);
+    if (option.on_resume == Change::refused && !values.contains(option.rival)) values.emplace(name, value);
   }
   return values;
 }
@@ -75,15 +70,15 @@ void add_beneath(Values& given, const Values& more, const Options& options) {
   }
 }
 
-/// A resumed run keeps what makes it that run, unless the user says otherwise. Defaults would not do: they depend on
-/// the ranks, the device and the file of `--init`.
+/// A resumed run keeps the settings that it may not change, unless the user gives them. The defaults could differ from
+/// last time, because they depend on the ranks, the device and the file of `--init`.
 std::vector<std::string> keep_run_values(const Options& options, const Values& run, const Values& given,
                                          const Settings& settings) {
   std::vector<std::string> kept;
   for (const Option& option : options) {
     const auto found = run.find(option.name);
     if (found == run.end() || given.contains(option.name) || given.contains(option.rival)) continue;
-    if (change_of(option) != Change::refused && option.name != "data") continue;
+    if (option.on_resume != Change::refused && option.name != "data") continue;
     const std::optional<std::string> usual = toml_value(option);
     const std::string data = settings.data;
     assign(options, {*found});
@@ -99,7 +94,7 @@ std::vector<std::string> keep_run_values(const Options& options, const Values& r
   return kept;
 }
 
-/// The parts of a resumed run's batch yield to its size, where the flags do not fix both.
+/// Adapts a resumed run's micro-batches to its batch size and its new ranks, unless the flags fix both sizes.
 void fit_micro_batches(Settings& settings, const Values& flags, int64_t ranks, int64_t earlier_ranks) {
   std::optional<int64_t>& micro = settings.trainer.micro_batch_size;
   std::optional<int64_t>& parts = settings.accumulation_steps;
@@ -128,7 +123,7 @@ TrainSources resolve_train_settings(const Options& options, const Values& flags,
   TrainSources sources{.given = flags};
   const bool names_only_folder = settings.model.empty() && settings.config.empty();
   if (!settings.config.empty()) add_beneath(sources.given, read_config(settings.config, options), options);
-  // Once to learn which folder and recipe, and again to override the recipe.
+  // These are assigned now to learn the folder and the recipe, and again later to override the recipe.
   assign(options, sources.given);
   if (settings.resume && settings.out.empty()) fail<InputError>("--resume: give the run's folder with --out");
   sources.earlier = find_earlier_run(settings);
@@ -145,22 +140,19 @@ TrainSources resolve_train_settings(const Options& options, const Values& flags,
 
   Settings before;
   assign(options_of(in_train, before), sources.earlier.settings.value_or(run));
-  if (!given.contains("recipe"))
-    settings.recipe = run.contains("recipe") ? before.recipe : default_recipe(settings.model);
-  assign(options,
-         recipe_values(settings.recipe, settings.model, given.contains("optimizer") ? settings.optimizer : ""));
+  if (!given.contains("recipe")) settings.recipe = run.contains("recipe") ? before.recipe : model_of(settings).recipe;
+  assign(options, recipe_values(settings, given.contains("optimizer")));
   assign(options, inherited);
   assign(options, given);
   // Another recipe is a request for other settings.
   const bool keeps = !run.empty() && settings.recipe == before.recipe;
   if (keeps) sources.kept = keep_run_values(options, run, given, settings);
   if (!run.empty()) fit_layout(settings, flags, before.layout);
-  if (settings.layout.has(detail::Axis::pipeline) && !(run.empty() ? given : flags).contains("tta"))
-    settings.tta = "none";
   const int64_t ranks = detail::sample_rank_count(mesh_shape(settings));
   if (keeps && settings.batch_size > 0) fit_micro_batches(settings, flags, ranks, data_ranks(before.layout));
   resolve_batch_sizes(settings, ranks, given.contains("batch-size"));
   if (is_named_dataset(settings.data)) settings.data = canonical(settings.data);
+  workload_of(settings).check_settings(settings, run.empty() ? given : flags);
   return sources;
 }
 

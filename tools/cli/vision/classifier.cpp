@@ -2,18 +2,24 @@
 
 #include "autograd/modes.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/loaders.h"
+#include "tools/cli/vision/weights.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/forward.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
+
+train::TestViews test_views(const Settings& settings) {
+  if (settings.vision.tta == "none") return train::TestViews::one;
+  return settings.vision.tta == "flip" ? train::TestViews::mirrored : train::TestViews::shifted;
+}
 
 Classifier::Classifier(Settings settings)
     : settings_(std::move(settings)),
       model_(build_model(settings_, Device(settings_.device))),
       alone_(detail::on_one_rank(*model_)),
       prepare_(test_transform(settings_)) {
-  load_weights(alone_, settings_, settings_.weights);
+  load_weights(alone_, settings_);
   model_->eval();
 }
 
@@ -26,4 +32,4 @@ Tensor Classifier::logits(const Tensor& images) const {
   return train::mean_over_views(model, batch[0], test_views(settings_)).to(Device::cpu(), DType::f64);
 }
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

@@ -6,16 +6,20 @@
 #include "distributed/parallel.h"
 #include "nn/module.h"
 #include "tools/cli/options/settings.h"
+#include "tools/trainer/task.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 
-/// `--weights` on one device, with the image preparation that `eval` uses.
+/// The views that `--tta` asks for.
+train::TestViews test_views(const Settings& settings);
+
+/// Runs `--weights` on one device, and prepares images as `eval` does.
 class Classifier {
  public:
-  /// The settings have their device and classes.
+  /// The settings' device and classes must be set.
   explicit Classifier(Settings settings);
 
-  /// From u8 images [N, 3, side, side]; f64, on the CPU.
+  /// Takes u8 images [N, 3, side, side], and returns f64 logits on the CPU.
   Tensor logits(const Tensor& images) const;
 
  private:
@@ -25,4 +29,4 @@ class Classifier {
   data::Transform prepare_;
 };
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

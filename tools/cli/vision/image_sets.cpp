@@ -18,9 +18,10 @@
 #include "distributed/launch/rank_context.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/vision/models.h"
+#include "tools/cli/workload.h"
 #include "tools/trainer/progress.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 namespace {
 
 namespace fs = std::filesystem;
@@ -86,8 +87,8 @@ ImageSets image_files(const Settings& settings, bool test_only) {
         layout.train->folder, printable_text(layout.train->classes.front()));
   }
   if (!layout.test) {
-    hold_out(layout, settings.holdout.value_or(usual_holdout));
-  } else if (settings.holdout) {
+    hold_out(layout, settings.vision.holdout.value_or(usual_holdout));
+  } else if (settings.vision.holdout) {
     layout.warnings.push_back(text("--holdout has no effect, as {} is the test set", layout.test->folder));
   }
   return open_layout(std::move(layout), settings, test_only);
@@ -113,10 +114,8 @@ ImageSets cifar_copy(const std::string& data, bool test_only) try {
 
 }  // namespace
 
-bool is_named_dataset(const std::string& data) { return canonical(data) == "shapes" || canonical(data) == "cifar10"; }
-
 int64_t stored_side(const Settings& settings) {
-  return static_cast<int64_t>(static_cast<double>(image_size(settings)) / settings.eval_crop);
+  return static_cast<int64_t>(static_cast<double>(image_size(settings)) / settings.vision.eval_crop);
 }
 
 bool names_image_files(const std::string& data) {
@@ -168,9 +167,9 @@ ImageSets open_layout(detail::FolderLayout layout, const Settings& settings, boo
   };
   if (!test_only) {
     sets.checksum = checksum_of(*layout.train);
-    sets.train = open(*layout.train, settings.cache_gb);
+    sets.train = open(*layout.train, settings.vision.cache_gb);
   }
-  const auto test = open(*layout.test, test_only ? 0 : settings.cache_gb / 4);
+  const auto test = open(*layout.test, test_only ? 0 : settings.vision.cache_gb / 4);
   sets.test = test;
   const fs::path root = is_folder(settings.data) ? settings.data : fs::path(settings.data).parent_path().string();
   sets.file_name = [test, root](int64_t index) { return test->file(index).path.lexically_proximate(root).string(); };
@@ -189,7 +188,7 @@ std::optional<ImageSets> find_data(const Settings& settings, bool test_only) {
       fail<InputError>(
           "--data: CIFAR-100 is not downloaded for you; give the path of cifar-100-binary.tar.gz, or of its folder");
     }
-    const auto guess = nearest(settings.data, {"cifar10", "shapes"});
+    const auto guess = nearest(settings.data, workload_of(settings).datasets);
     fail<InputError>(
         "--data: {} does not exist; {}", settings.data,
         guess ? "did you mean " + *guess + "?" : "give a folder of class folders, a copy of CIFAR, cifar10 or shapes");
@@ -205,4 +204,4 @@ ImageSets load_data(const Settings& settings, bool test_only) {
   return in_memory(data::cifar10({.test_only = test_only, .progress = train::download_progress("CIFAR-10")}));
 }
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

@@ -8,7 +8,7 @@
 #include "data/sources/folder_layout.h"
 #include "tools/cli/options/settings.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 
 inline constexpr double usual_holdout = 0.1;
 
@@ -17,15 +17,15 @@ struct ImageSets {
   std::shared_ptr<const data::Dataset> train;  ///< Null or empty if only the test set was asked for.
   std::shared_ptr<const data::Dataset> test;
   int64_t side = 32;
-  /// Of a test image; unset where they are not files.
+  /// The name of a test image's file. Unset if the images are not files.
   std::function<std::string(int64_t index)> file_name{};
   std::vector<std::string> warnings{};
-  /// Of the training files, by which `eval` knows them again wherever they lie; empty where they are not files.
+  /// Lets `eval` recognise the training files even after they have moved. Empty if the images are not files.
   std::string checksum{};
-};
+  std::string test_name{};  ///< Set by `load_test_set`.
 
-/// Whether `--data` is a name, not a path.
-bool is_named_dataset(const std::string& data);
+  bool are_files() const { return file_name != nullptr; }
+};
 
 /// The side that image files are scaled to as they are read.
 int64_t stored_side(const Settings& settings);
@@ -34,7 +34,7 @@ int64_t stored_side(const Settings& settings);
 bool names_image_files(const std::string& data);
 
 /// Moves `share` of the training list to the test list. Each class gives its part, chosen by a checksum of the names,
-/// so that a new file moves few others across. Stored runs rely on this very choice.
+/// so that adding a file moves few others across. Stored runs rely on exactly this choice.
 void hold_out(detail::FolderLayout& layout, double share);
 std::string checksum_of(const detail::ImageList& list);
 
@@ -46,4 +46,4 @@ std::optional<ImageSets> find_data(const Settings& settings, bool test_only);
 /// The same, with any download.
 ImageSets load_data(const Settings& settings, bool test_only);
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

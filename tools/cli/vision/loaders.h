@@ -1,12 +1,13 @@
 #pragma once
 
-#include "data/loader.h"
-#include "distributed/mesh.h"
-#include "nn/module.h"
-#include "tools/cli/vision/image_sets.h"
-#include "tools/trainer/task.h"
+#include <memory>
+#include <string>
+#include <vector>
 
-namespace tessera::cli {
+#include "tools/cli/workload.h"
+
+// From image sets to augmented batches.
+namespace tessera::cli::vision {
 
 struct ChannelStatistics {
   std::vector<double> mean;
@@ -18,14 +19,7 @@ ChannelStatistics channel_statistics(const std::string& name);
 
 data::Transform test_transform(const Settings& settings);
 
-data::DataLoader train_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh, Device device);
-data::DataLoader test_loader(const ImageSets& images, const Settings& settings, const dist::Mesh& mesh, Device device);
+std::unique_ptr<Data> open_data(const Settings& settings, bool may_download);
+std::unique_ptr<Data> open_test_data(Settings& settings, bool is_data_given);
 
-/// Up to `count` training images from all over the set, prepared as test images are.
-Tensor sample_images(const ImageSets& images, int64_t count, const Settings& settings, Device device);
-
-train::TestViews test_views(const Settings& settings);
-/// Classification, with the settings' label smoothing and test-time augmentation.
-train::Task task_for(nn::Module& model, const Settings& settings);
-
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

@@ -1,3 +1,5 @@
+#include "tools/cli/vision/mistakes.h"
+
 #include <openssl/evp.h>
 
 #include <algorithm>
@@ -10,13 +12,11 @@
 #include "core/errors/fail.h"
 #include "data/codecs/image_codecs.h"
 #include "data/loader.h"
-#include "tools/cli/commands/setup.h"
 #include "tools/cli/report/html.h"
-#include "tools/cli/run/recorded_settings.h"
 #include "tools/cli/vision/classifier.h"
 #include "tools/cli/vision/test_set.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 namespace {
 
 using detail::text;
@@ -25,42 +25,34 @@ constexpr size_t most_classes = 24;
 constexpr size_t most_pictures = 24;
 constexpr int64_t largest_picture = 96;
 
-struct Verdict {
+struct Prediction {
   int64_t index;
   int64_t truth;
   int64_t guess;
   double confidence;
 };
 
-Settings settings_of(const std::filesystem::path& run, const Values& flags) {
-  Settings settings;
-  settings.weights = run.string();
-  resolve_saved_settings("report", options_of(in_eval, settings), flags, settings);
-  start_device(settings);
-  return settings;
-}
-
-std::vector<Verdict> verdicts_on(const ImageSets& images, const Settings& settings) {
+std::vector<Prediction> predictions_on(const ImageSets& images, const Settings& settings) {
   const Classifier classifier(settings);
-  std::vector<Verdict> verdicts;
+  std::vector<Prediction> predictions;
   for (const data::Batch& batch :
        data::DataLoader(images.test, {.batch_size = settings.eval_batch_size, .num_workers = 2})) {
     if (batch.step == settings.trainer.eval_batches) break;
     const auto [confidence, guess] = softmax(classifier.logits(batch[0]), 1).max(1);
     for (int64_t i = 0; i < batch.size(); ++i) {
-      verdicts.push_back(
+      predictions.push_back(
           {batch.indices[i], batch[1][i].item<int64_t>(), guess[i].item<int64_t>(), confidence[i].item<double>()});
     }
   }
-  return verdicts;
+  return predictions;
 }
 
 /// All of them, or those in the most mistakes.
-std::vector<int64_t> classes_to_show(const std::vector<Verdict>& wrong, size_t count) {
+std::vector<int64_t> classes_to_show(const std::vector<Prediction>& wrong, size_t count) {
   std::vector<int64_t> involved(count);
-  for (const Verdict& verdict : wrong) {
-    ++involved[verdict.truth];
-    ++involved[verdict.guess];
+  for (const Prediction& prediction : wrong) {
+    ++involved[prediction.truth];
+    ++involved[prediction.guess];
   }
   std::vector<int64_t> shown(count);
   std::iota(shown.begin(), shown.end(), 0);
@@ -70,13 +62,13 @@ std::vector<int64_t> classes_to_show(const std::vector<Verdict>& wrong, size_t c
   return shown;
 }
 
-std::string confusion_matrix(const std::vector<Verdict>& verdicts, const std::vector<int64_t>& shown,
+std::string confusion_matrix(const std::vector<Prediction>& predictions, const std::vector<int64_t>& shown,
                              const std::vector<std::string>& names) {
   std::map<std::pair<int64_t, int64_t>, int64_t> counts;
   std::vector<double> totals(names.size());
-  for (const Verdict& verdict : verdicts) {
-    ++counts[{verdict.truth, verdict.guess}];
-    ++totals[verdict.truth];
+  for (const Prediction& prediction : predictions) {
+    ++counts[{prediction.truth, prediction.guess}];
+    ++totals[prediction.truth];
   }
   std::string html = "<h3>Confusion matrix</h3><p>A row is the true class, and a column the model's answer.";
   if (shown.size() < names.size())
@@ -105,38 +97,39 @@ std::string base64_png(const Tensor& image) {
   return {letters.begin(), letters.begin() + size};
 }
 
-std::string pictures(std::vector<Verdict> wrong, const ImageSets& images, const std::vector<std::string>& names) {
+std::string pictures(std::vector<Prediction> wrong, const ImageSets& images, const std::vector<std::string>& names) {
   if (wrong.empty()) return {};
   std::stable_sort(wrong.begin(), wrong.end(),
-                   [](const Verdict& a, const Verdict& b) { return a.confidence > b.confidence; });
+                   [](const Prediction& a, const Prediction& b) { return a.confidence > b.confidence; });
   wrong.resize(std::min(wrong.size(), most_pictures));
   std::string html =
       R"(<h3>Worst mistakes</h3><p>The wrong answers that the model was surest of.</p><div class="pictures">)";
-  for (const Verdict& verdict : wrong) {
-    const std::string name = images.file_name ? images.file_name(verdict.index) : text("test image {}", verdict.index);
+  for (const Prediction& prediction : wrong) {
+    const std::string name =
+        images.file_name ? images.file_name(prediction.index) : text("test image {}", prediction.index);
     html += text(
         R"(<figure><img alt="{0}" src="data:image/png;base64,{1}"><figcaption><b>{2}</b><br>taken for {3} ({4:.0f}%))"
         R"(<br><small>{0}</small></figcaption></figure>)",
-        escaped(name), base64_png(images.test->get(verdict.index)[0]), escaped(names[verdict.truth]),
-        escaped(names[verdict.guess]), 100 * verdict.confidence);
+        escaped(name), base64_png(images.test->get(prediction.index)[0]), escaped(names[prediction.truth]),
+        escaped(names[prediction.guess]), 100 * prediction.confidence);
   }
   return html + "</div>";
 }
 
 }  // namespace
 
-std::string mistakes(const std::filesystem::path& run, const Values& flags) {
-  Settings settings = settings_of(run, flags);
-  const TestSet test = load_test_set(settings, /*is_data_given=*/false);
-  const ImageSets& images = test.images;
-  const std::vector<Verdict> verdicts = verdicts_on(images, settings);
-  std::vector<Verdict> wrong = verdicts;
-  std::erase_if(wrong, [](const Verdict& verdict) { return verdict.guess == verdict.truth; });
-  std::string html = text("<p>{} of {} test images are wrong. They are those of {}.</p>", wrong.size(), verdicts.size(),
-                          escaped(test.name));
+std::string mistakes(Settings& settings) {
+  const ImageSets images = load_test_set(settings, /*is_data_given=*/false);
+  const std::vector<Prediction> predictions = predictions_on(images, settings);
+  std::vector<Prediction> wrong = predictions;
+  std::erase_if(wrong, [](const Prediction& prediction) { return prediction.guess == prediction.truth; });
+  std::string html = text("<p>{} of {} test images are wrong. They are those of {}.</p>", wrong.size(),
+                          predictions.size(), escaped(images.test_name));
   for (const std::string& warning : images.warnings) html += text("<p>Warning: {}.</p>", escaped(warning));
-  return html + confusion_matrix(verdicts, classes_to_show(wrong, settings.classes.size()), settings.classes) +
-         pictures(wrong, images, settings.classes);
+  return html +
+         confusion_matrix(predictions, classes_to_show(wrong, settings.vision.classes.size()),
+                          settings.vision.classes) +
+         pictures(wrong, images, settings.vision.classes);
 }
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

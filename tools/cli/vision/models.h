@@ -1,30 +1,36 @@
 #pragma once
 
 #include <memory>
-#include <string>
 #include <vector>
 
-#include "nn/module.h"
-#include "tools/cli/options/settings.h"
+#include "tools/cli/workload.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 
-/// A bundled model.
-struct ModelSpec {
-  const char* name;
-  int64_t image_size;
-  const char* head;  ///< The layer whose size depends on the classes.
-  /// The baseline recipe's settings.
-  const char* optimizer;
-  int64_t epochs;
-  int64_t batch_size;
-  double lr;
-  std::unique_ptr<nn::Module> (*make)(const Settings& settings);
+/// An initialisation that needs normalised training images.
+struct InitFromImages {
+  int64_t count = 0;
+  void (*run)(const nn::ModuleBase& model, const Tensor& images) = nullptr;
 };
 
-std::vector<std::string> model_names();
-const ModelSpec& model_spec(const std::string& name);
+/// A bundled image classifier.
+struct ImageModel {
+  Model common;
+  std::unique_ptr<nn::Module> (&make)(const Settings& settings);
+  int64_t image_size = 32;
+  bool takes_any_image_size = false;  ///< Whether `--image-size` applies.
+  bool is_transformer = false;        ///< Whether `--depth`, `--width` and the other ViT flags apply.
+  bool prefers_channels_last = true;
+  InitFromImages init{};
+};
 
+const std::vector<ImageModel>& image_models();
+/// Null unless `--model` names one of them.
+const ImageModel* find_image_model(const Settings& settings);
+const ImageModel& image_model(const Settings& settings);
+
+/// The side of the model's input, in pixels.
 int64_t image_size(const Settings& settings);
+std::unique_ptr<nn::Module> make_model(const Settings& settings);
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <string>
+#include <vector>
 
-#include "tools/cli/options/option.h"
+#include "tools/cli/workload.h"
 
-namespace tessera::cli {
+// The vision workload's flags, and its recipes for them. `Workload` describes these functions.
+namespace tessera::cli::vision {
 
-/// For a recipe that names no batch size.
-inline constexpr int64_t default_micro_batch_size = 128;
+void add_options(OptionTable& table, Settings& settings);
+void check_settings(Settings& settings, const Values& given);
+std::vector<Recipe> recipes();
 
-std::string default_recipe(const std::string& model);
-
-/// What a model has under any recipe, unless the recipe or the user says otherwise.
-Values model_values(const std::string& model);
-
-/// The defaults that a recipe supplies. `optimizer` is the user's choice, or empty: a rate and a decay that suit SGD
-/// would wreck Adam, so they follow it.
-Values recipe_values(const std::string& recipe, const std::string& model, const std::string& optimizer);
-
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

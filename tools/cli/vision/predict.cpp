@@ -6,17 +6,17 @@
 #include "data/image_file.h"
 #include "data/sources/folder_listing.h"
 #include "data/text/utf8.h"
-#include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/classifier.h"
 #include "tools/cli/vision/image_sets.h"
 #include "tools/cli/vision/metadata.h"
+#include "tools/cli/vision/vision.h"
+#include "tools/cli/vision/weights.h"
 #include "tools/trainer/json_object.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 namespace {
 
 using detail::fail;
@@ -51,10 +51,10 @@ std::string answer(const std::string& path, const Tensor& logits, const Settings
   const Tensor probabilities = softmax(logits, 0);
   std::string lines = printable_text(path) + "\n";
   std::vector<detail::JsonObject> guesses;
-  for (const int64_t index : logits.topk(std::min(settings.top, logits.numel())).indices.to_vector<int64_t>()) {
+  for (const int64_t index : logits.topk(std::min(settings.vision.top, logits.numel())).indices.to_vector<int64_t>()) {
     const auto probability = probabilities[index].item<double>();
-    lines += text("  {:.4f}  {}\n", probability, printable_text(settings.classes[index]));
-    guesses.emplace_back().string("class", settings.classes[index]).integer("index", index);
+    lines += text("  {:.4f}  {}\n", probability, printable_text(settings.vision.classes[index]));
+    guesses.emplace_back().string("class", settings.vision.classes[index]).integer("index", index);
     guesses.back().number("probability", probability).number("logit", logits[index].item<double>());
   }
   return settings.json ? detail::JsonObject().string("image", detail::as_utf8(path)).objects("top", guesses).line()
@@ -69,15 +69,15 @@ void run_predict(const Arguments& arguments) {
   if (arguments.operands.empty())
     fail<InputError>("predict: no image was given; name JPEG or PNG files, or folders of them");
   resolve_saved_settings("predict", options, arguments.flags, settings);
-  const int64_t count = saved_class_count(settings, settings.weights).value_or(settings.num_classes());
-  if (!settings.labels.empty()) settings.classes = listed_names(settings.labels, count);
-  if (settings.classes.empty()) {
+  const int64_t count = saved_class_count(settings, settings.weights).value_or(settings.vision.num_classes());
+  if (!settings.vision.labels.empty()) settings.vision.classes = listed_names(settings.vision.labels, count);
+  if (settings.vision.classes.empty()) {
     const SavedClasses saved = saved_classes(settings, settings.weights);
     if (!saved.warning.empty()) warn(saved.warning);
-    settings.classes = saved.names;
+    settings.vision.classes = saved.names;
   }
-  if (settings.classes.empty()) {
-    for (int64_t index = 0; index < count; ++index) settings.classes.push_back(text("class {}", index));
+  if (settings.vision.classes.empty()) {
+    for (int64_t index = 0; index < count; ++index) settings.vision.classes.push_back(text("class {}", index));
   }
   start_device(settings);
   const Classifier classifier(settings);
@@ -104,4 +104,4 @@ void run_predict(const Arguments& arguments) {
   if (!problems.empty()) fail<InputError>("{}", join(problems, "\n"));
 }
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

@@ -1,5 +1,5 @@
 // CIFAR-10 to 94% in eight epochs, from the public API alone. The network and the recipe are Keller Jordan's
-// (cifar10-airbench), which builds on work by David Page and by tysam-code. recipes.cpp has its batches and
+// (cifar10-airbench), which builds on work by David Page and by tysam-code. options.cpp has its batches and
 // augmentation.
 
 #include "tools/cli/vision/speedrun.h"
@@ -8,7 +8,7 @@
 
 #include "tessera.h"
 
-namespace tessera::cli::speedrun {
+namespace tessera::cli::vision::speedrun {
 namespace {
 
 struct Block : nn::Module {
@@ -70,27 +70,28 @@ void whiten(const nn::ModuleBase& model, const Tensor& images) {
   nn::init::whitening_(model.get_parameter("whiten.weight"), images, 5e-4);
 }
 
-std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, const Training& training) {
+std::unique_ptr<optim::Optimizer> make_optimizer(const nn::ModuleBase& model, const optim::MuonOptions& options,
+                                                 int64_t batch_size, int64_t steps) {
   std::vector<Tensor> filters;
   std::vector<Tensor> biases;
   for (const Tensor& parameter : model.get_submodule("blocks").parameters()) {
     if (parameter.requires_grad()) (parameter.dim() == 4 ? filters : biases).push_back(parameter);
   }
-  optim::MuonOptions muon = training.filters;
+  optim::MuonOptions muon = options;
   muon.weight_decay = 0;
   muon.ns_steps = 3;
   muon.normalize_weights = true;
 
   // The published rates are for a loss that is summed over the batch, and here it is a mean.
   const auto group = [&](std::vector<Tensor> parameters, double rate, optim::Schedule schedule = {}) {
-    return optim::ParamGroup{std::move(parameters), rate * static_cast<double>(training.batch_size),
-                             training.filters.weight_decay / rate, std::move(schedule)};
+    return optim::ParamGroup{std::move(parameters), rate * static_cast<double>(batch_size), options.weight_decay / rate,
+                             std::move(schedule)};
   };
-  const optim::Schedule three_of_eight_epochs = optim::linear_schedule((3 * training.steps + 7) / 8);
+  const optim::Schedule three_of_eight_epochs = optim::linear_schedule((3 * steps + 7) / 8);
   const optim::ParamGroups others{group({model.get_parameter("whiten.bias")}, 0.053, three_of_eight_epochs),
                                   group(biases, 0.053), group({model.get_parameter("head.weight")}, 0.67)};
   return std::make_unique<optim::Combined>(std::vector{
       optim::part<optim::Muon>(filters, muon), optim::part<optim::SGD>(others, {.momentum = 0.85, .nesterov = true})});
 }
 
-}  // namespace tessera::cli::speedrun
+}  // namespace tessera::cli::vision::speedrun

@@ -13,11 +13,11 @@
 #include "data/sources/class_names.h"
 #include "data/sources/split_names.h"
 #include "tools/cli/options/words.h"
-#include "tools/cli/run/recorded_settings.h"
-#include "tools/cli/vision/weights.h"
 #include "tools/cli/vision/metadata.h"
+#include "tools/cli/vision/weights.h"
+#include "tools/cli/workload.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 namespace {
 
 namespace fs = std::filesystem;
@@ -100,8 +100,9 @@ TrainingImages training_images(const detail::FolderLayout& layout, const Setting
   if (!detail::is_within(given, own) && !detail::is_within(own, given)) return {};
   try {
     std::error_code ignored;
-    const detail::FolderLayout whole =
-        fs::equivalent(settings.data, run.data, ignored) ? layout : detail::read_layout(run.data, settings.classes);
+    const detail::FolderLayout whole = fs::equivalent(settings.data, run.data, ignored)
+                                           ? layout
+                                           : detail::read_layout(run.data, settings.vision.classes);
     if (whole.test || !whole.train) return {whole.train};
     const std::optional<detail::ImageList> kept = after_holdout(*whole.train, run.holdout);
     return {kept, kept && !run.checksum.empty() && checksum_of(*kept) != run.checksum};
@@ -159,7 +160,7 @@ void match_to_head(ImageSets& images, const std::set<int64_t>& scored, const Sav
                    Settings& settings) {
   const Names names = images.test->classes();
   const Names known = with_lost_letters(saved.names, names);
-  settings.classes = known.empty() ? names : known;
+  settings.vision.classes = known.empty() ? names : known;
   if (known.empty()) {
     const int64_t count = saved_class_count(settings, settings.weights).value_or(std::ssize(names));
     if (count == std::ssize(names)) return;
@@ -176,7 +177,7 @@ void match_to_head(ImageSets& images, const std::set<int64_t>& scored, const Sav
     if (rows[label] == no_class) unknown.push_back(names[label]);
   }
   if (!unknown.empty()) {
-    if (is_own_data || !may_go_by_order(rows, known.size(), !saved.is_recorded || !images.file_name)) {
+    if (is_own_data || !may_go_by_order(rows, known.size(), !saved.is_recorded || !images.are_files())) {
       fail<InputError>(
           "{} has classes ({}) that are none of the {} known classes of {} ({}); rename or remove them, or "
           "give other --data",
@@ -194,17 +195,18 @@ void match_to_head(ImageSets& images, const std::set<int64_t>& scored, const Sav
   images.test = std::make_shared<Relabelled>(images.test, rows, known);
 }
 
-TestSet test_files(Settings& settings, const SavedClasses& saved, const std::optional<TrainingData>& run,
-                   bool is_own_data) {
-  settings.classes = saved.names;
+ImageSets test_files(Settings& settings, const SavedClasses& saved, const std::optional<TrainingData>& run,
+                     bool is_own_data) {
+  settings.vision.classes = saved.names;
   detail::FolderLayout layout = detail::read_layout(settings.data, saved.names);
   const TrainingImages training = run ? training_images(layout, settings, *run) : TrainingImages();
   std::string name = (layout.test ? layout.test : layout.train)->folder.string();
   if (layout.test) {
-    if (settings.holdout) layout.warnings.push_back(text("--holdout has no effect, as {} is the test set", name));
+    if (settings.vision.holdout)
+      layout.warnings.push_back(text("--holdout has no effect, as {} is the test set", name));
     if (layout.train && layout.train->folder == layout.test->folder) name = "the test table of " + name;
-  } else if (settings.holdout || is_own_data) {
-    hold_out(layout, settings.holdout ? *settings.holdout : run->holdout);
+  } else if (settings.vision.holdout || is_own_data) {
+    hold_out(layout, settings.vision.holdout ? *settings.vision.holdout : run->holdout);
     name = "the held-out part of " + name;
   } else {
     std::swap(layout.train, layout.test);
@@ -213,7 +215,7 @@ TestSet test_files(Settings& settings, const SavedClasses& saved, const std::opt
     if (cannot_tell && (split == detail::Split::train || (saved.is_recorded && split != detail::Split::test)))
       layout.warnings.push_back(text("all of {} is scored, so any training images in it count too", name));
   }
-  if (training.list && (!is_own_data || settings.holdout)) warn_about_training_images(layout, *training.list);
+  if (training.list && (!is_own_data || settings.vision.holdout)) warn_about_training_images(layout, *training.list);
   if (training.has_changed) {
     layout.warnings.push_back(
         text("the files in {} have changed since the run, which may have trained on other images "
@@ -221,24 +223,26 @@ TestSet test_files(Settings& settings, const SavedClasses& saved, const std::opt
              training.list->folder));
   }
 
-  TestSet test{open_layout(std::move(layout), settings, /*test_only=*/true), name};
-  const auto& files = dynamic_cast<const detail::ImageListDataset&>(*test.images.test);
+  ImageSets test = open_layout(std::move(layout), settings, /*test_only=*/true);
+  test.test_name = name;
+  const auto& files = dynamic_cast<const detail::ImageListDataset&>(*test.test);
   std::set<int64_t> scored;
   for (int64_t index = 0; index < files.size(); ++index) scored.insert(files.file(index).label);
-  match_to_head(test.images, scored, saved, is_own_data, settings);
+  match_to_head(test, scored, saved, is_own_data, settings);
   return test;
 }
 
-TestSet bundled_test_set(Settings& settings, const SavedClasses& saved, bool is_own_data) {
-  TestSet test{load_data(settings, /*test_only=*/true), "the test set of " + settings.data};
-  const std::vector<int64_t> labels = test.images.test->tensors()[1].to_vector<int64_t>();
-  match_to_head(test.images, {labels.begin(), labels.end()}, saved, is_own_data, settings);
+ImageSets bundled_test_set(Settings& settings, const SavedClasses& saved, bool is_own_data) {
+  ImageSets test = load_data(settings, /*test_only=*/true);
+  test.test_name = "the test set of " + settings.data;
+  const std::vector<int64_t> labels = test.test->tensors()[1].to_vector<int64_t>();
+  match_to_head(test, {labels.begin(), labels.end()}, saved, is_own_data, settings);
   return test;
 }
 
 }  // namespace
 
-TestSet load_test_set(Settings& settings, bool is_data_given) {
+ImageSets load_test_set(Settings& settings, bool is_data_given) {
   const SavedClasses saved = saved_classes(settings, settings.weights);
   std::optional<TrainingData> run;
   try {
@@ -251,10 +255,10 @@ TestSet load_test_set(Settings& settings, bool is_data_given) {
   if (!saved.warning.empty()) warnings.push_back(saved.warning);
   if (!is_data_given) settings.data = own_data(settings, saved, run, warnings);
   const bool is_own_data = !is_data_given && run;
-  TestSet test = names_image_files(settings.data) ? test_files(settings, saved, run, is_own_data)
-                                                  : bundled_test_set(settings, saved, is_own_data);
-  test.images.warnings.insert(test.images.warnings.begin(), warnings.begin(), warnings.end());
+  ImageSets test = names_image_files(settings.data) ? test_files(settings, saved, run, is_own_data)
+                                                    : bundled_test_set(settings, saved, is_own_data);
+  test.warnings.insert(test.warnings.begin(), warnings.begin(), warnings.end());
   return test;
 }
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

@@ -1,36 +1,29 @@
 #include "tools/cli/vision/weights.h"
 
+#include <algorithm>
 #include <fstream>
+#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "autograd/ops/creation.h"
 #include "autograd/parameter/shard.h"
 #include "core/errors/fail.h"
 #include "core/io/weight_files.h"
+#include "data/sources/class_names.h"
 #include "distributed/checkpoint.h"
 #include "nn/attention.h"
-#include "nn/init.h"
-#include "nn/linear.h"
 #include "nn/saved_names.h"
 #include "tools/cli/commands/setup.h"
-#include "tools/cli/vision/models.h"
+#include "tools/cli/options/words.h"
+#include "tools/cli/run/recorded_settings.h"
 #include "tools/cli/vision/metadata.h"
-#include "tools/trainer/forward.h"
+#include "tools/cli/workload.h"
 
-namespace tessera::cli {
+namespace tessera::cli::vision {
 namespace {
 
 using detail::fail;
-
-/// The class token and the positions start that way in any case.
-void initialise_as_deit(const nn::Module& model) {
-  for (const auto& [path, module] : model.named_modules()) {
-    const auto* linear = dynamic_cast<const nn::Linear*>(module);
-    if (linear == nullptr) continue;
-    nn::init::trunc_normal_(linear->weight, 0, 0.02);
-    if (linear->bias.defined()) nn::init::zeros_(linear->bias);
-  }
-}
+using detail::text;
 
 /// What the names and shapes in a file say, before any values are read.
 struct SavedModel {
@@ -49,7 +42,7 @@ SavedModel inspect(const Settings& settings, const std::string& path) {
     shapes.emplace(detail::without_wrappers(name), files.file_of(name).entry(name).shape);
   }
   saved.is_from_transformers = shapes.contains("vit.embeddings.cls_token") || shapes.contains("embeddings.cls_token");
-  const std::string head = saved.is_from_transformers ? "classifier" : model_spec(settings.model).head;
+  const std::string head = saved.is_from_transformers ? "classifier" : model_of(settings).head;
   const auto found = shapes.find(head + ".weight");
   if (found != shapes.end() && found->second.size() == 2 && found->second.numel() > 0) saved.classes = found->second[0];
   return saved;
@@ -63,7 +56,7 @@ StateDict read_weights(const SavedModel& saved) {
 }
 
 bool is_in_head(const Settings& settings, const std::string& name) {
-  return name.starts_with(std::string(model_spec(settings.model).head) + ".");
+  return name.starts_with(std::string(model_of(settings).head) + ".");
 }
 
 /// No shape shows how many attention heads the weights were trained with, but transformers' config.json does.
@@ -84,7 +77,7 @@ void require_same_heads(const nn::ModuleBase& model, const SavedModel& saved) {
   }
 }
 
-/// A file that cannot be read has said so in `inspect`, without blaming the model.
+/// Reports a failure of `load` as a mismatch with the model. `inspect` has already refused an unreadable file.
 void blaming_model(const dist::Parallel& parallel, const Settings& settings, const SavedModel& saved,
                    const std::function<void()>& load) {
   try {
@@ -107,28 +100,39 @@ void load_backbone(const dist::Parallel& parallel, const Settings& settings, con
   });
 }
 
-}  // namespace
+/// For each of the data's classes, its row in the head of `--init`, which has as many; empty if they are in order.
+/// Classes of the same name match, and the others take the remaining rows in order, with a warning if `speaks`.
+std::vector<int64_t> initial_head_rows(const Settings& settings, bool speaks) {
+  const SavedClasses saved = saved_classes(settings, settings.init);
+  if (speaks && !saved.warning.empty()) warn(saved.warning);
+  const std::vector<std::string> known = with_lost_letters(saved.names, settings.vision.classes);
+  if (known.size() != settings.vision.classes.size() || known == settings.vision.classes) return {};
 
-std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device) {
-  std::unique_ptr<nn::Module> model = model_spec(settings.model).make(settings);
-  if (settings.weight_init == "deit") initialise_as_deit(*model);
-  model->to(device);
-  const train::TrainerOptions options = trainer_options(settings);
-  detail::set_precision(*model, options.precision, options.half_weights);
-  return model;
+  std::vector<int64_t> rows = detail::match_classes(settings.vision.classes, known);
+  std::vector<bool> is_taken(known.size());
+  for (const int64_t row : rows) {
+    if (row != detail::no_class) is_taken[row] = true;
+  }
+  std::vector<std::string> pairs;
+  int64_t spare = 0;
+  for (size_t label = 0; label < rows.size(); ++label) {
+    if (rows[label] != detail::no_class) continue;
+    while (is_taken[spare]) ++spare;
+    rows[label] = spare++;
+    pairs.push_back(text("{} as {}", settings.vision.classes[label], known[rows[label]]));
+  }
+  if (speaks && !pairs.empty()) {
+    warn(printable_text(text("--init has no class named as {} of the data's, so those are matched by order: {}",
+                             pairs.size(), detail::some_names(pairs))));
+  }
+  if (std::is_sorted(rows.begin(), rows.end())) return {};
+  if (speaks) std::cout << "--init has its classes in another order, so its head is reordered by name\n";
+  return rows;
 }
 
-std::string weights_file(const std::string& path) { return detail::find_weights(path).string(); }
-
-void load_weights(const dist::Parallel& parallel, const Settings& settings, const std::string& path,
-                  const std::vector<int64_t>& head_rows) {
-  const SavedModel saved = inspect(settings, path);
-  if (!saved.classes) {
-    load_backbone(parallel, settings, saved);  // Weights of another model lack this head too, and are refused as such.
-    fail<InputError>(
-        "{} is a backbone without the classifier of --model {}, '{}'; train one first, with `tessera train --init`",
-        saved.file, settings.model, model_spec(settings.model).head);
-  }
+/// If `head_rows` is not empty, the model's class i takes row `head_rows[i]` of the saved head.
+void load_with_head(const dist::Parallel& parallel, const Settings& settings, const SavedModel& saved,
+                    const std::vector<int64_t>& head_rows) {
   blaming_model(parallel, settings, saved, [&] {
     if (!saved.is_from_transformers && head_rows.empty()) {
       dist::load_model(parallel.model(), saved.file, parallel.mesh().all());
@@ -144,29 +148,38 @@ void load_weights(const dist::Parallel& parallel, const Settings& settings, cons
   });
 }
 
-void load_initial_weights(const dist::Parallel& parallel, const Settings& settings) {
-  const SavedModel saved = inspect(settings, settings.init);
-  if (saved.classes == settings.num_classes()) {
-    load_weights(parallel, settings, settings.init, initial_head_rows(settings, parallel.mesh().all().rank() == 0));
-  } else {
-    load_backbone(parallel, settings, saved);
+}  // namespace
+
+void load_weights(const dist::Parallel& parallel, const Settings& settings) {
+  const SavedModel saved = inspect(settings, settings.weights);
+  if (!saved.classes) {
+    load_backbone(parallel, settings, saved);  // Weights of another model lack this head too, and are refused as such.
+    fail<InputError>(
+        "{} is a backbone without the classifier of --model {}, '{}'; train one first, with `tessera train --init`",
+        saved.file, settings.model, model_of(settings).head);
   }
+  load_with_head(parallel, settings, saved, {});
 }
 
-std::string new_head_notice(const Settings& settings) {
-  const std::optional<int64_t> classes = saved_class_count(settings, settings.init);
-  const std::string head = model_spec(settings.model).head;
-  if (classes == settings.num_classes()) return "";
-  if (!classes) {
-    return detail::text("--init has no classifier, so the model gets a new head, {}, for the data's {} classes\n", head,
-                        settings.num_classes());
+std::string load_initial_weights(const dist::Parallel& parallel, const Settings& settings) {
+  const SavedModel saved = inspect(settings, settings.init);
+  const int64_t classes = settings.vision.num_classes();
+  if (saved.classes == classes) {
+    load_with_head(parallel, settings, saved, initial_head_rows(settings, parallel.mesh().all().rank() == 0));
+    return "";
   }
-  return detail::text("--init has {} classes and the data has {}, so the head, {}, is replaced by a new one\n",
-                      *classes, settings.num_classes(), head);
+  load_backbone(parallel, settings, saved);
+  const char* head = model_of(settings).head;
+  if (!saved.classes) {
+    return text("--init has no classifier, so the model gets a new head, {}, for the data's {} classes\n", head,
+                classes);
+  }
+  return text("--init has {} classes and the data has {}, so the head, {}, is replaced by a new one\n", *saved.classes,
+              classes, head);
 }
 
 std::optional<int64_t> saved_class_count(const Settings& settings, const std::string& path) {
   return inspect(settings, path).classes;
 }
 
-}  // namespace tessera::cli
+}  // namespace tessera::cli::vision

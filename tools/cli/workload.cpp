@@ -1,0 +1,118 @@
+#include "tools/cli/workload.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tools/cli/commands/setup.h"
+#include "tools/cli/options/words.h"
+#include "tools/cli/vision/vision.h"
+#include "tools/trainer/forward.h"
+
+namespace tessera::cli {
+namespace {
+
+using detail::fail;
+
+/// Both are null if no workload has the model.
+std::pair<const Workload*, const Model*> look_up(const std::string& name) {
+  for (const Workload* workload : workloads()) {
+    for (const Model* model : workload->models) {
+      if (name == model->name) return {workload, model};
+    }
+  }
+  return {};
+}
+
+void add_defaults(Values& values, const Defaults& defaults, const char* recipe) {
+  for (const auto& [option, word] : defaults)
+    values[option] = {{word}, detail::text("the {} recipe's {}", recipe, option)};
+}
+
+}  // namespace
+
+const std::vector<const Workload*>& workloads() {
+  static const std::vector all = {&vision::workload()};
+  return all;
+}
+
+std::vector<std::string> model_names() {
+  std::vector<std::string> names;
+  for (const Workload* workload : workloads()) {
+    for (const Model* model : workload->models) names.emplace_back(model->name);
+  }
+  return names;
+}
+
+const Model* find_model(const Settings& settings) { return look_up(settings.model).second; }
+
+void require_model(const char* command, const Settings& settings) {
+  if (find_model(settings) != nullptr) return;
+  fail<InputError>("{}: --model is required; use one of {}", command, join(model_names(), ", "));
+}
+
+const Model& model_of(const Settings& settings) {
+  require_model("tessera", settings);
+  return *find_model(settings);
+}
+
+const Workload& workload_of(const Settings& settings) { return *look_up(model_of(settings).name).first; }
+
+const Recipe& recipe_of(const Settings& settings) {
+  for (const Recipe& recipe : workload_of(settings).recipes) {
+    if (settings.recipe == recipe.name) return recipe;
+  }
+  fail<InputError>("--recipe: {} does not apply to --model {}; use {}", settings.recipe, settings.model,
+                   model_of(settings).recipe);
+}
+
+bool is_named_dataset(const std::string& data) {
+  return std::ranges::any_of(workloads(), [name = canonical(data)](const Workload* workload) {
+    return std::ranges::count(workload->datasets, name) > 0;
+  });
+}
+
+bool uses_custom_muon(const Settings& settings) {
+  const Model* model = find_model(settings);
+  return model != nullptr && model->muon.make != nullptr && settings.optimizer == "muon";
+}
+
+Values model_values(const Settings& settings) {
+  const Model& model = model_of(settings);
+  Values values;
+  add_defaults(values, model.defaults, model.recipe);
+  return values;
+}
+
+Values recipe_values(const Settings& settings, bool is_optimizer_given) {
+  const Model& model = model_of(settings);
+  const Recipe& recipe = recipe_of(settings);
+  Values values = model_values(settings);
+  const auto set = [&](const Defaults& defaults) { add_defaults(values, defaults, recipe.name); };
+  set(recipe.defaults(model));
+
+  const std::string usual = values.at("optimizer").words.front();
+  const std::string& optimizer = is_optimizer_given ? settings.optimizer : usual;
+  const bool is_sgd = optimizer == "sgd";
+  if (is_sgd != (usual == "sgd")) set({{"lr", is_sgd ? 0.01 : 1e-3}});
+  if (!values.contains("weight-decay")) set({{"weight-decay", is_sgd ? 5e-4 : 0.05}});
+  if (optimizer == "muon") {
+    set({{"momentum", 0.95}, {"nesterov", true}});
+    set(model.muon.defaults);
+  }
+  return values;
+}
+
+std::unique_ptr<nn::Module> build_model(const Settings& settings, Device device) {
+  std::unique_ptr<nn::Module> model = workload_of(settings).make_model(settings);
+  model->to(device);
+  const train::TrainerOptions options = trainer_options(settings);
+  detail::set_precision(*model, options.precision, options.half_weights);
+  return model;
+}
+
+Tensor forward(nn::Module& model, const Settings& settings, const data::Batch& batch) {
+  const train::Task task = workload_of(settings).make_task(model, settings);
+  return task.forward ? task.forward(batch) : model(batch[0]);
+}
+
+}  // namespace tessera::cli
