@@ -11,7 +11,7 @@
 #include "autograd/parameter/shard.h"
 #include "core/dispatch/context.h"
 #include "core/errors/require.h"
-#include "nn/eigenvectors.h"
+#include "core/cpu/eigenvectors.h"
 
 namespace tessera::nn::init {
 

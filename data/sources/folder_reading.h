@@ -4,7 +4,7 @@
 
 #include "data/sources/folder_layout.h"
 #include "data/sources/label_table.h"
-#include "data/sources/split_names.h"
+#include "data/sources/splits.h"
 
 // The steps of `read_layout`: each way in which one split may be labelled, and the account of what is left out.
 namespace tessera::detail {

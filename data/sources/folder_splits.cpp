@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/errors/fail.h"
-#include "data/sources/split_names.h"
+#include "data/sources/splits.h"
 #include "data/text/utf8.h"
 
 namespace tessera::detail {

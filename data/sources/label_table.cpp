@@ -10,7 +10,7 @@
 #include "core/errors/fail.h"
 #include "data/sources/class_names.h"
 #include "data/sources/image_index.h"
-#include "data/sources/split_names.h"
+#include "data/sources/splits.h"
 #include "data/text/csv.h"
 #include "data/text/utf8.h"
 

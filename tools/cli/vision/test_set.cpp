@@ -11,7 +11,7 @@
 #include "data/shapes.h"
 #include "data/sources/cifar_batches.h"
 #include "data/sources/class_names.h"
-#include "data/sources/split_names.h"
+#include "data/sources/splits.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/vision/metadata.h"
 #include "tools/cli/vision/weights.h"

@@ -1,4 +1,4 @@
-#include "data/sources/split_names.h"
+#include "data/sources/splits.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "nn/eigenvectors.h"
+#include "core/cpu/eigenvectors.h"
 
 #include <algorithm>
 #include <cmath>
