@@ -10,18 +10,23 @@
 namespace tessera::detail::cpu {
 namespace {
 
-/// Calls the routine behind Eigen's BLAS interface: a product expression would also compile its matrix-vector and
-/// coefficient-wise kernels for every layout. That routine is column-major, so it computes out' += b' a'.
-template <class T, int OrderOfB, int OrderOfA>
+using Eigen::ColMajor;
+using Eigen::RowMajor;
+
+template <class T, int Order>
+using Dense = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Order>;
+template <class Target>
+using Strided = Eigen::Map<Target, Eigen::Unaligned, Eigen::OuterStride<>>;
+
+template <int Order, class T>
+Strided<const Dense<T, Order>> view(const Matrix<T>& matrix, int64_t rows, int64_t columns) {
+  return {matrix.data, rows, columns, Order == RowMajor ? matrix.row_stride : matrix.column_stride};
+}
+
+template <int OrderOfA, int OrderOfB, class T>
 void add_product(const Product<T>& p) {
-  using Eigen::Dynamic;
-  using Eigen::Index;
-  const Index a_stride = OrderOfA == Eigen::ColMajor ? p.a.row_stride : p.a.column_stride;
-  const Index b_stride = OrderOfB == Eigen::ColMajor ? p.b.row_stride : p.b.column_stride;
-  Eigen::internal::gemm_blocking_space<Eigen::ColMajor, T, T, Dynamic, Dynamic, Dynamic> blocks(p.n, p.m, p.k, 1, true);
-  Eigen::internal::general_matrix_matrix_product<Index, T, OrderOfB, false, T, OrderOfA, false, Eigen::ColMajor,
-                                                 1>::run(p.n, p.m, p.k, p.b.data, b_stride, p.a.data, a_stride, p.out,
-                                                         1, p.out_stride, T(1), blocks, nullptr);
+  Strided<Dense<T, RowMajor>> out(p.out, p.m, p.n, p.out_stride);
+  out.noalias() += view<OrderOfA>(p.a, p.m, p.k) * view<OrderOfB>(p.b, p.k, p.n);
 }
 
 template <class T>
@@ -38,14 +43,12 @@ void prepare_output(const Product<T>& p) {
 
 template <class T>
 void gemm(const Product<T>& product) {
-  using Eigen::ColMajor;
-  using Eigen::RowMajor;
   prepare_output(product);
   const bool a_by_rows = product.a.column_stride == 1;
   if (product.b.column_stride == 1) {
-    a_by_rows ? add_product<T, ColMajor, ColMajor>(product) : add_product<T, ColMajor, RowMajor>(product);
+    a_by_rows ? add_product<RowMajor, RowMajor>(product) : add_product<ColMajor, RowMajor>(product);
   } else {
-    a_by_rows ? add_product<T, RowMajor, ColMajor>(product) : add_product<T, RowMajor, RowMajor>(product);
+    a_by_rows ? add_product<RowMajor, ColMajor>(product) : add_product<ColMajor, ColMajor>(product);
   }
 }
 
