@@ -195,7 +195,7 @@ Tensor whitening_(const Tensor& tensor, const Tensor& images, double eps) {
   const Tensor moments = patch_moments(images.detach(), {shape[2], shape[3]});
   std::vector<double> filters;
   for (const Eigenpair& pair : symmetric_eigenpairs(moments.to_vector<double>(), size)) {
-    for (const double element : pair.vector) filters.push_back(element / std::sqrt(std::max(pair.value, 0.0) + eps));
+    for (const double element : pair.vector) filters.push_back(element / std::sqrt(pair.value + eps));
   }
   const Tensor positive = from_vector(filters, {size, size});
   load_value(impl_of(tensor), array_of((shape[0] == size ? positive : cat({positive, -positive})).reshape(shape)));

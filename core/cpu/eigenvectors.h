@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace tessera::detail {
@@ -10,7 +10,8 @@ struct Eigenpair {
   std::vector<double> vector;  ///< Of length 1, with its largest element positive.
 };
 
-/// Of a small symmetric matrix, largest first. Eigen is not used: its code must stay with the kernels' compiler flags.
-std::vector<Eigenpair> symmetric_eigenpairs(std::vector<double> matrix, size_t size);
+/// The eigenpairs of a small, symmetric, positive semi-definite matrix, largest first. This lives beside the kernels
+/// because all code that uses Eigen must be compiled for the same vector instructions.
+std::vector<Eigenpair> symmetric_eigenpairs(const std::vector<double>& matrix, int64_t size);
 
 }  // namespace tessera::detail
