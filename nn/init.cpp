@@ -9,9 +9,9 @@
 #include "autograd/ops.h"
 #include "autograd/parameter/leaf.h"
 #include "autograd/parameter/shard.h"
+#include "core/cpu/eigenvectors.h"
 #include "core/dispatch/context.h"
 #include "core/errors/require.h"
-#include "core/cpu/eigenvectors.h"
 
 namespace tessera::nn::init {
 

@@ -9,8 +9,8 @@ namespace tessera::detail {
 std::vector<Eigenpair> symmetric_eigenpairs(const std::vector<double>& matrix, int64_t size) {
   // For such a matrix the SVD is the eigendecomposition, already in descending order. JacobiSVD compiles in less than
   // half the time of SelfAdjointEigenSolver.
-  const Eigen::JacobiSVD<Eigen::MatrixXd, Eigen::NoQRPreconditioner> svd(Eigen::MatrixXd::Map(matrix.data(), size, size),
-                                                                         Eigen::ComputeFullV);
+  const Eigen::JacobiSVD<Eigen::MatrixXd, Eigen::NoQRPreconditioner> svd(
+      Eigen::MatrixXd::Map(matrix.data(), size, size), Eigen::ComputeFullV);
   std::vector<Eigenpair> pairs;
   for (int64_t i = 0; i < size; ++i) {
     Eigen::VectorXd vector = svd.matrixV().col(i);
