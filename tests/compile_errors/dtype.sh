@@ -10,11 +10,11 @@ mkdir "$copy/core"
 
 # compile ROW COMPILER...: appends i16 to the enum, and ROW to the table.
 compile() {
-  row=$1
-  shift
+  row=$1 compiler=$2
+  shift 2
   sed -e '/^enum class DType /s/ };/, i16 };/' -e "s/^#define TESSERA_DTYPES(X)/& $row/" "$root/core/dtype.h" \
     >"$copy/core/dtype.h"
-  LC_ALL=C "$@" -std=c++20 -fsyntax-only -I"$copy" -I"$root" "$root/core/dtype.cpp" >"$copy/output" 2>&1
+  LC_ALL=C "$compiler" -std=c++20 -fsyntax-only -I"$copy" -I"$root" "$@" "$root/core/dtype.cpp" >"$copy/output" 2>&1
 }
 
 # refused ROW MESSAGE COMPILER...
