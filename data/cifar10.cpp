@@ -55,7 +55,7 @@ data::Splits load_archive(const fs::path& path, bool test_only) {
     fail<InputError>("cifar10: {} has {} bytes, and an archive may have {}; unpack it and pass the folder {}",
                      file.label, file.bytes, max_archive_bytes, cifar_folder_name);
   }
-  // libarchive does not check gzip's own sum, so damage that keeps the length would pass for pixels.
+  // libarchive does not verify gzip's checksum, so damage that keeps the length would be read as pixels.
   const RemoteFile published = published_cifar10();
   if (file.bytes == published.bytes && sha256_of(read_start(open_file(path), file.bytes)) != published.sha256) {
     fail<InputError>("cifar10: {} is damaged: its SHA-256 is not the published {}; download it again", file.label,

@@ -97,7 +97,7 @@ Tensor read_image(const std::filesystem::path& path, const ReadImageOptions& opt
   std::optional<int64_t> least_side;
   if (options.size) {
     check_sides("read_image", "size", *options.size, 1);
-    // With twice the pixels left for the bicubic filter, libjpeg's coarser one does not show.
+    // Leaving twice the pixels for the bicubic filter hides the artefacts of libjpeg's coarser filter.
     least_side = 2 * std::max(options.size->height, options.size->width);
   }
   const DecodedImage decoded = decode(path, least_side);

@@ -18,7 +18,7 @@ void relabel(detail::ImageList& list, const std::vector<std::string>& classes) {
   for (detail::LabelledFile& file : list.files) {
     if (places[file.label] == detail::no_class) {
       fail<InputError>(
-          "ImageFolder: '{}' in '{}' is none of the {} known classes, such as '{}'; rename it, minding accents, or "
+          "ImageFolder: '{}' in '{}' is none of the {} known classes, such as '{}'; rename it (accents matter), or "
           "remove it",
           list.classes[file.label], list.folder, classes.size(), classes.front());
     }

@@ -28,7 +28,7 @@ DataLoaderOptions completed(DataLoaderOptions options) {
   return options;
 }
 
-/// The settings under which a step names the same samples.
+/// The settings that decide which samples a step reads.
 std::map<std::string, int64_t> batching_of(const Sampler& sampler) {
   return {{"dataset_size", sampler.dataset_size()},
           {"batch_size", sampler.options().batch_size},
@@ -64,7 +64,7 @@ struct DataLoader::State {
     reader.reseed(seed);
   }
 
-  /// Ranks that are seeded differently must still share out the same global batches.
+  /// Ranks that are seeded differently must still shard the same global batches.
   void follow_first_rank() {
     const auto replica = seeding ? detail::replica_seeded_by(*seeding) : nullptr;
     const Shard shard = reader.options().shard;

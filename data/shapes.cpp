@@ -140,7 +140,7 @@ class Painter {
 
 TensorDataset paint_split(int64_t count, uint64_t seed, int64_t split) {
   if (count < 0 || count > max_images) {
-    detail::fail("shapes: a split of {} images was asked for; it must have 0 to {}", count, max_images);
+    detail::fail("shapes: a split cannot have {} images; it must have 0 to {}", count, max_images);
   }
   const LabelledImages images(count);
   const uint64_t stream = detail::data_stream(detail::DataStream::shapes, split);

@@ -39,7 +39,7 @@ class Windows {
         rows_(images_.size(0) * fields) {}
 
   void crop_centre(Size2 size) {
-    // As torchvision, which rounds half a margin to even, and puts the odd pixel of padding last.
+    // This follows torchvision, which rounds half a margin to even, and puts the odd pixel of padding last.
     const auto offset = [](int64_t margin) { return margin < 0 ? margin / 2 : std::llrint(margin / 2.0); };
     const Size2 corner(offset(size_.height - size.height), offset(size_.width - size.width));
     for (int64_t i = 0; i < images_.size(0); ++i) place(i, corner.height, corner.width);

@@ -33,7 +33,7 @@ Tensor sequence(std::string_view op, const Tensor& x) {
   return x;
 }
 
-/// The number of heads follows from the projections, so that it is right when they are split over ranks.
+/// The number of heads follows from the projections, so that it stays right under tensor parallelism.
 Tensor attend(const std::vector<Tensor>& qkv, const Tensor& mask, int64_t head_dim,
               const MultiheadAttentionOptions& options, bool training) {
   const auto heads = [&](const Tensor& x) {

@@ -27,7 +27,7 @@ TensorImpl& fillable(std::string_view op, const Tensor& tensor) {
     fail("{}: the {} tensor is {}; it must be floating, and not expanded", op, tensor.shape(), tensor.dtype());
   }
   if (shard_of(impl) != nullptr) {
-    fail("{}: '{}' is already spread over ranks; initialise it before parallelize", op,
+    fail("{}: '{}' is already sharded across ranks; initialise it before parallelize", op,
          path_of(impl.leaf->scope.get()));
   }
   if (!impl.unfilled) note_edit(TensorAccess::pointer(tensor));

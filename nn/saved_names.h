@@ -12,11 +12,11 @@
 namespace tessera::detail {
 
 std::string without_wrappers(const std::string& name);
-/// Names that would become equal stay as they are.
+/// Removes the wrappers. Names that would become equal stay as they are.
 StateDict without_wrappers(const StateDict& weights);
 
 /// For each of a model's names that is among `saved`, as it is or with wrappers added, the saved name. The model's own
-/// names may have such parts too. A name that stands as it is comes first, and an ambiguous one is left out.
+/// names may have such parts too. An exact match is preferred, and an ambiguous one is left out.
 std::unordered_map<std::string, std::string> pair_names(const std::vector<std::string>& own,
                                                         const std::set<std::string>& saved);
 

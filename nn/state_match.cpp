@@ -18,7 +18,7 @@ std::string section(std::string_view title, const std::vector<std::string>& item
   return items.empty() ? "" : text("\n  {}: {}", title, capped_list(items));
 }
 
-/// What is wrong with the saved tensors that the model does have a place for.
+/// The problems of saved tensors whose names the model has.
 struct Misfits {
   std::vector<std::string> mismatched;
   std::vector<std::string> integer;

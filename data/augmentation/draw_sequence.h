@@ -7,7 +7,7 @@
 
 namespace tessera::detail {
 
-/// One place's random numbers, taken in turn.
+/// The random numbers of one position in the batch, in sequence.
 class DrawSequence {
  public:
   DrawSequence(const data::Draws& draws, int64_t place) : draws_(draws), place_(place) {}

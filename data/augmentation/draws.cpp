@@ -7,7 +7,7 @@ namespace {
 
 using detail::fold_in;
 
-/// Keeps a place's numbers, its generator and the forks apart.
+/// Gives a position's numbers, its generator and its forks separate random streams.
 enum class Branch : uint8_t { numbers, generator, fork };
 
 uint64_t branch(uint64_t stream, Branch which, int64_t index) {

@@ -63,7 +63,7 @@ Tensor smoothed(const Tensor& images) {
   return out;
 }
 
-/// Moves away from `plain`, or towards it.
+/// Interpolates between `plain` and the images, or extrapolates beyond them.
 Tensor enhanced(const Tensor& images, const Edits& edits, const TensorOrScalar& plain) {
   return plain + per_image(images, edits, [](const ImageEdit& e) { return 1 + 0.9 * e.level; }) * (images - plain);
 }
@@ -124,7 +124,7 @@ Tensor warped(const Tensor& images, const Edits& edits, std::array<uint8_t, 3> f
   return where(logical_and(rows.is_inside, columns.is_inside), sum, outside).reshape(images.shape());
 }
 
-/// From floating images to floating ones, not yet in range.
+/// Takes and returns floating images. The result is not clamped.
 Tensor edited(const Tensor& images, const Edits& edits, std::array<uint8_t, 3> fill) {
   const auto whole_part = [&](double most) {
     return per_image(images, edits, [most](const ImageEdit& e) { return std::floor(most * std::abs(e.level)); });

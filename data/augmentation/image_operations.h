@@ -21,7 +21,7 @@ enum class ImageOperation : uint8_t {
   contrast,
   brightness,
   sharpness,
-  // The geometric ones.
+  // The geometric operations.
   rotate,
   shear_x,
   shear_y,

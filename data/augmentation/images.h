@@ -5,7 +5,7 @@
 #include "core/array/array.h"
 #include "data/transforms.h"
 
-// What the image transforms share.
+// Helpers that the image transforms share.
 namespace tessera::detail {
 
 /// Throws, naming `op`, unless both sides are at least `least` and of a sane size.

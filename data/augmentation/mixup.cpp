@@ -18,7 +18,7 @@ using detail::Box;
 using detail::DrawSequence;
 using detail::fail;
 
-/// Covers `share` of the image around a uniform centre, less what falls outside.
+/// A box of `share` of the image's area around a uniformly drawn centre, clipped to the image.
 Box draw_cut(DrawSequence& draws, Size2 image, double share) {
   const auto span = [&](int64_t side) {
     const int64_t reach = static_cast<int64_t>(static_cast<double>(side) * std::sqrt(share)) / 2;
@@ -30,7 +30,7 @@ Box draw_cut(DrawSequence& draws, Size2 image, double share) {
   return {.top = top, .left = left, .size = {bottom - top, right - left}};
 }
 
-/// Picking rows also refuses a label that is out of range.
+/// Indexing the rows also checks that each label is in range.
 Tensor one_hot(const Batch& batch, int64_t classes, DType dtype) {
   const Tensor& labels = batch[1];
   if (labels.dim() != 1 || is_floating_point(labels.dtype())) {

@@ -32,7 +32,7 @@ void check_bounds(std::string_view op, const Bounds& scale, const Bounds& ratio)
   check("ratio", ratio, max_ratio);
 }
 
-/// Uniform in area and in the logarithm of its ratio. Nothing, if no attempt leaves `margin` pixels to spare.
+/// Uniform in area and in the logarithm of its ratio. Unset if no attempt leaves `margin` pixels to spare.
 std::optional<Box> draw_box(DrawSequence& draws, Size2 image, const Bounds& scale, const Bounds& ratio, int margin) {
   for (int attempt = 0; attempt < attempts; ++attempt) {
     const double area = static_cast<double>(image.height * image.width) * draws.uniform(scale[0], scale[1]);
@@ -45,7 +45,7 @@ std::optional<Box> draw_box(DrawSequence& draws, Size2 image, const Bounds& scal
   return std::nullopt;
 }
 
-/// The largest that has an allowed ratio.
+/// The largest box that has an allowed aspect ratio.
 Box central_box(Size2 image, const Bounds& ratio) {
   const auto fit = [](double side, int64_t most) { return std::clamp<int64_t>(std::llrint(side), 1, most); };
   const Size2 size(fit(static_cast<double>(image.width) / ratio[0], image.height),

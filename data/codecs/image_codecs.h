@@ -17,7 +17,7 @@ struct DecodedImage {
   std::string exif;  ///< From its TIFF header on; empty if there is none.
 };
 
-/// By its first bytes. False if it cannot be read.
+/// Judged by the file's first bytes. False if it cannot be read.
 bool is_jpeg_or_png(const std::filesystem::path& path);
 
 /// Throws InputError for a size past the limit. `label` names the file.
@@ -27,7 +27,7 @@ void check_image_size(const std::string& label, int64_t height, int64_t width);
 DecodedImage decode_jpeg(std::string_view bytes, const std::string& label, std::optional<int64_t> least_side);
 DecodedImage decode_png(std::string_view bytes, const std::string& label);
 
-/// Of a u8 image [3, H, W].
+/// `image` is u8 [3, H, W].
 std::string encode_png(const Array& image);
 
 }  // namespace tessera::detail

@@ -104,7 +104,7 @@ DecodedImage decode_png(std::string_view bytes, const std::string& label) {
   } catch (const InputError&) {
     if (progress.rows < stored_rows(height, width, passes)) throw;
   }
-  // One of the two checksums must vouch for the pixels.
+  // At least one of the two checksums must confirm the pixels.
   if (progress.has_bad_crc && !is_stream_checked) throw_error(png, "its checksums are wrong");
   png_uint_32 exif_bytes = 0;
   png_bytep exif = nullptr;

@@ -16,10 +16,10 @@
 namespace tessera::detail {
 namespace {
 
-/// A set moves to a device that has room for this many of it, which leaves the rest to the model.
+/// A dataset is kept on a device only if this many copies would fit, which leaves most memory to the model.
 constexpr size_t room_for_copies = 4;
 
-/// Apart from those that a Compose takes.
+/// The random fork for mixing. It differs from all forks that a Compose uses.
 constexpr int64_t mix_fork = -1;
 
 /// Gives users' code the same settings on any thread, and keeps its draws away from the model's generator.
@@ -42,7 +42,7 @@ data::Sampler sampler_for(int64_t size, const data::DataLoaderOptions& options) 
                               .seed = *options.seed});
 }
 
-/// An upload overlaps with the step on the batch before, which the GPU is usually still running.
+/// An upload overlaps with the previous step, which the GPU is usually still running.
 data::Batch delivered(data::Batch batch, Device device) {
   for (Tensor& tensor : batch.tensors) {
     const bool uploads = device.is_cuda() && tensor.device().is_cpu() && !tensor.requires_grad();
@@ -103,7 +103,7 @@ data::Batch BatchReader::read(int64_t step, const std::stop_token& stop) const {
   } else if (!chosen.indices.empty()) {
     batch.tensors = collate(batch, chosen.indices, stop);
   } else {
-    // An empty share still has shapes and dtypes, which only a sample can tell.
+    // An empty shard still needs shapes and dtypes, and only a sample can supply them.
     batch.tensors = narrow_rows(collate(batch, {sampler_.at(step).indices.front()}, stop), 0, 0);
   }
   batch.indices = std::move(chosen.indices);
@@ -112,7 +112,7 @@ data::Batch BatchReader::read(int64_t step, const std::stop_token& stop) const {
 
 std::vector<Tensor> BatchReader::collate(const data::Batch& batch, const std::vector<int64_t>& indices,
                                          const std::stop_token& stop) const {
-  // Workers have one thread each, and sums must round alike without them.
+  // Workers run on one thread each, so this does too, and sums round the same with or without workers.
   const ScopedValue one_thread(context().threads, 1);
   const uint64_t epoch_stream = data_stream(DataStream::sample, batch.epoch);
   std::vector<data::Sample> samples;

@@ -8,7 +8,7 @@
 
 namespace tessera::detail {
 
-/// What a loader does for one step. It has no position, and any number of threads may use it.
+/// Reads the batch of any step. It keeps no position, so any number of threads may use it at once.
 class BatchReader {
  public:
   /// `options.seed` must be set.
@@ -22,7 +22,7 @@ class BatchReader {
 
   /// False where reading is only a gather that the batch's own device does faster than a worker could.
   bool gains_from_workers() const;
-  /// This rank's samples, collated. Any partners that it must read follow them.
+  /// This rank's samples, collated. Any mixing partners from other ranks' shards follow them.
   data::Batch read(int64_t step, const std::stop_token& stop = {}) const;
   /// Moves a batch to its device and transforms it.
   data::Batch finish(data::Batch batch) const;

@@ -17,7 +17,7 @@ std::vector<Tensor> detail::stack_samples(const std::vector<data::Sample>& sampl
   std::vector<std::vector<Tensor>> columns(first.size());
   for (size_t i = 0; i < samples.size(); ++i) {
     if (samples[i].size() != first.size()) {
-      fail("default_collate: sample {} has {} tensors and sample {} has {}; all must have equally many", indices[0],
+      fail("default_collate: sample {} has {} tensors and sample {} has {}; all must have the same number", indices[0],
            first.size(), indices[i], samples[i].size());
     }
     for (size_t column = 0; column < first.size(); ++column) {
@@ -26,7 +26,7 @@ std::vector<Tensor> detail::stack_samples(const std::vector<data::Sample>& sampl
       if (!tensor.defined()) fail("default_collate: tensor {} of sample {} is undefined", column, indices[i]);
       if (tensor.shape() != model.shape() || tensor.dtype() != model.dtype()) {
         fail(
-            "default_collate: tensor {} is {} {} in sample {} and {} {} in sample {}; make them alike, or set "
+            "default_collate: tensor {} is {} {} in sample {} and {} {} in sample {}; make them match, or set "
             "collate_fn",
             column, model.dtype(), model.shape(), indices[0], tensor.dtype(), tensor.shape(), indices[i]);
       }

@@ -7,7 +7,7 @@
 
 namespace tessera::detail {
 
-/// `default_collate`, whose errors call each sample by its entry in `indices`.
+/// `default_collate`, whose errors name each sample by its entry in `indices`.
 std::vector<Tensor> stack_samples(const std::vector<data::Sample>& samples, const std::vector<int64_t>& indices);
 
 }  // namespace tessera::detail

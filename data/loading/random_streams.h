@@ -6,7 +6,7 @@
 
 namespace tessera::detail {
 
-/// The uses of one seed, which must not share random numbers.
+/// The independent random streams that are derived from one seed.
 enum class DataStream : uint8_t { order = 1, sample, collate, transform, generated, shapes, mix };
 
 inline uint64_t data_stream(DataStream use, int64_t position) {

@@ -14,7 +14,7 @@ constexpr int64_t record_bytes = 1 + LabelledImages::image_bytes;
 constexpr int64_t published_records = 10000;
 constexpr int64_t training_batches = 5;
 constexpr int64_t test_slot = training_batches;
-/// A read of this many stays in the cache until it has been copied out.
+/// A read of this many records stays in the cache until it has been copied out.
 constexpr int64_t records_per_read = 64;
 
 int64_t slot_of(std::string_view name) {

@@ -27,7 +27,7 @@ std::string variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
-/// Each batch gets its name only when whole, so an interrupted unpacking shows as missing files.
+/// Each batch file is written atomically, so an interrupted unpacking leaves missing files and not damaged ones.
 bool is_unpacked_in(const fs::path& cache) {
   return std::all_of(cifar_batch_names.begin(), cifar_batch_names.end(), [&](std::string_view name) {
     std::error_code ignored;
@@ -91,7 +91,7 @@ data::Splits load_cached(const fs::path& path, const data::Cifar10Options& optio
   try {
     return data::load_cifar10(path, options);
   } catch (const InputError& error) {
-    fail<InputError>("{}, or delete '{}' to have it downloaded afresh", error.what(), path);
+    fail<InputError>("{}, or delete '{}' to have it downloaded again", error.what(), path);
   }
 }
 

@@ -13,7 +13,7 @@ std::string loose_spelling(const std::string& name) {
   return key;
 }
 
-/// A spelling that several names share has `no_class`.
+/// A spelling that several names share maps to `no_class`.
 std::unordered_map<std::string, int64_t> places_by(const std::vector<std::string>& names, const auto& spelling) {
   std::unordered_map<std::string, int64_t> places;
   for (int64_t place = 0; place < std::ssize(names); ++place) {

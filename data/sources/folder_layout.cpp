@@ -32,9 +32,9 @@ struct Surroundings {
   std::string label_column{};  ///< Of the training set's table.
 };
 
-/// A layout that may have no list.
+/// The result of reading one folder. Unlike a finished layout, it may have no list.
 struct Reading : FolderLayout {
-  Paths tables;  ///< Those that were tried.
+  Paths tables;  ///< The tables that were tried.
   std::string label_column;
   bool is_one_folder = false;  ///< Its one class is the name of its only subfolder, which may be no label at all.
   bool is_by_chance = false;   ///< Its table gives all images one label, or is about other images.
@@ -58,12 +58,12 @@ void leave_out_unreadable(Reading& reading, const Paths& paths, std::string_view
   for (const fs::path& path : paths) (is_named_as_picture(path) ? pictures : links).push_back(path);
   std::sort(pictures.begin(), pictures.end());
   leave_out(reading, pictures, "pictures", why);
-  leave_out(reading, links, "broken links", "mend them if they should lead to images");
+  leave_out(reading, links, "broken links", "fix them if they should point to images");
 }
 
 [[noreturn]] void fail_broken_link(const fs::path& link, std::string_view what) {
   std::error_code ignored;
-  fail<InputError>("'{}' is a broken link to '{}', so {} would be missing; mend the link, or remove it", link,
+  fail<InputError>("'{}' is a broken link to '{}', so {} would be missing; fix the link, or remove it", link,
                    fs::read_symlink(link, ignored), what);
 }
 
@@ -94,7 +94,7 @@ std::optional<int> table_rank(const fs::path& table, const fs::path& folder, Spl
   return 2 * name.rank + by_label;
 }
 
-/// A table that is named for no split may list them all, and their files may have the same names.
+/// A table whose name gives no split may list all splits, and files in different splits may have the same name.
 TableImages images_for(const fs::path& table, const fs::path& folder, const Paths& images, Split split) {
   TableImages result{folder, images};
   fs::path base = fs::absolute(table).lexically_normal().parent_path();
@@ -132,7 +132,7 @@ std::optional<TableLabels> labels_from_tables(const fs::path& folder, const Path
   return {};
 }
 
-/// Only the form cat.0.jpg counts, as IMG_1.jpg beside DSC_2.jpg means no classes.
+/// Only the form cat.0.jpg counts, because the prefixes of IMG_1.jpg and DSC_2.jpg are not classes.
 std::optional<ImageList> labels_from_names(const fs::path& folder, const Paths& images) {
   std::map<std::string, int64_t> places;
   for (const fs::path& image : images) {
@@ -209,7 +209,7 @@ Reading read_flat(const fs::path& folder, const Surroundings& around) {
 // Labels from class folders
 
 void warn_about_nesting(Reading& reading, const ImageList& list) {
-  // For each class, its first subfolder. One alone, as Tiny ImageNet's images/, divides nothing.
+  // The first subfolder of each class. A single subfolder, such as Tiny ImageNet's images/, needs no warning.
   std::map<int64_t, std::string> subfolders;
   const LabelledFile* divided = nullptr;
   const LabelledFile* misplaced = nullptr;
@@ -234,15 +234,14 @@ void warn_about_nesting(Reading& reading, const ImageList& list) {
            divided->path, name, list.folder / name));
 }
 
-/// Not one that only describes the images, as metadata.csv and a train.csv of folds do.
+/// False for a table that only describes the images, as metadata.csv and a train.csv of folds do.
 bool claims_labels(const TableLabels& labels) {
   return is_named_for_labels(labels.table) ||
          (split_of_table(labels.table) == Split::train && (labels.column.empty() || is_label_heading(labels.column)));
 }
 
-/// Class folders win over a table that agrees with them. One that does not may know better, as where the folders are
-/// only batches of files.
-/// Returns whether the table is to be used.
+/// Class folders win over a table that agrees with them. A table that disagrees may be right, for example if the
+/// folders are only batches of files. Returns whether the table is to be used.
 bool table_overrules(Reading& reading, const TableLabels& labels) {
   const ImageList& folders = *reading.train;
   const std::vector<int64_t> namesakes = match_classes(labels.list.classes, folders.classes);
@@ -429,7 +428,7 @@ Reading read_splits(const FolderSplits& splits, Surroundings around) {
     return split_name(other.filename().string()).split == Split::none;
   });
   if (stray != splits.others.end())
-    reading.warnings.push_back(text("{} is named as no split, so it is left out", *stray));
+    reading.warnings.push_back(text("{} is not named as a split, so it is left out", *stray));
   return reading;
 }
 
@@ -440,7 +439,7 @@ bool is_wrapper(const FolderListing& folder, const Surroundings& around) {
          count_known(list_folder(folder.image_folders.front()).image_folders, around) > 0;
 }
 
-/// What lies beside the splits and wrappers is not used, but it may have been meant to be.
+/// What lies beside the splits and wrappers is not used, so the user is warned about it.
 void account_for_rest(Reading& reading, const std::vector<FolderListing>& levels, bool has_train_folder) {
   Paths unused;
   for (const FolderListing& level : levels) {

@@ -9,10 +9,10 @@ namespace tessera::detail {
 
 /// The labelled images of a folder. There is at least one list, and each has the classes that it holds itself.
 struct FolderLayout {
-  std::optional<ImageList> train;  ///< All of them, where the folder is not split.
+  std::optional<ImageList> train;  ///< All the images, if the folder has no splits.
   std::optional<ImageList> test;
   Paths skipped;
-  /// Sentences for the user, on what is left out or may not be meant so.
+  /// Messages for the user about what is left out or looks unintended.
   std::vector<std::string> warnings;
 };
 

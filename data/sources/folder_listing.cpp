@@ -103,14 +103,14 @@ class Search {
 };
 
 bool may_hold_images(const fs::path& folder) try {
-  // Mostly the first entry tells, and a large folder need not be listed.
+  // The first entry usually decides, so a large folder need not be listed.
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     if (is_visible(*entry) && is_image(*entry)) return true;
   }
   return !Search(/*stops_at_first=*/true).run(folder).images.empty();
 } catch (const InputError&) {
-  // The error comes again if the folder's images are wanted.
+  // The error is reported later, if the folder's images are needed.
   return true;
 }
 

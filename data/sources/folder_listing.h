@@ -12,7 +12,7 @@ using Paths = std::vector<std::filesystem::path>;
 std::vector<std::filesystem::directory_entry> visible_entries(const std::filesystem::path& folder,
                                                               std::error_code& error);
 
-/// By its extension, in any format.
+/// Judged by the extension. Any image format counts.
 bool is_named_as_picture(const std::filesystem::path& path);
 
 /// What lies directly in a folder, in order of name. Of a training run's folder, only the pictures are listed.
@@ -22,7 +22,7 @@ struct FolderListing {
   Paths other_folders{};
   Paths pictures{};  ///< Files that are named as such, whether or not they can be read.
   Paths other_files{};
-  Paths broken_links{};  ///< But for those that are named as pictures.
+  Paths broken_links{};  ///< Except those that are named as pictures.
 };
 
 /// Throws InputError if the folder cannot be listed.

@@ -30,7 +30,7 @@ constexpr std::array index_headings = {"", "index", "unnamed0", "unnamed01"};
 constexpr std::array split_headings = {"split", "set", "subset", "usage", "partition", "isvalid", "dataset"};
 /// How pandas, R and spreadsheets write a missing value.
 constexpr std::array missing_values = {"", "NaN", "nan", "NA", "N/A", "#N/A", "<NA>", "NULL"};
-/// So many labels that all differ are captions or measurements.
+/// A column with this many labels, all different, holds captions or measurements.
 constexpr size_t too_many_to_differ = 20;
 
 constexpr size_t longest_path = 4096;
@@ -41,7 +41,7 @@ std::string without_extension(const std::string& path) {
 
 std::string loose_path(const std::string& path) {
   std::string key = lower_case(without_extension(path));
-  // pandas writes a column of whole numbers so if it has a gap.
+  // pandas appends ".0" to whole numbers if their column has a missing value.
   const size_t digits = key.size() - (key.ends_with(".0") ? 2 : 0);
   if (digits == 0 || key.find_first_not_of("0123456789") < digits) return key;
   key.resize(digits);
@@ -261,7 +261,7 @@ class TableReader {
     const Hits& chosen = columns.at(file_column_);
     for (const auto& [column, hits] : columns) {
       if (merit(column) != merit(file_column_) || hits.images == chosen.images) continue;
-      fail<InputError>("'{}': both {} and {} name images; head the right one `filename`", table_,
+      fail<InputError>("'{}': both {} and {} name images; name the right column `filename`", table_,
                        column_name(file_column_), column_name(column));
     }
     find_header(chosen.images.front().first);
@@ -279,7 +279,7 @@ class TableReader {
     return groups;
   }
 
-  /// As an index or another name of the file is.
+  /// True of an index column, for example, or of another name for the file.
   bool is_unique(size_t column) const {
     const std::vector<size_t> groups = grouping(column);
     return std::set(groups.begin(), groups.end()).size() == groups.size();
@@ -390,7 +390,7 @@ class TableReader {
       }
       if (width_of(row) > width) {
         fail<InputError>(
-            "'{}', line {}: the row has {} cells, and the table has {} columns; put quotes round a label "
+            "'{}', line {}: the row has {} cells, and the table has {} columns; put quotes around a label "
             "that holds the delimiter",
             table_, row.line, width_of(row), width);
       }
@@ -463,7 +463,7 @@ class TableReader {
     return cell(header_, column).empty() ? text("column {}", column + 1) : text("column '{}'", cell(header_, column));
   }
 
-  /// Each is compared over all rows.
+  /// Limits the columns, because each is compared over all rows.
   static constexpr size_t max_label_candidates = 16;
 
   fs::path table_;

@@ -35,7 +35,7 @@ struct ExpectedLabels {
   std::string column{};
 };
 
-/// By its name: a .csv or .tsv file, or a .txt file such as labels.txt or train.txt, but no sample submission.
+/// Judged by its name: a .csv or .tsv file, or a .txt file such as labels.txt or train.txt, but no sample submission.
 bool may_be_label_table(const std::filesystem::path& file);
 
 /// Unset if the table labels none of the wanted images. Throws InputError where the table can be read in two ways, or

@@ -68,7 +68,7 @@ std::vector<std::string> words_of(const std::string& name) {
   return words;
 }
 
-/// Beside more folders than this, names such as bullet_train and test_tube are classes.
+/// If there are more other folders than this, names such as bullet_train and test_tube are classes.
 constexpr size_t most_strays = 2;
 
 struct Candidate {
@@ -118,7 +118,7 @@ std::optional<FolderSplits> beside_tests(const FolderListing& folder, const Cand
                                          bool has_standard_test) {
   if (strays.size() == 1 && !tests.empty()) {
     const std::string name = lower_case(strays.front().filename().string());
-    // Such as "images", which is no class.
+    // A name such as "images" is not a class.
     const bool says_nothing = split_name(name).rest.empty() && name.find_first_of("0123456789") == std::string::npos;
     if (says_nothing && (!has_standard_test || !inner_classes(strays.front()).empty()))
       return splits_of(folder, strays.front(), tests);
@@ -195,8 +195,9 @@ std::optional<FolderSplits> find_splits(const FolderListing& folder, bool has_ta
                         ((is_paired || strays.size() <= most_strays) && !inner_classes(train.path).empty());
   if (!is_split) return {};
   if (trains.size() > 1 && !train.name.is_standard && (!rest.empty() || trains[1].name.rest.empty())) {
-    fail<InputError>("both '{}' and '{}' are named as training sets; rename the one to use to train, or give it itself",
-                     train.path, trains[1].path);
+    fail<InputError>(
+        "both '{}' and '{}' are named as training sets; rename the one to use to train, or give its own path",
+        train.path, trains[1].path);
   }
   return splits_of(folder, train.path, tests);
 }

@@ -67,7 +67,7 @@ class Parser {
     while (take(' ')) {
     }
     std::string value;
-    // A doubled quote closes one stretch of quoted text and opens the next.
+    // A doubled quote closes one run of quoted text and opens the next.
     for (bool is_first = true; take('"'); is_first = false) {
       if (!is_first) value += '"';
       value += take_until("\"");

@@ -18,7 +18,7 @@ std::shared_ptr<Conv2d> convolution(int64_t inputs, int64_t outputs, int64_t ker
   return conv;
 }
 
-/// It halves the image where it widens it.
+/// A block that adds channels also halves the resolution.
 struct BasicBlock : Module {
   BasicBlock(int64_t inputs, int64_t outputs)
       : conv1(add("conv1", convolution(inputs, outputs, 3, outputs / inputs))),

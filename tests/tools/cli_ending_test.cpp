@@ -172,7 +172,7 @@ TEST_CASE("With room for the model but for no checkpoint, the model is written")
     INFO(flags << ": " << result.err);
     CHECK(result.status == 1);
     CHECK(contains(result.err, "its weights are in run/model.safetensors"));
-    CHECK(contains(result.err, "the run goes on") == !flags.empty());
+    CHECK(contains(result.err, "the run continues") == !flags.empty());
     CHECK(fs::is_empty(box / "run/checkpoints"));
     box.require_as_unbroken(constant + "--steps 6", 1e-5);
   }

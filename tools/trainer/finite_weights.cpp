@@ -9,7 +9,7 @@
 namespace tessera::detail {
 namespace {
 
-/// The extremes show a NaN too, and finding them takes no copy of the values.
+/// The minimum and maximum reveal a NaN too, and computing them does not copy the values.
 bool is_finite(const Array& values) {
   if (values.numel() == 0 || !is_floating_point(values.dtype())) return true;
   const unsigned all_dimensions = (1U << static_cast<unsigned>(values.rank())) - 1;

@@ -14,7 +14,7 @@
 namespace tessera::detail {
 namespace {
 
-/// A checkpoint that does not fit fills the disk for a moment, until it is discarded.
+/// Writes are retried, because a checkpoint that does not fit fills the disk until it is discarded.
 constexpr int full_disk_retries = 20;
 constexpr std::chrono::milliseconds retry_interval{100};
 
@@ -36,7 +36,7 @@ std::optional<int64_t> step_of(std::string_view line) {
 }  // namespace
 
 MetricsFile::MetricsFile(std::filesystem::path path, std::optional<int64_t> last_step)
-    // Exclusive, so that of two runs started at once only one gets the folder.
+    // The file is created exclusively, so that only one of two simultaneous runs gets the folder.
     : path_(std::move(path)), file_(std::fopen(path_.c_str(), last_step ? "ae" : "wxe")) {
   if (!file_ && errno == EEXIST) fail_as_taken(path_);
   if (!file_) fail<InputError>("train: cannot create {}: {}", path_, last_error());

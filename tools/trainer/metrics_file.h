@@ -20,7 +20,7 @@ class MetricsFile {
   bool awaits_cut() const { return kept_bytes_.has_value(); }
   /// The line that the file ends on after the cut.
   const std::string& last_kept_line() const { return last_kept_line_; }
-  /// What cannot be written now is tried again with the next line, so a line is never left torn among others.
+  /// Bytes that cannot be written now are retried with the next line, so a line is never left torn among others.
   void append(const std::string& line);
   /// Makes the lines so far survive a power cut.
   void sync();

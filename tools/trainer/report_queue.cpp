@@ -31,7 +31,7 @@ void ReportQueue::push(const train::StepReport& report, const StepOutput& output
 
 std::vector<train::StepReport> ReportQueue::drain() {
   if (waiting_.empty()) return {};
-  // It raises any error from a kernel, once. The reports then wait for the next call.
+  // The read throws any pending kernel error, once. The reports then stay queued for the next call.
   const std::vector<double> values = values_.to_vector<double>();
   std::vector<train::StepReport> reports = std::exchange(waiting_, {});
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;

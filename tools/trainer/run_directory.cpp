@@ -57,7 +57,8 @@ RunDirectory::RunDirectory(fs::path path, const RunDirectoryOptions& options)
 
 RunDirectory::~RunDirectory() = default;
 
-// Not in the constructor, so that a run that is refused before its first step leaves the earlier one as it was.
+// This is not done in the constructor, so that a run that is refused before its first step leaves the earlier one as it
+// was.
 void RunDirectory::take_over() const {
   if (!metrics_->awaits_cut()) return;
   std::error_code ignored;

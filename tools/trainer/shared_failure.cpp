@@ -11,7 +11,7 @@
 namespace tessera::detail {
 namespace {
 
-/// Ranks start each step together, so those that fail alike are never far apart.
+/// Ranks start each step together, so those that hit the same error do so at nearly the same time.
 constexpr std::chrono::seconds meeting_patience{5};
 
 /// The first byte of what a rank tells the others. Its message follows.
@@ -36,7 +36,7 @@ std::string notice_of(const std::exception_ptr& failure) {
 void SharedFailure::begin() {
   held_ = nullptr;
   is_shared_ = false;
-  // A GPU cannot give up on a collective that the others never join.
+  // A GPU cannot cancel a collective that the others never join.
   if (meeting_ || ranks_.size() == 1 || !ranks_.device().is_cpu()) return;
   std::vector<int> all(ranks_.size());
   std::iota(all.begin(), all.end(), 0);

@@ -23,7 +23,7 @@ class SharedFailure {
   bool attempt(const std::function<void()>& work);
   /// A collective. If any rank holds a failure, that rank rethrows it and the others throw its message.
   void check();
-  /// For when the ranks can no longer ask each other.
+  /// Use it when the ranks can no longer communicate.
   void throw_if_held();
   /// For a rank that is handling an exception: whether all ranks are, and so can go on making collective calls. They
   /// are after `check` has thrown. After any other exception, CPU ranks wait a few seconds for each other.

@@ -23,7 +23,7 @@ bool can_redraw(std::FILE* out) {
   return isatty(fileno(out)) != 0 && (term == nullptr || std::string_view(term) != "dumb");
 }
 
-/// One less than the terminal has: a line that wraps cannot be redrawn.
+/// One column less than the terminal has, because a line that wraps cannot be redrawn.
 size_t usable_columns(std::FILE* out) {
   winsize size{};
   return ioctl(fileno(out), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col - 1U : 79;

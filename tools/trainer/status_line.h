@@ -22,7 +22,7 @@ class StatusLine {
   void show(const std::string& before, double fraction, const std::string& after);
   /// Keeps the line that is showing, and moves below it.
   void finish();
-  /// A line that stays, in place of the one that is showing.
+  /// Prints a permanent line in place of the status line.
   void print(const std::string& line);
 
  private:

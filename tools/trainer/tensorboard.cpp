@@ -1,5 +1,5 @@
-// An event file is a run of TFRecords, each an Event protocol buffer. The few fields in use are encoded here, which
-// spares users a dependency on protobuf.
+// An event file is a sequence of TFRecords, each an Event protocol buffer. The few fields in use are encoded here,
+// which spares users a dependency on protobuf.
 
 #include "tools/trainer/tensorboard.h"
 

@@ -1,8 +1,8 @@
 // Every run ends in `fit`, in one of three ways:
 //  - It finishes, or is stopped by a signal or a callback. `end` scores and saves it.
 //  - Something fails on all ranks between two updates. That is a failure of a loader, a callback, a loss, a metric or
-//    a checkpoint, which SharedFailure spreads to the other ranks, and a failure that all ranks meet in a forward or
-//    backward pass. The weights are then whole, and `keep_progress` saves them before the failure is thrown.
+//    a checkpoint, which SharedFailure passes to the other ranks, and a failure that all ranks meet in a forward or
+//    backward pass. The weights are then consistent, and `keep_progress` saves them before the failure is thrown.
 //  - Some ranks fail inside the model, or an update or a collective fails. Only the earlier checkpoints remain.
 // Weights that have diverged are never saved, since they would push out the good checkpoints.
 
@@ -17,10 +17,10 @@
 #include "core/errors/fail.h"
 #include "core/memory.h"
 #include "optim/optimizer_state.h"
+#include "tools/trainer/divergence.h"
 #include "tools/trainer/evaluator.h"
 #include "tools/trainer/finite_weights.h"
 #include "tools/trainer/forward.h"
-#include "tools/trainer/nan_watch.h"
 #include "tools/trainer/report_queue.h"
 #include "tools/trainer/run_checkpoints.h"
 #include "tools/trainer/shared_failure.h"
@@ -83,7 +83,7 @@ class Trainer::Loop {
             detail::graph_options(options)),
         reports_(options.report_every.value_or(train_step_.device().is_cuda() ? gpu_report_every : 1),
                  train_step_.device()),
-        nan_watch_(options.nan_patience) {
+        divergence_(options.nan_patience) {
     if (options.schedule) scheduler_.emplace(optimizer, options.schedule);
     if (options.average_decay) average_.emplace(parallel.model(), optim::WeightAverageOptions{*options.average_decay});
     if (options.checkpoints.folder.empty()) return;
@@ -121,7 +121,7 @@ class Trainer::Loop {
       end(test_loader);
     } catch (const dist::CommunicationError&) {
       ending_ = Ending::broken;
-      // A function that failed may have left out a collective of its own.
+      // A user's function that failed may have skipped a collective that the other ranks called.
       failure_.throw_if_held();
       throw;
     } catch (const std::exception& error) {
@@ -190,7 +190,7 @@ class Trainer::Loop {
     if (checkpoints_) checkpoints_->check_best_metric();
   }
 
-  /// One callback's failure does not keep the event from the others.
+  /// If one callback fails, the others still get the event.
   template <class Event, class... Args>
   void notify(Event event, const Args&... args) {
     for (Callback* callback : callbacks_) failure_.attempt([&] { (callback->*event)(args...); });
@@ -229,7 +229,7 @@ class Trainer::Loop {
     while (step_ < steps && !stopping_ && result_.signal == 0) {
       take_step(train_loader);
       if (step_ == steps) break;
-      // With several ranks, asking about signals makes the host wait, as a report does anyway.
+      // With several ranks, agreeing on signals makes the host wait, as a report does anyway.
       const bool asks = reports_.is_full() || ranks().size() == 1;
       if (reports_.is_full()) report();
       const bool scores = is_scoring_due(test_loader);
@@ -243,7 +243,7 @@ class Trainer::Loop {
   void end(data::DataLoader* test_loader) {
     report();
     const std::optional<std::string> diverged = diverged_parameter();
-    failure_.attempt([&] { nan_watch_.check_ending(diverged); });
+    failure_.attempt([&] { divergence_.check_ending(diverged); });
     failure_.check();
     const int64_t state_bytes = detail::state_bytes(parallel_.model(), optimizer_);
     const bool is_scored = result_.evaluation && result_.evaluation->step == step_;
@@ -286,7 +286,7 @@ class Trainer::Loop {
 
   /// No rank starts on a batch unless all have theirs.
   data::Batch next_batch(data::DataLoader& loader) {
-    // Asking other GPUs makes the host wait, which is not worth it for samples that are already in memory.
+    // Checking with other GPUs makes the host wait, which is not worth it for samples that are already in memory.
     if (ranks().size() > 1 && train_step_.device().is_cuda() && !loader.dataset().tensors().empty()) {
       return loader.next();
     }
@@ -304,7 +304,7 @@ class Trainer::Loop {
         result_.seconds += report.seconds;
         result_.skipped_steps += report.skipped ? 1 : 0;
         notify(&Callback::on_step, report);
-        nan_watch_.observe(report);
+        divergence_.observe(report);
       }
     });
   }
@@ -351,7 +351,7 @@ class Trainer::Loop {
 
   bool has_diverged() const {
     // A rank whose reports could not be read has not seen the losses that the others have.
-    const std::vector<std::string> verdicts = ranks().all_gather_bytes(nan_watch_.has_diverged() ? "diverged" : "");
+    const std::vector<std::string> verdicts = ranks().all_gather_bytes(divergence_.has_diverged() ? "diverged" : "");
     return std::find(verdicts.begin(), verdicts.end(), "diverged") != verdicts.end() || diverged_parameter();
   }
 
@@ -398,9 +398,10 @@ class Trainer::Loop {
   detail::TrainStep train_step_;
   detail::Evaluator evaluator_;
   detail::ReportQueue reports_;
-  detail::NanWatch nan_watch_;
+  detail::DivergenceCheck divergence_;
   std::optional<optim::LRScheduler> scheduler_;
-  /// As the last `fit` left them. A rate that a callback set lasts for one step, whether or not the run then pauses.
+  /// The learning rates as the last `fit` left them. A rate that a callback set lasts for one step, whether or not the
+  /// run then pauses.
   std::vector<double> last_initial_lrs_;
   std::optional<optim::WeightAverage> average_;
   std::optional<detail::RunCheckpoints> checkpoints_;

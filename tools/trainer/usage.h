@@ -2,7 +2,7 @@
 
 #include "tools/trainer/trainer.h"
 
-// What a run costs each rank.
+// Measures each rank's memory and traffic.
 namespace tessera::detail {
 
 /// The memory now held by weights, masters, gradients and optimizer state.
@@ -11,7 +11,7 @@ int64_t state_bytes(const nn::ModuleBase& model, const optim::Optimizer& optimiz
 /// What this rank has sent so far, in all its groups.
 int64_t sent_bytes(const dist::ProcessGroup& group);
 
-/// Every rank's, in order. A collective.
+/// Gathers every rank's usage, in rank order. This is a collective.
 std::vector<train::RankUsage> gather_usage(const train::RankUsage& own, const dist::ProcessGroup& group);
 
 }  // namespace tessera::detail

@@ -65,7 +65,7 @@ std::unique_ptr<optim::Optimizer> make_muon(const nn::ModuleBase& model, const S
 
 /// A cosine over the whole run, whose start is replaced by a line that rises to meet it.
 optim::Schedule deit_schedule(const Settings& settings, int64_t steps) {
-  // A share such as 5/300 is not exact, and its error must not add a step.
+  // A fraction such as 5/300 is not exact, and its rounding error must not add a step.
   const double share = std::ceil(settings.warmup.value_or(0) * static_cast<double>(steps) * (1 - 1e-12));
   const int64_t warmup = settings.warmup_steps.value_or(static_cast<int64_t>(share));
   optim::Schedule cosine = optim::cosine_schedule(steps, settings.final_lr_factor);

@@ -78,7 +78,7 @@ train::Mode mode_of(const Settings& settings) {
     fail<InputError>("--mode: graph cannot be used with {}, which waits for the host in every step; use eager",
                      offloads ? "--offload" : "--detect-anomaly");
   }
-  // Graphs have not been run on a GPU, so there they must be asked for.
+  // Graph mode has not run on a real GPU, so it is not the default there.
   const bool suits_graphs = settings.device == "cpu" && !offloads && !settings.trainer.detect_anomaly;
   return settings.mode == "graph" || (settings.mode.empty() && suits_graphs) ? train::Mode::graph : train::Mode::eager;
 }

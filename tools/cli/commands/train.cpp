@@ -30,15 +30,15 @@ namespace {
 namespace fs = std::filesystem;
 using detail::text;
 
-/// Divides the time since it was made among named phases.
+/// Attributes the time since its construction to named phases.
 class WallClock {
  public:
-  /// Gives a phase that was timed elsewhere its part of the current lap.
+  /// Records a phase that was timed elsewhere, as part of the current lap.
   void take(const std::string& phase, double seconds) {
     phases_.push_back(text("{} {:.2f}", phase, seconds));
     total_ += seconds;
   }
-  /// Gives a phase all the time that none has yet.
+  /// Records a phase that took all the time not yet attributed.
   void lap(const std::string& phase) {
     take(phase, std::chrono::duration<double>(Clock::now() - start_).count() - total_);
   }
@@ -72,7 +72,7 @@ struct Job {
   Values given;
   EarlierRun earlier;
   std::vector<std::string> kept;     ///< The resumed run's settings that stand in for defaults.
-  std::vector<std::string> changes;  ///< Its settings that are changed, and may be.
+  std::vector<std::string> changes;  ///< The permitted changes to its settings.
   std::unique_ptr<const Data> data;
   WallClock clock;
   int64_t parameters = 0;

@@ -58,7 +58,7 @@ struct Result {
 // The worker
 
 void send(const Assignment& own, const JsonObject& message) {
-  // The other ranks of a collective are copies of the worker, and leave the talking to it.
+  // The other ranks of a collective are copies of the worker, and only the worker reports results.
   if (getppid() != own.parent) return;
   if (dprintf(own.pipe, "%s", message.line().c_str()) < 0) fail_system("report a check");
 }

@@ -7,7 +7,7 @@
 
 namespace tessera::cli {
 
-/// What a check that did not fail has to say.
+/// The outcome of a check that passed or was skipped.
 struct Finding {
   std::string detail;
   bool is_skipped = false;
@@ -22,7 +22,7 @@ struct Check {
   bool needs_new_process = false;
 };
 
-/// The same list for every device, so that it can be had without touching one.
+/// The same list for every device, so that reading it initialises none.
 std::span<const Check> doctor_checks();
 
 }  // namespace tessera::cli

@@ -9,7 +9,7 @@
 #include "autograd/tensor.h"
 #include "tools/cli/doctor/doctor_checks.h"
 
-// How a check of `tessera doctor` holds a device to the CPU's results in f64.
+// How a check of `tessera doctor` compares a device's results with the CPU's results in f64.
 namespace tessera::cli {
 
 using Tensors = std::vector<Tensor>;

@@ -155,7 +155,7 @@ std::string section(const Run& run, const Values& flags) {
   try {
     // The first release left the weights of an earlier ending in place while it extended a run.
     if (std::error_code ignored; !fs::exists(summary_path(run.folder()), ignored)) {
-      fail<InputError>("the run has not finished; carry on with --resume, or score a checkpoint with export and eval");
+      fail<InputError>("the run has not finished; continue with --resume, or score a checkpoint with export and eval");
     }
     Settings settings;
     settings.weights = run.folder();

@@ -102,7 +102,8 @@ void check_weights_are_safe(const Settings& settings, const EarlierRun& earlier)
                                : average_path(settings.out);
   if (!is_there(weights)) return;
   detail::fail<InputError>(
-      "{}: {} has weights but no checkpoint to continue from, and a new run would replace them; to train on from them, "
+      "{}: {} has weights but no checkpoint to continue from, and a new run would replace them; to continue training "
+      "from them, "
       "give --init {} and another --out",
       settings.resume ? "--resume" : "--out", settings.out, weights);
 }
@@ -113,7 +114,7 @@ std::string repeatable_config(const Settings& settings) {
 }
 
 SettingsEntry::SettingsEntry(dist::Checkpointer& checkpointer, Settings settings) {
-  // A launcher's number of ranks is in no option.
+  // No option holds the number of ranks that a launcher started, so it is recorded through --dp.
   settings.layout.sizes[detail::Axis::data] = mesh_shape(settings).data;
   strings_[config_key] = repeatable_config(settings);
   checkpointer.add(entry_name, strings_);

@@ -27,7 +27,7 @@ std::string signal_name(int number) {
 
 DType dtype_named(const std::string& precision) { return detail::dtype_of(precision_named(precision)); }
 
-/// It holds any weights that the run can have.
+/// A dtype that holds the run's weights without loss.
 DType full_dtype(const Settings& settings) { return settings.precision == "fp64" ? DType::f64 : DType::f32; }
 
 nn::NamedTensors parameters_and_buffers(const nn::ModuleBase& model) {
@@ -51,14 +51,14 @@ uintmax_t file_bytes(const nn::ModuleBase& model, DType dtype) {
 RunEnding::RunEnding(const Settings& settings, train::Trainer& trainer, const dist::Parallel& parallel,
                      RunFolder& folder)
     : settings_(settings), trainer_(trainer), parallel_(parallel), folder_(folder) {
-  // Stopping could save no more than going on, and there may be room by the end.
+  // Stopping after a failed checkpoint would save nothing, and the disk may have room again by the end.
   TrainerAccess::survive_failed_checkpoints(trainer, [this](const Error& error) { checkpoint_error_ = error.what(); });
   trainer.add_callback(*this);
 }
 
 void RunEnding::on_update(int64_t /*step*/) {
   const std::string error = std::exchange(checkpoint_error_, {});
-  if (!error.empty() && parallel_.mesh().all().rank() == 0) warn(error + "; the run goes on");
+  if (!error.empty() && parallel_.mesh().all().rank() == 0) warn(error + "; the run continues");
 }
 
 void RunEnding::fit(data::DataLoader& train_loader, data::DataLoader& test_loader) {
@@ -90,7 +90,7 @@ std::optional<RunProblem> RunEnding::save() {
 
 std::optional<std::string> RunEnding::save_weights(DType dtype) {
   try {
-    // The weights are then all that there is of the latest steps.
+    // Without a checkpoint, the weights are the only record of the latest steps.
     if (TrainerAccess::ending(trainer_) == Ending::unwritable && settings_.keep_checkpoints != 0) {
       folder_.make_room(file_bytes(parallel_.model(), dtype) * (trainer_.average() == nullptr ? 1 : 2));
     }
@@ -129,7 +129,7 @@ RunProblem RunEnding::save_unfinished(RunProblem cause) {
   const std::string place = text("{} at step {} of {}", failure_ || result_.signal == 0 ? "; the run ended" : "",
                                  trainer_.step(), total_steps_);
   if (TrainerAccess::ending(trainer_) == Ending::saved) {
-    cause.message += place + ", which is saved; carry on with --resume";
+    cause.message += place + ", which is saved; continue with --resume";
     return cause;
   }
   const std::optional<std::string> problem = save_weights(full_dtype(settings_));

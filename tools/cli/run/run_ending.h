@@ -8,7 +8,7 @@
 
 namespace tessera::cli {
 
-/// Why a run did not succeed, with what became of its steps.
+/// Why a run did not succeed, and where its progress is saved.
 struct RunProblem {
   std::string message;
   bool is_bad_input = false;
@@ -34,7 +34,7 @@ class RunEnding final : private train::Callback {
 
   std::optional<RunProblem> save_finished();
   RunProblem save_unfinished(RunProblem cause);
-  /// Returns why they could not be written.
+  /// Returns the error, if the weights could not be written.
   std::optional<std::string> save_weights(DType dtype);
 
   const Settings& settings_;
@@ -44,7 +44,7 @@ class RunEnding final : private train::Callback {
   int64_t total_steps_ = 0;
   train::FitResult result_;
   std::optional<RunProblem> failure_;
-  std::string checkpoint_error_;  ///< The latest that has not been reported.
+  std::string checkpoint_error_;  ///< The latest error that has not been reported.
 };
 
 }  // namespace tessera::cli

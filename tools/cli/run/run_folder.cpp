@@ -95,7 +95,7 @@ void RunFolder::set_weights_aside() const {
   const fs::path folder = create_numbered_folder(path_, "earlier");
   std::error_code ignored;
   fs::copy_file(config_path(path_), config_path(folder), ignored);
-  // The summary goes first, since it says that the others are there.
+  // The summary moves first, because its presence promises that the weights are there.
   for (const auto path_in : {summary_path, average_path, model_path}) {
     if (!is_taken(path_in(path_))) continue;
     std::error_code error;
@@ -145,7 +145,7 @@ void RunFolder::tell_board(const std::function<void(train::TensorBoard&)>& event
     if (board_) event(*board_);
   } catch (const Error& error) {
     board_.reset();
-    warn(text("{}; the run goes on without it", error.what()));
+    warn(text("{}; the run continues without it", error.what()));
   }
 }
 

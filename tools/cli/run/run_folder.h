@@ -21,7 +21,7 @@ std::string claim_new_folder(const std::string& model, const dist::ProcessGroup&
 /// them, and none are replaced.
 class RunFolder final : public train::Callback {
  public:
-  /// Throws InputError if another process is writing the folder, or has done since it held `earlier`.
+  /// Throws InputError if another process is writing the folder, or has written to it since `earlier` was read.
   /// `is_claimed` says that it came from `claim_new_folder`.
   RunFolder(const Settings& settings, const EarlierRun& earlier, const dist::ProcessGroup& ranks, int64_t first_step,
             bool is_claimed);

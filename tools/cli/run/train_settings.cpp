@@ -112,7 +112,7 @@ void fit_micro_batches(Settings& settings, const Values& flags, int64_t ranks, i
     parts.reset();
   }
   if (!micro || parts || share == 0 || !yields("micro-batch-size")) return;
-  // No larger, since it was chosen to fit in memory.
+  // The micro-batch never grows, because its size was chosen to fit in memory.
   for (micro = std::min(*micro, share); share % *micro != 0;) --*micro;
 }
 
@@ -144,7 +144,7 @@ TrainSources resolve_train_settings(const Options& options, const Values& flags,
   assign(options, recipe_values(settings, given.contains("optimizer")));
   assign(options, inherited);
   assign(options, given);
-  // Another recipe is a request for other settings.
+  // A user who names another recipe wants that recipe's settings, not the run's.
   const bool keeps = !run.empty() && settings.recipe == before.recipe;
   if (keeps) sources.kept = keep_run_values(options, run, given, settings);
   if (!run.empty()) fit_layout(settings, flags, before.layout);

@@ -48,7 +48,7 @@ uLong crc_of(const std::string& bytes, uLong before = 0) {
   return crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }
 
-/// Gives the test list the training list's labels. Where only it is scored, it may have more classes.
+/// Gives the test list the training list's labels. If only the test list is needed, it may have extra classes.
 void share_classes(detail::FolderLayout& layout, bool test_only) {
   detail::ImageList& test = *layout.test;
   std::vector<std::string> classes = layout.train->classes;
@@ -65,7 +65,7 @@ void share_classes(detail::FolderLayout& layout, bool test_only) {
     if (!is_by_order && !test_only) {
       fail<InputError>(
           "--data: the test set in {} has the class '{}', which is none of the {} known classes of {} ({}); "
-          "rename it, minding accents, or remove it",
+          "rename it (accents matter), or remove it",
           test.folder, printable_text(test.classes[label]), classes.size(), layout.train->folder,
           printable_text(detail::some_names(classes)));
     }
@@ -94,7 +94,7 @@ ImageSets image_files(const Settings& settings, bool test_only) {
   return open_layout(std::move(layout), settings, test_only);
 }
 
-/// CIFAR's readers get every other file, and would speak only of CIFAR.
+/// Any other file goes to the CIFAR readers, whose errors would mention only CIFAR.
 void refuse_other_file(const std::string& data) {
   if (is_folder(data)) return;
   if (!detail::is_named_as_picture(data) && !data.ends_with(".xlsx") && !data.ends_with(".ods")) return;

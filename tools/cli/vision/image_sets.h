@@ -43,7 +43,7 @@ ImageSets open_layout(detail::FolderLayout layout, const Settings& settings, boo
 
 /// Reads or generates the data; unset if that would take a download.
 std::optional<ImageSets> find_data(const Settings& settings, bool test_only);
-/// The same, with any download.
+/// The same, but downloads the data if it must.
 ImageSets load_data(const Settings& settings, bool test_only);
 
 }  // namespace tessera::cli::vision

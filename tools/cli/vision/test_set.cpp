@@ -146,7 +146,7 @@ class Relabelled final : public data::Dataset {
   Names classes_;
 };
 
-/// Where names differ, order may decide: if none is shared, or if the others agree and these may be synonyms, as
+/// Classes may be matched by order if no name is shared, or if the others agree and these may be synonyms, as
 /// "plane" is of "airplane".
 bool may_go_by_order(const std::vector<int64_t>& rows, size_t count, bool may_be_synonyms) {
   for (int64_t label = 0; label < std::ssize(rows); ++label) {

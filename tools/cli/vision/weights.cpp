@@ -48,7 +48,7 @@ SavedModel inspect(const Settings& settings, const std::string& path) {
   return saved;
 }
 
-/// All of the file, under the model's names.
+/// Reads all of the file's tensors, under the model's names.
 StateDict read_weights(const SavedModel& saved) {
   const StateDict weights = load_safetensors(saved.file);
   return saved.is_from_transformers ? nn::models::vit_weights_from_transformers(weights)

@@ -1,4 +1,4 @@
-#include "tools/trainer/nan_watch.h"
+#include "tools/trainer/divergence.h"
 
 #include <cmath>
 
@@ -6,7 +6,7 @@
 
 namespace tessera::detail {
 
-void NanWatch::observe(const train::StepReport& report) {
+void DivergenceCheck::observe(const train::StepReport& report) {
   last_ = report;
   if (std::isfinite(report.loss) || patience_ == 0) {
     streak_ = 0;
@@ -16,7 +16,7 @@ void NanWatch::observe(const train::StepReport& report) {
   if (streak_ >= patience_) fail_run();
 }
 
-void NanWatch::check_ending(const std::optional<std::string>& diverged_parameter) const {
+void DivergenceCheck::check_ending(const std::optional<std::string>& diverged_parameter) const {
   if (has_diverged()) fail_run();
   if (!diverged_parameter || patience_ == 0) return;
   fail(
@@ -25,7 +25,7 @@ void NanWatch::check_ending(const std::optional<std::string>& diverged_parameter
       last_.step, *diverged_parameter, last_.lr);
 }
 
-void NanWatch::fail_run() const {
+void DivergenceCheck::fail_run() const {
   fail(
       "train: the loss became {} at step {} and had not recovered when the run stopped at step {}; lower the learning "
       "rate (it was {:.3g}), clip the gradients, or find the operation with --detect-anomaly",

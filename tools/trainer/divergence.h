@@ -5,10 +5,10 @@
 namespace tessera::detail {
 
 /// Stops a run whose loss stays NaN or infinite.
-class NanWatch {
+class DivergenceCheck {
  public:
   /// A patience of 0 never throws.
-  explicit NanWatch(int64_t patience) : patience_(patience) {}
+  explicit DivergenceCheck(int64_t patience) : patience_(patience) {}
 
   /// Throws once `patience` losses in a row are not finite.
   void observe(const train::StepReport& report);
