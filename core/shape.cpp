@@ -2,6 +2,7 @@
 
 #include <ostream>
 
+#include <fmt/ranges.h>
 #include "core/errors/fail.h"
 
 namespace tessera {
@@ -10,11 +11,7 @@ void Shape::throw_too_many_dimensions() const {
   detail::fail("shape: {} cannot take another dimension; a tensor has at most {}", *this, max_rank);
 }
 
-std::string to_string(const Shape& shape) {
-  std::string sizes;
-  for (const int64_t size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + sizes + "]";
-}
+std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape.begin(), shape.end(), ", ")); }
 
 std::string to_string(const Dims& dims) { return to_string(Shape(dims.begin(), dims.end())); }
 std::string to_string(const Size2& size) { return detail::text("{}x{}", size.height, size.width); }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <fmt/ranges.h>
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -73,12 +74,11 @@ std::vector<Tensor> Tensor::split(int64_t split_size, int64_t dim) const {
 std::vector<Tensor> Tensor::split_with_sizes(const std::vector<int64_t>& sizes, int64_t dim) const {
   const int axis = existing_dim("split_with_sizes", dim, *this);
   int64_t left = size(axis);
-  std::string listed;
-  for (const int64_t part : sizes) {
-    left = part < 0 || left < 0 ? -1 : left - part;
-    listed += text("{}{}", listed.empty() ? "" : ", ", part);
+  for (const int64_t part : sizes) left = part < 0 || left < 0 ? -1 : left - part;
+  if (left != 0) {
+    fail("split_with_sizes: sizes [{}] must add up to dimension {} of shape {}", fmt::to_string(fmt::join(sizes, ", ")),
+         dim, shape());
   }
-  if (left != 0) fail("split_with_sizes: sizes [{}] must add up to dimension {} of shape {}", listed, dim, shape());
   return cut_into("split_with_sizes", *this, {axis, sizes});
 }
 

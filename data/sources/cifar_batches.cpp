@@ -4,6 +4,7 @@
 #include <cstring>
 #include <vector>
 
+#include <fmt/ranges.h>
 #include "core/errors/fail.h"
 #include "core/io/file_kind.h"
 
@@ -100,12 +101,13 @@ void CifarBatches::read(const InputFile& file) const {
 
 void CifarBatches::check_complete(const std::string& label) const {
   const int64_t first_needed = test_only_ ? test_slot : 0;
-  std::string missing;
+  std::vector<std::string_view> missing;
   for (int64_t slot = first_needed; slot <= test_slot; ++slot) {
-    if (admitted_[slot].records == 0) missing += text("{}{}", missing.empty() ? "" : ", ", cifar_batch_names[slot]);
+    if (admitted_[slot].records == 0) missing.push_back(cifar_batch_names[slot]);
   }
   if (!missing.empty())
-    fail<InputError>("cifar10: {} lacks {}; get all the files of {}", label, missing, cifar_archive_name);
+    fail<InputError>("cifar10: {} lacks {}; get all the files of {}", label, fmt::to_string(fmt::join(missing, ", ")),
+                     cifar_archive_name);
 
   const Admitted& longest =
       *std::max_element(admitted_.begin(), admitted_.begin() + training_batches,

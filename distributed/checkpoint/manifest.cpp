@@ -9,6 +9,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include <fmt/ranges.h>
 #include "core/array/geometry.h"
 #include "core/errors/fail.h"
 #include "core/io/file_kind.h"
@@ -211,9 +212,7 @@ uint32_t checksum_of(std::string_view bytes) {
 std::string piece_file_name(int64_t rank) { return text("rank-{:05}.safetensors", rank); }
 
 std::string piece_name(const std::string& key, const StoredPiece& piece) {
-  std::string name = key + '@';
-  for (int dim = 0; dim < piece.start.size(); ++dim) name += text("{}{}", dim == 0 ? "" : ",", piece.start[dim]);
-  return name;
+  return fmt::format("{}@{}", key, fmt::join(piece.start.begin(), piece.start.end(), ","));
 }
 
 std::string format_manifest(const Manifest& manifest) {

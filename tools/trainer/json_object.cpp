@@ -1,5 +1,6 @@
 #include "tools/trainer/json_object.h"
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 namespace tessera::detail {
@@ -21,9 +22,10 @@ JsonObject& JsonObject::string(const std::string& key, const std::string& value)
 JsonObject& JsonObject::object(const std::string& key, const JsonObject& value) { return add(key, value.text()); }
 
 JsonObject& JsonObject::objects(const std::string& key, const std::vector<JsonObject>& values) {
-  std::string list;
-  for (const JsonObject& value : values) list += (list.empty() ? "" : ", ") + value.text();
-  return add(key, "[" + list + "]");
+  std::vector<std::string> texts;
+  texts.reserve(values.size());
+  for (const JsonObject& value : values) texts.push_back(value.text());
+  return add(key, fmt::format("[{}]", fmt::join(texts, ", ")));
 }
 
 JsonObject& JsonObject::add(const std::string& key, const std::string& json) {

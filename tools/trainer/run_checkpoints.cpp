@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include <fmt/ranges.h>
 #include "autograd/ops/creation.h"
 #include "core/errors/fail.h"
 #include "distributed/checkpoint/folder.h"
@@ -53,10 +54,9 @@ void RunCheckpoints::check_best_metric() const {
   // A task need not have the default metric.
   const std::string& name = options_.best_metric;
   if (has_best_metric() || name.empty() || name == train::CheckpointOptions().best_metric) return;
-  std::string names;
-  for (const std::string& known : metric_names_) names += (names.empty() ? "" : ", ") + known;
   fail<InputError>("Trainer: checkpoints.best_metric is '{}', which evaluations do not have; use one of {}{}", name,
-                   names, name.starts_with("average_") ? ", or set average_decay" : "");
+                   fmt::to_string(fmt::join(metric_names_, ", ")),
+                   name.starts_with("average_") ? ", or set average_decay" : "");
 }
 
 void RunCheckpoints::observe(const train::Evaluation& evaluation) {
