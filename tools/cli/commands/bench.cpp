@@ -149,7 +149,7 @@ void run_bench(const Arguments& arguments) {
   if (!settings.json) std::cout << "model      batch  mode      step_ms  startup_s   tflops  peak_mib\n";
   for (Settings& own : cases) {
     const Device device = start_device(own);
-    require_memory_to_train(*build_model(own, Device::meta()), own);
+    if (const auto too_large = memory_problem(*build_model(own, Device::meta()), own)) throw InputError(*too_large);
     const Measurement result = measure(own, device);
     const std::string mode = result.is_replayed ? "graph" : "eager";
     std::cout << (settings.json ? json_row(own, result, mode, device) : table_row(own, result, mode)) << std::flush;

@@ -42,8 +42,8 @@ double activation_bytes(nn::Module& model, const Settings& settings, int64_t sam
 
 }  // namespace
 
-void require_memory_to_train(nn::Module& model, const Settings& settings) {
-  if (settings.device != "cpu") return;
+std::optional<std::string> memory_problem(nn::Module& model, const Settings& settings) {
+  if (settings.device != "cpu") return {};
   const dist::MeshOptions mesh = mesh_shape(settings);
   // A launcher may have put every other rank on another machine.
   const bool is_launched = detail::detect_launcher(detail::current_environment).has_value();
@@ -61,21 +61,21 @@ void require_memory_to_train(nn::Module& model, const Settings& settings) {
   const double state =
       share * parameters * (weight_bytes * copies_below(3) + bytes * (copies_below(2) + moments * copies_below(1)));
   if (state > available) {
-    detail::fail<InputError>(
+    return detail::text(
         "--model {} has {:.0f} parameters here, so training it takes at least {:.1f} GB, and this machine has {:.1f} "
         "GB; choose a smaller model, or shard it over several machines with --zero 3",
         settings.model, parameters, state / gigabyte, available / gigabyte);
   }
 
   // Without --micro-batch-size, a pipeline chooses its own.
-  if (mesh.pipeline > 1 && !settings.trainer.micro_batch_size) return;
+  if (mesh.pipeline > 1 && !settings.trainer.micro_batch_size) return {};
   const int64_t own_samples = settings.batch_size / detail::sample_rank_count(mesh);
   const int64_t samples = std::min(own_samples, settings.trainer.micro_batch_size.value_or(own_samples));
   // Graph mode fuses some activations away, but never half of them.
   const double total =
       state + share * detail::gradient_peer_count(mesh) * activation_bytes(model, settings, samples) / 2;
-  if (total <= available) return;
-  detail::fail<InputError>(
+  if (total <= available) return {};
+  return detail::text(
       "training --model {} on {} {} at a time takes at least {:.1f} GB, and this machine has {:.1f} GB; give a "
       "smaller --batch-size or --micro-batch-size",
       settings.model, samples, workload_of(settings).unit, total / gigabyte, available / gigabyte);

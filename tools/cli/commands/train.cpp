@@ -85,8 +85,10 @@ void check_model(Job& job) {
   check_layer_names(*model, trainer_options(job.settings).layer_scaler);
   job.parameters = 0;
   for (const Tensor& parameter : model->parameters()) job.parameters += parameter.numel();
-  require_memory_to_train(*model, job.settings);
+  // Memory is measured before the rehearsal shards the model, but an impossible layout is the error to report first.
+  const std::optional<std::string> too_large = memory_problem(*model, job.settings);
   rehearse_layout(*model, job.settings);
+  if (too_large) throw InputError(*too_large);
 }
 
 train::TrainerOptions options_for(const Job& job, const std::string& folder) {
