@@ -262,6 +262,7 @@ std::string format_safetensors_header(std::string_view where, const SafetensorsH
   std::vector<std::string> members;
   if (!header.metadata.empty()) {
     std::vector<std::string> pairs;
+    pairs.reserve(header.metadata.size());
     for (const auto& [key, value] : header.metadata) {
       pairs.push_back(json_string(where, key) + ':' + json_string(where, value));
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
@@ -147,8 +148,8 @@ void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& b
   };
   if (yields(detail::traits_of(inferred_axis).flag)) layout.sizes[inferred_axis].reset();
   if (yields("ranks")) layout.ranks.reset();
-  for (auto row = mesh_axes.rbegin(); row != mesh_axes.rend(); ++row) {
-    if (row->axis != inferred_axis && yields(row->flag)) layout.sizes[row->axis] = 1;
+  for (const AxisTraits& row : std::views::reverse(mesh_axes)) {
+    if (row.axis != inferred_axis && yields(row.flag)) layout.sizes[row.axis] = 1;
   }
 
   const int peers = detail::gradient_peer_count(mesh_shape(settings));
