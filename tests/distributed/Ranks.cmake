@@ -37,6 +37,8 @@ endfunction()
 
 set(cases ${CMAKE_CURRENT_LIST_DIR}/cases_on_processes.sh $<TARGET_FILE:test_distributed>)
 tessera_add_launch(mpi COMMAND ${cases} ${reports}/distributed.mpi "[ranks]~[cuda]~[.]")
+# Ranks that wait for each other by yielding crawl beside a busy neighbour.
+set_tests_properties(distributed.mpi PROPERTIES PROCESSORS 8)
 tessera_add_launch(slow_mpi LABELS slow CONFIGURATIONS Slow
                    COMMAND ${cases} ${reports}/distributed.slow_mpi "[ranks][slow]~[cuda]")
 tessera_add_launch(nccl LABELS nccl CONFIGURATIONS Nccl
