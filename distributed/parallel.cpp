@@ -8,7 +8,7 @@
 #include "distributed/parallel/same_run.h"
 #include "distributed/pipeline/pipeline.h"
 #include "distributed/sharding/sharding_engine.h"
-#include "distributed/sharding/sync_batch_norm.h"
+#include "distributed/parallel/sync_batch_norm.h"
 #include "distributed/sharding/units.h"
 #include "nn/module_state.h"
 

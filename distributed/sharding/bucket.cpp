@@ -1,4 +1,4 @@
-#include "distributed/sharding/bucket.h"
+#include "distributed/sharding/buckets.h"
 
 #include <algorithm>
 

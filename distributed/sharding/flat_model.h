@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "distributed/parallel/parallel_state.h"
-#include "distributed/sharding/bucket.h"
+#include "distributed/sharding/buckets.h"
 
 namespace tessera::detail {
 

@@ -1,4 +1,4 @@
-#include "distributed/sharding/sync_batch_norm.h"
+#include "distributed/parallel/sync_batch_norm.h"
 
 #include "autograd/custom.h"
 #include "autograd/modes.h"
