@@ -12,7 +12,7 @@ using namespace detail;
 void save_safetensors(const StateDict& tensors, const std::filesystem::path& path, const Metadata& metadata) {
   SafetensorsFile file{.metadata = metadata};
   for (const auto& [name, tensor] : tensors) {
-    file.arrays.emplace_back(name, exposed_array_of(tensor, "save_safetensors: '" + name + "'"));
+    file.arrays.emplace_back(name, expose_values(tensor, "save_safetensors: '" + name + "'"));
   }
   write_safetensors(path, file);
 }

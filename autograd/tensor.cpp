@@ -5,7 +5,6 @@
 #include "autograd/engine/tape.h"
 #include "autograd/engine/view_history.h"
 #include "autograd/parameter/leaf.h"
-#include "autograd/parameter/leaf_watch.h"
 #include "autograd/parameter/shard.h"
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
@@ -19,21 +18,15 @@ namespace detail {
 TensorImpl& impl_of(const Tensor& tensor, std::string_view op) {
   if (!tensor.defined()) fail("{}: the tensor is undefined", op);
   const std::shared_ptr<TensorImpl>& impl = TensorAccess::pointer(tensor);
-  if (impl->history.node == nullptr && graphs::is_recording()) watch_leaf(impl);
+  if (impl->history.node == nullptr && graphs::is_recording()) declare_leaf(impl);
   return *impl;
 }
 
 const Array& array_of(const Tensor& tensor, std::string_view op) {
   TensorImpl& impl = impl_of(tensor, op);
   if (impl.unfilled) fill_now(impl);
-  if (impl.awaits_owner) owner_of(impl)->provide_value(impl.leaf->shard->index, true);
+  if (impl.awaits_owner) owner_of(impl)->wait_for_value(impl.leaf->shard->index);
   return impl.value;
-}
-
-const Array& exposed_array_of(const Tensor& tensor, std::string_view op) {
-  const TensorImpl& impl = impl_of(tensor, op);
-  if (impl.awaits_owner) owner_of(impl)->provide_value(impl.leaf->shard->index, false);
-  return array_of(tensor, op);
 }
 
 Array array_or_none(const Tensor& tensor) { return tensor.defined() ? array_of(tensor) : Array(); }
@@ -46,7 +39,10 @@ Tensor wrap(Array value) {
 }
 
 LeafState& leaf_state(TensorImpl& impl) {
-  if (impl.leaf == nullptr) impl.leaf = std::make_unique<LeafState>();
+  if (impl.leaf == nullptr) {
+    impl.leaf = std::make_unique<LeafState>();
+    impl.leaf->sink = std::make_shared<LocalSink>(impl);
+  }
   return *impl.leaf;
 }
 
@@ -84,12 +80,12 @@ int64_t Tensor::size(int64_t dim) const {
 }
 
 void Tensor::read(void* host, DType dtype) const {
-  read_into(host, dtype, exposed_array_of(*this, "to_vector"));
+  read_into(host, dtype, expose_values(*this, "to_vector"));
   note_host_read(*this);
 }
 
 void Tensor::read_item(void* host, DType dtype) const {
-  const Array& value = exposed_array_of(*this, "item");
+  const Array& value = expose_values(*this, "item");
   if (value.numel() != 1) fail("item: shape {} has {} elements; it must have one", value.shape(), value.numel());
   read_into(host, dtype, value);
   note_host_read(*this);
@@ -120,15 +116,7 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
 
 Tensor Tensor::grad() const {
   const auto& leaf = impl_of(*this, "grad").leaf;
-  // Hooks see this rank's own gradient, before it is reduced.
-  const Shard* shard = shard_of(*impl_);
-  if (shard != nullptr && shard->has_grad && !shard->gradient_is_local && context().backward_pass == nullptr) {
-    fail("grad: the gradient of '{}' is spread over ranks; read it with Parallel::full_grad",
-         path_of(leaf->scope.get()));
-  }
-  if (leaf == nullptr || !leaf->has_grad) return {};
-  note_exposed_gradient(*leaf);
-  return wrap(leaf->grad);
+  return leaf == nullptr ? Tensor() : wrap(leaf->sink->expose());
 }
 
 void Tensor::set_grad(const Tensor& grad) const {
@@ -138,12 +126,13 @@ void Tensor::set_grad(const Tensor& grad) const {
          shape(), dtype());
   }
   if (grad.defined() && shard_of(impl) != nullptr) {
-    fail("set_grad: '{}' is spread over ranks, so only backward can give it a gradient",
+    fail("set_grad: '{}' is distributed across ranks, so only backward can give it a gradient",
          path_of(impl.leaf->scope.get()));
   }
   const Array values = array_or_none(grad);
-  clear_gradient(leaf_state(impl));
-  if (values.defined()) copy_into(begin_gradient(impl, {}), values);
+  GradientSink& sink = *leaf_state(impl).sink;
+  sink.clear();
+  if (values.defined()) copy_into(sink.buffer({}).value().grad, values);
 }
 
 void Tensor::retain_grad() const {
@@ -152,7 +141,7 @@ void Tensor::retain_grad() const {
 }
 
 Tensor Tensor::detach() const {
-  Tensor detached = wrap(exposed_array_of(*this, "detach"));
+  Tensor detached = wrap(expose_values(*this, "detach"));
   detached.impl_->sharding = sharding_of(*impl_);
   return detached;
 }

@@ -6,10 +6,9 @@
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
 #include "distributed/parallel/same_run.h"
+#include "distributed/parallel/sync_batch_norm.h"
 #include "distributed/pipeline/pipeline.h"
 #include "distributed/sharding/sharding_engine.h"
-#include "distributed/parallel/sync_batch_norm.h"
-#include "distributed/sharding/units.h"
 #include "nn/module_state.h"
 
 namespace tessera {
@@ -39,10 +38,11 @@ bool detail::has_user_forward_hooks(const ParallelState& state) {
 }
 
 void detail::broadcast_buffers(const ParallelState& state) {
-  if (state.mesh.data().size() == 1) return;
+  const dist::ProcessGroup& peers = groups_of(state.mesh).gradient_peers;
+  if (peers.size() == 1) return;
   for (const Tensor& buffer : state.model->buffers()) {
     const Array values = contiguous(array_of(buffer));
-    state.mesh.data().broadcast(wrap(values), 0);
+    peers.broadcast(wrap(values), 0);
     if (!buffer.is_contiguous()) copy_into(array_of(buffer), values);
   }
 }
@@ -79,16 +79,19 @@ Tensor Parallel::full_parameter(const Tensor& parameter) const {
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the engine to be alive.
 Tensor Parallel::full_grad(const Tensor& parameter) const {
   const TensorImpl& impl = impl_of(parameter, "full_grad");
-  const auto unscaled = [&](const Array& grad) { return rescale(grad, impl.leaf->grad_scale, {}, grad.dtype()); };
-  const Shard* shard = shard_of(impl);
-  if (shard == nullptr) return parameter.grad().defined() ? wrap(clone(unscaled(impl.leaf->grad))) : Tensor();
-
+  if (impl.leaf == nullptr) return {};
   for_each_owner({parameter}, &ShardOwner::finish_gradients);
-  // Other pipeline stages do not know whether there is one.
-  const Tensor exists = full({}, shard->has_grad ? 1 : 0);
+  const Array owned = impl.leaf->sink->owned();
+  const Array grad = owned.defined() ? rescale(owned, impl.leaf->sink->scale(), {}, owned.dtype()) : owned;
+  const Shard* shard = shard_of(impl);
+  if (shard == nullptr) return grad.defined() ? wrap(clone(grad)) : Tensor();
+
+  // Other pipeline stages do not know whether there is a gradient. They own none of its elements.
+  const Tensor exists = full({}, grad.defined() ? 1 : 0);
   if (!shard->placement.is_whole) shard->placement.group->all_reduce(array_of(exists), Group::Combine::max);
   if (!exists.item<bool>()) return {};
-  return wrap(to_device(gather_whole(shard->placement, unscaled(shard->grad)), parameter.device()));
+  const Array& part = grad.defined() ? grad : impl.leaf->sink->owned_memory();
+  return wrap(to_device(gather_whole(shard->placement, part), parameter.device()));
 }
 
 Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOptions& options) {
@@ -96,7 +99,7 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   unit_modules(model, options.units);
   for (const auto& [name, parameter] : model.named_parameters()) {
     if (shard_of(impl_of(parameter)) != nullptr)
-      fail("parallelize: '{}' is already spread over ranks; call it once for a model", name);
+      fail("parallelize: '{}' is already distributed across ranks; call it once for a model", name);
   }
 
   auto state = std::make_unique<ParallelState>();
@@ -107,7 +110,7 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   LayoutMap layouts;
   state->pipeline = cut_into_stages(*state, layouts);
   if (mesh.tensor().size() > 1) apply_tensor_plan(*state, layouts);
-  if (options.sync_batch_norm && mesh.data().size() > 1) synchronize_batch_norms(*state);
+  if (options.sync_batch_norm && groups_of(mesh).samples.size() > 1) synchronize_batch_norms(*state);
   state->engine = ShardEngine::create(*state, layouts);
   state->pipeline->buffers() = StageBuffers(model, layouts, mesh.pipeline().size());
   state->replica = make_replica(*state);

@@ -6,6 +6,7 @@
 
 #include "autograd/engine/tensor_impl.h"
 #include "core/array/array_ops.h"
+#include "core/array/storage.h"
 #include "core/errors/fail.h"
 #include "core/graph/recording.h"
 #include "distributed/collectives/group_access.h"
@@ -23,6 +24,7 @@ namespace graphs = detail::graphs;
 
 Array checked_array(const ProcessGroup& group, const char* name, const Tensor& tensor) {
   const Array& array = detail::array_of(tensor, name);
+  array.storage()->supply();
   if (!array.is_contiguous()) {
     fail("{}: the {} tensor has strides {}; it must be contiguous", name, array.shape(), array.strides());
   }

@@ -1,5 +1,6 @@
 #include "nn/module.h"
 
+#include <tuple>
 #include <utility>
 
 #include "autograd/engine/node.h"
@@ -70,21 +71,21 @@ TensorFunction repeatable(const nn::ModuleBase& module, TensorFunction forward) 
 
 }  // namespace
 
-void watch_module(ModuleState& state) {
+void declare_module(ModuleState& state) {
   if (!graphs::is_recording()) return;
-  graphs::watch(state.lifetime, [&state] {
-    const auto describe = [&state](graphs::Fingerprint& now) {
-      now.add(state.training, state.recompute, state.children.size(), state.forward_pre_hooks.revision(),
-              state.forward_hooks.revision(), state.around_hooks.revision(), state.backward_pre_hooks.revision(),
-              state.backward_hooks.revision());
-      // Assigning to a slot puts another tensor there, while the old one may live on.
-      for (const ModuleState::Slot& slot : state.slots) {
-        now.add(slot.tensor.defined());
-        if (slot.tensor.defined()) now.add_memory(TensorAccess::pointer(slot.tensor)->value);
-      }
-    };
-    const auto keep = [&state] { return [&state, training = state.training] { state.training = training; }; };
-    return graphs::HostState{describe, keep};
+  graphs::track(state.lifetime, [&state](graphs::HostState& host) {
+    host.updates(state.training);
+    host.reads([&state] {
+      return std::tuple(state.recompute, state.children.size(), state.slots.size(), state.forward_pre_hooks.revision(),
+                        state.forward_hooks.revision(), state.around_hooks.revision(),
+                        state.backward_pre_hooks.revision(), state.backward_hooks.revision());
+    });
+    // Assigning to a slot puts another tensor there, while the old one may live on.
+    for (const ModuleState::Slot& slot : state.slots) {
+      const Tensor& tensor = slot.tensor;
+      host.reads([&tensor] { return tensor.defined(); });
+      host.uses([&tensor] { return tensor.defined() ? &TensorAccess::pointer(tensor)->value : nullptr; });
+    }
   });
 }
 
@@ -94,7 +95,7 @@ void throw_hook_tensor_count(size_t given, size_t places) {
 
 ModuleCallGuard::ModuleCallGuard(nn::ModuleBase& module) : module_(module), outer_(context().module_call) {
   note_use(module);
-  watch_module(ModuleAccess::state(module));
+  declare_module(ModuleAccess::state(module));
   const ModuleState& state = ModuleAccess::state(module);
   context().module_call = std::make_shared<ModuleCall>(ModuleCall{
       state.scope, outer_, bind_hooks(state.backward_pre_hooks, module), bind_hooks(state.backward_hooks, module)});

@@ -172,13 +172,13 @@ Tensor ModuleBase::get_parameter(const std::string& path) const {
 std::string ModuleBase::path() const { return path_of(state_->scope.get()); }
 
 void ModuleBase::train(bool mode) {
-  detail::watch_module(*state_);
+  detail::declare_module(*state_);
   state_->training = mode;
   for (const auto& child : state_->children) child.second->train(mode);
 }
 
 bool ModuleBase::is_training() const {
-  detail::watch_module(*state_);
+  detail::declare_module(*state_);
   return state_->training;
 }
 

@@ -25,7 +25,7 @@ struct ModuleState {
   std::deque<Slot> slots;  ///< A deque, as modules hold references to the tensors.
   std::vector<std::pair<std::string, std::shared_ptr<nn::ModuleBase>>> children;
   std::unordered_map<std::string, nn::ModuleBase*> child_named;
-  std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< For graphs, which may outlive the module, to watch.
+  std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< Tells graphs, which may outlive the module.
   bool training = true;
   bool recompute = false;
 
@@ -47,7 +47,7 @@ struct ModuleAccess {
 };
 
 /// Tells a step that is being recorded about the module's mode, hooks and buffers.
-void watch_module(ModuleState& state);
+void declare_module(ModuleState& state);
 
 struct NamedSlot {
   std::string name;

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "autograd/parameter/leaf.h"
-#include "core/array/array_ops.h"
+#include "autograd/parameter/shard.h"
 #include "nn/module_state.h"
-#include "optim/gradient_norms.h"
 #include "optim/optimizer_state.h"
 #include "optim/scale_table.h"
 
@@ -56,10 +54,7 @@ void GradScaler::unscale_(Optimizer& optimizer) {
   if (!table_->is_enabled()) return;
   for_each_owner(optimizer.parameters(), &ShardOwner::finish_gradients);
   for (const Tensor& parameter : optimizer.parameters()) {
-    const Array grad = owned_gradient(parameter);
-    if (!grad.defined()) continue;
-    Array& scale = impl_of(parameter).leaf->grad_scale;
-    copy_into(grad, rescale(grad, std::exchange(scale, {}), {}, grad.dtype()));
+    if (parameter.requires_grad()) impl_of(parameter).leaf->sink->unscale();
   }
 }
 

@@ -14,7 +14,7 @@ namespace detail {
 namespace {
 
 Array scale_of(const Tensor& parameter) {
-  return owned_gradient(parameter).defined() ? impl_of(parameter).leaf->grad_scale : Array();
+  return owned_gradient(parameter).defined() ? impl_of(parameter).leaf->sink->scale() : Array();
 }
 
 /// One launch for each run of parameters that share a scale.
@@ -31,7 +31,7 @@ Array inverse_scales(const std::vector<Tensor>& parameters, Device device) {
   return inverses;
 }
 
-/// Adds up each parameter's element over the group that it is spread across.
+/// Adds up each parameter's element over the group that it is distributed across.
 void sum_over_ranks(const Array& squares, const std::vector<Tensor>& parameters) {
   for (Group* group : groups_of(parameters)) {
     std::vector<bool> in_group;
@@ -58,9 +58,7 @@ Device update_device(const TensorImpl& impl) {
 
 Array owned_gradient(const Tensor& parameter) {
   const TensorImpl& impl = impl_of(parameter);
-  if (!impl.requires_grad) return {};
-  if (const Shard* shard = shard_of(impl)) return shard->has_grad ? shard->grad : Array();
-  return impl.leaf->has_grad ? impl.leaf->grad : Array();
+  return impl.requires_grad ? impl.leaf->sink->owned() : Array();
 }
 
 std::vector<Group*> groups_of(const std::vector<Tensor>& parameters) {

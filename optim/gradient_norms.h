@@ -15,15 +15,15 @@ struct GradientMeasures {
   Array inverse_scales;
 };
 
-/// The gradient of the elements that this rank updates, at the leaf's `grad_scale`; undefined if there is none.
+/// The gradient of the elements that this rank updates, at its sink's scale; undefined if there is none.
 Array owned_gradient(const Tensor& parameter);
-/// The groups that any of the parameters are spread over, in order of appearance.
+/// The groups that any of the parameters are distributed across, in order of appearance.
 std::vector<Group*> groups_of(const std::vector<Tensor>& parameters);
 
 /// The one device that the parameters are updated on; the CPU if there are none.
 Device common_device(std::string_view op, const std::vector<Tensor>& parameters);
 
-/// For parameters that are spread over ranks, all ranks call this together.
+/// For parameters that are distributed across ranks, all ranks call this together.
 GradientMeasures measure_gradients(const std::vector<Tensor>& parameters, Device device);
 
 /// The norm of a run of the parameters, as a scalar.

@@ -1,7 +1,6 @@
 #include "optim/optimizer.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <unordered_set>
 
@@ -48,16 +47,18 @@ Correction measure_and_clip(const OptimizerState& state, const std::vector<Tenso
 
 bool takes_part(const ParameterSlot& slot) {
   if (const Array grad = owned_gradient(slot.parameter); grad.defined() && grad.numel() > 0) return true;
-  return OptimizerAccess::state(*slot.rule).joins_every_update && slot.was_spread && slot.parameter.requires_grad();
+  return OptimizerAccess::state(*slot.rule).joins_every_update && slot.was_distributed &&
+         slot.parameter.requires_grad();
 }
 
 PieceUpdate piece_of(ParameterSlot& slot) {
   TensorImpl& impl = impl_of(slot.parameter);
-  if (const Shard* shard = shard_of(impl)) return {&slot, shard->weight, shard->rounded_copy, shard->grad, {}};
+  Array grad = impl.leaf->sink->owned();
+  if (const Shard* shard = shard_of(impl)) return {&slot, shard->weight, shard->rounded_copy, std::move(grad), {}};
   return {.slot = &slot,
           .weight = contiguous(updatable_value(impl)),
           .rounded_copy = impl.leaf->master.defined() && impl.value.is_contiguous() ? impl.value : Array(),
-          .grad = impl.leaf->grad};
+          .grad = std::move(grad)};
 }
 
 /// A leaf that is not row-major was updated in a copy.
@@ -68,13 +69,12 @@ void finish(const PieceUpdate& piece) {
   mark_master_current(impl);
 }
 
-/// The rates are on the device, and state that is replaced is freed, so neither needs watching.
-void watch(const OptimizerState& state) {
-  graphs::watch(state.lifetime, [&state] {
-    return graphs::HostState{[&state](graphs::Fingerprint& now) {
-      for (const optim::ParamGroup& group : state.groups)
-        now.add(std::bit_cast<int64_t>(group.weight_decay.value_or(0)));
-    }};
+/// The rates are on the device, and optimizer state that is replaced is freed, so neither needs to be declared.
+void declare_optimizer(const OptimizerState& state) {
+  graphs::track(state.lifetime, [&state](graphs::HostState& host) {
+    host.reads([&state] { return state.groups.size(); });
+    for (size_t group = 0; group < state.groups.size(); ++group)
+      host.reads([&state, group] { return state.groups[group].weight_decay; });
   });
 }
 
@@ -116,20 +116,21 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
   const NoGradGuard no_grad;
   const AutocastGuard no_autocast(std::nullopt);
   OptimizerState& state = *optimizer.state_;
-  watch(state);
+  declare_optimizer(state);
   const std::vector<Tensor> parameters = optimizer.parameters();
   const Device device = common_device("step", parameters);
   for (const ParameterSlot& slot : state.slots) {
-    if (slot.was_spread || shard_of(impl_of(slot.parameter)) == nullptr) continue;
+    if (slot.was_distributed || shard_of(impl_of(slot.parameter)) == nullptr) continue;
     fail(
-        "step: this optimizer was made before '{}' was spread over ranks; call dist::parallelize first, then make the "
+        "step: this optimizer was made before '{}' was distributed across ranks; call dist::parallelize first, then "
+        "make the "
         "optimizer",
         path_of(impl_of(slot.parameter).leaf->scope.get()));
   }
   for_each_owner(parameters, &ShardOwner::finish_gradients);
   for_each_owner(parameters, &ShardOwner::absorb_edits);
   const bool scaled = std::any_of(parameters.begin(), parameters.end(), [](const Tensor& parameter) {
-    return parameter.requires_grad() && impl_of(parameter).leaf->grad_scale.defined();
+    return parameter.requires_grad() && impl_of(parameter).leaf->sink->scale().defined();
   });
 
   Correction correction;
@@ -175,7 +176,7 @@ Optimizer::~Optimizer() = default;
 StepResult Optimizer::step(const StepOptions& options) { return OptimizerAccess::step(*this, options, false).result; }
 
 void Optimizer::zero_grad() {
-  watch(*state_);
+  declare_optimizer(*state_);
   for (const ParameterSlot& slot : state_->slots) slot.parameter.set_grad({});
 }
 
@@ -201,7 +202,7 @@ void Optimizer::add_param_group(const ParamGroup& group) {
   state_->device_lrs.emplace_back();
   for (const Tensor& parameter : group.params) {
     state_->slots.push_back(
-        {.parameter = parameter, .was_spread = shard_of(impl_of(parameter)) != nullptr, .rule = this});
+        {.parameter = parameter, .was_distributed = shard_of(impl_of(parameter)) != nullptr, .rule = this});
   }
 }
 

@@ -20,7 +20,7 @@ struct ParameterSlot {
   Tensor parameter;
   /// Scalars, and arrays like the owned weights, which have at least one dimension.
   std::map<std::string, Array> state;
-  bool was_spread = false;  ///< When the optimizer was made.
+  bool was_distributed = false;  ///< When the optimizer was made.
   /// Whose rule updates it: the optimizer that has the slot, or a part of that one.
   optim::Optimizer* rule = nullptr;
 
@@ -33,7 +33,7 @@ struct PieceUpdate {
   ParameterSlot* slot;
   Array weight;
   Array rounded_copy;
-  Array grad;
+  Array grad;  ///< Undefined if there is none, which happens only under `joins_every_update`.
   Array multiplier;
 
   const Array& state(const std::string& name) const {
@@ -56,14 +56,15 @@ struct OptimizerState {
   double default_weight_decay;
   /// What each parameter has once it has been updated; unset for a user's optimizer, where that is unknown.
   std::optional<std::vector<std::string>> state_names;
-  /// The update has collectives, so a rank gets a piece of each trainable spread parameter, with or without a gradient.
+  /// The update has collectives, so a rank gets a piece of each trainable distributed parameter, with or without a
+  /// gradient.
   bool joins_every_update = false;
   std::vector<optim::ParamGroup> groups;
   /// Each group's rate as the user last set it. A schedule starts from these, and changes only those in `groups`.
   std::vector<double> initial_lrs;
   std::vector<Array> device_lrs;                              ///< Made at a group's first step.
   std::deque<ParameterSlot> slots;                            ///< In the order of the groups.
-  std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< For recorded steps to watch.
+  std::shared_ptr<void> lifetime = std::make_shared<char>();  ///< Tells recordings that the optimizer lives.
 };
 
 /// Sets the rate that steps use, and leaves the initial one.
@@ -85,7 +86,8 @@ struct StateEntry {
   std::optional<Scalar> scalar;  ///< Unset for elementwise state.
 };
 
-/// Per parameter. A rank that owns none of a parameter keeps no state for it, so with spread ones this is a collective.
+/// Per parameter. A rank that owns none of a parameter keeps no state for it, so with distributed ones this is a
+/// collective.
 std::vector<std::vector<StateEntry>> describe_state(const OptimizerState& state);
 
 struct MeasuredStep {

@@ -54,36 +54,29 @@ int64_t ScaleTable::entry_of(const Scope* scope) const {
   return 0;
 }
 
-void ScaleTable::watch() {
+void ScaleTable::declare() {
   if (!graphs::is_recording()) return;
-  graphs::watch(round_, [&round = *round_] {
-    const auto describe = [&round](graphs::Fingerprint& now) {
-      now.add(round.has_begun, round.has_stepped, round.copies != nullptr);
-      if (round.copies == nullptr) return;
-      for (const Array* array : {&round.copies->full, &round.copies->divided, &round.peaks}) now.add_memory(*array);
-    };
-    const auto keep = [&round, first = round.copies] {
-      return [&round, kept = round, has_new_copies = round.copies != first] {
-        if (has_new_copies) round.copies = kept.copies;
-        round.has_begun = kept.has_begun;
-        round.has_stepped = kept.has_stepped;
-      };
-    };
-    return graphs::HostState{describe, keep};
+  graphs::track(round_, [&round = *round_](graphs::HostState& host) {
+    auto& [phase, copies, peaks] = round;  // A new field does not compile until it is declared here.
+    host.updates(phase);
+    host.updates(copies);
+    host.uses([&round] { return round.copies != nullptr ? &round.copies->full : nullptr; });
+    host.uses([&round] { return round.copies != nullptr ? &round.copies->divided : nullptr; });
+    host.uses(peaks);
   });
 }
 
 ScaleTable::Round& ScaleTable::round(Device device) {
-  watch();
+  declare();
   Round& round = *round_;
-  if (round.has_begun) return round;
+  if (round.phase != Phase::idle) return round;
   loss_.move_to(device);
   layer_scales_.move_to(device);
   if (is_automatic_.defined()) is_automatic_ = is_automatic_.to(device);
   if (!round.peaks.defined() || round.peaks.device() != device) {
     round = {.copies = nullptr, .peaks = Array::empty({std::ssize(layers_) + 1}, DType::f64, device)};
   }
-  const bool divides = data_ranks_ > 1;
+  const bool divides = gradient_peers_ > 1;
   if (round.copies == nullptr || round.copies->are_in_use() || round.copies->divided.defined() != divides) {
     round.copies = std::make_shared<Copies>(
         Copies{Array::empty_like(round.peaks), divides ? Array::empty_like(round.peaks) : Array()});
@@ -91,9 +84,9 @@ ScaleTable::Round& ScaleTable::round(Device device) {
   const Copies& copies = *round.copies;
   copy_into(copies.full.narrow(0, 0, 1), array_of(loss_.scales));
   copy_into(copies.full.narrow(0, 1, std::ssize(layers_)), array_of(layer_scales_.scales));
-  if (divides) map_into(copies.divided, Fn::div, {copies.full, data_ranks_});
+  if (divides) map_into(copies.divided, Fn::div, {copies.full, gradient_peers_});
   fill(round.peaks, -1);
-  round.has_begun = true;
+  round.phase = Phase::begun;
   return round;
 }
 
@@ -144,12 +137,12 @@ void ScaleTable::note_step(const std::vector<Tensor>& parameters, const Array& s
     map_into(seen, Fn::where, {map(Fn::is_finite, {seen}), seen, HUGE_VAL});
     for (Group* group : groups_of(parameters)) group->all_reduce(seen, Group::Combine::max);
   }
-  round_->has_stepped = true;
+  round_->phase = Phase::stepped;
 }
 
 void ScaleTable::update() {
-  watch();
-  if (!round_->has_stepped)
+  declare();
+  if (round_->phase != Phase::stepped)
     fail("update: no step has been taken since the last update; call scaler.step(optimizer) first");
   const DetectAnomalyGuard overflows_are_expected(false);
   const Tensor seen = wrap(round_->peaks);
@@ -163,7 +156,7 @@ void ScaleTable::update() {
       layer_scales_.scales.copy_(where(is_automatic_, chosen, layer_scales_.scales));
     }
   }
-  round_->has_begun = round_->has_stepped = false;
+  round_->phase = Phase::idle;
 }
 
 StateDict ScaleTable::layer_scales() const {
@@ -194,7 +187,7 @@ void ScaleTable::load_state_dict(const StateDict& state) {
   reader.require_all_taken();
   loss_ = std::move(loss);
   layer_scales_ = std::move(layers);
-  round_->has_begun = round_->has_stepped = false;
+  round_->phase = Phase::idle;
 }
 
 }  // namespace tessera::detail

@@ -26,13 +26,14 @@ class ScaleTable final : public GradientScaling {
   bool is_enabled() const { return loss_is_dynamic_ || !layers_.empty(); }
 
   /// It takes effect when the next round begins.
-  void share_among(int ranks) override { data_ranks_ = ranks; }
+  void share_among(int ranks) override { gradient_peers_ = ranks; }
   Kind kind_of(const Scope* scope) const override;
   Array scale_of(const Scope* scope, Device device) override;
   Array full_scale_of(const Scope* scope, Device device) override;
   void observe(const Scope* scope, const Array& grad, bool changes_scale) override;
 
-  /// Notes the parameters whose gradients overflowed. With parameters spread over ranks, all ranks call it together.
+  /// Notes the parameters whose gradients overflowed. With parameters distributed across ranks, all ranks call it
+  /// together.
   void note_step(const std::vector<Tensor>& parameters, const Array& squared_norms);
   void update();
 
@@ -45,29 +46,30 @@ class ScaleTable final : public GradientScaling {
   /// So that gradients can keep referring to the scales that they were made with. Both are by entry.
   struct Copies {
     Array full;
-    Array divided;  ///< By the number of data ranks; undefined on one.
+    Array divided;  ///< By the number of gradient peers; undefined on one.
 
     bool are_in_use() const { return full.storage().use_count() > 1 || divided.storage().use_count() > 1; }
   };
 
+  enum class Phase : uint8_t { idle, begun, stepped };
+
   /// What lasts from one update to the next. It keeps its memory where it can, which recorded steps depend on.
   struct Round {
+    Phase phase = Phase::idle;
     std::shared_ptr<Copies> copies;
     /// Per entry: the largest squared norm of a 16-bit gradient, -1 for none, and not finite after any overflow.
     Array peaks;
-    bool has_begun = false;
-    bool has_stepped = false;
   };
 
   int64_t entry_of(const Scope* scope) const;
   Array pick(const Array& scales, const Scope* scope) const;
   /// Begun on first use after an update, on the device that the scales then move to.
   Round& round(Device device);
-  void watch();
+  void declare();
   std::vector<std::string> layer_prefixes() const;
 
   bool loss_is_dynamic_;
-  int data_ranks_ = 1;
+  int gradient_peers_ = 1;
   std::vector<Layer> layers_;
   std::unordered_map<const Scope*, int64_t> entries_;
   DynamicScales loss_;

@@ -84,7 +84,7 @@ int64_t LRScheduler::current_step() const {
 }
 
 void LRScheduler::step() {
-  graphs::watch(lifetime_.token, [] { return graphs::HostState{[](graphs::Fingerprint&) {}}; });
+  graphs::track(lifetime_.token, [](graphs::HostState&) {});  // The recording must not outlive the scheduler.
   graphs::repeat_on_host("LRScheduler::step", OptimizerAccess::state(*optimizer_).device_lrs,
                          [this] { set_step(step_ + 1); });
 }

@@ -24,7 +24,7 @@ const Array& owned_values(const Tensor& tensor) {
 void prepare(const std::vector<Tensor>& weights, const std::vector<Tensor>& averages) {
   for (size_t index = 0; index < weights.size(); ++index) {
     if (shard_of(impl_of(weights[index])) != nullptr && shard_of(impl_of(averages[index])) == nullptr) {
-      fail("WeightAverage: it was made before the model was spread over ranks; call dist::parallelize first");
+      fail("WeightAverage: it was made before the model was distributed across ranks; call dist::parallelize first");
     }
   }
   for_each_owner(weights, &ShardOwner::absorb_edits);

@@ -8,8 +8,7 @@
 #include "autograd/engine/anomaly.h"
 #include "autograd/engine/tape.h"
 #include "autograd/modes.h"
-#include "autograd/parameter/leaf.h"
-#include "autograd/parameter/shard.h"
+#include "autograd/parameter/gradient_sink.h"
 #include "core/array/array_ops.h"
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
@@ -50,28 +49,57 @@ Array seed_for(const Tensor& root, const Tensor& grad) {
 }  // namespace
 
 /// One run of backward. A node runs when all its users have; of those that are ready, the latest made goes first.
+///
+/// Everything that the pass does to a leaf goes through `with_leaves`, and reaches the leaf through `sink_of`. A
+/// deferred pass queues those actions and runs them later in the same order, so its gradients are the same.
 class BackwardPass {
  public:
-  explicit BackwardPass(BackwardOptions options) : options_(std::move(options)) {}
+  BackwardPass(std::vector<Edge> roots, BackwardOptions options)
+      : roots_(std::move(roots)), options_(std::move(options)), is_deferring_(options_.deferred != nullptr) {}
 
-  void run(const std::vector<Edge>& roots, std::vector<Array> seeds) {
-    for (const TensorImpl* spread : discover(roots)) owner_of(*spread)->expect_gradient(spread->leaf->shard->index);
+  void run_operations(std::vector<Array> seeds) {
+    const Running running(*this);
+    for (TensorImpl* leaf : discover()) {
+      if (GradientSink* sink = sink_of(*leaf)) sink->expect();
+    }
     if (options_.scaling != nullptr) choose_followed_scopes(*options_.scaling);
-    for (size_t root = 0; root < roots.size(); ++root)
-      deliver(roots[root], std::move(seeds[root]), options_.seed_scale);
-    for (const Edge& root : roots) arrive(*root.node);
+    for (size_t root = 0; root < roots_.size(); ++root)
+      deliver(roots_[root], std::move(seeds[root]), options_.seed_scale);
+    for (const Edge& root : roots_) arrive(*root.node);
     while (!ready_.empty()) {
       Node& node = *ready_.top();
       ready_.pop();
       run_node(node);
     }
-    for (const Edge& root : roots) {
+    for (const Edge& root : roots_) {
       if (!options_.retain_graph && root.node->leaf == nullptr) root.node->spent = true;
     }
-    // A callback may queue another.
-    while (!callbacks_.empty()) {
-      for (const auto& callback : std::exchange(callbacks_, {})) callback();
+    run_all(after_operations_);
+  }
+
+  void complete() {
+    const Running running(*this);
+    is_deferring_ = false;
+    run_all(deferred_);
+    run_all(callbacks_);
+  }
+
+  template <class Action>
+  void with_leaves(Action action) {
+    if (is_deferring_) {
+      deferred_.emplace_back(std::move(action));
+    } else {
+      action();
     }
+  }
+
+  bool is_deferring() const { return is_deferring_; }
+
+  void defer(Node& node, Backward::Deferred deferred) {
+    deferred_.emplace_back([this, &node, deferred = std::move(deferred)] {
+      const ScopedValue in_module(context().module_call, node.call);
+      call(deferred.function, Backward(*this, node, deferred));
+    });
   }
 
   Array full_scale_of(const Scope* scope, Device device) const {
@@ -80,6 +108,7 @@ class BackwardPass {
 
   GradientScaling* scaling() const { return options_.scaling; }
   void queue_callback(std::function<void()> callback) { callbacks_.push_back(std::move(callback)); }
+  void queue_after_operations(std::function<void()> action) { after_operations_.push_back(std::move(action)); }
 
   void pass_on(const Node& from, const Edge& edge, Array grad, const std::vector<Array>& sources) {
     if (context().detect_anomalies) {
@@ -91,27 +120,39 @@ class BackwardPass {
     deliver(edge, std::move(grad), scale);
   }
 
-  std::optional<Backward::Destination> destination(const Node& from, const Node& to) {
-    if (to.leaf == nullptr || !to.leaf->leaf->grad_hooks.empty() || context().detect_anomalies) return std::nullopt;
-    const LeafState& leaf = *to.leaf->leaf;
+  std::optional<GradientSink::Buffer> destination(const Node& from, const Node& to) {
+    if (to.leaf == nullptr || !to.leaf->leaf->grad_hooks.empty() || context().detect_anomalies || is_deferring_)
+      return std::nullopt;
+    GradientSink* sink = sink_of(*to.leaf);
+    const Node::Output& output = to.outputs[0];
     const Array scale = scale_of(to);
     const bool unmoved =
-        to.leaf->value.device() == to.outputs[0].device && compute_type(to.leaf->value.dtype()) == to.outputs[0].dtype;
-    if (!unmoved || !to.leaf->requires_grad || !is_same_scale(scale_of(from), scale)) return std::nullopt;
-    if (!is_same_scale(scale, full_scale_of(to))) {
-      // Through `set`, the gradient would be rounded to 16 bits, which on one rank it is not.
-      const Node::Output& output = to.outputs[0];
-      staged_.emplace_back(&to, Array::empty(output.shape, output.dtype, output.device));
-      pending_.at(&to).reached = true;
-      return Backward::Destination{staged_.back().second, false};
-    }
-    if (leaf.has_grad && !is_same_scale(leaf.grad_scale, scale)) return std::nullopt;
+        to.leaf->value.device() == output.device && compute_type(to.leaf->value.dtype()) == output.dtype;
+    if (sink == nullptr || !unmoved || !to.leaf->requires_grad || !is_same_scale(scale_of(from), scale))
+      return std::nullopt;
     pending_.at(&to).reached = true;
-    if (leaf.has_grad) return Backward::Destination{leaf.grad, true};
-    return Backward::Destination{begin_gradient(*to.leaf, scale), false};
+    if (is_same_scale(scale, full_scale_of(to))) return sink->buffer(scale);
+    // Through `set`, the gradient would be rounded to 16 bits, which on one rank it is not.
+    staged_.emplace_back(&to, Array::empty(output.shape, output.dtype, output.device));
+    return GradientSink::Buffer{staged_.back().second, false};
   }
 
  private:
+  using Actions = std::vector<std::function<void()>>;
+
+  /// Puts the thread in the modes of a backward pass.
+  class Running {
+   public:
+    explicit Running(BackwardPass& pass) : pass_(rank_.backward_pass, &pass) {}
+
+   private:
+    Context& rank_ = context();
+    ScopedValue<BackwardPass*> pass_;
+    ScopedValue<bool> no_grad_{rank_.grad_enabled, false};
+    ScopedValue<std::optional<DType>> no_autocast_{rank_.autocast, std::nullopt};
+    ScopedValue<SaveInterceptor*> no_interceptor_{rank_.save_interceptor, nullptr};
+  };
+
   struct Pending {
     int users = 0;
     bool reached = false;  ///< Some gradient has come.
@@ -129,15 +170,29 @@ class BackwardPass {
 
   static bool has_hooks(const ModuleCall& call) { return call.before_backward || call.after_backward; }
 
-  /// Counts each node's users, and refuses a spent graph before any gradient has changed. Returns the spread
-  /// parameters.
-  std::vector<const TensorImpl*> discover(const std::vector<Edge>& roots) {
-    std::vector<const TensorImpl*> spread;
+  /// An action may queue another. Each one frees what it has captured as soon as it has run.
+  static void run_all(Actions& queue) {
+    while (!queue.empty()) {
+      for (auto& action : std::exchange(queue, {})) std::exchange(action, nullptr)();
+    }
+  }
+
+  GradientSink* sink_of(TensorImpl& tensor) const {
+    return options_.sink_for ? options_.sink_for(tensor) : leaf_state(tensor).sink.get();
+  }
+
+  void add_to(TensorImpl& tensor, Array grad, const Array& scale) const {
+    if (GradientSink* sink = sink_of(tensor)) sink->add(std::move(grad), scale);
+  }
+
+  /// Counts each node's users, and refuses a spent graph before any gradient has changed. Returns the leaves.
+  std::vector<TensorImpl*> discover() {
+    std::vector<TensorImpl*> leaves;
     std::vector<Node*> unvisited;
     const auto reach = [&](const Edge& edge) {
       if (edge.node != nullptr && pending_[edge.node.get()].users++ == 0) unvisited.push_back(edge.node.get());
     };
-    std::for_each(roots.begin(), roots.end(), reach);
+    std::for_each(roots_.begin(), roots_.end(), reach);
     while (!unvisited.empty()) {
       const Node& node = *unvisited.back();
       unvisited.pop_back();
@@ -150,10 +205,10 @@ class BackwardPass {
       for (const ModuleCall* call = node.call.get(); call != nullptr; call = call->outer.get()) {
         if (has_hooks(*call)) ++calls_[call].nodes_left;
       }
-      if (node.leaf != nullptr && node.leaf->leaf->shard != nullptr) spread.push_back(node.leaf.get());
+      if (node.leaf != nullptr) leaves.push_back(node.leaf.get());
       std::for_each(node.inputs.begin(), node.inputs.end(), reach);
     }
-    return spread;
+    return leaves;
   }
 
   /// An activation's gradient is about as large as that of the layer before it, whichever module called it.
@@ -196,7 +251,7 @@ class BackwardPass {
 
   /// Brings a gradient to the shape, scale, dtype and device of the edge's tensor, and adds it to what has come so far.
   void deliver(const Edge& edge, Array grad, const Array& from_scale) {
-    Node& node = *edge.node;
+    const Node& node = *edge.node;
     const Node::Output& target = node.outputs[edge.output];
     const Array scale = node.leaf != nullptr ? full_scale_of(node) : scale_of(node);
     const bool converts = !is_same_scale(from_scale, scale_of(node));
@@ -206,10 +261,21 @@ class BackwardPass {
     grad = to_device(rescale(grad, from_scale, scale, target.dtype), target.device);
     if (converts && options_.scaling != nullptr) options_.scaling->observe(scaling_scope(node), grad, true);
 
+    if (node.leaf != nullptr && is_deferring_) {
+      deferred_.emplace_back(
+          [this, &edge, grad = std::move(grad), scale]() mutable { receive(edge, std::move(grad), scale); });
+    } else {
+      receive(edge, std::move(grad), scale);
+    }
+  }
+
+  /// A leaf with hooks first sums its gradient here, as they must see all of it.
+  void receive(const Edge& edge, Array grad, const Array& scale) {
+    const Node& node = *edge.node;
     Pending& pending = pending_.at(&node);
     pending.reached = true;
     if (node.leaf != nullptr && node.leaf->leaf->grad_hooks.empty()) {
-      if (node.leaf->requires_grad) accumulate_gradient(*node.leaf, std::move(grad), scale);
+      if (node.leaf->requires_grad) add_to(*node.leaf, std::move(grad), scale);
       return;
     }
     pending.grads.resize(node.outputs.size());
@@ -226,22 +292,36 @@ class BackwardPass {
     }
   }
 
-  /// Notes that one user of the node is done. A finished leaf is reported at once, so that its gradient can be sent.
+  /// Notes that one user of the node is done. A leaf is completed at once, so that its reduction can start.
   void arrive(Node& node) {
-    Pending& pending = pending_.at(&node);
-    if (--pending.users > 0) return;
+    if (--pending_.at(&node).users > 0) return;
     if (node.leaf == nullptr) {
       ready_.push(&node);
-      return;
+    } else {
+      with_leaves([this, &node] { complete_leaf(node); });
     }
+  }
+
+  void complete_leaf(const Node& node) {
+    GradientSink* sink = sink_of(*node.leaf);
+    if (sink == nullptr) return;
     const LeafState& leaf = *node.leaf->leaf;
+    Pending& pending = pending_.at(&node);
     if (pending.reached && node.leaf->requires_grad) {
-      if (!pending.grads.empty()) {
-        accumulate_gradient(*node.leaf, run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), full_scale_of(node));
+      if (!pending.grads.empty())
+        sink->add(run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), full_scale_of(node));
+      if (sink == leaf.sink.get()) {
+        for (const auto& hook : leaf.ready_hooks.current()) (*hook)(TensorAccess::handle(node.leaf));
       }
-      for (const auto& hook : leaf.ready_hooks.current()) (*hook)(TensorAccess::handle(node.leaf));
     }
-    if (leaf.shard != nullptr) owner_of(*node.leaf)->gradient_complete(leaf.shard->index);
+    // A hook may have converted the leaf, and so replaced its sink.
+    sink_of(*node.leaf)->complete();
+  }
+
+  void call(const BackwardFunction& function, Backward backward) {
+    function(backward);
+    for (const auto& [to, grad] : std::exchange(staged_, {}))
+      add_to(*to->leaf, at_full_scale(*to, grad), full_scale_of(*to));
   }
 
   void run_node(Node& node) {
@@ -260,14 +340,10 @@ class BackwardPass {
           check_for_anomaly([&] { return "gathering the gradient for " + node.describe(); }, grads[index], {});
         }
         if (const auto tensor = output.retained_by.lock()) {
-          accumulate_gradient(*tensor, at_full_scale(node, grads[index]), full_scale_of(node));
+          add_to(*tensor, at_full_scale(node, grads[index]), full_scale_of(node));
         }
       }
-      Backward backward(*this, node, grads);
-      node.backward(backward);
-      for (const auto& [to, grad] : std::exchange(staged_, {})) {
-        accumulate_gradient(*to->leaf, at_full_scale(*to, grad), full_scale_of(*to));
-      }
+      call(node.backward, Backward(*this, node, grads));
     }
     if (!options_.retain_graph &&
         std::any_of(node.saved.begin(), node.saved.end(), [](const auto& slot) { return slot != nullptr; })) {
@@ -293,25 +369,48 @@ class BackwardPass {
     }
   }
 
+  std::vector<Edge> roots_;  ///< They keep the graph alive.
   BackwardOptions options_;
+  bool is_deferring_;
   std::unordered_map<const Node*, Pending> pending_;
   std::unordered_map<const Node*, const Scope*> followed_;
   std::unordered_map<const ModuleCall*, HookedCall> calls_;
   std::priority_queue<Node*, std::vector<Node*>, LaterFirst> ready_;
-  std::vector<std::function<void()>> callbacks_;
+  Actions after_operations_;
+  Actions deferred_;
+  Actions callbacks_;
   /// The running node's destinations that have yet to be brought to the full scale, by leaf.
   std::vector<std::pair<const Node*, Array>> staged_;
 };
 
 Array Backward::saved(size_t index) const {
-  return unpack(node_.saved[index], [this] { return node_.describe(); });
+  return unpack((deferred_ != nullptr ? deferred_->saved : node_.saved)[index], [this] { return node_.describe(); });
+}
+
+bool Backward::is_deferred(size_t input) const { return std::ranges::count(deferred_->inputs, input) > 0; }
+
+bool Backward::defer(std::initializer_list<size_t> inputs, std::initializer_list<size_t> saved) {
+  if (!pass_.is_deferring()) return false;
+  Deferred deferred{.inputs = {}, .saved = {}, .grads = grads_, .function = node_.backward};
+  for (const size_t input : inputs) {
+    if (!needs(input)) continue;
+    if (node_.inputs[input].node->leaf == nullptr) return false;
+    deferred.inputs.push_back(input);
+  }
+  deferred.saved.resize(node_.saved.size());
+  for (const size_t index : saved) {
+    this->saved(index);  // Any recomputation runs now, while ZeRO-3 has the weights.
+    deferred.saved[index] = node_.saved[index];
+  }
+  pass_.defer(node_, std::move(deferred));
+  return true;
 }
 
 void Backward::set(size_t input, Array grad) {
   if (needs(input) && grad.defined()) pass_.pass_on(node_, node_.inputs[input], std::move(grad), grads_);
 }
 
-std::optional<Backward::Destination> Backward::destination(size_t input) {
+std::optional<GradientSink::Buffer> Backward::destination(size_t input) {
   return pass_.destination(node_, *node_.inputs[input].node);
 }
 
@@ -321,6 +420,14 @@ Array scale_in_this_pass(const TensorImpl& leaf) {
 
 GradientScaling* scaling_of_this_pass() { return context().backward_pass->scaling(); }
 
+bool is_deferred_pass() { return context().backward_pass->is_deferring(); }
+
+void run_with_leaves(std::function<void()> action) { context().backward_pass->with_leaves(std::move(action)); }
+
+void run_after_operations(std::function<void()> action) {
+  context().backward_pass->queue_after_operations(std::move(action));
+}
+
 void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads, const BackwardOptions& options) {
   std::vector<Edge> edges;
   std::vector<Array> seeds;
@@ -329,13 +436,21 @@ void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& g
     edges.push_back(gradient_edge(roots[root]));
   }
 
-  Context& rank = context();
-  BackwardPass pass(options);
-  const ScopedValue running(rank.backward_pass, &pass);
-  const ScopedValue no_grad(rank.grad_enabled, false);
-  const ScopedValue no_autocast(rank.autocast, std::nullopt);
-  const ScopedValue no_interceptor(rank.save_interceptor, nullptr);
-  pass.run(edges, std::move(seeds));
+  if (options.deferred != nullptr) {
+    auto pass = std::make_shared<BackwardPass>(std::move(edges), options);
+    pass->run_operations(std::move(seeds));
+    options.deferred->push(std::move(pass));
+    return;
+  }
+  BackwardPass pass(std::move(edges), options);
+  pass.run_operations(std::move(seeds));
+  pass.complete();
+}
+
+void DeferredGradients::complete_oldest() {
+  const std::shared_ptr<BackwardPass> pass = std::move(passes_.front());
+  passes_.pop_front();
+  pass->complete();
 }
 
 }  // namespace tessera::detail

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <deque>
+#include <functional>
+#include <memory>
 #include <vector>
 
 #include "autograd/engine/tensor_impl.h"
 
 namespace tessera::detail {
+
+class BackwardPass;
 
 /// Gives each module's gradients a scale. The engine converts between scales along the graph's edges.
 class GradientScaling {
@@ -31,19 +36,48 @@ class GradientScaling {
   virtual void observe(const Scope* scope, const Array& grad, bool changes_scale) = 0;
 };
 
+/// Backward passes that have computed the gradients of their activations, and have yet to give their leaves anything.
+/// A zero-bubble pipeline sends the former to the previous stage at once, and completes the latter when it is idle.
+///
+/// Until a pass is completed no sink changes, and neither leaves' hooks, reductions nor backward callbacks run. The
+/// scaler must not be updated in between. Destroying the queue drops the gradients that it holds.
+class DeferredGradients {
+ public:
+  size_t size() const { return passes_.size(); }
+  /// Completes the oldest pass, of which there must be one.
+  void complete_oldest();
+
+  void push(std::shared_ptr<BackwardPass> pass) { passes_.push_back(std::move(pass)); }
+
+ private:
+  std::deque<std::shared_ptr<BackwardPass>> passes_;
+};
+
 struct BackwardOptions {
   bool retain_graph = false;
   GradientScaling* scaling = nullptr;
   Array seed_scale{};  ///< The scale that the given gradients already carry.
+  /// If set, the pass stops short of its leaves and waits in this queue.
+  DeferredGradients* deferred = nullptr;
+  /// If set, it chooses where a tensor's gradient goes in place of the tensor's own sink. Null drops the gradient.
+  std::function<GradientSink*(const TensorImpl&)> sink_for{};
 };
 
 /// Runs backward on the calling thread. A gradient may be undefined for a root with one element.
 void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads,
                   const BackwardOptions& options = {});
 
-/// During a backward pass: the scale of the gradients that it gives to a leaf.
+// These may be called only during a backward pass.
+
+/// The scale of the gradients that the pass gives to a leaf.
 Array scale_in_this_pass(const TensorImpl& leaf);
-/// During a backward pass: its scales, or null.
+/// The pass's scales, or null.
 GradientScaling* scaling_of_this_pass();
+/// Whether the pass is leaving its leaves for later.
+bool is_deferred_pass();
+/// Runs `action` in turn with what the pass does to its leaves: now, or when a deferred pass is completed.
+void run_with_leaves(std::function<void()> action);
+/// Runs `action` after the pass's last operation, even if its leaves are deferred.
+void run_after_operations(std::function<void()> action);
 
 }  // namespace tessera::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -60,29 +61,45 @@ class Node {
 /// What a backward function works with.
 class Backward {
  public:
-  Backward(BackwardPass& pass, Node& node, std::vector<Array>& grads) : pass_(pass), node_(node), grads_(grads) {}
+  /// What a node keeps for its second run, which computes the gradients that the first one deferred.
+  struct Deferred {
+    std::vector<size_t> inputs;
+    std::vector<std::shared_ptr<SavedSlot>> saved;
+    std::vector<Array> grads;
+    BackwardFunction function;
+  };
+
+  Backward(BackwardPass& pass, Node& node, const std::vector<Array>& grads) : pass_(pass), node_(node), grads_(grads) {}
+  Backward(BackwardPass& pass, Node& node, const Deferred& deferred)
+      : pass_(pass), node_(node), grads_(deferred.grads), deferred_(&deferred) {}
 
   /// Of the output's shape and dtype, with any strides. Among several outputs, some may be undefined.
   const Array& grad(size_t output = 0) const { return grads_[output]; }
   const Node::Output& output(size_t index) const { return node_.outputs[index]; }
-  bool needs(size_t input) const { return node_.inputs[input].node != nullptr; }
+  bool needs(size_t input) const {
+    return deferred_ != nullptr ? is_deferred(input) : node_.inputs[input].node != nullptr;
+  }
   /// Throws if the array has been edited since it was saved.
   Array saved(size_t index) const;
 
   /// Passes on an input's gradient, if it is needed. The engine undoes broadcasting, and converts dtype and device.
   void set(size_t input, Array grad);
 
-  struct Destination {
-    Array grad;
-    bool accumulate;
-  };
   /// A leaf's own row-major gradient, if the caller may write there instead of calling `set`. It then must.
-  std::optional<Destination> destination(size_t input);
+  std::optional<GradientSink::Buffer> destination(size_t input);
+
+  /// Offers to compute the gradients of `inputs` later, from the saved arrays `saved`. If this returns true, the caller
+  /// skips them, and is called again when the pass completes, with `needs` true for those inputs alone. That happens
+  /// only in a pass with `BackwardOptions::deferred`, and only for leaves.
+  bool defer(std::initializer_list<size_t> inputs, std::initializer_list<size_t> saved);
 
  private:
+  bool is_deferred(size_t input) const;
+
   BackwardPass& pass_;
   Node& node_;
-  std::vector<Array>& grads_;
+  const std::vector<Array>& grads_;
+  const Deferred* deferred_ = nullptr;  ///< Set in the second run.
 };
 
 }  // namespace tessera::detail

@@ -21,7 +21,7 @@ struct SavedSlot {
 /// Puts some state back as it once was, until the guard that it returns is destroyed.
 using Rewind = std::function<std::shared_ptr<void>()>;
 
-/// Follows a stretch of forward computation so that it can be repeated exactly.
+/// Follows a part of the forward pass so that it can be repeated exactly.
 class SaveInterceptor {
  public:
   virtual ~SaveInterceptor() = default;

@@ -50,6 +50,10 @@ Edge gradient_edge(const Tensor& tensor) {
 
 std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>& inputs, std::vector<Array> outputs,
                                 const std::vector<Array>& saved, BackwardFunction backward) {
+  // An operation on an empty batch may have launched nothing, and its rank must still take part in the all-gather.
+  for (const Tensor& input : inputs) {
+    if (input.defined()) TensorAccess::pointer(input)->value.storage()->supply();
+  }
   const Context& rank = context();
   if (rank.detect_anomalies) check_outputs(name, inputs, outputs);
   if (rank.save_interceptor != nullptr) {

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "autograd/engine/activation_sharding.h"
+#include "autograd/parameter/gradient_sink.h"
 #include "autograd/tensor.h"
 #include "core/array/array.h"
 #include "core/dispatch/scope.h"
@@ -15,7 +16,6 @@
 namespace tessera::detail {
 
 class Node;
-struct GradientHome;
 struct Shard;
 
 /// Where a tensor's gradient goes: one output of a node. A null node means nowhere.
@@ -31,14 +31,7 @@ using GradHook = std::function<Tensor(const Tensor&)>;
 
 /// What a leaf has once it requires gradients or becomes a parameter.
 struct LeafState {
-  /// In compute_type of the value. Its contents count only while `has_grad`.
-  Array grad;
-  bool has_grad = false;
-  /// `grad` is a buffer that someone else laid out, such as a slice of a bucket, so clearing keeps it.
-  bool grad_is_fixed = false;
-  std::weak_ptr<GradientHome> gradient_home;
-  /// The f64 scalar that `grad` is multiplied by; undefined for 1.
-  Array grad_scale;
+  std::shared_ptr<GradientSink> sink;  ///< Never null.
 
   /// The f32 weights behind a 16-bit value, and the value's version when the two last agreed.
   Array master;
@@ -46,7 +39,7 @@ struct LeafState {
 
   bool is_parameter = false;
   std::optional<Initializer> initializer;  ///< Set while the value is unfilled.
-  std::shared_ptr<Shard> shard;            ///< Set once the tensor is spread over ranks.
+  std::shared_ptr<Shard> shard;            ///< Set once the tensor is distributed across ranks.
   std::shared_ptr<const Scope> scope;      ///< A parameter's or buffer's own name, under its module's scope.
 
   HookList<GradHook> grad_hooks;
@@ -58,7 +51,7 @@ struct LeafState {
 struct TensorImpl {
   Array value;
   std::atomic<bool> unfilled = false;
-  bool awaits_owner = false;   ///< The value of a spread parameter is not here yet.
+  bool awaits_owner = false;   ///< The value of a distributed parameter may not be here yet.
   bool requires_grad = false;  ///< Of a leaf.
   std::unique_ptr<LeafState> leaf;
   Edge history;
@@ -84,7 +77,8 @@ struct TensorAccess {
 
 /// Throws, naming `op`, for an undefined tensor.
 TensorImpl& impl_of(const Tensor& tensor, std::string_view op = "Tensor");
-/// The tensor's data, filled first if it is an unfilled parameter.
+/// The tensor's data, filled first if it is an unfilled parameter. It starts no collective, but waits for an
+/// all-gather that an update has started. A ZeRO-3 weight has no memory until an operation uses it.
 const Array& array_of(const Tensor& tensor, std::string_view op = "Tensor");
 /// An undefined tensor gives an undefined array.
 Array array_or_none(const Tensor& tensor);

@@ -75,6 +75,7 @@ struct ConvolutionBackward {
       pass.set(0, std::move(input_grad));
     }
     if (pass.needs(1) && grad.numel() > 0) {
+      if (pass.defer({1, 2}, {0})) return;
       Array weight_grad = Array::empty(weight_shape, wide, grad.device());
       Array bias_grad = pass.needs(2) ? Array::empty({grad.size(1)}, wide, grad.device()) : Array();
       launch(op::Conv2dWeightGrad{geometry}, {grad, pass.saved(0)}, {weight_grad, bias_grad});
@@ -124,7 +125,7 @@ struct TransposedBackward {
       if (grad.numel() > 0) launch(op::Conv2d{geometry}, {grad, pass.saved(1), {}}, {input_grad});
       pass.set(0, std::move(input_grad));
     }
-    if (!pass.needs(1)) return;
+    if (!pass.needs(1) || pass.defer({1}, {0})) return;
     Array weight_grad = Array::empty(weight_shape, compute_type(grad.dtype()), grad.device());
     if (grad.numel() > 0) {
       launch(op::Conv2dWeightGrad{geometry}, {pass.saved(0), grad}, {weight_grad, {}});

@@ -115,7 +115,7 @@ Tensor from_blob(void* data, const Shape& shape, const BlobOptions& options) {
 
 void* Tensor::data_ptr() const {
   graphs::refuse("data_ptr", "a replay would not repeat what is done with the pointer; use custom_launch");
-  const Array& array = exposed_array_of(*this, "data_ptr");
+  const Array& array = expose_values(*this, "data_ptr");
   array.storage()->expose();
   return array.data();
 }

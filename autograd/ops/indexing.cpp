@@ -26,6 +26,7 @@ Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int d
     launch(op::Gather{dim, subject}, {covered(source, index, dim), index}, {out});
   }
   return record(op, {x}, std::move(out), {index}, [dim, subject, frozen, shape = source.shape()](Backward& pass) {
+    if (pass.defer({0}, {0})) return;
     const Array& grad = pass.grad();
     const Array picked = pass.saved(0);
     const auto own = frozen ? std::nullopt : pass.destination(0);

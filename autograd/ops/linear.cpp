@@ -92,7 +92,8 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
                 [shape, count, outputs, dtype](Backward& pass) {
                   const Array grad = product_operand(reshape(pass.grad(), {count, outputs}));
                   if (pass.needs(0)) pass.set(0, reshape(product(grad, pass.saved(1), dtype), shape));
-                  if (pass.needs(1)) set_product(pass, 1, transposed(grad), pass.saved(0), compute_type(dtype));
+                  if (pass.needs(1) && !pass.defer({1}, {0}))
+                    set_product(pass, 1, transposed(grad), pass.saved(0), compute_type(dtype));
                   if (pass.needs(2)) pass.set(2, sum_to(grad, {outputs}, compute_type(dtype)));
                 });
 }

@@ -1,8 +1,9 @@
 #include "autograd/parameter/leaf.h"
 
 #include <numeric>
+#include <tuple>
+#include <utility>
 
-#include "autograd/parameter/leaf_watch.h"
 #include "autograd/parameter/shard.h"
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
@@ -35,9 +36,8 @@ void overwrite(TensorImpl& impl, const Write& write) {
 
 Array converted(const Array& source, Device device, DType dtype) { return cast(to_device(source, device), dtype); }
 
-Array new_gradient(const TensorImpl& impl) {
-  if (Array home = home_of_gradient(impl); home.defined()) return home;
-  return Array::empty(impl.value.shape(), compute_type(impl.value.dtype()), impl.value.device());
+bool is_master_current(const TensorImpl& impl) {
+  return has_master(impl) && impl.leaf->master_version == impl.value.storage()->version();
 }
 
 }  // namespace
@@ -94,7 +94,8 @@ void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   graphs::refuse("Module::to", "a replay would not convert the module again; do it before the first step");
   LeafState& leaf = leaf_state(impl);
   if (leaf.shard != nullptr) {
-    fail("to: '{}' is already spread over ranks; choose its device and dtype before that", path_of(leaf.scope.get()));
+    fail("to: '{}' is already distributed across ranks; choose its device and dtype before parallelize",
+         path_of(leaf.scope.get()));
   }
 
   // Everything that can fail comes before the first change.
@@ -104,13 +105,12 @@ void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
   };
   Array value = convert(dtype);
   Array master = with_master ? convert(DType::f32) : Array();
-  Array grad = leaf.has_grad ? converted(leaf.grad, device, compute_type(dtype)) : Array();
-  leaf.grad_scale = to_device(leaf.grad_scale, device);
+  const Array grad = leaf.sink->owned();
+  auto sink = std::make_shared<LocalSink>(impl, grad.defined() ? converted(grad, device, compute_type(dtype)) : grad,
+                                          to_device(leaf.sink->scale(), device));
   impl.value = std::move(value);
   leaf.master = std::move(master);
-  leaf.grad = std::move(grad);
-  leaf.accumulator.reset();
-  leaf.gradient_home.reset();
+  replace_sink(impl, std::move(sink));
   mark_master_current(impl);
 }
 
@@ -141,51 +141,36 @@ const Array& updatable_value(TensorImpl& impl) {
 
 void mark_master_current(TensorImpl& impl) { impl.leaf->master_version = impl.value.storage()->version(); }
 
-bool is_same_scale(const Array& a, const Array& b) { return a.storage() == b.storage() && a.offset() == b.offset(); }
-
-Array rescale(const Array& grad, const Array& from, const Array& to, DType dtype) {
-  if (is_same_scale(from, to)) return cast(grad, dtype);
-  const auto factor = [&](const Array& scale) {
-    return scale.defined() ? Operand(to_device(scale, grad.device())) : Operand(1);
-  };
-  return map(Fn::mul_ratio, {grad, factor(to), factor(from)}, dtype, promote_types(grad.dtype(), dtype));
+void replace_sink(TensorImpl& impl, std::shared_ptr<GradientSink> sink) {
+  // A recording may keep the old sink alive, and should not keep its gradient.
+  std::exchange(impl.leaf->sink, std::move(sink))->clear();
+  impl.leaf->accumulator.reset();
 }
 
-const Array& begin_gradient(TensorImpl& impl, const Array& scale) {
-  LeafState& leaf = leaf_state(impl);
-  if (leaf.shard != nullptr) owner_of(impl)->provide_gradient_buffer(leaf.shard->index);
-  if (!leaf.grad_is_fixed) leaf.grad = new_gradient(impl);
-  leaf.has_grad = true;
-  leaf.grad_scale = scale;
-  return leaf.grad;
-}
-
-void accumulate_gradient(TensorImpl& impl, Array grad, const Array& scale) {
-  LeafState& leaf = leaf_state(impl);
-  const DType dtype = compute_type(impl.value.dtype());
-  grad = to_device(grad, impl.value.device());
-  if (leaf.has_grad) {
-    if (!is_same_scale(scale, leaf.grad_scale)) grad = rescale(grad, scale, leaf.grad_scale, dtype);
-    map_into(leaf.grad, Fn::add, {leaf.grad, grad}, dtype);
-  } else if (!leaf.grad_is_fixed && grad.dtype() == dtype && grad.is_contiguous() && is_sole_owner(grad) &&
-             !home_of_gradient(impl).defined()) {
-    leaf.grad = std::move(grad);
-    leaf.has_grad = true;
-    leaf.grad_scale = scale;
-  } else {
-    copy_into(begin_gradient(impl, scale), grad);
+void declare_leaf(const std::shared_ptr<TensorImpl>& leaf) {
+  TensorImpl& impl = *leaf;
+  if (const Shard* shard = shard_of(impl)) {
+    if (const auto owner = shard->owner.lock()) owner->join_recording();
   }
-}
-
-void clear_gradient(LeafState& leaf) {
-  if (!leaf.grad_is_fixed) leaf.grad = {};
-  if (leaf.shard != nullptr) leaf.shard->has_grad = false;
-  leaf.has_grad = false;
-  leaf.grad_scale = {};
-}
-
-bool is_sole_owner(const Array& array) {
-  return array.storage().use_count() == 1 && array.storage()->bytes() == array.nbytes() && array.is_dense();
+  graphs::track(leaf, [&impl](graphs::HostState& host) {
+    if (impl.leaf == nullptr) {
+      host.reads([&impl] { return impl.leaf == nullptr; });
+      return;
+    }
+    const LeafState& state = *impl.leaf;
+    host.reads([&impl, &state, sink = state.sink] {
+      return std::tuple(state.sink == sink, impl.unfilled.load(), state.master.defined(), state.shard != nullptr,
+                        state.grad_hooks.revision(), state.ready_hooks.revision());
+    });
+    host.updates(impl.requires_grad);
+    host.updates([&impl] { return is_master_current(impl); },
+                 [&impl](bool is_current) {
+                   if (is_current) mark_master_current(impl);
+                 });
+    host.uses(impl.value);
+    host.uses(state.master);
+    state.sink->declare(host);
+  });
 }
 
 }  // namespace tessera::detail

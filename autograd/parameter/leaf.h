@@ -3,12 +3,12 @@
 #include "autograd/engine/tensor_impl.h"
 #include "core/array/placement.h"
 
-// The state that a leaf's handle owns: its value, master and gradient.
+// The state that a leaf's handle owns: its value and its master. Its gradient belongs to its sink.
 namespace tessera::detail {
 
 /// Fills a row-major array, which is the whole tensor unless a random initialiser says which part it is.
 void run_initializer(const Array& out, const Initializer& initializer);
-/// Fills the owned elements of a spread tensor as they would be in the whole.
+/// Fills the owned elements of a distributed tensor as they would be in the whole.
 void initialize_owned(const Placement& placement, const Array& owned, Initializer initializer);
 /// Fills the value and any master, once.
 void fill_now(TensorImpl& impl);
@@ -16,7 +16,7 @@ void fill_now(TensorImpl& impl);
 void initialize(TensorImpl& impl, const Initializer& initializer);
 
 /// Overwrites the value and any master with `source`, which has the whole shape; an unfilled tensor is not filled
-/// first. Of a spread tensor it writes the owned weights, which the caller then has reloaded.
+/// first. Of a distributed tensor it writes the owned weights, which the caller then has reloaded.
 void load_value(TensorImpl& impl, const Array& source);
 /// Converts the value and gradient inside the handle. A 16-bit value gets a master if `with_master`.
 void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master);
@@ -30,18 +30,9 @@ const Array& updatable_value(TensorImpl& impl);
 /// Notes that the value has just been rounded from the master.
 void mark_master_current(TensorImpl& impl);
 
-/// Whether two gradient scales are the same scalar. Undefined stands for 1.
-bool is_same_scale(const Array& a, const Array& b);
-/// `grad` times to / from, as `dtype`.
-Array rescale(const Array& grad, const Array& from, const Array& to, DType dtype);
-
-/// The buffer for the first gradient since clearing, which the caller overwrites with values at `scale`.
-const Array& begin_gradient(TensorImpl& impl, const Array& scale);
-/// Adds `grad`, whose values are at `scale`. It may take the array over if the caller holds no other handle.
-void accumulate_gradient(TensorImpl& impl, Array grad, const Array& scale);
-void clear_gradient(LeafState& leaf);
-
-/// Whether no one else can see the array's memory, so that it may be edited or kept.
-bool is_sole_owner(const Array& array);
+/// Gives the leaf another sink. Graphs and recordings that were made with the old one no longer apply.
+void replace_sink(TensorImpl& impl, std::shared_ptr<GradientSink> sink);
+/// Declares a leaf's state to the step that is being recorded.
+void declare_leaf(const std::shared_ptr<TensorImpl>& leaf);
 
 }  // namespace tessera::detail

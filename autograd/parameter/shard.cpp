@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/array/storage.h"
 #include "core/errors/fail.h"
 
 namespace tessera::detail {
@@ -10,7 +11,8 @@ std::shared_ptr<ShardOwner> owner_of(const TensorImpl& impl) {
   auto owner = impl.leaf->shard->owner.lock();
   if (owner == nullptr) {
     fail(
-        "parallelize: '{}' is spread over ranks, but its dist::Parallel has been destroyed; keep what parallelize "
+        "parallelize: '{}' is distributed across ranks, but its dist::Parallel has been destroyed; keep what "
+        "parallelize "
         "returns while the model is in use",
         path_of(impl.leaf->scope.get()));
   }
@@ -26,6 +28,14 @@ void for_each_owner(const std::vector<Tensor>& tensors, void (ShardOwner::*metho
     if (std::find(owners.begin(), owners.end(), owner) == owners.end()) owners.push_back(std::move(owner));
   }
   for (const auto& owner : owners) ((*owner).*method)();
+}
+
+const Array& expose_values(const Tensor& tensor, std::string_view op) {
+  const TensorImpl& impl = impl_of(tensor, op);
+  if (impl.awaits_owner) owner_of(impl)->require_readable(impl.leaf->shard->index);
+  const Array& values = array_of(tensor, op);
+  values.storage()->supply();
+  return values;
 }
 
 Shape global_shape(const TensorImpl& impl) {

@@ -1,64 +1,61 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
+#include <vector>
 
 #include "autograd/engine/tensor_impl.h"
 #include "core/array/placement.h"
 
-// A tensor that is spread over ranks, as autograd, modules, optimizers and checkpoints see it.
+// A tensor that is distributed across ranks, as autograd, modules, optimizers and checkpoints see it.
 namespace tessera::detail {
 
-/// Manages the values and gradients of the parameters that it has spread. `index` is the shard's.
+/// The sharding engine, as the layers below `distributed` see it. `index` is a parameter's `Shard::index`.
 class ShardOwner {
  public:
   virtual ~ShardOwner() = default;
 
-  /// The value is about to be used, and `awaits_owner` is set. Unless `is_for_operation`, the user asks for the
-  /// values themselves, to read or edit them.
-  virtual void provide_value(size_t index, bool is_for_operation) = 0;
-  /// The backward pass that is starting will reach this parameter.
-  virtual void expect_gradient(size_t index) = 0;
-  /// The local gradient is about to be written.
-  virtual void provide_gradient_buffer(size_t index) = 0;
-  /// The pass has nothing more for this parameter.
-  virtual void gradient_complete(size_t index) = 0;
+  // These start no collective. They are called for a parameter whose `awaits_owner` is set.
+  /// Waits for the all-gather that the last update started. Throws if the parameter is on another pipeline stage.
+  virtual void wait_for_value(size_t index) = 0;
+  /// Throws if the user may not see the values now, because that would take an all-gather on this rank alone.
+  virtual void require_readable(size_t index) const = 0;
 
-  /// A step that is being recorded uses one of its parameters.
+  /// A step that is being recorded uses one of the parameters.
   virtual void join_recording() = 0;
+  /// The running backward pass reaches one of the parameters.
+  virtual void join_backward() = 0;
 
-  // Collectives, which do nothing if there is nothing to do.
+  // These are collectives, which do nothing if there is nothing to do.
   /// Brings the owned gradients up to date.
   virtual void finish_gradients() = 0;
   /// Brings the owned weights up to date with in-place edits of the values. Call it before reading or writing them.
   virtual void absorb_edits() = 0;
   /// Starts to bring the values up to date with the owned weights, after an update that also wrote the rounded copies.
   virtual void publish_weights() = 0;
-  /// The same after anything else has written the owned weights.
+  /// Does the same after anything else has written the owned weights.
   virtual void reload_weights() = 0;
 };
 
-/// The arrays are flat and cover the owned range, which may be empty.
+/// The part of a tensor that this rank updates and saves. The arrays are flat, and may be empty.
 struct Shard {
   Placement placement;
-  Array weight;        ///< In full precision; on the host if offloaded.
-  Array rounded_copy;  ///< The 16-bit value, if an update should write it too.
-  Array grad;          ///< Reduced, at the leaf's `grad_scale`. Its contents count only while `has_grad`.
-  bool has_grad = false;
-  bool gradient_is_local = false;   ///< The leaf's own gradient is the reduced one.
-  std::weak_ptr<ShardOwner> owner;  ///< Never set for a buffer.
+  Array weight;                     ///< In full precision, and on the host if it is offloaded.
+  Array rounded_copy;               ///< The 16-bit value, if an update should write it too.
+  std::weak_ptr<ShardOwner> owner;  ///< A buffer has none.
   size_t index = 0;
 };
 
-/// Null for a tensor that is not spread.
+/// Null for a tensor that is not distributed.
 inline Shard* shard_of(const TensorImpl& impl) { return impl.leaf == nullptr ? nullptr : impl.leaf->shard.get(); }
-/// Of a spread parameter. Throws if its `Parallel` is gone.
+/// The owner of a distributed parameter. Throws if its `Parallel` has been destroyed.
 std::shared_ptr<ShardOwner> owner_of(const TensorImpl& impl);
 /// Calls a collective method once on each owner among `tensors`, in order of appearance.
 void for_each_owner(const std::vector<Tensor>& tensors, void (ShardOwner::*method)());
 
-/// `array_of` for values that go to the user. One rank may ask for those alone, so this starts no gather outside a
-/// pass.
-const Array& exposed_array_of(const Tensor& tensor, std::string_view op);
+/// Makes the values ready for the user to read or edit, and returns them. Inside a pass of the model this counts as an
+/// operation on a ZeRO-3 weight. Outside a pass one rank may ask alone, so it throws rather than start an all-gather.
+const Array& expose_values(const Tensor& tensor, std::string_view op);
 
 /// The shape of the whole tensor.
 Shape global_shape(const TensorImpl& impl);

@@ -3,8 +3,10 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "core/stream.h"
@@ -52,6 +54,14 @@ class Storage {
   /// Whether the values stay the same for as long as the version does.
   bool counts_all_writes() const { return !is_borrowed() && !is_exposed_.load(std::memory_order_relaxed); }
 
+  /// While a supplier is set the values may not be here, and an operation calls `supply` before it uses them. ZeRO-3
+  /// all-gathers weights this way when they are used outside their module. Returns the previous supplier.
+  using Supplier = std::function<void()>;
+  const Supplier* set_supplier(const Supplier* supplier) { return std::exchange(supplier_, supplier); }
+  void supply() const {
+    if (supplier_ != nullptr) (*supplier_)();
+  }
+
   /// Notes a use, so that the memory is not reused before `stream` is done with it.
   void used_on(const Stream& stream) {
     if (stream != allocation_stream_) note_other_stream(stream);
@@ -69,6 +79,7 @@ class Storage {
   std::atomic<uint64_t> version_ = 0;
   std::shared_ptr<Allocator> allocator_;
   Block* block_ = nullptr;
+  const Supplier* supplier_ = nullptr;
   std::shared_ptr<void> owner_;
   Stream allocation_stream_;
   std::mutex other_streams_mutex_;

@@ -31,6 +31,7 @@ Device device_of(const Launch& work) {
 
 void note_use(const Launch& work, const Array& array) {
   if (!array.defined()) return;
+  array.storage()->supply();
   if (!array.storage()->is_resident()) {
     fail("{}: the memory of a {} tensor has been released; a sharded parameter is whole only while its module runs",
          name_of(work.op), array.shape());

@@ -21,16 +21,17 @@ std::shared_ptr<Replica> latest_replica(const Predicate& fits) {
 }
 
 /// Shares of one size can begin at different samples, and a recording holds only for one of those.
-void watch_share() {
+void declare_share() {
   if (!graphs::is_recording()) return;
   std::shared_ptr<char>& identity = context().share_identity;
   if (identity == nullptr) identity = std::make_shared<char>();
-  graphs::watch(identity, [] {
-    return graphs::HostState{[](graphs::Fingerprint& now) {
+  graphs::track(identity, [](graphs::HostState& host) {
+    host.reads([]() -> std::optional<std::pair<int64_t, int64_t>> {
       const LoaderShare& share = replica_state().share;
       const bool is_even = share.latest.first_sample == share.rank * share.latest.size;
-      if (!is_even && !share.settings.expired()) now.add(share.latest.first_sample, share.latest.size);
-    }};
+      if (is_even || share.settings.expired()) return std::nullopt;
+      return std::pair(share.latest.first_sample, share.latest.size);
+    });
   });
 }
 
@@ -75,7 +76,7 @@ int64_t elements_of_earlier_ranks(const Scope* scope, int64_t rows, int64_t elem
   const std::shared_ptr<Replica> replica =
       latest_replica([&](const Replica& each) { return scope == nullptr || is_inside(scope, each.model.get()); });
   if (replica != nullptr) replica->drawn_seed = per_sample_seed();
-  watch_share();
+  declare_share();
   return earlier_elements(replica.get(), rows, elements);
 }
 

@@ -124,20 +124,18 @@ std::shared_ptr<void> Recorder::begin_unfinished_work(std::string why) {
   return token;
 }
 
-void Recorder::watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make) {
+void Recorder::track(const std::shared_ptr<const void>& owner, const std::function<void(HostState&)>& declare) {
   if (record_.is_too_long || !owners_.insert(owner).second) return;
   const Pause before_the_step;
-  WatchedState watched{.owner = owner, .state = make(), .before = {}};
-  if (watched.state.settle) watched.state.settle();
-  watched.state.describe(watched.before);
-  record_.states.push_back(std::move(watched));
+  auto state = std::make_unique<HostState>();
+  declare(*state);
+  record_.states.push_back({owner, std::move(state)});
 }
 
 void Recorder::end(const std::vector<Array>& results) {
   // Settling may add states.
   for (size_t index = 0; index < record_.states.size(); ++index) {  // NOLINT(modernize-loop-convert)
-    const std::function<void()> settle = record_.states[index].state.settle;
-    if (settle && !record_.states[index].owner.expired()) settle();
+    if (!record_.states[index].owner.expired()) record_.states[index].state->settle();
   }
   add_host_step("the end of the step", results, {}, [](const Launch&) {});
   for (const auto& work : unfinished_) {
@@ -147,18 +145,17 @@ void Recorder::end(const std::vector<Array>& results) {
 }
 
 std::set<uint64_t> Recorder::close_states() {
-  std::erase_if(record_.states, [](const WatchedState& watched) { return watched.owner.expired(); });
+  std::erase_if(record_.states, [](const TrackedState& tracked) { return tracked.owner.expired(); });
   // Memory can be the step's own by the time that a state is first used, as when weights have just been gathered.
-  const auto is_unused = [this](uint64_t generation) {
-    return generation > last_earlier_generation_ || !buffers_.contains(generation);
+  const auto is_used = [this](uint64_t generation) {
+    return generation <= last_earlier_generation_ && buffers_.contains(generation);
   };
-  Fingerprint after;
-  for (WatchedState& watched : record_.states) {
-    std::ranges::replace_if(watched.before.generations, is_unused, WatchedState::unused);
-    watched.state.describe(after);
-    if (watched.state.keep) watched.restore = watched.state.keep();
+  std::set<uint64_t> held;
+  for (const TrackedState& tracked : record_.states) {
+    const std::vector<uint64_t> generations = tracked.state->close(is_used);
+    held.insert(generations.begin(), generations.end());
   }
-  return {after.generations.begin(), after.generations.end()};
+  return held;
 }
 
 Record Recorder::take_record() {

@@ -8,20 +8,15 @@
 
 namespace tessera::detail::graphs {
 
-struct WatchedState {
-  /// In place of a generation that the step does not depend on.
-  static constexpr uint64_t unused = ~uint64_t{0};
-
+struct TrackedState {
   std::weak_ptr<const void> owner;
-  HostState state;
-  Fingerprint before;
-  std::function<void()> restore{};
+  std::unique_ptr<HostState> state;
 };
 
 /// What a step did, and what it takes to repeat it.
 struct Record {
   Trace trace;
-  std::vector<WatchedState> states;
+  std::vector<TrackedState> states;
   std::vector<std::function<void()>> effects;
   /// The step has so many micro-batches that its recording would outweigh its tensors. The trace then has no steps.
   bool is_too_long = false;
@@ -51,7 +46,7 @@ class Recorder final : public LaunchObserver {
   std::shared_ptr<void> begin_unfinished_work(std::string why);
   void note_generator_draw(PhiloxKey key);
   void note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path);
-  void watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make);
+  void track(const std::shared_ptr<const void>& owner, const std::function<void(HostState&)>& declare);
 
  private:
   Array stand_in_for(const Array& array, bool is_written, const Step& step);

@@ -51,12 +51,8 @@ void note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path) {
   if (Recorder* recorder = context().recorder) recorder->note_sample_draw(key, count, path);
 }
 
-void Fingerprint::add_memory(const Array& array) {
-  generations.push_back(array.defined() ? array.storage()->generation() : 0);
-}
-
-void watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make) {
-  if (Recorder* recorder = context().recorder) recorder->watch(owner, make);
+void track(const std::shared_ptr<const void>& owner, const std::function<void(HostState&)>& declare) {
+  if (Recorder* recorder = context().recorder) recorder->track(owner, declare);
 }
 
 }  // namespace tessera::detail::graphs

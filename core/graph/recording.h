@@ -9,6 +9,7 @@
 
 #include "core/dispatch/context.h"
 #include "core/dispatch/launch.h"
+#include "core/graph/host_state.h"
 
 // How the rest of the library takes part in a recorded step. A replay runs none of the step's C++, so whatever that
 // reads or changes besides tensors is declared here. Unless they say otherwise, these do nothing outside a recording.
@@ -45,29 +46,7 @@ std::shared_ptr<void> begin_unfinished_work(std::string why);
 void note_generator_draw(PhiloxKey key);
 void note_sample_draw(PhiloxKey key, uint64_t count, const std::string& path);
 
-/// All that a step's course depends on in some state.
-struct Fingerprint {
-  std::vector<int64_t> values;
-  std::vector<uint64_t> generations;  ///< Of its arrays' memory, which matter only where the step uses that memory.
-
-  template <class... Values>
-  void add(Values... more) {
-    (values.push_back(static_cast<int64_t>(more)), ...);
-  }
-  void add_memory(const Array& array);
-};
-
-/// State on the host that a step reads or changes. The functions are called only while its owner lives.
-struct HostState {
-  /// A recording is replayed only from a state that gives the values with which it began.
-  std::function<void(Fingerprint&)> describe;
-  /// Called as the step ends. Returns what puts the state as it then is, after each replay.
-  std::function<std::function<void()>()> keep{};
-  /// Finishes work in flight, on either side of the step.
-  std::function<void()> settle{};
-};
-
-/// Call before the state is first read or changed. `make` is called once for each owner.
-void watch(const std::shared_ptr<const void>& owner, const std::function<HostState()>& make);
+/// Call this before a step first reads or changes the host state of `owner`. `declare` is called once for each owner.
+void track(const std::shared_ptr<const void>& owner, const std::function<void(HostState&)>& declare);
 
 }  // namespace tessera::detail::graphs

@@ -20,7 +20,16 @@ SamplePosition position_of(const StepCache::Call& call) {
   return call.positions.empty() ? context().random.position.value_or(SamplePosition()) : call.positions.front();
 }
 
-void describe_context(Fingerprint& signature) {
+struct Signature {
+  std::vector<int64_t> values;
+
+  template <class... Values>
+  void add(Values... more) {
+    (values.push_back(static_cast<int64_t>(more)), ...);
+  }
+};
+
+void describe_context(Signature& signature) {
   const Context& rank = context();
   signature.add(rank.grad_enabled, rank.autocast.has_value(), rank.autocast.value_or(DType::f32), rank.deterministic,
                 rank.autotune, rank.threads, rank.use_onednn, std::bit_cast<intptr_t>(rank.resources.get()));
@@ -31,9 +40,9 @@ void describe_context(Fingerprint& signature) {
   for (const auto& [path, count] : rank.random.draws_by_module) signature.add(std::hash<std::string>()(path), count);
 }
 
-/// All that a step may depend on, but for the values of tensors and the state that it watches.
+/// All that a step may depend on, but for the values of tensors and the host state that it tracks.
 std::vector<int64_t> signature_of(const StepCache::Call& call) {
-  Fingerprint signature{.values = call.values, .generations = {}};
+  Signature signature{call.values};
   for (const Array& argument : call.arguments) {
     signature.add(argument.defined() ? argument.rank() : -1);
     if (!argument.defined()) continue;
@@ -120,18 +129,12 @@ void StepCache::clear() {
 
 StepCache::Fit StepCache::fit_of(const Recording& recording) {
   bool has_same_memory = true;
-  for (const WatchedState& watched : recording.record.states) {
-    has_same_memory = has_same_memory && !watched.owner.expired();
-    if (watched.owner.expired()) continue;
-    if (watched.state.settle) watched.state.settle();
-    now_.values.clear();
-    now_.generations.clear();
-    watched.state.describe(now_);
-    if (now_.values != watched.before.values) return Fit::none;
-    has_same_memory = has_same_memory && std::ranges::equal(watched.before.generations, now_.generations,
-                                                            [](uint64_t before, uint64_t now) {
-                                                              return before == WatchedState::unused || before == now;
-                                                            });
+  for (const auto& [owner, state] : recording.record.states) {
+    has_same_memory = has_same_memory && !owner.expired();
+    if (owner.expired()) continue;
+    state->settle();
+    if (!state->has_same_values()) return Fit::none;
+    has_same_memory = has_same_memory && state->has_same_memory();
   }
   return has_same_memory && recording.record.trace.is_current() ? Fit::current : Fit::stale;
 }
@@ -214,9 +217,7 @@ StepCache::Results StepCache::replay(const Call& call) {
   const ArgumentCopies copies(call.arguments, recording.arguments);
   Results results{recording.plan->run(arenas_, position_of(call)), recording.extra};
   for (const auto& effect : record.effects) effect();
-  for (const WatchedState& watched : record.states) {
-    if (watched.restore) watched.restore();
-  }
+  for (const TrackedState& tracked : record.states) tracked.state->assign();
   context().random.draws_by_module = recording.draws_by_module;
   copies.finish(record.trace);
   recording.recordings_in_a_row = 0;

@@ -77,7 +77,7 @@ class StepCache {
     current,
   };
 
-  Fit fit_of(const Recording& recording);
+  static Fit fit_of(const Recording& recording);
   /// Moves this call's recording to the front, or puts a blank one there.
   Fit find(const Call& call);
   Results record(const Call& call, const Function& function, Reason reason);
@@ -86,7 +86,6 @@ class StepCache {
   Options options_;
   std::list<Recording> recordings_;  ///< The latest used first.
   Arenas arenas_;
-  Fingerprint now_;
   int64_t unchecked_replays_ = 0;
   /// Checks come often at first: a counter in the function advances only in them, and may soon take another branch.
   int64_t next_check_ = 8;

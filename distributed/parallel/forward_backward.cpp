@@ -1,4 +1,4 @@
-// Parallel::forward_backward and Parallel::evaluate: how a batch is divided, and how its parts are weighted.
+// Parallel::forward_backward and Parallel::evaluate: how a batch is split, and how its parts are weighted.
 
 #include <algorithm>
 #include <limits>
@@ -30,7 +30,7 @@ bool is_last_stage(const Mesh& mesh) { return mesh.pipeline().rank() + 1 == mesh
 /// As many on every data rank, so some may be empty.
 std::vector<Batch> micro_batches_of(std::string_view op, const ParallelState& state, const Batch& given,
                                     const PassOptions& options) {
-  const ProcessGroup& data = state.mesh.data();
+  const ProcessGroup& data = groups_of(state.mesh).samples;
   const bool reads_batch = state.mesh.pipeline().rank() == 0 || is_last_stage(state.mesh);
   Batch batch = reads_batch ? given.to(state.pipeline->loss_options().device) : given;
   const int64_t held = batch.size();
@@ -80,7 +80,8 @@ std::vector<Tensor> term_weights(const ParallelState& state, const std::vector<B
   }
   const Tensor counts = stack(terms);
   const Tensor total = counts.sum();
-  if (state.mesh.data().size() > 1) state.mesh.data().all_reduce(total).wait();
+  const ProcessGroup& samples = groups_of(state.mesh).samples;
+  if (samples.size() > 1) samples.all_reduce(total).wait();
   return (counts * factor / maximum(total, std::numeric_limits<double>::min())).unbind();
 }
 
@@ -140,7 +141,8 @@ class ObservedPasses {
 
 /// Combines the last stage's values over the data ranks, and tells the other stages.
 void share_results(const Mesh& mesh, const Tensor& values, ReduceOp op) {
-  if (mesh.data().size() > 1 && is_last_stage(mesh)) mesh.data().all_reduce(values, op).wait();
+  const ProcessGroup& samples = groups_of(mesh).samples;
+  if (samples.size() > 1 && is_last_stage(mesh)) samples.all_reduce(values, op).wait();
   if (mesh.pipeline().size() > 1) mesh.pipeline().broadcast(values, mesh.pipeline().size() - 1).wait();
 }
 
@@ -155,12 +157,12 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
   }
   const std::vector<Batch> parts = micro_batches_of("forward_backward", state, batch, options);
   // The engine averages over the data ranks, where these weights want a sum.
-  const double data_ranks = state.mesh.data().size();
+  const double data_ranks = groups_of(state.mesh).samples.size();
   const std::vector<Tensor> weights = term_weights(state, parts, options, data_ranks);
   const TensorOptions& result = state.pipeline->loss_options();
   std::optional<LabelWeighting> labels;
   if (!options.loss_terms && (parts.size() > 1 || data_ranks > 1))
-    labels.emplace(state.mesh.data(), parts, result.device);
+    labels.emplace(groups_of(state.mesh).samples, parts, result.device);
 
   ObservedPasses observed(options, labels.has_value());
   std::vector<LabelTerm> terms;
@@ -211,7 +213,7 @@ MeanTotals evaluation_totals(ParallelState& state, const data::Batch& batch,
   }
   if (!std::exchange(state.has_checked_evaluation, true)) require_same_run("evaluate", state, &batch);
   const std::vector<data::Batch> parts = dist::micro_batches_of("evaluate", state, batch, options);
-  if (state.pipeline->take_buffers_changed() && state.mesh.data().size() > 1) broadcast_buffers(state);
+  if (state.pipeline->take_buffers_changed()) broadcast_buffers(state);
 
   const Device device = state.pipeline->loss_options().device;
   MeanTotals totals(std::ssize(functions), device);

@@ -11,8 +11,8 @@ namespace tessera::detail {
 /// For one training pass over a rank's micro-batches, on the last stage.
 ///
 /// Backward starts before the later micro-batches have run, so each term's divisor for the global batch is settled at
-/// the first. Labels that are a view or a copy of the batch are counted ahead. Others are taken to be spread evenly,
-/// and the device reports an error if they turn out not to be.
+/// the first. Labels that are a view or a copy of the batch are counted ahead. Others are taken to be distributed
+/// evenly, and the device reports an error if they turn out not to be.
 class LabelWeighting {
  public:
   /// `parts` are consecutive views of this data rank's share. They and `data` outlive the object.

@@ -53,9 +53,9 @@ void begin_forward(ShardEngine& engine, int chunk);
 void end_forward(ShardEngine& engine);
 /// For the next backward pass. `is_last` lets reductions of the chunk's gradients start during it.
 void prepare_backward(ShardEngine& engine, int chunk, bool is_last);
-/// Completes all reductions: an average over data ranks, and sums over tensor ranks and stages. Does nothing twice.
+/// Completes all reductions: the average over gradient peers, and the sums of partial gradients. Does nothing twice.
 void finish_gradients(ShardEngine& engine);
-/// Gives every data rank the first one's buffers.
+/// Gives every gradient peer the first one's buffers.
 void broadcast_buffers(const ParallelState& state);
 
 }  // namespace tessera::detail

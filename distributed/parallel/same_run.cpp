@@ -45,7 +45,7 @@ class Agreement {
   std::string lines_;
 };
 
-std::string peers_of_data_rank(const dist::Mesh& mesh) { return text("data rank {}", mesh.data().rank()); }
+std::string peers_of_data_rank(const dist::Mesh& mesh) { return text("data rank {}", groups_of(mesh).samples.rank()); }
 
 void add_loader(Agreement& agreement, const dist::Mesh& mesh) {
   const LoaderShare& share = replica_state().share;
@@ -54,12 +54,12 @@ void add_loader(Agreement& agreement, const dist::Mesh& mesh) {
   const std::string own_peers = peers_of_data_rank(mesh);
   agreement.add(own_peers, "the loader's shard", text("{} of {}", share.rank, share.world), same_share);
   // Otherwise each data rank reads data of its own.
-  const bool is_shared_out = share.world == mesh.data().size();
+  const bool is_shared_out = share.world == groups_of(mesh).samples.size();
   const std::string peers = is_shared_out ? "" : own_peers;
   for (const auto& [name, value] : *settings) agreement.add(peers, name, value, same_batches);
   agreement.add(peers, "the loader's step", text("{}", share.step), same_batches);
   if (!is_shared_out) return;
-  agreement.add("", text("the data rank that reads shard {}", share.rank), text("{}", mesh.data().rank()),
+  agreement.add("", text("the data rank that reads shard {}", share.rank), text("{}", groups_of(mesh).samples.rank()),
                 "give each loader the shard {mesh.data().rank(), mesh.data().size()}");
 }
 
@@ -72,7 +72,7 @@ void add_batch(Agreement& agreement, const dist::Mesh& mesh, const data::Batch& 
   }
   const int stage = mesh.pipeline().rank();
   const bool reads_batch = stage == 0 || stage + 1 == mesh.pipeline().size();
-  if (!reads_batch || mesh.all().size() == mesh.data().size()) return;
+  if (!reads_batch || mesh.all().size() == groups_of(mesh).samples.size()) return;
   for (size_t index = 0; index < batch.tensors.size(); ++index) {
     const Array& values = array_of(batch.tensors[index], "Batch");
     std::string bytes(values.nbytes(), '\0');
@@ -89,7 +89,7 @@ void take_first_seed(Replica& replica, const dist::Mesh& mesh) {
   replica.own = Seeding::current();
   const std::vector<std::string> seeds = mesh.all().all_gather_bytes(std::to_string(replica.own.seed));
   replica.run_seed = std::stoull(seeds[0]);
-  replica.data_rank_seed = std::stoull(seeds[static_cast<size_t>(mesh.data().rank()) * mesh.tensor().size()]);
+  replica.data_rank_seed = std::stoull(seeds[static_cast<size_t>(groups_of(mesh).first_with_same_samples())]);
 }
 
 }  // namespace
@@ -99,8 +99,8 @@ std::shared_ptr<Replica> make_replica(const ParallelState& state) {
   // The planner's ranks are simulated.
   if (mesh.all().size() == 1 || mesh.all().device().is_meta()) return nullptr;
   auto replica = std::make_shared<Replica>(Replica{.model = ModuleAccess::state(*state.model).scope,
-                                                   .data_rank = mesh.data().rank(),
-                                                   .data_ranks = mesh.data().size()});
+                                                   .data_rank = groups_of(mesh).samples.rank(),
+                                                   .data_ranks = groups_of(mesh).samples.size()});
   take_first_seed(*replica, mesh);
   replica_state().has_own_data = false;
   std::vector<std::weak_ptr<Replica>>& replicas = replica_state().replicas;

@@ -62,8 +62,8 @@ void synchronize_batch_norms(ParallelState& state) {
   for (const auto& [path, module] : state.model->named_modules()) {
     const auto* layer = dynamic_cast<const nn::BatchNorm*>(module);
     if (layer == nullptr) continue;
-    const auto around = [layer, group = state.mesh.data()](const std::vector<Tensor>& inputs,
-                                                           const TensorFunction& forward) {
+    const auto around = [layer, group = groups_of(state.mesh).samples](const std::vector<Tensor>& inputs,
+                                                                       const TensorFunction& forward) {
       const Tensor& x = inputs[0];
       const Tensor& per_channel = layer->weight.defined() ? layer->weight : layer->running_mean;
       // The layer itself handles running statistics, and names what is wrong with an input.

@@ -78,10 +78,7 @@ void Pipeline::note_forward() {
 }
 
 bool Pipeline::take_buffers_changed() {
-  graphs::watch(buffers_changed_, [&changed = *buffers_changed_] {
-    return graphs::HostState{[&changed](graphs::Fingerprint& now) { now.add(changed); },
-                             [&changed] { return [&changed, kept = changed] { changed = kept; }; }};
-  });
+  graphs::track(buffers_changed_, [this](graphs::HostState& host) { host.updates(*buffers_changed_); });
   return std::exchange(*buffers_changed_, false);
 }
 

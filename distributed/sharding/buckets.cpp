@@ -1,19 +1,163 @@
-#include "distributed/sharding/flat_model.h"
+#include "distributed/sharding/buckets.h"
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <type_traits>
+#include <unordered_set>
 
 #include "autograd/parameter/leaf.h"
 #include "core/array/array_ops.h"
+#include "core/array/geometry.h"
 #include "core/array/host_transfers.h"
 #include "core/errors/fail.h"
 #include "distributed/collectives/group_access.h"
-#include "distributed/sharding/initial_weights.h"
-#include "distributed/sharding/units.h"
+#include "distributed/parallel/name_pattern.h"
+#include "nn/containers.h"
+#include "nn/module_state.h"
 
 namespace tessera::detail {
 namespace {
+
+// Which modules are units
+
+using ModuleSet = std::unordered_set<const nn::ModuleBase*>;
+using Chain = std::vector<nn::ModuleBase*>;
+
+/// A Sequential, a ModuleList, or a user's module that numbers its children as they do.
+bool is_list(const nn::ModuleBase& module) {
+  const auto& children = ModuleAccess::state(module).children;
+  return dynamic_cast<const nn::Sequential*>(&module) != nullptr || (!children.empty() && children[0].first == "0");
+}
+
+bool holds_list(const nn::ModuleBase& module) {
+  const nn::NamedModules below = module.named_modules();
+  return std::any_of(below.begin(), below.end(), [](const auto& entry) { return is_list(*entry.second); });
+}
+
+void add_default_units(const nn::ModuleBase& parent, ModuleSet& units) {
+  for (const auto& [name, child] : parent.named_children()) {
+    if (!is_list(parent) && holds_list(*child)) {
+      add_default_units(*child, units);
+    } else {
+      units.insert(child);
+    }
+  }
+}
+
+ModuleSet named_units(const nn::ModuleBase& model, const std::vector<std::string>& patterns) {
+  ModuleSet units;
+  const nn::NamedModules modules = model.named_modules();
+  for (const std::string& pattern : patterns) {
+    bool found = false;
+    for (const auto& [path, module] : modules) {
+      if (path.empty() || !matches_pattern(pattern, path)) continue;
+      units.insert(module);
+      found = true;
+    }
+    if (!found)
+      fail<InputError>("parallelize: the unit '{}' matches no module; print the model to see the names", pattern);
+  }
+  return units;
+}
+
+/// Keeps, for each parameter, the part of its chain of enclosing units that all its names share.
+void intersect_chains(nn::ModuleBase& module, const ModuleSet& units, Chain around,
+                      std::unordered_map<const TensorImpl*, Chain>& chains) {
+  if (units.contains(&module)) around.push_back(&module);
+  for (const Tensor& parameter : module.parameters(false)) {
+    Chain& shared = chains.try_emplace(&impl_of(parameter), around).first->second;
+    std::erase_if(shared, [&](const auto* unit) { return std::count(around.begin(), around.end(), unit) == 0; });
+  }
+  for (const auto& child : module.named_children()) intersect_chains(*child.second, units, around, chains);
+}
+
+// The initial weights
+
+/// One line for each tensor, which must be the same on every rank.
+std::string outline(const nn::ModuleBase& model) {
+  std::string lines;
+  for (const nn::NamedTensors& tensors : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& [name, tensor] : tensors) {
+      const auto& leaf = impl_of(tensor).leaf;
+      lines += text("{} {} {}{}{}\n", name, tensor.shape(), tensor.dtype(), tensor.requires_grad() ? " trained" : "",
+                    leaf != nullptr && leaf->master.defined() ? " with a master" : "");
+    }
+  }
+  return lines;
+}
+
+std::string line_at(const std::string& lines, size_t position) {
+  if (position >= lines.size()) return "nothing more";
+  const size_t start = position == 0 ? 0 : lines.rfind('\n', position - 1) + 1;
+  return "'" + lines.substr(start, lines.find('\n', start) - start) + "'";
+}
+
+void require_one_model(const nn::ModuleBase& model, const dist::ProcessGroup& group) {
+  const std::string mine = outline(model);
+  const std::vector<std::string> hashes = group.all_gather_bytes(std::to_string(std::hash<std::string>()(mine)));
+  const auto odd =
+      std::find_if(hashes.begin(), hashes.end(), [&](const std::string& hash) { return hash != hashes[0]; });
+  if (odd == hashes.end()) return;
+
+  const auto rank = static_cast<int>(odd - hashes.begin());
+  const auto outlines = group.all_gather_bytes(group.rank() == 0 || group.rank() == rank ? mine : "");
+  const std::string& first = outlines[0];
+  const std::string& other = outlines[static_cast<size_t>(rank)];
+  const auto place =
+      static_cast<size_t>(std::mismatch(first.begin(), first.end(), other.begin(), other.end()).first - first.begin());
+  fail("parallelize: rank 0's model has {} where rank {}'s has {}; every rank must build the same model",
+       line_at(first, place), rank, line_at(other, place));
+}
+
+/// The first rank's weights, which every rank starts from. Where that rank has not filled a parameter yet, only the
+/// initialiser travels, and each rank creates just its own part.
+class InitialWeights {
+ public:
+  /// This is a collective, which throws on every rank if their models differ.
+  InitialWeights(const nn::ModuleBase& model, dist::ProcessGroup group);
+
+  /// Writes the owned elements of parameter `index`, which is not distributed yet. This is a collective.
+  void fill(size_t index, TensorImpl& parameter, const Shard& shard) const;
+
+ private:
+  dist::ProcessGroup group_;
+  std::vector<std::optional<Initializer>> initializers_;
+};
+
+InitialWeights::InitialWeights(const nn::ModuleBase& model, dist::ProcessGroup group) : group_(std::move(group)) {
+  require_one_model(model, group_);
+  for (const Tensor& parameter : model.parameters()) initializers_.push_back(impl_of(parameter).leaf->initializer);
+
+  static_assert(std::is_trivially_copyable_v<std::optional<Initializer>>);
+  const size_t size = initializers_.size() * sizeof(std::optional<Initializer>);
+  const std::string mine(reinterpret_cast<const char*>(initializers_.data()), group_.rank() == 0 ? size : 0);
+  const std::string first = group_.all_gather_bytes(mine)[0];
+  std::copy(first.begin(), first.end(), reinterpret_cast<char*>(initializers_.data()));
+}
+
+void InitialWeights::fill(size_t index, TensorImpl& parameter, const Shard& shard) const {
+  // A 16-bit parameter without a master starts from its rounded values, as it would on one rank.
+  const DType dtype = parameter.leaf->master.defined() ? DType::f32 : parameter.value.dtype();
+  if (const auto& initializer = initializers_[index]) {
+    // On the group's device, so that offloading does not change the values.
+    const Array owned = cast(to_device(shard.weight, group_.device()), dtype);
+    initialize_owned(shard.placement, owned, *initializer);
+    copy_into(shard.weight, owned);
+    return;
+  }
+  const Array whole = Array::empty(parameter.value.shape(), dtype, group_.device());
+  if (group_.rank() == 0) copy_into(whole, full_precision_value(parameter));
+  group_.broadcast(wrap(whole), 0);
+  take_owned(shard.placement, shard.weight, whole);
+}
+
+// The buckets
+
+/// Matrix libraries are fastest on aligned data.
+int64_t aligned_size(int64_t elements) {
+  constexpr int64_t alignment = 16;
+  return (elements + alignment - 1) / alignment * alignment;
+}
 
 std::vector<int> ranks_from(int first, int count, int step) {
   std::vector<int> ranks(static_cast<size_t>(count));
@@ -30,7 +174,7 @@ Unit& unit_for(FlatModel& flat, nn::ModuleBase* module, const std::vector<int>& 
 Bucket& bucket_for(FlatModel& flat, const Bucket::Kind& kind, int64_t elements, int64_t limit) {
   const auto last = std::find_if(flat.buckets.rbegin(), flat.buckets.rend(),
                                  [&](const Bucket& bucket) { return bucket.kind == kind; });
-  if (last != flat.buckets.rend() && !last->tie && (kind.unit != nullptr || last->size + elements <= limit) &&
+  if (last != flat.buckets.rend() && !last->is_tied && (kind.unit != nullptr || last->size + elements <= limit) &&
       limit > 0)
     return *last;
   Bucket& bucket = flat.buckets.emplace_back(Bucket{kind});
@@ -38,36 +182,73 @@ Bucket& bucket_for(FlatModel& flat, const Bucket::Kind& kind, int64_t elements, 
   return bucket;
 }
 
-void assign_buckets(FlatModel& flat, const ParallelState& state) {
-  const dist::ProcessGroup& pipeline = state.mesh.pipeline();
-  const auto modules = unit_modules(*state.model, state.options.units);
-  std::map<std::vector<int>, dist::ProcessGroup> ties;
-  for (Member& member : flat.members) {
-    const std::vector<int> stages = holders_along(Axis::pipeline, member.layout, state.mesh);
-    const bool is_here = std::count(stages.begin(), stages.end(), pipeline.rank()) > 0;
-    const bool is_tied = stages.size() > 1;
-    if (is_tied && !ties.contains(stages))
-      ties[stages] = pipeline.subgroup(is_here ? stages : std::vector{pipeline.rank()});
-    if (!is_here) continue;
+/// The groups over which parameters' partial gradients are summed.
+class SumGroups {
+ public:
+  explicit SumGroups(const dist::Mesh& mesh) : mesh_(mesh) {}
 
-    const DType dtype = member.parameter.dtype();
-    const bool trainable = member.parameter.requires_grad();
-    const int64_t elements = member.local_shape.numel();
+  /// This is a collective, which ranks that do not hold the parameter call too.
+  const dist::ProcessGroup& of(Axis axis, const TensorLayout& layout) {
+    const dist::ProcessGroup& ranks = groups_of(mesh_).along[axis];
+    if (!traits_of(axis).roles.splits_layers) return ranks;
+    const std::vector<int> stages = holders_along(axis, layout, mesh_);
+    const auto [tie, is_new] = ties_.try_emplace(stages);
+    if (is_new)
+      tie->second = ranks.subgroup(std::ranges::count(stages, ranks.rank()) > 0 ? stages : std::vector{ranks.rank()});
+    return tie->second;
+  }
+
+ private:
+  const dist::Mesh& mesh_;
+  std::map<std::vector<int>, dist::ProcessGroup> ties_;
+};
+
+bool is_held_here(const TensorLayout& layout, const dist::Mesh& mesh) {
+  return std::ranges::all_of(mesh_axes, [&](const AxisTraits& row) {
+    return std::ranges::count(holders_along(row.axis, layout, mesh), groups_of(mesh).along[row.axis].rank()) > 0;
+  });
+}
+
+void assign_buckets(FlatModel& flat, const ParallelState& state) {
+  const auto modules = unit_modules(*state.model, state.options.units);
+  SumGroups sum_groups(state.mesh);
+  std::unordered_map<const Bucket*, std::map<Axis, Reduction>> sums;
+  for (FlatParameter& parameter : flat.parameters) {
+    const TensorLayout& layout = parameter.layout;
+    const std::vector<Axis> summed = summed_axes(layout);
+    for (const Axis axis : summed) sum_groups.of(axis, layout);
+    if (!is_held_here(layout, state.mesh)) continue;
+
+    const DType dtype = parameter.tensor.dtype();
+    const bool trainable = parameter.tensor.requires_grad();
+    const int64_t elements = parameter.local_shape.numel();
     const bool is_sharded = state.options.zero_stage == 3 && elements > state.options.whole_tensor_size;
-    const Bucket::Kind kind{dtype, trainable, is_16_bit(dtype) && (trainable || member.leaf().master.defined()),
-                            member.layout.chunks,
-                            is_sharded ? &unit_for(flat, modules.at(&member.impl()), member.layout.chunks) : nullptr};
-    // A tied parameter has a bucket to itself, so that its stages divide it among their ranks alike.
+    const Bucket::Kind kind{dtype, trainable,
+                            is_16_bit(dtype) && (trainable || parameter.impl().leaf->master.defined()), layout.chunks,
+                            is_sharded ? &unit_for(flat, modules.at(&parameter.impl()), layout.chunks) : nullptr};
+    // A tied parameter has a bucket to itself, so that its stages shard it alike and can sum whole shards.
+    const auto ties = [](Axis axis) { return traits_of(axis).roles.splits_layers; };
+    const bool is_tied = std::ranges::any_of(summed, ties);
     Bucket& bucket = bucket_for(flat, kind, elements, is_tied ? 0 : state.options.bucket_size);
-    if (is_tied) bucket.tie = ties[stages];
-    bucket.add(member);
+    bucket.is_tied = is_tied;
+    bucket.parameters.push_back(&parameter);
+    parameter.bucket = &bucket;
+    parameter.offset = bucket.size;
+    bucket.size += aligned_size(elements);
+    for (const Axis axis : summed) {
+      Reduction& sum =
+          sums[&bucket].try_emplace(axis, Reduction{sum_groups.of(axis, layout), dist::ReduceOp::sum}).first->second;
+      if (!ties(axis)) sum.parameters.push_back(&parameter);
+    }
+  }
+  for (Bucket& bucket : flat.buckets) {
+    if (flat.groups.replicas.size() > 1) bucket.reductions.push_back({flat.groups.replicas, dist::ReduceOp::avg});
+    for (auto& [axis, sum] : sums[&bucket]) bucket.reductions.push_back(std::move(sum));
   }
 }
 
 void allocate(Bucket& bucket, const FlatModel& flat, Device device, std::optional<Device> host) {
-  constexpr int64_t alignment = 16;
-  const int64_t share = (bucket.size + flat.shard_count - 1) / flat.shard_count;
-  bucket.shard_size = (share + alignment - 1) / alignment * alignment;
+  bucket.shard_size = aligned_size((bucket.size + flat.shard_count - 1) / flat.shard_count);
   bucket.shard_begin = bucket.shard_size * flat.groups.gather.rank();
   bucket.size = bucket.shard_size * flat.shard_count;
 
@@ -87,48 +268,76 @@ void allocate(Bucket& bucket, const FlatModel& flat, Device device, std::optiona
   fill(bucket.offloaded_grad, 0);
 }
 
-void describe_owned(const Member& member, Shard& shard, Device update_device) {
-  const Bucket* bucket = member.bucket;
+void describe_owned(const FlatParameter& parameter, Shard& shard, Device update_device) {
+  const Bucket* bucket = parameter.bucket;
   if (bucket == nullptr) {
-    shard.weight = Array::empty({0}, compute_type(member.parameter.dtype()), update_device);
-    shard.grad = shard.weight;
+    shard.weight = Array::empty({0}, compute_type(parameter.tensor.dtype()), update_device);
     return;
   }
   const bool offloaded = bucket->offloaded_grad.defined();
-  shard.weight = member.in_shard(bucket->master);
-  shard.grad = member.in_shard(offloaded ? bucket->offloaded_grad : bucket->grad_shard);
-  if (bucket->kind.has_master && !offloaded) shard.rounded_copy = member.in_shard(bucket->value_shard);
-  shard.placement.owned_begin = std::clamp<int64_t>(bucket->shard_begin - member.offset, 0, member.local_shape.numel());
+  shard.weight = parameter.in_shard(bucket->master);
+  if (bucket->kind.has_master && !offloaded) shard.rounded_copy = parameter.in_shard(bucket->value_shard);
+  shard.placement.owned_begin =
+      std::clamp<int64_t>(bucket->shard_begin - parameter.offset, 0, parameter.local_shape.numel());
   shard.placement.owned_end = shard.placement.owned_begin + shard.weight.numel();
 }
 
 /// Makes the handle a view of its bucket.
-void adopt(const Member& member, Shard shard, Device device) {
-  TensorImpl& impl = member.impl();
-  LeafState& leaf = member.leaf();
-  const Bucket* bucket = member.bucket;
-  clear_gradient(leaf);
-  impl.value = bucket != nullptr ? member.in_whole(bucket->values)
-                                 : Array::unallocated(member.local_shape, impl.value.dtype(), device);
+void adopt(const FlatParameter& parameter, Shard shard, Device device) {
+  TensorImpl& impl = parameter.impl();
+  LeafState& leaf = *impl.leaf;
+  const Bucket* bucket = parameter.bucket;
+  leaf.sink->clear();
+  impl.value = bucket != nullptr ? parameter.in_whole(bucket->values)
+                                 : Array::unallocated(parameter.local_shape, impl.value.dtype(), device);
   impl.unfilled = false;
   impl.awaits_owner = true;
   leaf.initializer.reset();
   leaf.master = {};
-  leaf.accumulator.reset();
-  leaf.grad_is_fixed = true;
-  if (bucket != nullptr && bucket->kind.trainable) leaf.grad = member.in_whole(bucket->grads);
   leaf.shard = std::make_shared<Shard>(std::move(shard));
 }
 
 }  // namespace
 
-ShardGroups::ShardGroups(const dist::Mesh& mesh, int shard_count) : tensor(mesh.tensor()) {
+Array FlatParameter::in_whole(const Array& whole) const {
+  return whole.as_strided(local_shape, contiguous_strides(local_shape), whole.offset() + offset);
+}
+
+Array FlatParameter::in_shard(const Array& shard) const {
+  if (!shard.defined()) return {};
+  const auto within = [&](int64_t position) {
+    return std::clamp<int64_t>(position - bucket->shard_begin, 0, bucket->shard_size);
+  };
+  return shard.narrow(0, within(offset), within(offset + local_shape.numel()) - within(offset));
+}
+
+bool Bucket::serves(int chunk) const { return std::count(kind.chunks.begin(), kind.chunks.end(), chunk) > 0; }
+
+void Bucket::set_awaited(bool awaited) const {
+  for (const FlatParameter* parameter : parameters) parameter->impl().awaits_owner = awaited;
+  if (kind.unit != nullptr) values.storage()->set_supplier(awaited ? &kind.unit->supplier : nullptr);
+}
+
+std::unordered_map<const TensorImpl*, nn::ModuleBase*> unit_modules(const nn::ModuleBase& model,
+                                                                    const std::vector<std::string>& patterns) {
+  ModuleSet units = named_units(model, patterns);
+  if (patterns.empty()) add_default_units(model, units);
+  std::unordered_map<const TensorImpl*, Chain> chains;
+  intersect_chains(model.get_submodule(""), units, {}, chains);
+
+  std::unordered_map<const TensorImpl*, nn::ModuleBase*> innermost;
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): it fills another unordered map.
+  for (const auto& [parameter, chain] : chains) innermost[parameter] = chain.empty() ? nullptr : chain.back();
+  return innermost;
+}
+
+ShardGroups::ShardGroups(const dist::Mesh& mesh, int shard_count) {
   const dist::ProcessGroup& ranks = groups_of(mesh).gradient_peers;
   const int place = ranks.rank() % shard_count;
-  data = ranks.subgroup(ranks_from(0, ranks.size(), 1));
+  peers = ranks.subgroup(ranks_from(0, ranks.size(), 1));
   gather = ranks.subgroup(ranks_from(ranks.rank() - place, shard_count, 1));
   scatter = shard_count == 1 || shard_count == ranks.size()
-                ? data
+                ? peers
                 : ranks.subgroup(ranks_from(ranks.rank() - place, shard_count, 1));
   if (shard_count > 1 && shard_count < ranks.size())
     replicas = ranks.subgroup(ranks_from(place, ranks.size() / shard_count, shard_count));
@@ -160,7 +369,7 @@ void flatten_model(FlatModel& flat, const ParallelState& state, const LayoutMap&
   flat.groups = ShardGroups(mesh, flat.shard_count);
   for (const Tensor& parameter : state.model->parameters()) {
     const TensorLayout layout = layout_of(layouts, parameter);
-    flat.members.push_back({parameter, layout, Placement{parameter.shape(), layout.slice}.local_shape()});
+    flat.parameters.push_back({parameter, layout, Placement{parameter.shape(), layout.slice}.local_shape()});
   }
   assign_buckets(flat, state);
 
@@ -169,15 +378,14 @@ void flatten_model(FlatModel& flat, const ParallelState& state, const LayoutMap&
   for (Bucket& bucket : flat.buckets) allocate(bucket, flat, device, host);
 
   const std::shared_ptr<Group> group = as_core_group(mesh.all());
-  for (size_t index = 0; index < flat.members.size(); ++index) {
-    const Member& member = flat.members[index];
-    Shard shard{.placement = placement_of(member.parameter.shape(), member.layout, mesh, flat.shard_count, group),
-                .gradient_is_local = flat.shard_count == 1 && !flat.shards_gradients && !host,
+  for (size_t index = 0; index < flat.parameters.size(); ++index) {
+    const FlatParameter& parameter = flat.parameters[index];
+    Shard shard{.placement = placement_of(parameter.tensor.shape(), parameter.layout, mesh, flat.shard_count, group),
                 .owner = owner,
                 .index = index};
-    describe_owned(member, shard, host.value_or(device));
-    initial.fill(index, member.impl(), shard);
-    adopt(member, std::move(shard), device);
+    describe_owned(parameter, shard, host.value_or(device));
+    initial.fill(index, parameter.impl(), shard);
+    adopt(parameter, std::move(shard), device);
   }
 }
 

@@ -12,20 +12,34 @@
 namespace tessera::detail {
 namespace {
 
-// A gather puts back values that saved tensors already stand for, so it keeps the version. A backend that stages its
-// buffers writes them only when it is waited for.
+/// Lets the gatherer itself use a bucket's values without borrowing their unit.
+class OwnAccess {
+ public:
+  explicit OwnAccess(const Bucket& bucket)
+      : storage_(*bucket.values.storage()), supplier_(storage_.set_supplier(nullptr)) {}
+  ~OwnAccess() { storage_.set_supplier(supplier_); }
+  OwnAccess(const OwnAccess&) = delete;
+  OwnAccess& operator=(const OwnAccess&) = delete;
+
+ private:
+  Storage& storage_;
+  const Storage::Supplier* supplier_;
+};
 
 void start_gather(Bucket& bucket, const dist::ProcessGroup& group) {
+  bucket.set_awaited(true);
+  const OwnAccess access(bucket);
   Storage& storage = *bucket.values.storage();
   bucket.values_version = storage.version();
   storage.acquire();
   bucket.gathering = group.all_gather(wrap(bucket.values), wrap(bucket.value_shard));
   storage.restore_version(bucket.values_version);
-  bucket.set_awaited(true);
 }
 
+/// A backend that stages its buffers writes the values only now.
 void finish_gather(Bucket& bucket) {
   if (!bucket.gathering) return;
+  const OwnAccess access(bucket);
   std::exchange(bucket.gathering, std::nullopt)->wait();
   bucket.values.storage()->restore_version(bucket.values_version);
 }
@@ -43,6 +57,7 @@ bool has_edits(const Bucket& bucket) {
 void keep_edits(Bucket& bucket) {
   finish_gather(bucket);
   if (!has_edits(bucket)) return;
+  const OwnAccess access(bucket);
   bucket.values_version = bucket.values.storage()->version();
   if (bucket.kind.unit != nullptr) {
     copy_into(bucket.value_shard, bucket.values.narrow(0, bucket.shard_begin, bucket.shard_size));
@@ -69,6 +84,11 @@ void release_unless_borrowed(Unit& unit) {
 
 }  // namespace
 
+Gatherer::Gatherer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overlaps) {
+  for (Unit& unit : flat.units) order_.push_back(&unit);
+  for (const Bucket& bucket : flat.buckets) bucket.set_awaited(true);
+}
+
 void Gatherer::publish(bool rounds) {
   for (Unit& unit : flat_.units) release(unit);
   for (Bucket& bucket : flat_.buckets) {
@@ -87,27 +107,18 @@ void Gatherer::publish(bool rounds) {
 
 void Gatherer::absorb_edits() { std::for_each(flat_.buckets.begin(), flat_.buckets.end(), keep_edits); }
 
-void Gatherer::describe(graphs::Fingerprint& now) const {
-  for (const Unit& unit : flat_.units) now.add(unit.resident, unit.borrowed, unit.is_unplaced);
-  for (const Bucket& bucket : flat_.buckets) {
-    now.add(has_edits(bucket));
-    now.add_memory(bucket.values);
-    now.add_memory(bucket.grads);
+void Gatherer::declare(graphs::HostState& host) {
+  for (Unit& unit : flat_.units) {
+    host.reads([&unit] { return std::pair(unit.resident, unit.is_unplaced); });
+    host.updates(unit.borrowed);
   }
-}
-
-std::function<void()> Gatherer::keep() {
-  std::vector<Bucket*> unedited;
   for (Bucket& bucket : flat_.buckets) {
-    if (!has_edits(bucket)) unedited.push_back(&bucket);
+    host.updates([&bucket] { return has_edits(bucket); },
+                 [&bucket](bool is_edited) {
+                   if (!is_edited) bucket.values_version = bucket.values.storage()->version();
+                 });
+    host.uses(bucket.values);
   }
-  std::vector<std::pair<Unit*, bool>> borrowed;
-  borrowed.reserve(flat_.units.size());
-  for (Unit& unit : flat_.units) borrowed.emplace_back(&unit, unit.borrowed);
-  return [unedited, borrowed] {
-    for (Bucket* bucket : unedited) bucket->values_version = bucket->values.storage()->version();
-    for (const auto& [unit, is_borrowed] : borrowed) unit->borrowed = is_borrowed;
-  };
 }
 
 void Gatherer::settle() {
@@ -120,27 +131,27 @@ void Gatherer::settle() {
   }
 }
 
-void Gatherer::provide_value(const Member& member, bool is_for_operation) {
-  const auto name = [&] { return path_of(member.leaf().scope.get()); };
-  if (member.bucket == nullptr) {
+void Gatherer::wait_for_value(const FlatParameter& parameter) {
+  if (parameter.bucket == nullptr) {
     fail(
         "parallelize: '{}' belongs to another pipeline stage; list it in the segment that uses it, run the model with "
         "Parallel::forward_backward or evaluate, and read it with full_parameter",
-        name());
+        parameter.name());
   }
-  Unit* unit = member.bucket->kind.unit;
-  if (unit == nullptr) {
-    await(*member.bucket);
-    return;
-  }
-  if (!pass_.is_running && !is_for_operation) {
-    fail(
-        "parallelize: '{}' is sharded, and whole only while the model or an operation uses it; read it with "
-        "Parallel::full_parameter, and set it with load_state_dict",
-        name());
-  }
-  unit->borrowed = true;
-  acquire(*unit);
+  if (parameter.bucket->kind.unit == nullptr) await(*parameter.bucket);
+}
+
+void Gatherer::require_readable(const FlatParameter& parameter) const {
+  if (pass_.is_running || parameter.bucket == nullptr || parameter.bucket->kind.unit == nullptr) return;
+  fail(
+      "parallelize: '{}' is sharded, and whole only while the model or an operation uses it; read it with "
+      "Parallel::full_parameter, and set it with load_state_dict",
+      parameter.name());
+}
+
+void Gatherer::borrow(Unit& unit) {
+  unit.borrowed = true;
+  acquire(unit);
 }
 
 void Gatherer::begin_forward(int chunk) {
@@ -248,7 +259,7 @@ void Gatherer::learn_order(const Pass& pass) {
   for (const Unit* unit : pass.first_uses) {
     mine += text("{} ", std::find(pass.sequence.begin(), pass.sequence.end(), unit) - pass.sequence.begin());
   }
-  const std::vector<std::string> all = flat_.groups.data.all_gather_bytes(mine);
+  const std::vector<std::string> all = flat_.groups.peers.all_gather_bytes(mine);
   const auto length = [](const std::string& places) { return std::count(places.begin(), places.end(), ' '); };
   std::istringstream longest(*std::max_element(
       all.begin(), all.end(), [&](const std::string& a, const std::string& b) { return length(a) < length(b); }));

@@ -4,27 +4,35 @@
 #include <set>
 #include <vector>
 
-#include "core/graph/recording.h"
-#include "distributed/sharding/flat_model.h"
+#include "core/graph/host_state.h"
+#include "distributed/sharding/buckets.h"
 
 namespace tessera::detail {
 
-/// Brings the values that the model computes with up to date with the owned weights: after each update where weights
-/// stay whole, and unit by unit in each pass where they are sharded.
+/// All-gathers the values that the model computes with from the owned weights. Weights that stay whole are gathered
+/// after each update. Sharded weights (ZeRO-3) are gathered unit by unit in each pass, and a unit goes through these
+/// states:
 ///
-/// A pass gathers its units in one order on every rank, including those that this rank's branches skip. Outside a
-/// pass a unit is gathered when an operation first uses it, which every rank must then do.
+///     released --start--> gathering --acquire--> in use --leave--> idle --another unit is acquired--> released
+///
+/// - A pass starts its all-gathers in one order on every rank, also for units that this rank's branches skip.
+/// - An operation that uses a unit's weights outside its module borrows the unit, which is then not released until the
+///   next update. Outside a pass that starts an all-gather, so every rank must run the operation.
+/// - An all-gather keeps the storage's version, because it puts back the values that saved tensors stand for.
+/// - In-place edits of gathered weights are copied to the owned weights before the unit is released.
 class Gatherer {
  public:
-  Gatherer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overlaps) {
-    for (Unit& unit : flat.units) order_.push_back(&unit);
-  }
+  Gatherer(FlatModel& flat, bool overlaps);
 
-  /// `rounds` also copies masters that an update has already rounded into the values, and covers frozen weights.
+  /// Starts the all-gathers that follow an update. `rounds` also copies masters that no update has rounded into the
+  /// values, and covers frozen weights.
   void publish(bool rounds);
-  /// Also waits for every gather, as they read the owned weights.
+  /// This also waits for every all-gather, as those read the owned weights.
   void absorb_edits();
-  void provide_value(const Member& member, bool is_for_operation);
+
+  // See ShardOwner.
+  static void wait_for_value(const FlatParameter& parameter);
+  void require_readable(const FlatParameter& parameter) const;
 
   void begin_forward(int chunk);
   /// `between_units` runs before each unit is reached, used or not, so that the collectives which it starts fall at the
@@ -37,9 +45,11 @@ class Gatherer {
   /// Makes the unit's weights whole, until someone leaves it or the pass ends.
   void acquire(Unit& unit);
 
-  // For recorded steps: see graphs::HostState.
-  void describe(graphs::Fingerprint& now) const;
-  std::function<void()> keep();
+  /// Makes the unit's weights whole until the next update.
+  void borrow(Unit& unit);
+
+  void declare(graphs::HostState& host);
+  /// Finishes the work in flight, on either side of a recorded step.
   void settle();
 
   /// The units as forward reaches them. It starts as the model's order, and is corrected after the first pass.

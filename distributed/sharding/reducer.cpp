@@ -1,6 +1,7 @@
 #include "distributed/sharding/reducer.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "autograd/engine/backward.h"
@@ -12,19 +13,261 @@
 #include "core/array/host_transfers.h"
 #include "core/array/storage.h"
 #include "core/errors/fail.h"
+#include "core/graph/recording.h"
 
 namespace tessera::detail {
+
+/// The sink of a parameter whose gradient is a slice of a bucket. It may outlive its reducer, so it checks that the
+/// engine is alive before it calls one.
+class BucketSink : public GradientSink {
+ public:
+  /// `gradients` is null for a parameter that is frozen or on another stage.
+  BucketSink(const FlatParameter& parameter, Reducer& reducer, Reducer::Gradients* gradients)
+      : GradientSink(parameter.impl()), parameter_(parameter), reducer_(reducer), gradients_(gradients) {
+    if (gradients == nullptr) {
+      const Array& weight = shard_of(leaf())->weight;
+      owned_ = Array::empty({0}, compute_type(weight.dtype()), weight.device());
+      return;
+    }
+    const Bucket& bucket = *parameter.bucket;
+    slice_ = parameter.in_whole(bucket.grads);
+    owned_ = parameter.in_shard(bucket.offloaded_grad.defined() ? bucket.offloaded_grad : bucket.grad_shard);
+  }
+
+  void expect() override {
+    owner_of(leaf())->join_backward();
+    run_with_leaves([this] { reducer_.expect(parameter_, gradients_); });
+  }
+
+  void complete() override {
+    const auto alive = owner_of(leaf());
+    reducer_.complete(*gradients_);
+  }
+
+  /// Hooks see this rank's own gradient, before it is reduced.
+  Array expose() override {
+    if (is_open() && !is_whole_after_reduction() && context().backward_pass == nullptr) {
+      fail("grad: the gradient of '{}' is sharded or offloaded; read it with Parallel::full_grad",
+           path_of(leaf().leaf->scope.get()));
+    }
+    return state().local;
+  }
+
+  const Array& local_memory() const override { return slice_; }
+  const Array& owned_memory() const override { return owned_; }
+
+  /// A pass also changes the sinks of parameters that this rank never touches, so the reducer declares them all.
+  void declare(graphs::HostState& /*host*/) override {}
+
+  // The reducer calls the rest.
+
+  void declare_with_bucket(graphs::HostState& host) { GradientSink::declare(host); }
+
+  /// Whether a pass has begun since the last `clear`.
+  bool is_open() const { return state().presence != Presence::absent; }
+  bool is_used() const { return state().presence == Presence::present; }
+
+  /// `earlier` is the bucket's, or undefined. A gradient that has been cleared must not live on there.
+  void open(const Array& earlier) {
+    if (is_open()) return;
+    state().presence = Presence::undecided;
+    if (earlier.defined()) fill(parameter_.in_shard(earlier), 0);
+  }
+
+  /// Every rank must hold a parameter's gradient at one scale, also a rank that does not use it.
+  void match_scale_of_pass(const Array& earlier) {
+    const Array scale = scale_in_this_pass(leaf());
+    if (is_same_scale(state().scale, scale)) return;
+    for (const Array& held : {state().local, parameter_.in_shard(earlier)}) {
+      if (held.defined()) copy_into(held, rescale(held, state().scale, scale, held.dtype()));
+    }
+    state().scale = scale;
+  }
+
+  /// Makes the slice hold this rank's contribution, which is zero if it has made none.
+  void fill_slice() {
+    if (!state().local.defined()) fill(state().local = slice_, 0);
+  }
+  /// Notes that the slice's contents have moved on, so the next contribution overwrites it.
+  void empty_slice() { state().local = {}; }
+
+  void decide(bool is_used_anywhere) {
+    if (is_used_anywhere) {
+      state().presence = Presence::present;
+    } else {
+      clear();
+    }
+  }
+
+ protected:
+  /// Whether the slice ends up holding the gradient that the optimizer uses.
+  virtual bool is_whole_after_reduction() const { return false; }
+
+ private:
+  const FlatParameter& parameter_;
+  Reducer& reducer_;
+  Reducer::Gradients* gradients_;
+  Array slice_;
+  Array owned_;
+};
+
 namespace {
 
 using dist::ReduceOp;
 
-void multiply(const Array& values, double factor) {
-  if (factor != 1) map_into(values, Fn::mul, {values, factor});
+Array earlier_of(const Reducer::Gradients& gradients) {
+  return gradients.state.has_earlier ? gradients.earlier : Array();
 }
 
 bool has_reached_every_unit(const FlatModel& flat) {
-  return std::none_of(flat.units.begin(), flat.units.end(), [](const Unit& unit) { return unit.is_ahead; });
+  return std::ranges::none_of(flat.units, [](const Unit& unit) { return unit.is_ahead; });
 }
+
+/// ZeRO 0 and 1. Every rank keeps a whole buffer for each bucket. Passes accumulate there, and the last one reduces it
+/// in place.
+class ReplicatedReducer final : public Reducer {
+ public:
+  ReplicatedReducer(FlatModel& flat, bool overlaps) : Reducer(flat, overlaps) {}
+
+ private:
+  class Sink final : public BucketSink {
+   public:
+    using BucketSink::BucketSink;
+    bool is_whole = false;
+
+   private:
+    Array reserved_buffer() override { return local_memory(); }
+    bool is_whole_after_reduction() const override { return is_whole; }
+  };
+
+  std::shared_ptr<BucketSink> make_sink(const FlatParameter& parameter, Gradients* gradients) override {
+    const auto sink = std::make_shared<Sink>(parameter, *this, gradients);
+    sink->is_whole = flat().shard_count == 1 && gradients != nullptr && !gradients->bucket->offloaded_grad.defined();
+    return sink;
+  }
+
+  bool scatters_in_pass(bool is_last) const override { return is_last && overlaps(); }
+
+  /// With one shard the reduce-scatter is an averaging all-reduce, whose result stays in place. Otherwise it moves to a
+  /// second shard, which only a loop that adds to reduced gradients ever allocates.
+  void keep_scattered(Gradients& gradients) override {
+    if (flat().shard_count == 1) return;
+    const Array& shard = gradients.bucket->grad_shard;
+    if (!gradients.earlier.defined()) gradients.earlier = Array::empty_like(shard);
+    copy_into(gradients.earlier, shard);
+    gradients.state.has_earlier = true;
+    for (const auto& sink : gradients.sinks) sink->empty_slice();
+  }
+
+  void scatter(Gradients& gradients) override {
+    for (const auto& sink : gradients.sinks) sink->fill_slice();
+    post(*gradients.bucket, gradients.bucket->grad_shard, earlier_of(gradients));
+    gradients.state.has_earlier = false;
+  }
+};
+
+/// ZeRO 2 and 3. A bucket's whole buffer has memory only from its first contribution in a pass to the end of its
+/// reduce-scatter. Every pass reduces, and the results accumulate in the shard, which is therefore `earlier` too.
+class ShardedReducer final : public Reducer {
+ public:
+  ShardedReducer(FlatModel& flat, bool overlaps) : Reducer(flat, overlaps) {}
+
+ private:
+  class Sink final : public BucketSink {
+   public:
+    Sink(const FlatParameter& parameter, ShardedReducer& reducer, Gradients* gradients)
+        : BucketSink(parameter, reducer, gradients), reducer_(reducer) {}
+
+   private:
+    Array reserved_buffer() override {
+      const auto alive = owner_of(leaf());
+      reducer_.acquire(local_memory());
+      return local_memory();
+    }
+
+    ShardedReducer& reducer_;
+  };
+
+  std::shared_ptr<BucketSink> make_sink(const FlatParameter& parameter, Gradients* gradients) override {
+    return std::make_shared<Sink>(parameter, *this, gradients);
+  }
+
+  bool scatters_in_pass(bool /*is_last*/) const override { return true; }
+  void keep_scattered(Gradients& /*gradients*/) override {}
+
+  void scatter(Gradients& gradients) override {
+    const Bucket& bucket = *gradients.bucket;
+    acquire(bucket.grads);
+    for (const auto& sink : gradients.sinks) {
+      sink->fill_slice();
+      sink->empty_slice();
+    }
+    const Array addend = gradients.state.has_earlier ? Array::empty_like(bucket.grad_shard) : Array();
+    post(bucket, addend.defined() ? addend : bucket.grad_shard, addend);
+    gradients.state.has_earlier = true;
+    if (!overlaps() && may_wait()) drain();
+  }
+
+  void retire_oldest() override {
+    const Bucket& bucket = *in_flight().front().bucket;
+    Reducer::retire_oldest();
+    bucket.grads.storage()->release();
+  }
+
+  void acquire(const Array& buffer) {
+    if (buffer.storage()->is_resident()) return;
+    // One reduction overlaps with the work that fills the next bucket, and older ones give their memory back.
+    while (in_flight().size() > 1 && may_wait()) retire_oldest();
+    buffer.storage()->acquire();
+  }
+
+  /// A rank that skips a unit cannot know which weights the others need before they can reduce, as when they recompute
+  /// several units at once. So it waits for no reduction until it has started every all-gather.
+  bool may_wait() const {
+    const auto is_skipped = [this](const Gradients* gradients) {
+      const Bucket& bucket = *gradients->bucket;
+      const Unit* unit = bucket.kind.unit;
+      return unit != nullptr && !unit->spans_pass() && bucket.serves(chunk()) && !gradients->expected &&
+             std::ranges::any_of(bucket.parameters,
+                                 [](const FlatParameter* each) { return each->impl().requires_grad; });
+    };
+    return has_reached_every_unit(flat()) || std::ranges::none_of(order(), is_skipped);
+  }
+};
+
+/// Leaves each finished sum on one rank of its group, so that the next sum counts it once.
+void keep_sums_once(const Bucket& bucket) {
+  for (const auto& [group, op, parameters] : bucket.reductions) {
+    if (op != ReduceOp::sum || group.rank() == 0) continue;
+    if (parameters.empty()) fill(bucket.grad_shard, 0);
+    for (const FlatParameter* parameter : parameters) fill(parameter->in_shard(bucket.grad_shard), 0);
+  }
+}
+
+/// One of a bucket's reductions, from its start until `wait`.
+class RunningReduction {
+ public:
+  RunningReduction(const Bucket& bucket, const Reduction& reduction) {
+    for (const FlatParameter* parameter : reduction.parameters)
+      parts_.push_back(wrap(parameter->in_shard(bucket.grad_shard)));
+    message_ = parts_.empty() ? wrap(bucket.grad_shard) : cat(parts_);
+    work_ = reduction.group.all_reduce(message_, reduction.op);
+  }
+
+  void wait() {
+    work_.wait();
+    int64_t first = 0;
+    for (const Tensor& part : parts_) {
+      copy_into(array_of(part), array_of(message_).narrow(0, first, part.numel()));
+      first += part.numel();
+    }
+  }
+
+ private:
+  std::vector<Tensor> parts_;
+  Tensor message_;
+  dist::Work work_;
+};
 
 /// The rest of the step follows from the answer, so a replay checks that it is still the same.
 std::vector<int32_t> read_use(const Tensor& flags) {
@@ -42,11 +285,31 @@ std::vector<int32_t> read_use(const Tensor& flags) {
 
 }  // namespace
 
-Reducer::Reducer(FlatModel& flat, bool overlaps) : flat_(flat), overlaps_(overlaps) {
-  for (Bucket& bucket : flat.buckets) {
-    if (bucket.kind.trainable) order_.push_back(&bucket);
+std::unique_ptr<Reducer> Reducer::create(FlatModel& flat, bool overlaps) {
+  std::unique_ptr<Reducer> reducer;
+  if (flat.shards_gradients) {
+    reducer = std::make_unique<ShardedReducer>(flat, overlaps);
+  } else {
+    reducer = std::make_unique<ReplicatedReducer>(flat, overlaps);
   }
-  std::reverse(order_.begin(), order_.end());
+  reducer->install_sinks();
+  return reducer;
+}
+
+void Reducer::install_sinks() {
+  std::unordered_map<const Bucket*, Gradients*> by_bucket;
+  for (const Bucket& bucket : flat_.buckets) {
+    if (!bucket.kind.trainable) continue;
+    const Array earlier = flat_.shards_gradients ? bucket.grad_shard : Array();
+    order_.push_back(by_bucket[&bucket] = &gradients_.emplace_back(Gradients{.bucket = &bucket, .earlier = earlier}));
+  }
+  std::ranges::reverse(order_);
+  for (const FlatParameter& parameter : flat_.parameters) {
+    Gradients* gradients = by_bucket[parameter.bucket];
+    const std::shared_ptr<BucketSink> sink = make_sink(parameter, gradients);
+    if (gradients != nullptr) gradients->sinks.push_back(sink);
+    replace_sink(parameter.impl(), sink);
+  }
 }
 
 void Reducer::follow(const std::vector<Unit*>& units) {
@@ -54,112 +317,76 @@ void Reducer::follow(const std::vector<Unit*>& units) {
   for (const Unit* unit : units) {
     if (!unit->spans_pass()) place.emplace(unit, place.size() + 1);
   }
-  std::stable_sort(order_.begin(), order_.end(),
-                   [&](const Bucket* a, const Bucket* b) { return place[a->kind.unit] > place[b->kind.unit]; });
+  std::stable_sort(order_.begin(), order_.end(), [&](const Gradients* a, const Gradients* b) {
+    return place[a->bucket->kind.unit] > place[b->bucket->kind.unit];
+  });
 }
 
-void Reducer::begin_pass(int chunk, bool reduces) {
+void Reducer::declare(graphs::HostState& host) {
+  host.updates(unfinished_);
+  for (Gradients& gradients : gradients_) {
+    host.updates(gradients.state);
+    host.uses(gradients.bucket->grads);
+    host.uses(gradients.earlier);
+    for (const auto& sink : gradients.sinks) sink->declare_with_bucket(host);
+  }
+}
+
+// A backward pass
+
+void Reducer::begin_pass(int chunk, bool is_last) {
   drain();
   queue_.clear();
   chunk_ = chunk;
   unfinished_ = true;
-  for (Bucket* bucket : order_) {
-    if (!bucket->serves(chunk)) continue;
-    open(*bucket);
-    match_scales(*bucket);
-    if (flat_.shards_gradients || (reduces && overlaps_)) queue_.push_back(bucket);
+  for (Gradients* gradients : order_) {
+    if (!gradients->bucket->serves(chunk)) continue;
+    open(*gradients);
+    const Array earlier = earlier_of(*gradients);
+    for (const auto& sink : gradients->sinks) sink->match_scale_of_pass(earlier);
+    if (scatters_in_pass(is_last)) queue_.push_back(gradients);
   }
 }
 
-void Reducer::open(Bucket& bucket) {
-  Progress& progress = progress_[&bucket];
-  const auto& members = bucket.members;
-  const bool holds_gradient =
-      std::any_of(members.begin(), members.end(), [](const Member* member) { return member->shard().has_grad; });
-  if (holds_gradient && progress.phase == Phase::finished) undo_sums(bucket);
-  if (holds_gradient && progress.phase != Phase::local && !flat_.shards_gradients && flat_.shard_count > 1) {
-    // Only the owned range is reduced, and the other ranks of the group will add nothing to it.
-    const int64_t shard_end = bucket.shard_begin + bucket.shard_size;
-    fill(bucket.grads.narrow(0, 0, bucket.shard_begin), 0);
-    fill(bucket.grads.narrow(0, shard_end, bucket.size - shard_end), 0);
-    multiply(bucket.grad_shard, flat_.shard_count);
-  }
-
-  for (Member* member : members) {
-    if (std::exchange(member->shard().has_grad, true)) continue;
-    member->used = false;
-    if (holds_gradient && flat_.shards_gradients) fill(member->in_shard(bucket.grad_shard), 0);
-  }
-  progress = {.phase = Phase::local, .empty = progress.empty || !holds_gradient};
-}
-
-void Reducer::undo_sums(const Bucket& bucket) const {
-  if (bucket.offloaded_grad.defined()) copy_into(bucket.grad_shard, bucket.offloaded_grad);
-  for (const Member* member : bucket.members) {
-    const int addends = (bucket.tie ? bucket.tie->size() : 1) *
-                        (member->layout.along[Axis::tensor] == Distribution::partial ? flat_.groups.tensor.size() : 1);
-    multiply(member->in_shard(bucket.grad_shard), 1.0 / addends);
-  }
-}
-
-/// Every rank must hold a parameter's gradient at one scale, also a rank that does not use it.
-void Reducer::match_scales(const Bucket& bucket) const {
-  for (const Member* member : bucket.members) {
-    LeafState& leaf = member->leaf();
-    const Array scale = scale_in_this_pass(member->impl());
-    const bool holds_gradient = flat_.shards_gradients ? !progress_.at(&bucket).empty : leaf.has_grad;
-    if (holds_gradient && !is_same_scale(leaf.grad_scale, scale)) {
-      const Array held = flat_.shards_gradients ? member->in_shard(bucket.grad_shard) : leaf.grad;
-      copy_into(held, rescale(held, leaf.grad_scale, scale, held.dtype()));
+void Reducer::open(Gradients& gradients) {
+  const Bucket& bucket = *gradients.bucket;
+  Gradients::State& state = gradients.state;
+  if (std::ranges::none_of(gradients.sinks, &BucketSink::is_open)) {
+    state.has_earlier = false;
+  } else if (state.phase != Phase::accumulating) {
+    if (state.phase == Phase::finished) {
+      // The user may have clipped or unscaled the copy on the host.
+      if (bucket.offloaded_grad.defined()) copy_into(bucket.grad_shard, bucket.offloaded_grad);
+      keep_sums_once(bucket);
     }
-    leaf.grad_scale = scale;
+    keep_scattered(gradients);
   }
+  const Array earlier = earlier_of(gradients);
+  for (const auto& sink : gradients.sinks) sink->open(earlier);
+  state.phase = Phase::accumulating;
+  gradients.awaited = 0;
+  gradients.expected = false;
 }
 
-void Reducer::expect(const Member& member) {
-  if (!member.bucket->kind.trainable) {
-    fail("backward: '{}' was frozen when the model was spread over ranks; unfreeze it before parallelize",
-         path_of(member.leaf().scope.get()));
-  }
-  if (!member.bucket->serves(chunk_)) {
-    fail("backward: '{}' is used by a segment that does not list it; add it there", path_of(member.leaf().scope.get()));
-  }
-  ++progress_[member.bucket].awaited;
-  progress_[member.bucket].expected = true;
+void Reducer::expect(const FlatParameter& parameter, Gradients* gradients) const {
+  if (gradients == nullptr)
+    fail("backward: '{}' was frozen when the model was distributed; unfreeze it before parallelize", parameter.name());
+  if (!gradients->bucket->serves(chunk_))
+    fail("backward: '{}' is used by a segment that does not list it; add it there", parameter.name());
+  ++gradients->awaited;
+  gradients->expected = true;
 }
 
-void Reducer::provide_buffer(const Member& member) { acquire_buffer(*member.bucket); }
-
-void Reducer::acquire_buffer(const Bucket& bucket) {
-  if (bucket.grads.storage()->is_resident()) return;
-  // One reduction overlaps with the work that fills the next bucket; older ones give their memory back.
-  while (in_flight_.size() > 1 && may_wait()) retire_oldest();
-  bucket.grads.storage()->acquire();
-}
-
-void Reducer::complete(Member& member) {
-  member.used |= member.leaf().has_grad;
-  --progress_[member.bucket].awaited;
+void Reducer::complete(Gradients& gradients) {
+  --gradients.awaited;
   advance();
 }
 
-/// A rank that skips a unit is done with it at once, but reduces it where the others do: after its gather.
-bool Reducer::is_due(const Bucket& bucket) const {
-  if (progress_.at(&bucket).awaited > 0) return false;
-  if (const Unit* unit = bucket.kind.unit; unit != nullptr && !unit->spans_pass()) return !unit->is_ahead;
+/// A rank that skips a unit is done with it at once, but reduces it where the others do: after its all-gather.
+bool Reducer::is_due(const Gradients& gradients) const {
+  if (gradients.awaited > 0) return false;
+  if (const Unit* unit = gradients.bucket->kind.unit; unit != nullptr && !unit->spans_pass()) return !unit->is_ahead;
   return has_reached_every_unit(flat_);
-}
-
-/// A rank that skips a unit cannot know which weights the others need before they can reduce, as when they recompute
-/// several units at once. So it waits for no reduction until it has started every gather.
-bool Reducer::may_wait() const {
-  const auto is_skipped = [this](const Bucket* bucket) {
-    const Unit* unit = bucket->kind.unit;
-    return unit != nullptr && !unit->spans_pass() && bucket->serves(chunk_) && !progress_.at(bucket).expected &&
-           std::any_of(bucket->members.begin(), bucket->members.end(),
-                       [](const Member* member) { return member->impl().requires_grad; });
-  };
-  return has_reached_every_unit(flat_) || std::none_of(order_.begin(), order_.end(), is_skipped);
 }
 
 void Reducer::advance() {
@@ -170,141 +397,98 @@ void Reducer::end_pass() {
   for (; !queue_.empty(); queue_.pop_front()) start(*queue_.front());
 }
 
-void Reducer::start(Bucket& bucket) {
-  Progress& progress = progress_[&bucket];
-  acquire_buffer(bucket);
-  for (const Member* member : bucket.members) {
-    LeafState& leaf = member->leaf();
-    if (!leaf.has_grad) fill(leaf.grad, 0);
-    leaf.has_grad = !flat_.shards_gradients;
-  }
+void Reducer::start(Gradients& gradients) {
+  scatter(gradients);
+  gradients.state.phase = Phase::scattered;
+}
 
+void Reducer::post(const Bucket& bucket, const Array& shard, Array addend) {
   const dist::ProcessGroup& group = flat_.groups.scatter;
-  Reduction reduction{.bucket = &bucket};
-  if (flat_.shards_gradients && !progress.empty) reduction.addend = Array::empty_like(bucket.grad_shard);
-  const Array& result = reduction.addend.defined() ? reduction.addend : bucket.grad_shard;
   if (flat_.shard_count > 1) {
-    reduction.work = group.reduce_scatter(wrap(result), wrap(bucket.grads), ReduceOp::avg);
-  } else {
-    if (flat_.shards_gradients) copy_into(result, bucket.grads);
-    reduction.work = group.all_reduce(wrap(result), ReduceOp::avg);
+    in_flight_.push_back(
+        {&bucket, group.reduce_scatter(wrap(shard), wrap(bucket.grads), ReduceOp::avg), std::move(addend)});
+    return;
   }
-  in_flight_.push_back(std::move(reduction));
-  progress = {.phase = Phase::averaged, .expected = progress.expected};
-  if (!overlaps_ && flat_.shards_gradients && may_wait()) drain();
+  if (shard.storage() != bucket.grads.storage()) copy_into(shard, bucket.grads);
+  in_flight_.push_back({&bucket, group.all_reduce(wrap(shard), ReduceOp::avg), std::move(addend)});
 }
 
 void Reducer::retire_oldest() {
-  Reduction reduction = std::move(in_flight_.front());
+  InFlight oldest = std::move(in_flight_.front());
   in_flight_.pop_front();
-  reduction.work.wait();
-  const Bucket& bucket = *reduction.bucket;
-  if (flat_.shards_gradients) bucket.grads.storage()->release();
-  if (reduction.addend.defined()) map_into(bucket.grad_shard, Fn::add, {bucket.grad_shard, reduction.addend});
+  oldest.work.wait();
+  const Array& shard = oldest.bucket->grad_shard;
+  if (oldest.addend.defined()) map_into(shard, Fn::add, {shard, oldest.addend});
 }
 
 void Reducer::drain() {
   while (!in_flight_.empty()) retire_oldest();
 }
 
-void Reducer::describe(graphs::Fingerprint& now) const {
-  now.add(unfinished_);
-  for (const Bucket* bucket : order_) {
-    const auto found = progress_.find(bucket);
-    const Progress progress = found == progress_.end() ? Progress() : found->second;
-    now.add(progress.phase, progress.empty);
-    for (const Member* member : bucket->members) now.add(member->used);
-  }
-}
-
-std::function<void()> Reducer::keep() {
-  std::vector<std::pair<Member*, bool>> used;
-  for (const Bucket* bucket : order_) {
-    for (Member* member : bucket->members) used.emplace_back(member, member->used);
-  }
-  return [this, used, progress = progress_, unfinished = unfinished_] {
-    for (const auto& [member, is_used] : used) member->used = is_used;
-    progress_ = progress;
-    unfinished_ = unfinished;
-  };
-}
+// After the last pass
 
 void Reducer::finish() {
   if (!std::exchange(unfinished_, false)) return;
-  for (Bucket* bucket : order_) {
-    const auto& members = bucket->members;
-    const bool cleared =
-        std::any_of(members.begin(), members.end(), [](const Member* member) { return !member->shard().has_grad; });
-    if (cleared || progress_[bucket].phase == Phase::finished) {
+  for (Gradients* gradients : order_) {
+    // No pass has reached the bucket on this rank, or some of it has been cleared since.
+    if (gradients->state.phase == Phase::finished || !std::ranges::all_of(gradients->sinks, &BucketSink::is_open)) {
       drain();
-      open(*bucket);
+      open(*gradients);
     }
-    if (progress_[bucket].phase == Phase::local) start(*bucket);
+    if (gradients->state.phase == Phase::accumulating) start(*gradients);
   }
   drain();
+  run_reductions();
 
-  std::vector<dist::Work> among_replicas;
-  among_replicas.reserve(order_.size());
-  for (const Bucket* bucket : order_)
-    among_replicas.push_back(flat_.groups.replicas.all_reduce(wrap(bucket->grad_shard), ReduceOp::avg));
-  for (dist::Work& work : among_replicas) work.wait();
-  sum_partial_gradients();
   std::vector<std::pair<Array, Array>> downloads;
-  // In the model's order, which all stages share.
-  for (const Bucket& bucket : flat_.buckets) {
-    if (!bucket.kind.trainable) continue;
-    if (bucket.tie) bucket.tie->all_reduce(wrap(bucket.grad_shard));
-    if (bucket.offloaded_grad.defined() && bucket.grad_shard.device().is_cuda()) {
+  for (Gradients& gradients : gradients_) {
+    gradients.state.phase = Phase::finished;
+    const Bucket& bucket = *gradients.bucket;
+    if (!bucket.offloaded_grad.defined()) continue;
+    if (bucket.grad_shard.device().is_cuda()) {
       downloads.emplace_back(bucket.offloaded_grad, bucket.grad_shard);
-    } else if (bucket.offloaded_grad.defined()) {
+    } else {
       copy_into(bucket.offloaded_grad, bucket.grad_shard);
     }
-    progress_[&bucket].phase = Phase::finished;
   }
   download_all(downloads);
-  settle_use();
+  agree_on_use();
 }
 
-/// These are small, so each bucket's travel together.
-void Reducer::sum_partial_gradients() const {
-  for (const Bucket* bucket : order_) {
-    std::vector<Tensor> parts;
-    std::vector<int64_t> sizes;
-    for (const Member* member : bucket->members) {
-      if (member->layout.along[Axis::tensor] != Distribution::partial) continue;
-      parts.push_back(wrap(member->in_shard(bucket->grad_shard)));
-      sizes.push_back(parts.back().numel());
+/// Each round runs the next reduction of every bucket. They start in the model's order, which all stages share.
+void Reducer::run_reductions() const {
+  const DetectAnomalyGuard may_have_overflowed(false);
+  for (size_t round = 0;; ++round) {
+    std::vector<RunningReduction> running;
+    for (const Gradients& gradients : gradients_) {
+      const Bucket& bucket = *gradients.bucket;
+      if (round < bucket.reductions.size()) running.emplace_back(bucket, bucket.reductions[round]);
     }
-    if (parts.empty()) continue;
-    const DetectAnomalyGuard may_have_overflowed(false);
-    const Tensor packed = cat(parts);
-    flat_.groups.tensor.all_reduce(packed);
-    const std::vector<Tensor> sums = packed.split_with_sizes(sizes);
-    for (size_t index = 0; index < parts.size(); ++index) parts[index].copy_(sums[index]);
+    if (running.empty()) return;
+    for (RunningReduction& reduction : running) reduction.wait();
   }
 }
 
-/// Only a rank that left a parameter unused has to wait for the answer.
-void Reducer::settle_use() {
-  std::vector<Member*> members;
+/// Clears the gradients of the parameters that no peer used. Only a rank that left one unused waits for the answer.
+void Reducer::agree_on_use() const {
   std::vector<int32_t> used;
   bool must_ask = false;
-  for (const Bucket* bucket : order_) {
-    for (Member* member : bucket->members) {
-      members.push_back(member);
-      used.push_back(member->used || bucket->tie ? 1 : 0);
-      must_ask |= used.back() == 0 && member->impl().requires_grad;
+  for (const Gradients* gradients : order_) {
+    const Bucket& bucket = *gradients->bucket;
+    for (size_t index = 0; index < bucket.parameters.size(); ++index) {
+      used.push_back(gradients->sinks[index]->is_used() || bucket.is_tied ? 1 : 0);
+      must_ask |= used.back() == 0 && bucket.parameters[index]->impl().requires_grad;
     }
   }
-  const dist::ProcessGroup& group = flat_.groups.data;
-  if (group.size() > 1) {
-    const Tensor anywhere = from_vector(used).to(group.device());
-    group.all_reduce(anywhere, ReduceOp::max);
-    if (must_ask && !group.device().is_meta()) used = read_use(anywhere);
+  const dist::ProcessGroup& peers = flat_.groups.peers;
+  if (peers.size() > 1) {
+    const Tensor anywhere = from_vector(used).to(peers.device());
+    peers.all_reduce(anywhere, ReduceOp::max);
+    if (must_ask && !peers.device().is_meta()) used = read_use(anywhere);
   }
-  for (size_t index = 0; index < members.size(); ++index) {
-    members[index]->used = used[index] != 0;
-    if (used[index] == 0) clear_gradient(members[index]->leaf());
+  auto answer = used.begin();
+  for (const Gradients* gradients : order_) {
+    for (const auto& sink : gradients->sinks) sink->decide(*answer++ != 0);
   }
 }
 

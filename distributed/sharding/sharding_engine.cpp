@@ -6,6 +6,7 @@
 #include "autograd/modes.h"
 #include "autograd/recompute.h"
 #include "core/errors/fail.h"
+#include "core/graph/recording.h"
 #include "distributed/parallel/same_run.h"
 
 namespace tessera::detail {
@@ -33,7 +34,7 @@ std::shared_ptr<ShardEngine> ShardEngine::create(ParallelState& state, const Lay
     state.model->to(state.mesh.all().device());
   }
   engine->gatherer_.emplace(engine->flat_, options.overlap_param_gather);
-  engine->reducer_.emplace(engine->flat_, options.overlap_grad_reduce);
+  engine->reducer_ = Reducer::create(engine->flat_, options.overlap_grad_reduce);
   engine->reload_weights();
   if (has_work) engine->install_hooks(state.hooks);
   return engine;
@@ -52,6 +53,7 @@ ShardEngine::~ShardEngine() {
   while (reducer_ && !quietly([this] { reducer_->drain(); })) {
   }
   for (Bucket& bucket : flat_.buckets) {
+    if (bucket.values.defined()) bucket.values.storage()->set_supplier(nullptr);
     const bool arrived = !bucket.gathering || quietly([&] { bucket.gathering->wait(); });
     if (arrived && bucket.kind.unit == nullptr) bucket.set_awaited(false);
   }
@@ -59,6 +61,10 @@ ShardEngine::~ShardEngine() {
 
 void ShardEngine::install_hooks(std::vector<HookHandle>& hooks) {
   for (Unit& unit : flat_.units) {
+    unit.supplier = [this, &unit] {
+      join_recording();
+      gatherer_->borrow(unit);
+    };
     if (unit.module != nullptr) hook_unit(unit, hooks);
   }
   if (state_.mesh.pipeline().size() > 1) return;
@@ -106,23 +112,14 @@ void ShardEngine::hook_unit(Unit& unit, std::vector<HookHandle>& hooks) {
 void ShardEngine::join_recording() {
   if (!graphs::is_recording()) return;
   if (state_.options.offload) graphs::refuse("offload", "each update waits for the host; run the step eagerly");
-  graphs::watch(shared_from_this(), [this] {
-    const auto describe = [this](graphs::Fingerprint& now) {
-      now.add(state_.defers_sync);
-      gatherer_->describe(now);
-      reducer_->describe(now);
-    };
-    const auto keep = [this] {
-      return [weights = gatherer_->keep(), gradients = reducer_->keep()] {
-        weights();
-        gradients();
-      };
-    };
-    const auto settle = [this] {
+  graphs::track(shared_from_this(), [this](graphs::HostState& host) {
+    host.settles([this] {
       reducer_->drain();
       gatherer_->settle();
-    };
-    return graphs::HostState{describe, keep, settle};
+    });
+    host.reads([this] { return state_.defers_sync; });
+    gatherer_->declare(host);
+    reducer_->declare(host);
   });
 }
 
@@ -139,45 +136,56 @@ void ShardEngine::prepare_backward(int chunk, bool is_last) {
   reducer_->mark_unfinished();
 }
 
+std::shared_ptr<const BackwardPass*> ShardEngine::enter_backward() {
+  std::shared_ptr<const BackwardPass*> running = running_pass_.lock();
+  if (running == nullptr) running_pass_ = running = std::make_shared<const BackwardPass*>(context().backward_pass);
+  if (*running != context().backward_pass)
+    fail("backward: it was called inside another backward pass through this parallel model; use recompute instead");
+  return running;
+}
+
 void ShardEngine::join_backward() {
   join_recording();
-  if (const auto joined = joined_pass_.lock()) {
-    if (*joined == context().backward_pass) return;
-    fail("backward: it was called inside another backward pass through this parallel model; use recompute instead");
-  }
+  const bool has_joined = !running_pass_.expired();
+  const auto running = enter_backward();
+  if (has_joined) return;
   has_run_backward_ = true;
-  if (GradientScaling* scaling = scaling_of_this_pass()) scaling->share_among(state_.mesh.data().size());
+  if (GradientScaling* scaling = scaling_of_this_pass())
+    scaling->share_among(groups_of(state_.mesh).gradient_peers.size());
   // A pass that the executor has prepared is also finished by it.
   const bool finishes = !prepared_ && !state_.defers_sync;
-  const PreparedPass pass = std::exchange(prepared_, std::nullopt).value_or(PreparedPass{0, true});
-  const auto lifetime = std::make_shared<const BackwardPass*>(context().backward_pass);
-  joined_pass_ = lifetime;
-  queue_backward_callback([this, lifetime, finishes] {
-    joined_pass_.reset();
-    gatherer_->end_pass();
+  PreparedPass pass = std::exchange(prepared_, std::nullopt).value_or(PreparedPass{0, true});
+  pass.is_last = pass.is_last && !state_.defers_sync;
+
+  run_after_operations([this, running] { gatherer_->end_pass(); });
+  run_with_leaves([weak = weak_from_this(), waiting = deferred_passes_, pass, finishes] {
+    const auto engine = weak.lock();
+    if (engine == nullptr)
+      fail("backward: the model's dist::Parallel was destroyed before its deferred gradients were completed");
+    engine->begin_reduction(pass, finishes);
+  });
+  std::function<void()> between_units;
+  if (!is_deferred_pass()) between_units = [this] { reducer_->advance(); };
+  gatherer_->begin_backward(pass.chunk, std::move(between_units));
+}
+
+void ShardEngine::begin_reduction(PreparedPass pass, bool finishes) {
+  join_recording();
+  queue_backward_callback([this, running = enter_backward(), finishes] {
+    running_pass_.reset();
     reducer_->end_pass();
-    if (finishes) finish_gradients();
+    if (finishes && deferred_passes_.use_count() == 1) finish_gradients();
   });
   if (!flat_.units.empty()) reducer_->follow(gatherer_->order());
-  reducer_->begin_pass(pass.chunk, pass.is_last && !state_.defers_sync);
-  gatherer_->begin_backward(pass.chunk, [this] { reducer_->advance(); });
+  reducer_->begin_pass(pass.chunk, pass.is_last);
 }
 
-void ShardEngine::provide_value(size_t index, bool is_for_operation) {
-  gatherer_->provide_value(flat_.members[index], is_for_operation);
-}
-
-void ShardEngine::expect_gradient(size_t index) {
-  join_backward();
-  reducer_->expect(flat_.members[index]);
-}
-
-void ShardEngine::provide_gradient_buffer(size_t index) { reducer_->provide_buffer(flat_.members[index]); }
-void ShardEngine::gradient_complete(size_t index) { reducer_->complete(flat_.members[index]); }
+void ShardEngine::wait_for_value(size_t index) { Gatherer::wait_for_value(flat_.parameters[index]); }
+void ShardEngine::require_readable(size_t index) const { gatherer_->require_readable(flat_.parameters[index]); }
 
 void ShardEngine::finish_gradients() {
   join_recording();
-  if (!joined_pass_.expired()) {
+  if (!running_pass_.expired() || deferred_passes_.use_count() > 1) {
     fail("parallelize: gradients are reduced only when backward ends; step, clip and call full_grad after it");
   }
   prepared_.reset();

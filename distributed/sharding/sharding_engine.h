@@ -7,9 +7,31 @@
 #include "distributed/sharding/gatherer.h"
 #include "distributed/sharding/reducer.h"
 
+// Data parallelism and every ZeRO stage are settings of one engine. docs/zero3-step.md follows a step through it.
+//
+// Parameters lie end to end in flat buckets (buckets.h), and each rank of a ZeRO group owns an equal range of each.
+//
+//     stage   optimizer state   gradients (reducer.h)     weights (gatherer.h)
+//     0       whole             replicated bucket         whole
+//     1       sharded           replicated bucket         whole, and all-gathered after each update
+//     2       sharded           sharded bucket            the same
+//     3       sharded           sharded bucket            sharded, and all-gathered unit by unit in each pass
+//
+// A step takes the engine through these states, of which the first three may repeat:
+//
+//     forward pass --> backward pass --> unfinished --finish_gradients--> finished --publish_weights--> idle
+//
+// Invariants:
+// - The owned weights are the truth, and the values that the model computes with are a copy. `absorb_edits` carries
+//   in-place edits back before anything reads or writes the owned weights.
+// - Only a parameter's GradientSink knows the state of its gradient. The owned gradients are valid once finished.
+// - Within each group, all ranks start the same collectives in the same order, whichever branches they take.
+// - Collectives start in module hooks, in backward, in operations and in the calls that ShardOwner marks as
+//   collectives. A getter at most waits for one.
+// - One backward pass runs at a time, but any number of them may wait for their deferred weight gradients.
 namespace tessera::detail {
 
-/// Data parallelism and every ZeRO stage: joins the model's hooks and autograd's events to the gatherer and reducer.
+/// Joins the model's hooks and autograd's events to the gatherer and the reducer.
 class ShardEngine final : public ShardOwner, public std::enable_shared_from_this<ShardEngine> {
  public:
   /// Takes the model's parameters over and installs hooks in `state`. On one rank with nothing to shard or offload it
@@ -19,16 +41,14 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   explicit ShardEngine(ParallelState& state) : state_(state) {}
   ~ShardEngine() override;
 
-  const FlatModel& flat() const { return flat_; }
-
   void begin_forward(int chunk);
   void end_forward();
   void prepare_backward(int chunk, bool is_last);
 
-  void provide_value(size_t index, bool is_for_operation) override;
-  void expect_gradient(size_t index) override;
-  void provide_gradient_buffer(size_t index) override;
-  void gradient_complete(size_t index) override;
+  void wait_for_value(size_t index) override;
+  void require_readable(size_t index) const override;
+  /// Sets the running backward pass up, at the first sign of it.
+  void join_backward() override;
   void join_recording() override;
   void finish_gradients() override;
   void absorb_edits() override;
@@ -43,17 +63,18 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
 
   void install_hooks(std::vector<HookHandle>& hooks);
   void hook_unit(Unit& unit, std::vector<HookHandle>& hooks);
-  /// Sets the running backward pass up, at the first sign of it.
-  void join_backward();
+  /// Returns a token that marks the thread's backward pass as running for as long as it lives.
+  std::shared_ptr<const BackwardPass*> enter_backward();
+  void begin_reduction(PreparedPass pass, bool finishes);
 
   ParallelState& state_;
   FlatModel flat_;
   std::optional<Gatherer> gatherer_;
-  std::optional<Reducer> reducer_;
+  std::unique_ptr<Reducer> reducer_;
   std::optional<PreparedPass> prepared_;
   bool has_run_backward_ = false;
-  /// Alive while the joined pass is, whether it finishes or throws.
-  std::weak_ptr<const BackwardPass*> joined_pass_;
+  std::weak_ptr<const BackwardPass*> running_pass_;                   ///< It expires also if the pass throws.
+  std::shared_ptr<char> deferred_passes_ = std::make_shared<char>();  ///< Each one that waits holds a copy.
 };
 
 }  // namespace tessera::detail

@@ -263,7 +263,7 @@ TEST_CASE("zero: impossible options and unequal models are refused", "[ranks][de
     RANK_REQUIRE_ERROR(dist::parallelize(*net, mesh), "'head.bias [5] f64 trained'", "rank 1's has");
     net->head.bias.requires_grad_();
     const dist::Parallel parallel = dist::parallelize(*net, mesh);
-    RANK_REQUIRE_ERROR(dist::parallelize(*net, mesh), "already spread");
+    RANK_REQUIRE_ERROR(dist::parallelize(*net, mesh), "already distributed");
   });
 }
 
@@ -287,7 +287,7 @@ TEST_CASE("zero: stepping around the engine is an error that says what to call",
     RANK_REQUIRE_ERROR(net->mix.to_vector<double>(), "'mix'", "full_parameter");
     RANK_REQUIRE_ERROR(to_string(net->mix), "'mix'", "full_parameter");
     RANK_REQUIRE_ERROR(nn::init::zeros_(weight), "before parallelize");
-    RANK_REQUIRE_ERROR(net->to(DType::f32), "already spread");
+    RANK_REQUIRE_ERROR(net->to(DType::f32), "already distributed");
 
     HookHandle hook = weight.register_post_accumulate_grad_hook([&](const Tensor&) { optimizer.step(); });
     RANK_REQUIRE_ERROR(backward(), "when backward ends");

@@ -24,9 +24,10 @@ int64_t state_bytes(const nn::ModuleBase& model, const optim::Optimizer& optimiz
     count(impl.value);
     if (!impl.leaf) continue;
     count(impl.leaf->master);
-    count(impl.leaf->grad);
+    count(impl.leaf->sink->local_memory());
+    count(impl.leaf->sink->owned_memory());
     if (const Shard* shard = shard_of(impl)) {
-      for (const Array& array : {shard->weight, shard->rounded_copy, shard->grad}) count(array);
+      for (const Array& array : {shard->weight, shard->rounded_copy}) count(array);
     }
   }
   for (const ParameterSlot& slot : OptimizerAccess::state(optimizer).slots) {
