@@ -123,8 +123,7 @@ MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::Ste
     if (slot.was_distributed || shard_of(impl_of(slot.parameter)) == nullptr) continue;
     fail(
         "step: this optimizer was made before '{}' was distributed across ranks; call dist::parallelize first, then "
-        "make the "
-        "optimizer",
+        "make the optimizer",
         path_of(impl_of(slot.parameter).leaf->scope.get()));
   }
   for_each_owner(parameters, &ShardOwner::finish_gradients);

@@ -121,8 +121,7 @@ class BackwardPass {
   }
 
   std::optional<GradientSink::Buffer> destination(const Node& from, const Node& to) {
-    if (to.leaf == nullptr || !to.leaf->leaf->grad_hooks.empty() || context().detect_anomalies || is_deferring_)
-      return std::nullopt;
+    if (to.leaf == nullptr || !to.leaf->leaf->grad_hooks.empty() || context().detect_anomalies) return std::nullopt;
     GradientSink* sink = sink_of(*to.leaf);
     const Node::Output& output = to.outputs[0];
     const Array scale = scale_of(to);
@@ -131,8 +130,8 @@ class BackwardPass {
     if (sink == nullptr || !unmoved || !to.leaf->requires_grad || !is_same_scale(scale_of(from), scale))
       return std::nullopt;
     pending_.at(&to).reached = true;
-    if (is_same_scale(scale, full_scale_of(to))) return sink->buffer(scale);
-    // Through `set`, the gradient would be rounded to 16 bits, which on one rank it is not.
+    if (!is_deferring_ && is_same_scale(scale, full_scale_of(to))) return sink->buffer(scale);
+    // The sink cannot take it as it is, but through `set` the gradient would be rounded to 16 bits.
     staged_.emplace_back(&to, Array::empty(output.shape, output.dtype, output.device));
     return GradientSink::Buffer{staged_.back().second, false};
   }
@@ -320,8 +319,10 @@ class BackwardPass {
 
   void call(const BackwardFunction& function, Backward backward) {
     function(backward);
-    for (const auto& [to, grad] : std::exchange(staged_, {}))
-      add_to(*to->leaf, at_full_scale(*to, grad), full_scale_of(*to));
+    for (const auto& [to, grad] : std::exchange(staged_, {})) {
+      with_leaves(
+          [this, &node = *to, grad = at_full_scale(*to, grad)] { add_to(*node.leaf, grad, full_scale_of(node)); });
+    }
   }
 
   void run_node(Node& node) {
@@ -379,7 +380,7 @@ class BackwardPass {
   Actions after_operations_;
   Actions deferred_;
   Actions callbacks_;
-  /// The running node's destinations that have yet to be brought to the full scale, by leaf.
+  /// The running node's destinations that have yet to reach their sinks, by leaf.
   std::vector<std::pair<const Node*, Array>> staged_;
 };
 

@@ -12,8 +12,7 @@ std::shared_ptr<ShardOwner> owner_of(const TensorImpl& impl) {
   if (owner == nullptr) {
     fail(
         "parallelize: '{}' is distributed across ranks, but its dist::Parallel has been destroyed; keep what "
-        "parallelize "
-        "returns while the model is in use",
+        "parallelize returns while the model is in use",
         path_of(impl.leaf->scope.get()));
   }
   return owner;
