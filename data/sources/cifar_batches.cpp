@@ -105,9 +105,10 @@ void CifarBatches::check_complete(const std::string& label) const {
   for (int64_t slot = first_needed; slot <= test_slot; ++slot) {
     if (admitted_[slot].records == 0) missing.push_back(cifar_batch_names[slot]);
   }
-  if (!missing.empty())
+  if (!missing.empty()) {
     fail<InputError>("cifar10: {} lacks {}; get all the files of {}", label, fmt::to_string(fmt::join(missing, ", ")),
                      cifar_archive_name);
+  }
 
   const Admitted& longest =
       *std::max_element(admitted_.begin(), admitted_.begin() + training_batches,

@@ -38,7 +38,7 @@ Settings resolve_settings(const Values& flags) {
   }
 
   // The search has layouts with a tensor axis.
-  settings.layout.sizes[detail::Axis::tensor] = *settings.layout.ranks;
+  settings.layout.sizes[detail::Axis::tensor] = settings.layout.ranks;
   warn_about_unused(options, flags, settings);
   return settings;
 }
