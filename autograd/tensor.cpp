@@ -172,7 +172,7 @@ Tensor Tensor::to(Device device, DType dtype) const {
   // Where a weight is broadcast, its gradient is a sum over the batch. In 16 bits that sum could overflow on one rank
   // and not on several.
   const TensorImpl& source = impl_->base != nullptr ? *impl_->base : *impl_;
-  if (tracks(result) && is_16_bit(dtype) && source.leaf != nullptr && source.leaf->is_parameter) {
+  if (tracks(result) && is_low_precision(dtype) && source.leaf != nullptr && source.leaf->is_parameter) {
     impl_of(result).history.node->outputs[0].dtype = compute_type(dtype);
   }
   return result;

@@ -191,7 +191,7 @@ void ModuleBase::to(Device device) {
 
 void ModuleBase::to(DType dtype, const CastOptions& options) {
   if (!is_floating_point(dtype)) fail("to: a module cannot be {}; the dtype must be floating", dtype);
-  const bool mixed = options.master_weights && is_16_bit(dtype);
+  const bool mixed = options.master_weights && is_low_precision(dtype);
   for (const NamedSlot& found : slots_of(*this)) {
     TensorImpl& impl = impl_of(found.slot->tensor);
     if (!is_floating_point(impl.value.dtype())) continue;

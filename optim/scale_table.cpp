@@ -112,7 +112,7 @@ void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_sca
   // what crosses between scales is checked; inside a layer, only automatic scales need to look.
   if (layers_.empty() || grad.numel() == 0) return;
   const int64_t entry = entry_of(scope);
-  const bool measures = kind_of(scope) != Kind::given && is_16_bit(grad.dtype());
+  const bool measures = kind_of(scope) != Kind::given && is_low_precision(grad.dtype());
   if (!measures && !changes_scale) return;
   const Array square = Array::empty({1}, DType::f64, grad.device());
   launch(op::SquaredNorms{}, {grad.is_dense() ? grad : clone(grad)}, {square});

@@ -88,7 +88,7 @@ void load_value(TensorImpl& impl, const Array& source) {
 }
 
 void retarget(TensorImpl& impl, Device device, DType dtype, bool with_master) {
-  with_master = with_master && is_16_bit(dtype);
+  with_master = with_master && is_low_precision(dtype);
   const bool fits = impl.value.device() == device && impl.value.dtype() == dtype;
   if (fits && (with_master == has_master(impl) || shard_of(impl) != nullptr)) return;
   graphs::refuse("Module::to", "a replay would not convert the module again; do it before the first step");
@@ -132,7 +132,7 @@ const Array& full_precision_value(TensorImpl& impl) {
 }
 
 const Array& updatable_value(TensorImpl& impl) {
-  if (is_16_bit(impl.value.dtype()) && !has_master(impl)) {
+  if (is_low_precision(impl.value.dtype()) && !has_master(impl)) {
     leaf_state(impl).master = contiguous(full_precision_value(impl), DType::f32);
     mark_master_current(impl);
   }

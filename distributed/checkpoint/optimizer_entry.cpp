@@ -161,7 +161,7 @@ void stage_optimizer(optim::Optimizer& optimizer, const EntryContext& context, C
     for (size_t index = 0; index < states.size(); ++index) {
       ParameterSlot& slot = state.slots[index];
       TensorImpl& parameter = impl_of(slot.parameter);
-      if (shard_of(parameter) == nullptr && parameter.requires_grad && is_16_bit(parameter.value.dtype())) {
+      if (shard_of(parameter) == nullptr && parameter.requires_grad && is_low_precision(parameter.value.dtype())) {
         updatable_value(parameter);
       }
       slot.state.clear();

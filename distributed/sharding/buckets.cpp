@@ -223,9 +223,9 @@ void assign_buckets(FlatModel& flat, const ParallelState& state) {
     const bool trainable = parameter.tensor.requires_grad();
     const int64_t elements = parameter.local_shape.numel();
     const bool is_sharded = state.options.zero_stage == 3 && elements > state.options.whole_tensor_size;
-    const Bucket::Kind kind{dtype, trainable,
-                            is_16_bit(dtype) && (trainable || parameter.impl().leaf->master.defined()), layout.chunks,
-                            is_sharded ? &unit_for(flat, modules.at(&parameter.impl()), layout.chunks) : nullptr};
+    const Bucket::Kind kind{
+        dtype, trainable, is_low_precision(dtype) && (trainable || parameter.impl().leaf->master.defined()),
+        layout.chunks, is_sharded ? &unit_for(flat, modules.at(&parameter.impl()), layout.chunks) : nullptr};
     // A tied parameter has a bucket to itself, so that its stages shard it alike and can sum whole shards.
     const auto ties = [](Axis axis) { return traits_of(axis).roles.splits_layers; };
     const bool is_tied = std::ranges::any_of(summed, ties);
