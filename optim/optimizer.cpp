@@ -53,12 +53,12 @@ bool takes_part(const ParameterSlot& slot) {
 
 PieceUpdate piece_of(ParameterSlot& slot) {
   TensorImpl& impl = impl_of(slot.parameter);
-  Array grad = impl.leaf->sink->owned();
-  if (const Shard* shard = shard_of(impl)) return {&slot, shard->weight, shard->rounded_copy, std::move(grad), {}};
+  const Array& grad = impl.leaf->sink->owned();
+  if (const Shard* shard = shard_of(impl)) return {&slot, shard->weight, shard->rounded_copy, grad, {}};
   return {.slot = &slot,
           .weight = contiguous(updatable_value(impl)),
           .rounded_copy = impl.leaf->master.defined() && impl.value.is_contiguous() ? impl.value : Array(),
-          .grad = std::move(grad)};
+          .grad = grad};
 }
 
 /// A leaf that is not row-major was updated in a copy.
@@ -73,7 +73,8 @@ void finish(const PieceUpdate& piece) {
 void declare_optimizer(const OptimizerState& state) {
   graphs::track(state.lifetime, [&state](graphs::HostState& host) {
     host.reads([&state] { return state.groups.size(); });
-    for (size_t group = 0; group < state.groups.size(); ++group)
+    // By index, as adding a group moves the others.
+    for (size_t group = 0; group < state.groups.size(); ++group)  // NOLINT(modernize-loop-convert)
       host.reads([&state, group] { return state.groups[group].weight_decay; });
   });
 }

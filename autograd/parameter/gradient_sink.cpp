@@ -40,8 +40,13 @@ void GradientSink::add(Array grad, const Array& scale) {
   state_ = {Presence::present, std::move(local), scale};
 }
 
+const Array& GradientSink::owned() const {
+  static const Array none;
+  return state_.presence == Presence::absent ? none : owned_memory();
+}
+
 void GradientSink::unscale() {
-  const Array grad = owned();
+  const Array& grad = owned();
   if (grad.defined()) copy_into(grad, rescale(grad, std::exchange(state_.scale, {}), {}, grad.dtype()));
 }
 

@@ -47,7 +47,7 @@ class GradientSink {
   virtual Array expose() = 0;
   /// The gradient of the elements that this rank updates, or an undefined array. For a sharded leaf it is valid after
   /// `ShardOwner::finish_gradients`. The caller may edit the values.
-  Array owned() const { return state_.presence == Presence::absent ? Array() : owned_memory(); }
+  const Array& owned() const;
   /// An f64 scalar. Undefined stands for 1.
   const Array& scale() const { return state_.scale; }
   /// Brings `owned()` to a scale of 1.

@@ -26,13 +26,13 @@ class HostState {
 
   /// The step depends on `read()`.
   template <std::invocable Read>
-  void reads(Read read) {
+  void reads(const Read& read) {
     guards_.emplace_back([read, before = read()] { return read() == before; });
   }
 
   /// The step depends on `read()` and may change it, which `write` repeats.
   template <std::invocable Read, class Write>
-  void updates(Read read, Write write) {
+  void updates(const Read& read, const Write& write) {
     reads(read);
     at_end([this, read, write] { assignments_.emplace_back([write, after = read()] { write(after); }); });
   }

@@ -4,6 +4,7 @@
 #include "autograd/graph.h"
 #include "core/dispatch/context.h"
 #include "core/dispatch/fallbacks.h"
+#include "nn/models/vit.h"
 #include "optim/scale_table.h"
 #include "tests/distributed/pipeline_support.h"
 #include "tests/distributed/zero_support.h"
@@ -155,6 +156,29 @@ TEST_CASE("zero: gradients that stages have summed are counted once when more ar
     const Tensor expected = gradients(dist::Mesh(), 0);
     for (int stage = 0; stage <= 3; ++stage)
       test::expect_match(gradients(dist::Mesh(world, {.pipeline = 2}), stage), expected, 1e-12);
+  });
+}
+
+TEST_CASE("zero: gradients that tensor ranks have summed are counted once when more are added", "[ranks][device]") {
+  test::on_ranks(4, [](dist::World& world) {
+    const auto gradients = [&](const dist::Mesh& mesh, int stage) {
+      manual_seed(2);
+      nn::models::ViT model({.image_size = 8, .patch_size = 4, .width = 8, .depth = 1, .num_heads = 2});
+      model.to(world.device());
+      model.to(DType::f64);
+      dist::Parallel parallel =
+          dist::parallelize(model, mesh, {.zero_stage = stage, .sequence_parallel = mesh.tensor().size() > 1});
+      for (int step = 0; step < 3; ++step) {
+        const Tensor images = noise({4, 3, 8, 8}, step, {.dtype = DType::f64, .device = world.device()});
+        parallel.forward_backward(test::share_of({.tensors = {images}, .global_size = 4}, mesh),
+                                  [](const Tensor& output, const data::Batch&) { return square(output).mean(); });
+      }
+      // Under sequence parallelism, each tensor rank computes a part of a norm's gradient.
+      return parallel.full_grad(model.get_parameter("blocks.0.norm1.weight"));
+    };
+    const Tensor expected = gradients(dist::Mesh(), 0);
+    for (int stage = 0; stage <= 3; ++stage)
+      test::expect_match(gradients(dist::Mesh(world, {.tensor = 2}), stage), expected, 1e-12);
   });
 }
 
