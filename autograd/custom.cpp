@@ -7,6 +7,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/ops/host.h"
 
 namespace tessera {
 
@@ -111,13 +112,16 @@ void custom_launch(const std::string& name, const std::vector<Tensor>& inputs, c
     fail("{}: an output requires gradients; write to a new tensor inside custom_op, or use a NoGradGuard", name);
   }
   for (const Tensor& output : outputs) note_edit(TensorAccess::pointer(output));
-  auto run = [kernel = std::move(kernel)](const Launch& work) {
+  auto run = [kernel = std::move(kernel)](const op::Custom& custom, const Launch& work) {
     KernelArguments arguments{.device = work.stream.device(), .stream = work.stream.native_handle()};
-    for (const Array& array : work.inputs) arguments.inputs.push_back(array.data());
-    for (const Array& array : work.outputs) arguments.outputs.push_back(array.data());
+    for (const Array& array : custom.inputs) arguments.inputs.push_back(array.data());
+    for (const Array& array : custom.outputs) arguments.outputs.push_back(array.data());
     kernel(arguments);
   };
-  launch(op::Custom{name, std::move(run)}, contiguous_arrays(name, inputs), contiguous_arrays(name, outputs));
+  launch(op::Custom{.name = name,
+                    .function = std::move(run),
+                    .inputs = contiguous_arrays(name, inputs),
+                    .outputs = contiguous_arrays(name, outputs)});
 }
 
 }  // namespace tessera

@@ -94,7 +94,7 @@ class Profiler::State {
 
     void on_launch(const Launch& work) override {
       const Work size = work_of(work);
-      Span span{.cost = {name_of(work.op), 1, 0, size.bytes, size.flops},
+      Span span{.cost = {work.op.name(), 1, 0, size.bytes, size.flops},
                 .module = module_name(work.origin != nullptr ? *work.origin : current_origin()),
                 .device = to_string(work.stream.device())};
       Backend& backend = backend_for(work.stream.device());

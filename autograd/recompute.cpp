@@ -110,13 +110,13 @@ class SecondRun final : public SaveInterceptor, public LaunchObserver {
 
   void on_launch(const Launch& work) override {
     // What is written again, such as a weight that is gathered, is no longer what the first run read.
-    for (const Array& output : work.outputs) unread_.erase(output.storage());
-    for (const Array& input : work.inputs) {
+    work.op.for_each_output([&](const Array& output) { unread_.erase(output.storage()); });
+    work.op.for_each_input([&](const Array& input) {
       const auto first = unread_.find(input.storage());
-      if (first == unread_.end()) continue;
+      if (first == unread_.end()) return;
       if (first->second != input.storage()->version()) throw_edited(text("a {} tensor", input.dtype()));
       unread_.erase(first);
-    }
+    });
     proceed(work);
   }
 
@@ -199,14 +199,12 @@ class FirstRun final : public SaveInterceptor, public LaunchObserver {
   }
 
   void on_launch(const Launch& work) override {
-    for (const Array& output : work.outputs) {
-      if (output.defined() && is_untouched(output.storage())) made_here_.insert(output.storage());
-    }
-    for (const Array& input : work.inputs) {
-      if (input.defined() && is_untouched(input.storage())) {
-        trace_->read_versions.emplace(input.storage(), input.storage()->version());
-      }
-    }
+    work.op.for_each_output([&](const Array& output) {
+      if (is_untouched(output.storage())) made_here_.insert(output.storage());
+    });
+    work.op.for_each_input([&](const Array& input) {
+      if (is_untouched(input.storage())) trace_->read_versions.emplace(input.storage(), input.storage()->version());
+    });
     proceed(work);
   }
 

@@ -9,6 +9,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/ops/ops.h"
 #include "data/augmentation/images.h"
 #include "data/loading/random_streams.h"
 
@@ -87,7 +88,13 @@ class Windows {
   /// Replaces the batch's images.
   void cut() const {
     const Array out = empty_images(images_, size_, images_.dtype());
-    if (out.numel() > 0) detail::launch(outside_, {images_, upload(rows_, {out.size(0), fields}, out.device())}, {out});
+    if (out.numel() > 0) {
+      detail::launch(detail::op::Crop{.reflect = outside_.reflect,
+                                      .fill = outside_.fill,
+                                      .x = images_,
+                                      .windows = upload(rows_, {out.size(0), fields}, out.device()),
+                                      .y = out});
+    }
     batch_.tensors[0] = wrap(out);
   }
 

@@ -1,5 +1,6 @@
 #include "distributed/process_group.h"
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -16,10 +17,11 @@ namespace tessera::dist {
 namespace {
 
 using detail::Array;
-using detail::Call;
+using detail::CollectiveCall;
+using detail::CollectiveKind;
+using detail::CollectiveReduction;
 using detail::fail;
 using detail::GroupAccess;
-using detail::Operation;
 namespace graphs = detail::graphs;
 
 Array checked_array(const ProcessGroup& group, const char* name, const Tensor& tensor) {
@@ -47,11 +49,19 @@ int checked_peer(const ProcessGroup& group, const char* name, int rank) {
   return checked_member(group, name, "the peer", rank);
 }
 
-ReduceOp checked_reduction(const std::string& name, ReduceOp op, DType dtype) {
-  if (op == ReduceOp::avg && !is_floating_point(dtype)) {
-    fail("{}: avg needs a floating tensor, not {}; use sum, or convert it", name, dtype);
+CollectiveReduction checked_reduction(const char* name, ReduceOp op, DType dtype) {
+  switch (op) {
+    case ReduceOp::sum:
+      return dtype == DType::boolean ? CollectiveReduction::max : CollectiveReduction::sum;
+    case ReduceOp::avg:
+      if (is_floating_point(dtype)) return CollectiveReduction::avg;
+      fail("{}: avg needs a floating tensor, not {}; use sum, or convert it", name, dtype);
+    case ReduceOp::max:
+      return CollectiveReduction::max;
+    case ReduceOp::min:
+      return CollectiveReduction::min;
   }
-  return dtype == DType::boolean && op == ReduceOp::sum ? ReduceOp::max : op;
+  fail("{}: {} is not a ReduceOp", name, static_cast<int>(op));
 }
 
 void require_alike(const char* name, const Array& a, const Array& b) {
@@ -77,45 +87,31 @@ void require_part_of(const ProcessGroup& group, const char* name, const Array& p
   }
 }
 
-std::unique_ptr<detail::PendingWork> post(const std::shared_ptr<detail::Communicator>& group, const Call& call,
-                                          const Array& input, const Array& output) {
-  const graphs::Pause recorded_as_a_whole;
-  group->tracker().sent_bytes += detail::sent_bytes(call, group->rank(), group->size());
-  return detail::start_call(group, call, input, output);
-}
-
-/// Replays post and wait on the host, just as an eager step does, so ranks need not agree on when they replay.
-void record(detail::PendingWork& pending, const std::shared_ptr<detail::Communicator>& group, const Call& call,
-            const Array& input, const Array& output) {
-  const auto replayed = std::make_shared<Work>();
-  graphs::add_host_step(call.name, {input}, {output}, [=](const detail::Launch& work) {
-    *replayed = Work(post(group, call, work.inputs[0], work.outputs[0]));
-  });
+/// Replays start and wait on the host, just as an eager step does, so ranks need not agree on when they replay.
+void record(detail::PendingWork& pending, detail::op::Collective collective) {
+  collective.state = std::make_shared<detail::CollectiveState>();
+  collective.state->replayed = std::make_shared<Work>();
+  graphs::add_host_step(detail::op::StartCollective{.collective = collective});
   const auto unfinished =
-      graphs::begin_unfinished_work(call.name + " is still under way when it ends; wait for it inside");
-  pending.after_waiting([replayed, input, output, unfinished] {
-    graphs::add_host_step("wait", {input}, {output}, [replayed](const detail::Launch&) { replayed->wait(); });
-  });
+      graphs::begin_unfinished_work(collective.call.name + " is still under way when it ends; wait for it inside");
+  pending.after_waiting(
+      [collective, unfinished] { graphs::add_host_step(detail::op::WaitForCollective{.collective = collective}); });
 }
 
 /// `call` lacks only its dtype.
-Work start(const ProcessGroup& group, Call call, const Array& input, const Array& output) {
+Work start(const ProcessGroup& group, CollectiveCall call, const Array& input, const Array& output) {
   call.dtype = (input.defined() ? input : output).dtype();
-  call.reduction = checked_reduction(call.name, call.reduction, call.dtype);
+
   if (group.size() == 1) {
     if (output.defined() && !overlap(input, output)) detail::copy_into(output, detail::reshape(input, output.shape()));
     return {};
   }
   const auto& communicator = GroupAccess::communicator(group);
-  std::unique_ptr<detail::PendingWork> pending = post(communicator, call, input, output);
-  if (graphs::is_recording()) record(*pending, communicator, call, input, output);
+  std::unique_ptr<detail::PendingWork> pending = detail::start_counted_call(communicator, call, input, output);
+  if (graphs::is_recording()) {
+    record(*pending, {.call = call, .group = communicator, .input = input, .output = output});
+  }
   return Work(std::move(pending));
-}
-
-std::string list_of(const std::vector<int>& ranks) {
-  std::string list;
-  for (const int rank : ranks) list += (list.empty() ? "" : ", ") + std::to_string(rank);
-  return list;
 }
 
 }  // namespace
@@ -158,7 +154,11 @@ Device ProcessGroup::device() const {
 Work ProcessGroup::all_reduce(const Tensor& values, ReduceOp op) const {
   const char* name = "all_reduce";
   const Array array = checked_array(*this, name, values);
-  return start(*this, {.operation = Operation::all_reduce, .name = name, .count = array.numel(), .reduction = op},
+  return start(*this,
+               {.kind = CollectiveKind::all_reduce,
+                .name = name,
+                .count = array.numel(),
+                .reduction = checked_reduction(name, op, array.dtype())},
                array, array);
 }
 
@@ -167,7 +167,11 @@ Work ProcessGroup::reduce(const Tensor& values, int root, ReduceOp op) const {
   const Array array = checked_array(*this, name, values);
   checked_member(*this, name, "the root", root);
   return start(*this,
-               {.operation = Operation::reduce, .name = name, .count = array.numel(), .reduction = op, .peer = root},
+               {.kind = CollectiveKind::reduce,
+                .name = name,
+                .count = array.numel(),
+                .reduction = checked_reduction(name, op, array.dtype()),
+                .peer = root},
                array, root == rank() ? array : Array());
 }
 
@@ -175,7 +179,7 @@ Work ProcessGroup::broadcast(const Tensor& values, int root) const {
   const char* name = "broadcast";
   const Array array = checked_array(*this, name, values);
   const bool is_root = checked_member(*this, name, "the root", root) == rank();
-  return start(*this, {.operation = Operation::broadcast, .name = name, .count = array.numel(), .peer = root},
+  return start(*this, {.kind = CollectiveKind::broadcast, .name = name, .count = array.numel(), .peer = root},
                is_root ? array : Array(), is_root ? Array() : array);
 }
 
@@ -184,7 +188,7 @@ Work ProcessGroup::all_gather(const Tensor& whole, const Tensor& part) const {
   const Array input = checked_array(*this, name, part);
   const Array output = checked_array(*this, name, whole);
   require_part_of(*this, name, input, output);
-  return start(*this, {.operation = Operation::all_gather, .name = name, .count = input.numel()}, input, output);
+  return start(*this, {.kind = CollectiveKind::all_gather, .name = name, .count = input.numel()}, input, output);
 }
 
 Work ProcessGroup::reduce_scatter(const Tensor& part, const Tensor& whole, ReduceOp op) const {
@@ -192,7 +196,11 @@ Work ProcessGroup::reduce_scatter(const Tensor& part, const Tensor& whole, Reduc
   const Array input = checked_array(*this, name, whole);
   const Array output = checked_array(*this, name, part);
   require_part_of(*this, name, output, input);
-  return start(*this, {.operation = Operation::reduce_scatter, .name = name, .count = output.numel(), .reduction = op},
+  return start(*this,
+               {.kind = CollectiveKind::reduce_scatter,
+                .name = name,
+                .count = output.numel(),
+                .reduction = checked_reduction(name, op, input.dtype())},
                input, output);
 }
 
@@ -206,21 +214,21 @@ Work ProcessGroup::all_to_all(const Tensor& output, const Tensor& input) const {
          from.numel(), size());
   }
   if (overlap(from, to)) fail("{}: the output overlaps the input; they must be separate", name);
-  return start(*this, {.operation = Operation::all_to_all, .name = name, .count = from.numel() / size()}, from, to);
+  return start(*this, {.kind = CollectiveKind::all_to_all, .name = name, .count = from.numel() / size()}, from, to);
 }
 
 Work ProcessGroup::send(const Tensor& values, int to) const {
   const char* name = "send";
   const Array array = checked_array(*this, name, values);
   const int peer = checked_peer(*this, name, to);
-  return start(*this, {.operation = Operation::send, .name = name, .count = array.numel(), .peer = peer}, array, {});
+  return start(*this, {.kind = CollectiveKind::send, .name = name, .count = array.numel(), .peer = peer}, array, {});
 }
 
 Work ProcessGroup::recv(const Tensor& values, int from) const {
   const char* name = "recv";
   const Array array = checked_array(*this, name, values);
   const int peer = checked_peer(*this, name, from);
-  return start(*this, {.operation = Operation::recv, .name = name, .count = array.numel(), .peer = peer}, {}, array);
+  return start(*this, {.kind = CollectiveKind::recv, .name = name, .count = array.numel(), .peer = peer}, {}, array);
 }
 
 void ProcessGroup::barrier() const {
@@ -237,7 +245,7 @@ std::vector<std::string> ProcessGroup::all_gather_bytes(const std::string& bytes
 ProcessGroup ProcessGroup::subgroup(const std::vector<int>& ranks) const {
   for (const int member : ranks) checked_member(*this, "subgroup", "a rank", member);
   const std::set<int> distinct(ranks.begin(), ranks.end());
-  const std::string list = list_of(ranks);
+  const std::string list = fmt::format("{}", fmt::join(ranks, ", "));
   if (distinct.size() != ranks.size() || !distinct.contains(rank())) {
     fail("subgroup: rank {} lists [{}]; a list names this rank, and no rank twice", rank(), list);
   }

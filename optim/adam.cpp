@@ -22,19 +22,21 @@ Adam::Adam(const ParamGroups& params, const Options& options, bool decoupled)
 }
 
 void Adam::update_group(const GroupUpdate& group) {
-  std::vector<Array> outputs;
-  outputs.reserve(group.pieces.size() * op::AdamUpdate::outputs_per_parameter);
-  for (const PieceUpdate& piece : group.pieces) {
-    outputs.insert(outputs.end(), {piece.weight, piece.rounded_copy, piece.state("exp_avg"), piece.state("exp_avg_sq"),
-                                   piece.slot->state_like("step", {}, DType::i64, piece.weight.device())});
+  op::AdamUpdate update{.rule = {.beta1 = options_.betas[0],
+                                 .beta2 = options_.betas[1],
+                                 .eps = options_.eps,
+                                 .weight_decay = group.weight_decay,
+                                 .decoupled = decoupled_,
+                                 .beta2_growth = options_.beta2_growth},
+                        .operands = group.operands()};
+  for (size_t index = 0; index < group.pieces.size(); ++index) {
+    const PieceUpdate& piece = group.pieces[index];
+    op::ParameterUpdate& parameter = update.operands.parameters[index];
+    parameter.first_moment = piece.state("exp_avg");
+    parameter.second_moment = piece.state("exp_avg_sq");
+    parameter.step = piece.slot->state_like("step", {}, DType::i64, piece.weight.device());
   }
-  launch(op::AdamUpdate{.beta1 = options_.betas[0],
-                        .beta2 = options_.betas[1],
-                        .eps = options_.eps,
-                        .weight_decay = group.weight_decay,
-                        .decoupled = decoupled_,
-                        .beta2_growth = options_.beta2_growth},
-         group.inputs(), std::move(outputs));
+  launch(update);
 }
 
 }  // namespace tessera::optim

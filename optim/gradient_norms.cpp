@@ -92,7 +92,7 @@ GradientMeasures measure_gradients(const std::vector<Tensor>& parameters, Device
     const Shard* shard = shard_of(impl_of(parameter));
     grads.push_back(grad.defined() && (shard == nullptr || shard->placement.is_primary) ? grad : none);
   }
-  if (!grads.empty()) launch(op::SquaredNorms{}, std::move(grads), {squares});
+  if (!grads.empty()) launch(op::SquaredNorms{.arrays = std::move(grads), .out = squares});
 
   const Array inverses = inverse_scales(parameters, device);
   map_into(squares, Fn::scaled_difference, {squares, inverses, 0, inverses});

@@ -103,11 +103,14 @@ const Array& ParameterSlot::state_like(const std::string& name, const Shape& sha
   return held;
 }
 
-std::vector<Array> GroupUpdate::inputs() const {
-  std::vector<Array> arrays{lr, skip};
-  arrays.reserve(2 + 2 * pieces.size());
-  for (const PieceUpdate& piece : pieces) arrays.insert(arrays.end(), {piece.grad, piece.multiplier});
-  return arrays;
+op::UpdateOperands GroupUpdate::operands() const {
+  op::UpdateOperands operands{.lr = lr, .skip = skip};
+  operands.parameters.reserve(pieces.size());
+  for (const PieceUpdate& piece : pieces) {
+    operands.parameters.push_back(
+        {.gradient = piece.grad, .multiplier = piece.multiplier, .weight = piece.weight, .copy = piece.rounded_copy});
+  }
+  return operands;
 }
 
 MeasuredStep OptimizerAccess::step(optim::Optimizer& optimizer, const optim::StepOptions& options, bool must_measure) {

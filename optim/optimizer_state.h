@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/array/array.h"
+#include "core/ops/ops.h"
 #include "core/scalar.h"
 #include "optim/optimizer.h"
 
@@ -47,8 +48,8 @@ struct GroupUpdate {
   Array skip;
   double weight_decay;
 
-  /// The inputs of an update launch.
-  std::vector<Array> inputs() const;
+  /// The operands of an update, with a parameter for each piece. The optimizer adds its state.
+  op::UpdateOperands operands() const;
 };
 
 struct OptimizerState {

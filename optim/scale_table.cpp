@@ -115,7 +115,7 @@ void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_sca
   const bool measures = kind_of(scope) != Kind::given && is_low_precision(grad.dtype());
   if (!measures && !changes_scale) return;
   const Array square = Array::empty({1}, DType::f64, grad.device());
-  launch(op::SquaredNorms{}, {grad.is_dense() ? grad : clone(grad)}, {square});
+  launch(op::SquaredNorms{.arrays = {grad.is_dense() ? grad : clone(grad)}, .out = square});
   const Array& seen = round(grad.device()).peaks;
   raise_peak(seen.select(0, entry), to_device(square, seen.device()), measures);
 }

@@ -17,13 +17,13 @@ SGD::SGD(const ParamGroups& params, const Options& options)
 }
 
 void SGD::update_group(const GroupUpdate& group) {
-  std::vector<Array> outputs;
-  outputs.reserve(group.pieces.size() * op::SgdUpdate::outputs_per_parameter);
-  for (const PieceUpdate& piece : group.pieces) {
-    outputs.insert(outputs.end(), {piece.weight, piece.rounded_copy,
-                                   options_.momentum > 0 ? piece.state("momentum_buffer") : Array()});
+  op::SgdUpdate update{
+      .rule = {.momentum = options_.momentum, .weight_decay = group.weight_decay, .nesterov = options_.nesterov},
+      .operands = group.operands()};
+  for (size_t index = 0; options_.momentum > 0 && index < group.pieces.size(); ++index) {
+    update.operands.parameters[index].first_moment = group.pieces[index].state("momentum_buffer");
   }
-  launch(op::SgdUpdate{options_.momentum, group.weight_decay, options_.nesterov}, group.inputs(), std::move(outputs));
+  launch(update);
 }
 
 }  // namespace tessera::optim

@@ -74,19 +74,18 @@ std::vector<LabelTerm> LabelMeanObserver::terms_of(const Tensor& result) const {
 
 void LabelMeanObserver::on_launch(const Launch& work) {
   proceed(work);
-  const auto* map = std::get_if<op::Map>(&work.op);
-  const bool copies = map != nullptr && map->fn == Fn::copy && work.inputs[0].defined();
-  for (const Array& output : work.outputs) {
-    if (!output.defined()) continue;
+  const auto* map = work.op.as<op::Map>();
+  const bool copies = map != nullptr && map->fn == Fn::copy && map->a.array.defined();
+  work.op.for_each_output([&](const Array& output) {
     const bool is_whole = fills_storage(output);
     Factors factors = is_whole && output.numel() == 1 ? factors_after(work) : Factors();
     scalars_.erase(key_of(output));
     if (factors.count > 0) scalars_[key_of(output)] = std::move(factors);
 
-    Array source = is_whole && copies ? view_by_sample(work.inputs[0]) : Array();
+    Array source = is_whole && copies ? view_by_sample(map->a.array) : Array();
     copied_from_.erase(key_of(output));
     if (source.defined()) copied_from_[key_of(output)] = std::move(source);
-  }
+  });
 }
 
 LabelMeanObserver::Factors LabelMeanObserver::factors_of(const Array& value) const {
@@ -95,40 +94,39 @@ LabelMeanObserver::Factors LabelMeanObserver::factors_of(const Array& value) con
 }
 
 LabelMeanObserver::Factors LabelMeanObserver::factors_after(const Launch& work) const {
-  const std::vector<Array>& inputs = work.inputs;
   // The sum or mean of one number is that number.
-  if (std::holds_alternative<op::Reduce>(work.op) && inputs[0].numel() == 1) return factors_of(inputs[0]);
-  if (!std::holds_alternative<op::Map>(work.op)) return {};
+  if (const auto* sum = work.op.as<op::Reduce>(); sum != nullptr && sum->x.numel() == 1) return factors_of(sum->x);
+  if (!work.op.is<op::Map>()) return {};
 
-  const auto& map = std::get<op::Map>(work.op);
+  const auto& map = work.op.get<op::Map>();
   Factors result;
-  const auto add = [&](size_t input, double times) {
-    const Factors added = factors_of(inputs[input]);
+  const auto add = [&](const op::MapOperand& operand, double times) {
+    const Factors added = factors_of(operand.array);
     for (const auto& [term, factor] : added.by_term) result.by_term[term] += factor * times;
     while (std::ssize(result.by_term) > max_terms) result.by_term.erase(std::prev(result.by_term.end()));
     result.count = std::min(result.count + added.count, std::ssize(terms_));
     result.covers_batch |= added.covers_batch;
   };
-  const auto constant = [&](size_t input) { return map.constants.at(input).to<double>(); };
+  const auto constant = [](const op::MapOperand& operand) { return operand.constant.to<double>(); };
   const auto samples = static_cast<double>(batch_[0].size(0));
 
   if (map.fn == Fn::copy || map.fn == Fn::neg) {
-    add(0, map.fn == Fn::copy ? 1 : -1);
+    add(map.a, map.fn == Fn::copy ? 1 : -1);
   } else if (map.fn == Fn::add || map.fn == Fn::sub) {
-    add(0, 1);
-    add(1, map.fn == Fn::add ? 1 : -1);
+    add(map.a, 1);
+    add(map.b, map.fn == Fn::add ? 1 : -1);
   } else if (has_read_data_) {
     return {};
-  } else if (map.fn == Fn::add_product && !inputs[2].defined()) {
-    add(0, 1);
-    add(1, constant(2));
-  } else if (map.fn == Fn::mul && inputs[0].defined() != inputs[1].defined()) {
-    const size_t value = inputs[0].defined() ? 0 : 1;
-    add(value, constant(1 - value));
-    if (samples > 1 && std::abs(constant(1 - value) * samples - 1) < 1e-6 && is_sum_over_samples(result)) return {};
-  } else if (map.fn == Fn::div && !inputs[1].defined()) {
-    add(0, 1 / constant(1));
-    if (constant(1) == samples && is_sum_over_samples(result)) return {};
+  } else if (map.fn == Fn::add_product && !map.c.array.defined()) {
+    add(map.a, 1);
+    add(map.b, constant(map.c));
+  } else if (map.fn == Fn::mul && map.a.array.defined() != map.b.array.defined()) {
+    const double factor = constant(map.a.array.defined() ? map.b : map.a);
+    add(map.a.array.defined() ? map.a : map.b, factor);
+    if (samples > 1 && std::abs(factor * samples - 1) < 1e-6 && is_sum_over_samples(result)) return {};
+  } else if (map.fn == Fn::div && !map.b.array.defined()) {
+    add(map.a, 1 / constant(map.b));
+    if (constant(map.b) == samples && is_sum_over_samples(result)) return {};
   }
   return result;
 }

@@ -5,13 +5,14 @@
 #include <memory>
 #include <mutex>
 #include <string_view>
+#include <variant>
 
 #include "autograd/engine/activation_sharding.h"
 #include "autograd/parameter/gradient_sink.h"
 #include "autograd/tensor.h"
 #include "core/array/array.h"
 #include "core/dispatch/scope.h"
-#include "core/ops/ops.h"
+#include "core/ops/random.h"
 
 namespace tessera::detail {
 

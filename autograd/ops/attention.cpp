@@ -38,7 +38,10 @@ Array empty_heads(const Shape& shape, const Array& like) {
 }
 
 /// If q, k and v tile one packed projection, their gradients tile one buffer likewise and need no copy to be joined.
-std::vector<Array> empty_grads(const Array& q, const Array& k, const Array& v) {
+void allocate_grads(op::AttentionGrad& grad) {
+  const Array& q = grad.in.q;
+  const Array& k = grad.in.k;
+  const Array& v = grad.in.v;
   const int64_t gap = k.offset() - q.offset();
   const auto is_twin = [&](const Array& x) {
     return x.storage() == q.storage() && x.shape() == q.shape() && x.strides() == q.strides();
@@ -47,10 +50,15 @@ std::vector<Array> empty_grads(const Array& q, const Array& k, const Array& v) {
     const Array packed = q.as_strided(with_inserted(q.shape(), 0, 3), with_inserted(q.strides(), 0, gap), q.offset());
     if (packed.is_dense()) {
       const Array grads = Array::empty_strided(packed.shape(), packed.strides(), q.dtype(), q.device());
-      return {grads.select(0, 0), grads.select(0, 1), grads.select(0, 2)};
+      grad.dq = grads.select(0, 0);
+      grad.dk = grads.select(0, 1);
+      grad.dv = grads.select(0, 2);
+      return;
     }
   }
-  return {empty_heads(q.shape(), q), empty_heads(k.shape(), k), empty_heads(v.shape(), v)};
+  grad.dq = empty_heads(q.shape(), q);
+  grad.dk = empty_heads(k.shape(), k);
+  grad.dv = empty_heads(v.shape(), v);
 }
 
 /// Undefined, having drawn nothing, where the device has no kernel for these arguments.
@@ -60,33 +68,45 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
   if (query.numel() == 0 || value.numel() == 0) return {};
   Array kept;
   if (dropout_p > 0) kept = Array::unallocated(with_size(query.shape(), 3, key.size(2)), query.dtype(), query.device());
-  const std::vector<Array> inputs{with_unit_last_stride(array_of(query)), with_unit_last_stride(array_of(key)),
-                                  with_unit_last_stride(array_of(value)), array_or_none(mask), kept};
+  op::Attention attention{.rule = rule,
+                          .in = {.q = with_unit_last_stride(array_of(query)),
+                                 .k = with_unit_last_stride(array_of(key)),
+                                 .v = with_unit_last_stride(array_of(value)),
+                                 .mask = array_or_none(mask),
+                                 .kept = kept}};
+  const op::AttentionInputs& in = attention.in;
   // cuDNN's backward pass takes the weights from an f32 logsumexp, in which a mask such as -1e9 absorbs log(keys).
   if (query.device().is_cuda() && mask.defined() && options.attn_mask.dtype() != DType::boolean) {
-    note_fallback({op::Attention{rule}, inputs},
-                  "flash attention takes only bool masks; products and softmax run instead");
+    note_fallback({.op = attention}, "flash attention takes only bool masks; products and softmax run instead");
     return {};
   }
   if (tracks(mask)) return {};
-  const Array out = empty_heads(with_size(query.shape(), 3, value.size(3)), inputs[0]);
-  const Array logsumexp = Array::empty(with_erased(query.shape(), 3), compute_type(query.dtype()), query.device());
-  if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) return {};
+  attention.out = empty_heads(with_size(query.shape(), 3, value.size(3)), in.q);
+  attention.logsumexp = Array::empty(with_erased(query.shape(), 3), compute_type(query.dtype()), query.device());
+  if (!is_supported(Op::borrow(attention))) return {};
   if (kept.defined()) {
     kept.storage()->acquire();
     // The composed form's weights would inherit this rank, and both forms must draw the same mask.
     fill_dropout_mask(kept, dropout_p, sharding_of_result({query, key, mask}).tensor_rank);
   }
-  launch(op::Attention{rule}, inputs, {out, logsumexp});
-
-  return record(name, {query, key, value}, out, {inputs[0], inputs[1], inputs[2], inputs[3], out, logsumexp, kept},
-                [rule](Backward& pass) {
-                  std::vector<Array> arguments{pass.grad().is_broadcast() ? contiguous(pass.grad())
-                                                                          : with_unit_last_stride(pass.grad())};
-                  for (size_t index = 0; index < 7; ++index) arguments.push_back(pass.saved(index));
-                  const std::vector<Array> grads = empty_grads(arguments[1], arguments[2], arguments[3]);
-                  launch(op::AttentionGrad{rule}, std::move(arguments), grads);
-                  for (size_t input = 0; input < grads.size(); ++input) pass.set(input, grads[input]);
+  launch(attention);
+  return record(name, {query, key, value}, attention.out,
+                {in.q, in.k, in.v, in.mask, kept, attention.out, attention.logsumexp}, [rule](Backward& pass) {
+                  op::AttentionGrad grad{
+                      .rule = rule,
+                      .dout = pass.grad().is_broadcast() ? contiguous(pass.grad()) : with_unit_last_stride(pass.grad()),
+                      .in = {.q = pass.saved(0),
+                             .k = pass.saved(1),
+                             .v = pass.saved(2),
+                             .mask = pass.saved(3),
+                             .kept = pass.saved(4)},
+                      .out = pass.saved(5),
+                      .logsumexp = pass.saved(6)};
+                  allocate_grads(grad);
+                  launch(grad);
+                  pass.set(0, grad.dq);
+                  pass.set(1, grad.dk);
+                  pass.set(2, grad.dv);
                 });
 }
 

@@ -71,14 +71,16 @@ struct ConvolutionBackward {
     const DType wide = compute_type(grad.dtype());
     if (pass.needs(0)) {
       Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
-      if (grad.numel() > 0) launch(op::Conv2dInputGrad{geometry}, {grad, pass.saved(1)}, {input_grad});
+      if (grad.numel() > 0)
+        launch(op::Conv2dInputGrad{.geometry = geometry, .dy = grad, .weight = pass.saved(1), .dx = input_grad});
       pass.set(0, std::move(input_grad));
     }
     if (pass.needs(1) && grad.numel() > 0) {
       if (pass.defer({1, 2}, {0})) return;
       Array weight_grad = Array::empty(weight_shape, wide, grad.device());
       Array bias_grad = pass.needs(2) ? Array::empty({grad.size(1)}, wide, grad.device()) : Array();
-      launch(op::Conv2dWeightGrad{geometry}, {grad, pass.saved(0)}, {weight_grad, bias_grad});
+      launch(op::Conv2dWeightGrad{
+          .geometry = geometry, .dy = grad, .x = pass.saved(0), .dweight = weight_grad, .dbias = bias_grad});
       pass.set(1, std::move(weight_grad));
       pass.set(2, std::move(bias_grad));
       return;
@@ -122,13 +124,14 @@ struct TransposedBackward {
     const Array grad = channels_last(pass.grad());
     if (pass.needs(0)) {
       Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
-      if (grad.numel() > 0) launch(op::Conv2d{geometry}, {grad, pass.saved(1), {}}, {input_grad});
+      if (grad.numel() > 0)
+        launch(op::Conv2d{.geometry = geometry, .x = grad, .weight = pass.saved(1), .y = input_grad});
       pass.set(0, std::move(input_grad));
     }
     if (!pass.needs(1) || pass.defer({1}, {0})) return;
     Array weight_grad = Array::empty(weight_shape, compute_type(grad.dtype()), grad.device());
     if (grad.numel() > 0) {
-      launch(op::Conv2dWeightGrad{geometry}, {pass.saved(0), grad}, {weight_grad, {}});
+      launch(op::Conv2dWeightGrad{.geometry = geometry, .dy = pass.saved(0), .x = grad, .dweight = weight_grad});
     } else {
       fill(weight_grad, 0);
     }
@@ -140,11 +143,13 @@ Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geomet
   if (x.dim() == 3) return pool(op, x.unsqueeze(0), geometry, size).squeeze(0);
   const Array images = channels_last(array_of(x));
   const Array out = Array::empty_channels_last({x.size(0), x.size(1), size.height, size.width}, x.dtype(), x.device());
-  if (out.numel() > 0) launch(op::Pool2d{geometry}, {images}, {out});
+  if (out.numel() > 0) launch(op::Pool2d{.geometry = geometry, .x = images, .y = out});
   return record(op, {x}, out, {images, out}, [geometry](Backward& pass) {
     const Array input = pass.saved(0);
     Array grad = Array::empty_channels_last(input.shape(), input.dtype(), input.device());
-    if (grad.numel() > 0) launch(op::Pool2dGrad{geometry}, {channels_last(pass.grad()), input, pass.saved(1)}, {grad});
+    if (grad.numel() > 0)
+      launch(op::Pool2dGrad{
+          .geometry = geometry, .dy = channels_last(pass.grad()), .x = input, .y = pass.saved(1), .dx = grad});
     pass.set(0, std::move(grad));
   });
 }
@@ -192,7 +197,12 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   const Array images = channels_last(array_of(x), dtype);
   const Array filters = contiguous(array_of(weight), dtype);
   Array out = Array::empty_channels_last(shape, dtype, x.device());
-  if (out.numel() > 0) launch(op::Conv2d{geometry}, {images, filters, contiguous(array_or_none(bias), dtype)}, {out});
+  if (out.numel() > 0)
+    launch(op::Conv2d{.geometry = geometry,
+                      .x = images,
+                      .weight = filters,
+                      .bias = contiguous(array_or_none(bias), dtype),
+                      .y = out});
   return record("conv2d", {x, weight, bias}, std::move(out),
                 {keep_if(tracks(weight), images), keep_if(tracks(x), filters)},
                 ConvolutionBackward{geometry, x.shape(), weight.shape()});
@@ -218,7 +228,7 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
   const Array images = channels_last(array_of(input), dtype);
   const Array filters = contiguous(array_of(weight), dtype);
   Array out = Array::empty_channels_last(shape, dtype, x.device());
-  if (out.numel() > 0) launch(op::Conv2dInputGrad{geometry}, {images, filters}, {out});
+  if (out.numel() > 0) launch(op::Conv2dInputGrad{.geometry = geometry, .dy = images, .weight = filters, .dx = out});
   const Tensor y =
       record(op, {input, weight}, std::move(out), {keep_if(tracks(weight), images), keep_if(tracks(input), filters)},
              TransposedBackward{geometry, input.shape(), weight.shape()});

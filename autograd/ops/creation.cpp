@@ -158,7 +158,7 @@ Tensor arange(Scalar start, Scalar end, Scalar step, const TensorOptions& option
   const bool integral = start.dtype() != DType::f64 && end.dtype() != DType::f64 && step.dtype() != DType::f64;
   const Array out =
       allocate("arange", {range_length(start, end, step, integral)}, options, integral ? DType::i64 : DType::f32);
-  if (out.numel() > 0) launch(op::Arange{start, step}, {}, {out});
+  if (out.numel() > 0) launch(op::Arange{.start = start, .step = step, .out = out});
   return finish(out, options);
 }
 

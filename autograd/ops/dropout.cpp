@@ -30,13 +30,13 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
 }  // namespace
 
 void detail::fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank, bool is_weight) {
-  // Tensor ranks that hold different parts of an activation draw from far-apart stretches of the same stream.
-  constexpr int64_t stretch = int64_t{1} << 48;
+  // Tensor ranks that hold different parts of an activation draw from far-apart ranges of the same stream.
+  constexpr int64_t range_per_rank = int64_t{1} << 48;
   fill_per_sample(kept,
                   {.distribution = op::Random::Distribution::bernoulli,
                    .high = 1,
                    .probability = 1 - p,
-                   .first_index = tensor_rank.value_or(0) * stretch},
+                   .first_index = tensor_rank.value_or(0) * range_per_rank},
                   is_weight);
 }
 

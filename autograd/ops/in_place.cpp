@@ -68,7 +68,7 @@ Tensor update(std::string_view op, const Tensor& target, Fn fn, const TensorOrSc
   Operand& second = operands.values[1];
   if (second.array.defined() && partly_overlaps(out, second.array)) second.array = clone(second.array);
   const std::vector<Array> sources =
-      context().detect_anomalies ? std::vector{clone(out), second.array} : std::vector<Array>();
+      context().detect_anomalies ? std::vector<Array>{clone(out), second.array} : std::vector<Array>();
   if (info(fn).operands == 2) {
     map_into(out, fn, {out, second}, operands.dtype);
   } else {

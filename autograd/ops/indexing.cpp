@@ -23,7 +23,8 @@ Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int d
   Array out = Array::empty(index.shape(), source.dtype(), source.device());
   if (out.numel() > 0) {
     if (source.size(dim) == 0) fail("{}: dimension {} of shape {} has nothing to pick", op, dim, source.shape());
-    launch(op::Gather{dim, subject}, {covered(source, index, dim), index}, {out});
+    launch(
+        op::Gather{.dim = dim, .subject = subject, .source = covered(source, index, dim), .index = index, .out = out});
   }
   return record(op, {x}, std::move(out), {index}, [dim, subject, frozen, shape = source.shape()](Backward& pass) {
     if (pass.defer({0}, {0})) return;
@@ -32,7 +33,9 @@ Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int d
     const auto own = frozen ? std::nullopt : pass.destination(0);
     Array sums = own ? own->grad : Array::empty(shape, compute_type(grad.dtype()), grad.device());
     if (!own || !own->accumulate) fill(sums, 0);
-    if (grad.numel() > 0) launch(op::ScatterAdd{dim, subject}, {grad, picked}, {covered(sums, picked, dim)});
+    if (grad.numel() > 0)
+      launch(op::ScatterAdd{
+          .dim = dim, .subject = subject, .source = grad, .index = picked, .out = covered(sums, picked, dim)});
     if (frozen) fill(sums.select(dim, *frozen), 0);
     if (!own) pass.set(0, std::move(sums));
   });
@@ -103,14 +106,20 @@ Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& sourc
   const Array sums = Array::empty(shape(), wide, device());
   copy_into(sums, array_of(*this));
   if (index.numel() > 0) {
-    launch(op::ScatterAdd{axis, subject}, {cast(array_of(added), wide), positions}, {covered(sums, positions, axis)});
+    launch(op::ScatterAdd{.dim = axis,
+                          .subject = subject,
+                          .source = cast(array_of(added), wide),
+                          .index = positions,
+                          .out = covered(sums, positions, axis)});
   }
   return record("scatter_add", {*this, added}, cast(sums, dtype()), {positions}, [axis](Backward& pass) {
     const Array& grad = pass.grad();
     const Array picked = pass.saved(0);
     if (pass.needs(1)) {
       Array out = Array::empty(picked.shape(), grad.dtype(), grad.device());
-      if (out.numel() > 0) launch(op::Gather{axis, subject}, {covered(grad, picked, axis), picked}, {out});
+      if (out.numel() > 0)
+        launch(op::Gather{
+            .dim = axis, .subject = subject, .source = covered(grad, picked, axis), .index = picked, .out = out});
       pass.set(1, std::move(out));
     }
     pass.set(0, grad);

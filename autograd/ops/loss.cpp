@@ -60,23 +60,28 @@ Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class
   const Array counted = Array::empty({}, wide, input.device());
   const Rule rule{rule_for(options.reduction), options.ignore_index, options.label_smoothing};
   if (count > 0) {
-    launch(op::CrossEntropy{rule}, {rows, labels}, {loss, logsumexp, counted});
+    launch(op::CrossEntropy{
+        .rule = rule, .logits = rows, .labels = labels, .loss = loss, .logsumexp = logsumexp, .count = counted});
   } else {
     fill(loss, options.reduction == Reduction::mean ? std::nan("") : 0.0);
   }
 
-  return record(
-      "cross_entropy", {by_row}, per_row ? reshape(loss, target.shape()) : loss, {rows, labels, logsumexp, counted},
-      [rule, loss_shape = loss.shape(), shape = by_row.shape()](Backward& pass) {
-        const Array scores = pass.saved(0);
-        const Array grad = Array::empty(scores.shape(), scores.dtype(), scores.device());
-        if (grad.numel() > 0) {
-          launch(op::CrossEntropyGrad{rule},
-                 {reshape(contiguous(pass.grad()), loss_shape), scores, pass.saved(1), pass.saved(2), pass.saved(3)},
-                 {grad});
-        }
-        pass.set(0, reshape(grad, shape));
-      });
+  return record("cross_entropy", {by_row}, per_row ? reshape(loss, target.shape()) : loss,
+                {rows, labels, logsumexp, counted},
+                [rule, loss_shape = loss.shape(), shape = by_row.shape()](Backward& pass) {
+                  const Array scores = pass.saved(0);
+                  const Array grad = Array::empty(scores.shape(), scores.dtype(), scores.device());
+                  if (grad.numel() > 0) {
+                    launch(op::CrossEntropyGrad{.rule = rule,
+                                                .dloss = reshape(contiguous(pass.grad()), loss_shape),
+                                                .logits = scores,
+                                                .labels = pass.saved(1),
+                                                .logsumexp = pass.saved(2),
+                                                .count = pass.saved(3),
+                                                .dlogits = grad});
+                  }
+                  pass.set(0, reshape(grad, shape));
+                });
 }
 
 /// The classes' weights, shaped to multiply the logits.

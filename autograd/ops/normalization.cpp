@@ -18,11 +18,13 @@ Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, op::Soft
   if (input.rank() == 0) return softmax_along(op, x.unsqueeze(0), 0, how).squeeze(0);
   const Array rows = rows_along(input, axis);
   const Array out = Array::empty(rows.shape(), wide_under_autocast(input.dtype()), input.device());
-  if (out.numel() > 0) launch(how, {rows}, {out});
-  return record(op, {x}, from_rows(out, input.shape(), axis), {out}, [axis, how](Backward& pass) {
+  if (out.numel() > 0)
+    launch(op::Softmax{.log = how.log, .zero_masked_rows = how.zero_masked_rows, .x = rows, .y = out});
+  return record(op, {x}, from_rows(out, input.shape(), axis), {out}, [axis, log = how.log](Backward& pass) {
     const Array result = pass.saved(0);
     const Array grad = Array::empty(result.shape(), result.dtype(), result.device());
-    if (grad.numel() > 0) launch(op::SoftmaxGrad{how.log}, {rows_along(pass.grad(), axis), result}, {grad});
+    if (grad.numel() > 0)
+      launch(op::SoftmaxGrad{.log = log, .dy = rows_along(pass.grad(), axis), .y = result, .dx = grad});
     pass.set(0, from_rows(grad, pass.grad().shape(), axis));
   });
 }
@@ -75,8 +77,14 @@ void batch_norm_backward(Backward& pass) {
   Array weight_grad = feature_sums(images.size(1), images);
   Array bias_grad = feature_sums(images.size(1), images);
   if (images.numel() > 0) {
-    launch(op::BatchNormGrad{}, {as_images(pass.grad()), images, pass.saved(1), pass.saved(2), pass.saved(3)},
-           {grad, weight_grad, bias_grad});
+    launch(op::BatchNormGrad{.dy = as_images(pass.grad()),
+                             .x = images,
+                             .weight = pass.saved(1),
+                             .mean = pass.saved(2),
+                             .rstd = pass.saved(3),
+                             .dx = grad,
+                             .dweight = weight_grad,
+                             .dbias = bias_grad});
   }
   pass.set(0, reshape(grad, pass.grad().shape()));
   pass.set(1, std::move(weight_grad));
@@ -123,7 +131,8 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
   const Array out = Array::empty(rows.shape(), rows.dtype(), rows.device());
   const Array mean = feature_sums(rows.size(0), rows);
   const Array rstd = feature_sums(rows.size(0), rows);
-  if (rows.numel() > 0) launch(op::LayerNorm{eps}, {rows, gain, shift}, {out, mean, rstd});
+  if (rows.numel() > 0)
+    launch(op::LayerNorm{.eps = eps, .x = rows, .weight = gain, .bias = shift, .y = out, .mean = mean, .rstd = rstd});
 
   return record("layer_norm", {x, weight, bias}, reshape(out, shape), {rows, gain, mean, rstd},
                 [normalized_shape](Backward& pass) {
@@ -132,10 +141,14 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
                   const Array weight_grad = pass.needs(1) ? feature_sums(values.size(1), values) : Array();
                   const Array bias_grad = pass.needs(2) ? feature_sums(values.size(1), values) : Array();
                   if (values.numel() > 0) {
-                    launch(op::LayerNormGrad{},
-                           {reshape(contiguous(pass.grad()), values.shape()), values, pass.saved(1), pass.saved(2),
-                            pass.saved(3)},
-                           {grad, weight_grad, bias_grad});
+                    launch(op::LayerNormGrad{.dy = reshape(contiguous(pass.grad()), values.shape()),
+                                             .x = values,
+                                             .weight = pass.saved(1),
+                                             .mean = pass.saved(2),
+                                             .rstd = pass.saved(3),
+                                             .dx = grad,
+                                             .dweight = weight_grad,
+                                             .dbias = bias_grad});
                   }
                   pass.set(0, reshape(grad, pass.grad().shape()));
                   pass.set(1, reshape(weight_grad, normalized_shape));
@@ -163,10 +176,20 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
 
   const Array images = as_images(input);
   const Array out = Array::empty_channels_last(images.shape(), images.dtype(), images.device());
-  const op::BatchNorm how{training, momentum, eps};
+
   const std::vector<Tensor> inputs{x, weight, bias};
   if (!training) {
-    if (out.numel() > 0) launch(how, {images, gain, shift, moving_mean, moving_var}, {out, {}, {}, {}, {}});
+    if (out.numel() > 0) {
+      launch(op::BatchNorm{.training = false,
+                           .momentum = momentum,
+                           .eps = eps,
+                           .x = images,
+                           .weight = gain,
+                           .bias = shift,
+                           .fixed_mean = moving_mean,
+                           .fixed_var = moving_var,
+                           .y = out});
+    }
     // Copies, as a training call may move the statistics before backward.
     const bool recorded = std::any_of(inputs.begin(), inputs.end(), tracks);
     return record(op, inputs, reshape(out, input.shape()),
@@ -180,7 +203,16 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   if (out.numel() > 0) {
     note_edit(TensorAccess::pointer(running_mean));
     note_edit(TensorAccess::pointer(running_var));
-    launch(how, {images, gain, shift, moving_mean, moving_var}, {out, mean, rstd, moving_mean, moving_var});
+    launch(op::BatchNorm{.momentum = momentum,
+                         .eps = eps,
+                         .x = images,
+                         .weight = gain,
+                         .bias = shift,
+                         .y = out,
+                         .mean = mean,
+                         .rstd = rstd,
+                         .running_mean = moving_mean,
+                         .running_var = moving_var});
     for (const auto& [tensor, moved] : {std::pair(running_mean, moving_mean), std::pair(running_var, moving_var)}) {
       if (moved.defined() && moved.storage() != array_of(tensor).storage()) copy_into(array_of(tensor), moved);
     }

@@ -76,7 +76,10 @@ Tensor top_indices(const Array& x, int dim, int64_t k, bool largest) {
   const Array rows = rows_along(x, dim);
   const Array indices = Array::empty({rows.size(0), k}, DType::i64, x.device());
   if (indices.numel() > 0) {
-    launch(op::TopK{largest}, {rows}, {Array::empty(indices.shape(), x.dtype(), x.device()), indices});
+    launch(op::TopK{.largest = largest,
+                    .x = rows,
+                    .values = Array::empty(indices.shape(), x.dtype(), x.device()),
+                    .indices = indices});
   }
   return wrap(from_rows(indices, with_size(x.shape(), dim, k), dim));
 }

@@ -10,6 +10,7 @@
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
 #include "core/errors/require.h"
+#include "core/ops/ops.h"
 
 // What the operations' sources share: argument checks and dtype rules.
 namespace tessera::detail {

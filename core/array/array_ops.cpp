@@ -8,6 +8,7 @@
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
 #include "core/graph/recording.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
@@ -33,7 +34,7 @@ void transfer(const Array& out, const Array& source) {
   } else {
     const bool between_gpus = out.device().is_cuda() && source.device().is_cuda();
     if (between_gpus) Stream::current(out.device()).wait(Stream::current(source.device()));
-    launch(op::Transfer{}, {source}, {out.as_strided(source.shape(), source.strides(), out.offset())});
+    launch(op::Transfer{.source = source, .target = out.as_strided(source.shape(), source.strides(), out.offset())});
     if (between_gpus) Stream::current(source.device()).wait(Stream::current(out.device()));
     if (out.device().is_cpu()) context().raise_kernel_error(source.device());
   }
@@ -64,14 +65,7 @@ Array blas_operand(Array matrices) {
 
 void map_into(const Array& out, Fn fn, std::initializer_list<Operand> operands, std::optional<DType> compute) {
   if (out.numel() == 0) return;
-  op::Map map{.fn = fn, .compute = compute_type(compute.value_or(promoted_type(operands, out.dtype())))};
-  std::vector<Array> inputs;
-  inputs.reserve(operands.size());
-  for (const Operand& operand : operands) {
-    map.constants.at(inputs.size()) = operand.constant;
-    inputs.push_back(operand.array.defined() ? operand.array.expand(out.shape()) : Array());
-  }
-  launch(map, std::move(inputs), {out});
+  launch(op::broadcast_map(out, fn, operands, compute_type(compute.value_or(promoted_type(operands, out.dtype())))));
 }
 
 Array map(Fn fn, std::initializer_list<Operand> operands, std::optional<DType> dtype, std::optional<DType> compute) {
@@ -167,7 +161,9 @@ Array reduce(op::Reduce how, const Array& source, unsigned mask, DType dtype) {
   }
   Array out = Array::empty(shape, dtype, source.device());
   if (source.numel() > 0) {
-    launch(how, {source}, {out});
+    how.x = source;
+    how.out = out;
+    launch(how);
   } else {
     fill(out, 0 * how.scale);  // The mean of nothing has an infinite scale, and so is NaN.
   }
@@ -191,14 +187,17 @@ void matmul_into(const Array& out, const Array& a, const Array& b, const Array& 
     return;
   }
   const Shape shape = out.rank() == 2 ? with_inserted(out.shape(), 0, 1) : out.shape();
-  launch(op::Matmul{.accumulate = accumulate}, {blas_operand(a), blas_operand(b), contiguous(bias)},
-         {out.as_strided(shape, contiguous_strides(shape), out.offset())});
+  launch(op::Matmul{.accumulate = accumulate,
+                    .a = blas_operand(a),
+                    .b = blas_operand(b),
+                    .bias = contiguous(bias),
+                    .out = out.as_strided(shape, contiguous_strides(shape), out.offset())});
 }
 
 void fill_random(const Array& out, op::Random how) {
   if (out.numel() == 0) return;
   if (how.index_strides.empty()) how.index_strides = contiguous_strides(out.shape());
-  launch(how, {}, {out});
+  launch(op::FillRandom{.random = how, .out = out});
 }
 
 void read_into(void* host, DType dtype, const Array& source) {

@@ -5,23 +5,15 @@
 #include <span>
 
 #include "core/array/array.h"
-#include "core/ops/ops.h"
+#include "core/ops/map.h"
+#include "core/ops/random.h"
 
 // Functions on arrays that allocate results, meet the kernels' layout contracts and skip empty work. Their callers
 // have checked shapes, dtypes and devices.
 namespace tessera::detail {
 
 /// An array or a constant, as an operand of an elementwise function.
-struct Operand {
-  Operand(Array value) : array(std::move(value)) {}
-  Operand(Scalar value) : constant(value) {}
-  template <class T>
-    requires std::is_arithmetic_v<T>
-  Operand(T value) : constant(value) {}
-
-  Array array;
-  Scalar constant;
-};
+using Operand = op::MapOperand;
 
 /// Broadcasts the operands to `out`. Computes in `compute`'s compute type, by default that of the promoted arrays.
 void map_into(const Array& out, Fn fn, std::initializer_list<Operand> operands, std::optional<DType> compute = {});

@@ -8,6 +8,7 @@
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
 #include "core/array/storage.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
@@ -51,7 +52,7 @@ Array pinned_array(const Shape& shape, DType dtype, Device gpu) {
 void download_all(std::span<const std::pair<Array, Array>> copies) {
   if (copies.empty()) return;
   for (const auto& [target, source] : copies) {
-    if (source.numel() > 0) launch(op::Transfer{.is_pinned = true}, {source}, {target});
+    if (source.numel() > 0) launch(op::Transfer{.is_pinned = true, .source = source, .target = target});
   }
   Stream::current(copies.front().second.device()).synchronize();
 }

@@ -1,14 +1,12 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
-#include <variant>
 
 #include "core/cpu/gemm/gemm.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
 #include "core/dispatch/host_backend.h"
 #include "core/errors/fail.h"
-#include "core/graph/composed.h"
 #include "core/settings.h"
 
 namespace tessera::detail {
@@ -16,24 +14,6 @@ namespace {
 
 constexpr size_t alignment = 512;
 constexpr size_t huge_page_bytes = size_t{2} << 20U;
-
-struct RunKernel {
-  const Launch& work;
-
-  template <class Attributes>
-  void operator()(const Attributes& attributes) const {
-    cpu::run(attributes, work);
-  }
-  template <graphs::Composable Attributes>
-  void operator()(const Attributes& attributes) const {
-    if constexpr (requires { cpu::try_run(attributes, work); }) {
-      if (cpu::try_run(attributes, work)) return;
-    }
-    graphs::run_composed(cpu_backend(), work);
-  }
-  void operator()(const op::Custom& custom) const { custom.run(work); }
-  void operator()(const op::Transfer& /*transfer*/) const { cpu::run(op::Map{}, work); }
-};
 
 class CpuBackend final : public HostBackend {
  public:
@@ -57,10 +37,24 @@ class CpuBackend final : public HostBackend {
 
   bool supports(const Launch& /*work*/) override { return true; }
 
-  void run(const Launch& work) override { std::visit(RunKernel{work}, work.op); }
+  void run(const Launch& work) override {
+    const KernelTable::Kernel kernel = cpu::kernels().find(work.op);
+    if (kernel == nullptr || !kernel(work)) run_without_kernel(*this, work);
+  }
 };
 
 }  // namespace
+
+KernelTable& cpu::kernels() {
+  static KernelTable& table = *[] {
+    auto* made = new KernelTable;
+#define TESSERA_ADD_KERNEL(Name) made->add<op::Name, run>();
+    TESSERA_KERNEL_OPS(TESSERA_ADD_KERNEL)
+#undef TESSERA_ADD_KERNEL
+    return made;
+  }();
+  return table;
+}
 
 Backend& cpu_backend() {
   static auto* const backend = new CpuBackend;

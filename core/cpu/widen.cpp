@@ -19,22 +19,28 @@ void widen_array(Array& array, bool keep_values) {
 }  // namespace
 
 void copy_array(const Array& out, const Array& source) {
-  const op::Map copy{.compute = compute_type(source.dtype())};
-  run(copy, {.op = copy, .inputs = {source}, .outputs = {out}});
+  run(op::Map{.compute = compute_type(source.dtype()), .a = source, .out = out}, {});
 }
 
-Launch widen(const Launch& work, Outputs outputs) {
-  Launch wide = work;
-  for (Array& input : wide.inputs) widen_array(input, true);
-  for (Array& output : wide.outputs) widen_array(output, outputs == Outputs::updated);
+Precision precision_of(const Op& op) {
+  Precision precision = Precision::f32;
+  op.for_each_input([&](const Array& input) {
+    if (needs_widening(input)) precision = Precision::narrow;
+    if (input.dtype() == DType::f64 && precision == Precision::f32) precision = Precision::f64;
+  });
+  return precision;
+}
+
+Op widen(const Op& op) {
+  Op wide = op;
+  wide.edit_operands([](Array& array, Access access) { widen_array(array, is_read(access)); });
   return wide;
 }
 
-void round_outputs(const Launch& wide, const Launch& work) {
-  for (size_t i = 0; i < work.outputs.size(); ++i) {
-    const Array& output = work.outputs[i];
-    if (needs_widening(output)) copy_array(output, wide.outputs[i]);
-  }
+void round_outputs(const Op& wide, const Op& op) {
+  op.zip_operands(wide, [](const Array& output, const Array& result, Access access) {
+    if (is_output(access) && needs_widening(output)) copy_array(output, result);
+  });
 }
 
 }  // namespace tessera::detail::cpu

@@ -1,5 +1,6 @@
 #include "core/dispatch/fallbacks.h"
 
+#include <fmt/ranges.h>
 #include <cstdint>
 #include <mutex>
 #include <unordered_set>
@@ -28,13 +29,12 @@ Record& record() {
 uint64_t fingerprint(const Launch& work, std::string_view reason) {
   uint64_t hash = std::hash<std::string_view>()(reason);
   const auto mix = [&hash](auto value) { hash = (hash ^ static_cast<uint64_t>(value)) * 0x100000001b3; };  // FNV-1a
-  mix(work.op.index());
-  for (const Array& array : work.inputs) {
-    if (!array.defined()) continue;
+  mix(reinterpret_cast<uintptr_t>(&work.op.type()));
+  work.op.for_each_input([&](const Array& array) {
     mix(array.dtype());
     mix(array.rank());
     for (const int64_t size : array.shape()) mix(size);
-  }
+  });
   return hash;
 }
 
@@ -62,11 +62,9 @@ void add(std::string_view operation, std::string_view problem, std::string_view 
 
 void add(const Launch& work, std::string_view reason, bool is_detour) {
   if (!is_new(fingerprint(work, reason))) return;
-  std::string problem;
-  for (const Array& array : work.inputs) {
-    if (array.defined()) problem += text("{}{} {}", problem.empty() ? "" : ", ", array.dtype(), array.shape());
-  }
-  add(name_of(work.op), problem, reason, is_detour);
+  std::vector<std::string> inputs;
+  work.op.for_each_input([&](const Array& array) { inputs.push_back(text("{} {}", array.dtype(), array.shape())); });
+  add(work.op.name(), fmt::format("{}", fmt::join(inputs, ", ")), reason, is_detour);
 }
 
 }  // namespace

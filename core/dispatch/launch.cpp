@@ -1,42 +1,43 @@
 #include "core/dispatch/launch.h"
 
-#include <array>
+#include <optional>
 #include <utility>
 
 #include "core/array/storage.h"
 #include "core/dispatch/backend.h"
 #include "core/dispatch/context.h"
 #include "core/dispatch/kernel_error.h"
+#include "core/errors/fail.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
 
-/// The device of the first output, except that a transfer to the host runs on its source.
-Device device_of(const Launch& work) {
-  std::optional<Device> device;
-  for (const auto* arrays : {&work.outputs, &work.inputs}) {
-    for (const Array& array : *arrays) {
-      if (!array.defined()) continue;
-      if (!device || (device->is_cpu() && std::holds_alternative<op::Transfer>(work.op))) {
-        device = array.device();
-      } else if (array.device() != *device && !std::holds_alternative<op::Transfer>(work.op)) {
-        fail("{}: the tensors are on {} and {}; move them to one device with to()", name_of(work.op), *device,
-             array.device());
-      }
-    }
+Device device_of(const Op& op) {
+  if (const auto* transfer = op.as<op::Transfer>()) {
+    return transfer->target.device().is_cpu() ? transfer->source.device() : transfer->target.device();
   }
-  if (!device) fail("{}: a launch needs at least one tensor", name_of(work.op));
+  std::optional<Device> device;
+  op.for_each_operand([&](const Array& array, Access /*access*/) {
+    if (!array.defined()) return;
+    if (device && array.device() != *device) {
+      fail("{}: the tensors are on {} and {}; move them to one device with to()", op.name(), *device, array.device());
+    }
+    device = array.device();
+  });
+  if (!device) fail("{}: a launch needs at least one tensor", op.name());
   return *device;
 }
 
-void note_use(const Launch& work, const Array& array) {
+void note_use(const Launch& work, const Array& array, Access access) {
   if (!array.defined()) return;
   array.storage()->supply();
   if (!array.storage()->is_resident()) {
     fail("{}: the memory of a {} tensor has been released; a sharded parameter is whole only while its module runs",
-         name_of(work.op), array.shape());
+         work.op.name(), array.shape());
   }
   array.storage()->used_on(work.stream);
+  if (is_output(access)) array.storage()->bump_version();
 }
 
 void execute(const Launch& work) {
@@ -47,20 +48,14 @@ void execute(const Launch& work) {
 
 }  // namespace
 
-void launch(Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
-  Context& rank = context();
-  Launch work{.op = std::move(op), .inputs = std::move(inputs), .outputs = std::move(outputs)};
-  const Device device = device_of(work);
-  work.stream = Stream::current(device);
+void launch(Op op) {
+  const Device device = device_of(op);
   // The CPU reports at once, so each launch has a word of its own and workers never see each other's errors.
   ErrorWord own_word;
-  work.errors = device.is_cuda() ? rank.error_word(device) : &own_word;
-
-  for (const Array& array : work.inputs) note_use(work, array);
-  for (const Array& array : work.outputs) {
-    note_use(work, array);
-    if (array.defined()) array.storage()->bump_version();
-  }
+  const Launch work{.op = std::move(op),
+                    .stream = Stream::current(device),
+                    .errors = device.is_cuda() ? context().error_word(device) : &own_word};
+  work.op.for_each_operand([&](const Array& array, Access access) { note_use(work, array, access); });
   submit(work);
 }
 
@@ -72,25 +67,9 @@ void submit(const Launch& work) {
   }
 }
 
-bool is_supported(Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
-  Launch work{.op = std::move(op), .inputs = std::move(inputs), .outputs = std::move(outputs)};
-  work.stream = Stream::current(device_of(work));
-  return backend_for(work.stream.device()).supports(work);
-}
-
-std::string name_of(const Op& op) {
-  if (const auto* map = std::get_if<op::Map>(&op)) return info(map->fn).name;
-  if (const auto* fused = std::get_if<op::FusedMap>(&op)) {
-    std::string names;
-    for (const auto& instruction : fused->instructions) names += text("+{}", info(instruction.map.fn).name);
-    return names.substr(1);
-  }
-  if (const auto* custom = std::get_if<op::Custom>(&op)) return custom->name;
-#define TESSERA_NAME(Name) #Name,
-  static constexpr std::array names = {TESSERA_KERNEL_OPS(TESSERA_NAME)
-                                           TESSERA_COMPOSABLE_OPS(TESSERA_NAME) "Transfer"};
-#undef TESSERA_NAME
-  return names.at(op.index());
+bool is_supported(Op op) {
+  const Device device = device_of(op);
+  return backend_for(device).supports({.op = std::move(op), .stream = Stream::current(device)});
 }
 
 LaunchObserver::LaunchObserver() : outer_(std::exchange(context().observer, this)) {}

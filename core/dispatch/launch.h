@@ -1,11 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <string>
-#include <vector>
 
-#include "core/array/array.h"
-#include "core/ops/ops.h"
+#include "core/ops/operation.h"
 #include "core/stream.h"
 
 namespace tessera::detail {
@@ -22,29 +19,31 @@ struct Origin {
 /// One piece of device work, as data.
 struct Launch {
   Op op;
-  std::vector<Array> inputs;
-  std::vector<Array> outputs;
   Stream stream;
   ErrorWord* errors = nullptr;
   const Origin* origin = nullptr;  ///< Set on replay, when no module is running.
+
+  /// A launch that a kernel makes as part of this one. It refers to `inner`, which must outlive it.
+  template <Operation T>
+  Launch part(const T& inner) const {
+    return {.op = Op::borrow(inner), .stream = stream, .errors = errors};
+  }
 };
 
-/// The one door to the devices: runs `op` on the current stream of its arrays' device, and bumps the versions of its
-/// outputs. Throws if an array's storage is released.
-void launch(Op op, std::vector<Array> inputs, std::vector<Array> outputs);
+/// All work reaches a device through here. It runs `op` on the current stream of its operands' device, and bumps the
+/// versions of its outputs. It throws if an operand's storage is released.
+void launch(Op op);
 
-/// Passes a finished launch to the observers and its backend, and keeps no books.
+template <Operation T>
+void launch(const T& op) {
+  launch(Op::borrow(op));
+}
+
+/// Passes a complete launch to the observers and its backend. It checks nothing and bumps no version.
 void submit(const Launch& work);
 
-/// Whether the device has a kernel for an optional operation with these arrays.
-bool is_supported(Op op, std::vector<Array> inputs, std::vector<Array> outputs);
-
-std::string name_of(const Op& op);
-
-template <class... Kinds>
-bool holds_any_of(const Op& op) {
-  return (std::holds_alternative<Kinds>(op) || ...);
-}
+/// Whether the device has a kernel for an optional operation with these operands.
+bool is_supported(Op op);
 
 /// Sees every launch of the thread that it is constructed on, for its lifetime; the latest made sees it first. This is
 /// where counters, profilers and recorders attach.

@@ -7,6 +7,7 @@
 
 #include "core/graph/dataflow.h"
 #include "core/memory.h"
+#include "core/ops/map.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -23,23 +24,14 @@ struct Lease {
   int64_t offset = 0;
 };
 
-/// Whether a step that is the last to need an input's buffer can write an output there.
-bool can_overwrite(const Launch& work, size_t output, size_t input) {
-  const Array& out = work.outputs[output];
-  const Array& in = work.inputs[input];
-  const auto is_read_elsewhere = [&](size_t other) {
-    const Array& array = work.inputs[other];
-    return array.storage() == in.storage() && !(may_alias(work.op, output, other) && is_same_view(array, in));
-  };
-  if (!is_whole(out) || !is_whole(in) || out.dtype() != in.dtype() || out.shape() != in.shape() ||
-      !is_same_view(laid_out_like(in, out), in) ||
-      std::ranges::count(work.outputs, in.storage(), &Array::storage) > 0) {
-    return false;
-  }
-  for (size_t other = 0; other < work.inputs.size(); ++other) {
-    if (is_read_elsewhere(other)) return false;
-  }
-  return true;
+/// Whether a step that is the last to need the buffer of `in` can write `out`, a ReusingOut, there.
+bool can_overwrite(const Launch& work, const Array& out, const Array& in) {
+  bool can = is_whole(out) && is_whole(in) && out.dtype() == in.dtype() && out.shape() == in.shape() &&
+             is_same_view(laid_out_like(in, out), in);
+  work.op.for_each_operand([&](const Array& other, Access access) {
+    if (other.storage() == in.storage()) can = can && may_alias(Access::reusing_out, access) && is_same_view(other, in);
+  });
+  return can;
 }
 
 class Leases {
@@ -48,17 +40,17 @@ class Leases {
       : trace_(trace), last_use_(trace.buffers.size()), of_buffer_(trace.buffers.size()) {
     for (size_t step = 0; step < trace.steps.size(); ++step) {
       for_each_array(trace.steps[step].launch,
-                     [&](const Array& array, bool) { last_use_[trace.index_of(array)] = step; });
+                     [&](const Array& array, Access) { last_use_[trace.index_of(array)] = step; });
     }
     for (const Step& refresh : trace.refreshes) {
-      const size_t carried = trace.index_of(refresh.launch.outputs[0]);
+      const size_t carried = trace.index_of(refresh.launch.op.get<op::Map>().out);
       last_use_[carried] = trace.steps.size();
       begin(carried, 0);
     }
     for (size_t step = 0; step < trace.steps.size(); ++step) {
       const Launch& work = trace.steps[step].launch;
       hand_over_inputs(work, step);
-      for_each_array(work, [&](const Array& array, bool) { begin(trace.index_of(array), step); });
+      for_each_array(work, [&](const Array& array, Access) { begin(trace.index_of(array), step); });
     }
   }
 
@@ -81,20 +73,19 @@ class Leases {
   /// Working in place saves memory, and keeps the cache from fetching what is about to be overwritten.
   void hand_over_inputs(const Launch& work, size_t step) {
     std::vector<size_t> taken;
-    for (size_t output = 0; output < work.outputs.size(); ++output) {
-      if (!is_whole(work.outputs[output])) continue;
-      const size_t heir = trace_.index_of(work.outputs[output]);
-      if (trace_.buffers[heir].role != Buffer::Role::temporary) continue;
-      for (size_t input = 0; input < work.inputs.size() && !of_buffer_[heir]; ++input) {
-        if (!may_alias(work.op, output, input) || !can_overwrite(work, output, input)) continue;
-        const size_t dying = trace_.index_of(work.inputs[input]);
+    for_each_array(work, [&](const Array& out, Access written) {
+      if (written != Access::reusing_out || trace_.buffer_of(out).role != Buffer::Role::temporary) return;
+      const size_t heir = trace_.index_of(out);
+      for_each_array(work, [&](const Array& in, Access read) {
+        if (of_buffer_[heir] || !may_alias(written, read) || !can_overwrite(work, out, in)) return;
+        const size_t dying = trace_.index_of(in);
         const std::optional<size_t> lease = of_buffer_[dying];
-        if (!lease || last_use_[dying] != step || std::ranges::count(taken, dying) > 0) continue;
+        if (!lease || last_use_[dying] != step || std::ranges::count(taken, dying) > 0) return;
         taken.push_back(dying);
         of_buffer_[heir] = lease;
         leases_[*lease].last = last_use_[heir];
-      }
-    }
+      });
+    });
   }
 
   const Trace& trace_;

@@ -8,7 +8,7 @@
 
 namespace tessera::detail::graphs {
 
-/// Where a trace's temporaries lie, in one stretch of memory for each device. Two share bytes only if no step needs
+/// Where a trace's temporaries lie, in one block of memory for each device. Two share bytes only if no step needs
 /// both, or if a step may write the one over the other.
 struct ArenaLayout {
   explicit ArenaLayout(const Trace& trace);

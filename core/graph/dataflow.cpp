@@ -35,17 +35,15 @@ std::vector<size_t> steps_of(auto entry, auto end) {
 }
 
 bool keeps_aliasing_contract(const Launch& work) {
-  for (size_t output = 0; output < work.outputs.size(); ++output) {
-    const Array& out = work.outputs[output];
-    for (size_t input = 0; input < work.inputs.size(); ++input) {
-      const Array& in = work.inputs[input];
-      if (overlap(out, in) && !(may_alias(work.op, output, input) && is_same_view(out, in))) return false;
-    }
-    for (size_t other = 0; other < output; ++other) {
-      if (overlap(out, work.outputs[other])) return false;
-    }
-  }
-  return true;
+  bool keeps = true;
+  for_each_array(work, [&](const Array& out, Access written) {
+    if (!is_output(written)) return;
+    for_each_array(work, [&](const Array& other, Access access) {
+      if (&other != &out && overlap(out, other))
+        keeps = keeps && may_alias(written, access) && is_same_view(out, other);
+    });
+  });
+  return keeps;
 }
 
 }  // namespace
@@ -73,20 +71,6 @@ Array laid_out_like(const Array& dense, const Array& like) {
   return dense.as_strided(like.shape(), like.strides(), dense.offset());
 }
 
-bool reads_outputs(const Op& op) {
-  if (const auto* product = std::get_if<op::Matmul>(&op)) return product->accumulate;
-  if (const auto* product = std::get_if<op::MatmulAndSums>(&op)) return product->accumulate;
-  return holds_any_of<op::ScatterAdd, op::SgdUpdate, op::AdamUpdate, op::Custom>(op);
-}
-
-bool may_alias(const Op& op, size_t output, size_t input) {
-  if (holds_any_of<op::AddLayerNorm>(op)) return output == 3 && (input == 0 || input == 3);
-  if (holds_any_of<op::LayerNormGradAdd>(op)) return output == 0 && input == 5;
-  if (holds_any_of<op::ActivationGradAndSums>(op)) return output == 0;
-  if (holds_any_of<op::BatchNorm, op::BatchNormTail>(op)) return output >= 3 && input == output;
-  return holds_any_of<op::Map, op::FusedMap>(op);
-}
-
 Dataflow::Dataflow(Trace& trace) : trace_(trace), removed_(trace.steps.size()) {
   for (size_t step = 0; step < size(); ++step) enter(step);
 }
@@ -99,62 +83,51 @@ Dataflow::~Dataflow() {
 void Dataflow::enter(size_t step) {
   operands_.resize(trace_.buffers.size());
   removed_[step] = false;
-  for (size_t place = 0; place < (*this)[step].inputs.size(); ++place) enter(step, {false, place});
-  for (size_t place = 0; place < (*this)[step].outputs.size(); ++place) enter(step, {true, place});
+  for_each_array((*this)[step], [&](const Array& array, Access access) { enter(step, array, access); });
 }
 
-void Dataflow::enter(size_t step, Operand operand) {
-  const Array& array = array_at(step, operand);
-  if (array.defined() && array.numel() > 0) operands_[trace_.index_of(array)].emplace(step, operand);
+void Dataflow::enter(size_t step, const Array& array, Access access) {
+  operands_[trace_.index_of(array)].emplace(step, Operand{&array, access});
 }
 
-const Array& Dataflow::array_at(size_t step, Operand operand) const {
-  const Launch& work = (*this)[step];
-  return (operand.is_output ? work.outputs : work.inputs)[operand.place];
-}
-
-void Dataflow::add_output(size_t step, size_t place, Array array) {
-  trace_.steps[step].launch.outputs[place] = std::move(array);
-  enter(step, {true, place});
+void Dataflow::add_output(size_t step, const op::InOut& output, const Array& array) {
+  // The operand belongs to the trace, which is not constant.
+  const_cast<op::InOut&>(output) = array;
+  enter(step, output, Access::in_out);
 }
 
 void Dataflow::remove(size_t step) {
   removed_[step] = true;
-  for_each_array((*this)[step], [&](const Array& array, bool) { operands_[trace_.index_of(array)].erase(step); });
+  for_each_array((*this)[step], [&](const Array& array, Access) { operands_[trace_.index_of(array)].erase(step); });
 }
 
-void Dataflow::replace(size_t step, Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
+void Dataflow::replace(size_t step, Op op) {
   remove(step);
-  Launch& work = trace_.steps[step].launch;
-  work.op = std::move(op);
-  work.inputs = std::move(inputs);
-  work.outputs = std::move(outputs);
+  trace_.steps[step].launch.op = std::move(op);
   enter(step);
 }
 
-std::optional<Fn> Dataflow::plain_map(std::optional<size_t> step) const {
+const op::Map* Dataflow::plain_map(std::optional<size_t> step, std::optional<Fn> fn) const {
   const auto* map = as<op::Map>(step);
-  if (!step || map == nullptr) return std::nullopt;
-  const Launch& work = (*this)[*step];
-  const Array& out = work.outputs[0];
-  const auto is_like_out = [&](const Array& input) {
-    return input.defined() && input.dtype() == out.dtype() && same_strides(input, out);
+  if (map == nullptr || map->fn != fn.value_or(map->fn)) return nullptr;
+  const Array& out = map->out;
+  const auto is_like_out = [&](const op::MapOperand* operand) {
+    return operand->array.defined() && operand->array.dtype() == out.dtype() && same_strides(operand->array, out);
   };
+  const auto operands = map->operands();
   const bool is_plain = is_floating_point(out.dtype()) && map->compute == compute_type(out.dtype()) && out.is_dense() &&
-                        std::ranges::all_of(work.inputs, is_like_out);
-  return is_plain ? std::optional(map->fn) : std::nullopt;
+                        std::all_of(operands.begin(), operands.begin() + info(map->fn).operands, is_like_out);
+  return is_plain ? map : nullptr;
 }
 
 Dataflow::Use Dataflow::use_by(size_t step, const Array& array) const {
-  const Launch& work = (*this)[step];
   Use use;
   for (auto [entry, end] = operands_in(array).equal_range(step); entry != end; ++entry) {
-    const Array& used = array_at(step, entry->second);
-    const bool is_output = entry->second.is_output;
-    if (!overlap(used, array)) continue;
-    use.reads |= !is_output || reads_outputs(work.op);
-    use.writes |= is_output;
-    use.overwrites_all |= is_output && !reads_outputs(work.op) && covers(used, array);
+    const Operand& used = entry->second;
+    if (!overlap(*used.array, array)) continue;
+    use.reads |= is_read(used.access);
+    use.writes |= is_output(used.access);
+    use.overwrites_all |= !is_read(used.access) && covers(*used.array, array);
   }
   return use;
 }
@@ -169,12 +142,12 @@ std::vector<size_t> Dataflow::users(const Array& array) const {
   return steps_of(operands_in(array).begin(), operands_in(array).end());
 }
 
-std::vector<size_t> Dataflow::outputs_in(const Array& array, size_t step) const {
-  std::vector<size_t> places;
+std::vector<const Array*> Dataflow::outputs_in(const Array& array, size_t step) const {
+  std::vector<const Array*> outputs;
   for (auto [entry, end] = operands_in(array).equal_range(step); entry != end; ++entry) {
-    if (entry->second.is_output) places.push_back(entry->second.place);
+    if (is_output(entry->second.access)) outputs.push_back(entry->second.array);
   }
-  return places;
+  return outputs;
 }
 
 std::vector<size_t> Dataflow::writers(const Array& array) const {
@@ -193,7 +166,7 @@ std::optional<size_t> Dataflow::writer_from(const Array& array, size_t first, si
   if (!array.defined()) return std::nullopt;
   const Operands& operands = operands_in(array);
   const auto writes = [&](const auto& entry) {
-    return entry.second.is_output && overlap(array_at(entry.first, entry.second), array);
+    return is_output(entry.second.access) && overlap(*entry.second.array, array);
   };
   const auto end = std::make_reverse_iterator(operands.lower_bound(first));
   const auto found = std::find_if(std::make_reverse_iterator(operands.lower_bound(step)), end, writes);
@@ -237,32 +210,31 @@ bool Dataflow::is_unused(const Array& array, size_t first, size_t last) const {
 bool Dataflow::can_meet_at(const std::vector<size_t>& parts, size_t place) const {
   bool is_clear = true;
   for (const size_t part : parts) {
-    for_each_array((*this)[part], [&](const Array& array, bool is_output) {
+    for_each_array((*this)[part], [&](const Array& array, Access access) {
       for (const size_t passed : users_between(array, part, place)) {
         if (std::ranges::count(parts, passed) > 0) continue;
         const Use use = use_by(passed, array);
-        is_clear = is_clear && !use.writes && !(is_output && use.reads);
+        is_clear = is_clear && !use.writes && !(is_output(access) && use.reads);
       }
     });
   }
   return is_clear;
 }
 
-std::optional<size_t> Dataflow::merge(const std::vector<size_t>& parts, Op op, std::vector<Array> inputs,
-                                      std::vector<Array> outputs) {
+std::optional<size_t> Dataflow::merge(const std::vector<size_t>& parts, Op op) {
   const Stream stream = (*this)[parts.front()].stream;
-  Launch fused{.op = std::move(op), .inputs = std::move(inputs), .outputs = std::move(outputs), .stream = stream};
+  Launch fused{.op = std::move(op), .stream = stream};
   if (parts.back() - parts.front() > farthest_move || !keeps_aliasing_contract(fused) ||
       !backend_for(stream.device()).supports(fused)) {
     return std::nullopt;
   }
   for (const size_t place : {parts.back(), parts.front()}) {
     if (!can_meet_at(parts, place)) continue;
-    const auto is_heavy = [&](size_t part) { return !holds_any_of<op::Map, op::FusedMap>((*this)[part].op); };
+    const auto is_heavy = [&](size_t part) { return !(*this)[part].op.is<op::Map, op::FusedMap>(); };
     const auto main = std::ranges::find_if(parts, is_heavy);
     if (main != parts.end()) trace_.steps[place].origin = trace_.steps[*main].origin;
     for (const size_t part : parts) remove(part);
-    replace(place, std::move(fused.op), std::move(fused.inputs), std::move(fused.outputs));
+    replace(place, std::move(fused.op));
     return place;
   }
   return std::nullopt;

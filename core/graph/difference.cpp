@@ -1,8 +1,12 @@
 // Compares two traces. Whatever differs between two calls with like arguments is something that a replay would freeze.
+//
+// Invariant: when `first_difference` is empty, the two calls made the same operations in the same order, with equal
+// attributes, on the same views of corresponding buffers, and those buffers that outlive a call are the same memory.
+// Attributes come from each operation's own list of fields, so none can be missed. Two things are not compared:
+// - A draw's key, which the recorder has replaced by a Draw, the recipe for it.
+// - Opaque fields, such as a custom kernel's function. StepCache takes those from the latest recording.
 
 #include <algorithm>
-#include <type_traits>
-#include <variant>
 
 #include "core/errors/fail.h"
 #include "core/graph/trace.h"
@@ -10,84 +14,27 @@
 namespace tessera::detail::graphs {
 namespace {
 
-std::string word(Scalar value) {
-  return value.dtype() == DType::f64 ? text("{}", value.to<double>()) : text("{}", value.to<int64_t>());
+std::string attribute_difference(const Attribute& before, const Attribute& now) {
+  if (now.is_number) {
+    return text("used the number {} where it had used {} (its {}); pass a number that changes as a tensor", now.value,
+                before.value, now.field);
+  }
+  return text("had {} as its {} where it had had {}; that must not change between calls with like arguments", now.value,
+              now.field, before.value);
 }
-
-template <class T>
-std::string word(const T& value) {
-  if constexpr (std::is_enum_v<T>) {
-    return text("{}", static_cast<int>(value));
-  } else {
-    return text("{}", value);
-  }
-}
-
-template <class... Values>
-std::vector<std::string> words(const Values&... values) {
-  return {word(values)...};
-}
-
-/// An operation's attributes, with every digit. One that gains an attribute fails to compile until it is listed here.
-struct Settings {
-  using Words = std::vector<std::string>;
-
-  template <class Attributes>
-    requires std::is_empty_v<Attributes>
-  Words operator()(const Attributes& /*none*/) const {
-    return {};
-  }
-  Words operator()(const op::Map& map) const {
-    const auto& [a, b, c, d] = map.constants;
-    return words(a, b, c, d, map.compute);
-  }
-  Words operator()(const op::Reduce& how) const { return words(how.kind, how.scale); }
-  Words operator()(const op::TopK& how) const { return words(how.largest); }
-  Words operator()(const op::Gather& how) const { return words(how.dim); }
-  Words operator()(const op::ScatterAdd& how) const { return words(how.dim); }
-  Words operator()(const op::Arange& how) const { return words(how.start, how.step); }
-  Words operator()(const op::Random& how) const {
-    return words(how.distribution, how.low, how.high, how.mean, how.stddev, how.probability, how.key.seed,
-                 how.key.stream, how.first_index);
-  }
-  Words operator()(const op::Matmul& how) const { return words(how.accumulate); }
-  Words operator()(const op::ConvGeometry& how) const {
-    return words(how.stride, how.padding, how.dilation, how.groups);
-  }
-  Words operator()(const op::PoolGeometry& how) const {
-    return words(how.kind, how.adaptive, how.kernel, how.stride, how.padding, how.count_include_pad);
-  }
-  Words operator()(const op::BatchNorm& how) const { return words(how.training, how.momentum, how.eps); }
-  Words operator()(const op::LayerNorm& how) const { return words(how.eps); }
-  Words operator()(const op::Softmax& how) const { return words(how.log, how.zero_masked_rows); }
-  Words operator()(const op::SoftmaxGrad& how) const { return words(how.log); }
-  Words operator()(const op::CrossEntropyRule& how) const {
-    return words(how.reduction, how.ignore_index, how.label_smoothing);
-  }
-  Words operator()(const op::AttentionRule& how) const { return words(how.scale, how.causal, how.dropout_scale); }
-  Words operator()(const op::Transfer& how) const { return words(how.is_pinned); }
-  Words operator()(const op::Crop& how) const { return words(how.reflect, how.fill); }
-  Words operator()(const op::Resize& how) const { return words(how.filter); }
-  Words operator()(const op::SgdUpdate& how) const { return words(how.momentum, how.weight_decay, how.nesterov); }
-  Words operator()(const op::AdamUpdate& how) const {
-    return words(how.beta1, how.beta2, how.eps, how.weight_decay, how.decoupled, how.beta2_growth);
-  }
-  // A user's kernel has only its name, and the fused operations are never recorded.
-  Words operator()(const op::Custom& /*opaque*/) const { return {}; }
-  Words operator()(const op::FusedMap& /*fused*/) const { return {}; }
-  Words operator()(const op::MatmulActivation& /*fused*/) const { return {}; }
-  Words operator()(const op::ActivationGradAndSums& /*fused*/) const { return {}; }
-  Words operator()(const op::NormTail& /*fused*/) const { return {}; }
-};
 
 class Comparison {
  public:
   Comparison(const Trace& earlier, const Trace& later) : earlier_(earlier), later_(later) {}
 
   std::string of_steps(const Step& before, const Step& now) const {
-    if (name_of(before.launch.op) != name_of(now.launch.op) || before.is_on_host != now.is_on_host ||
-        before.launch.inputs.size() != now.launch.inputs.size() ||
-        before.launch.outputs.size() != now.launch.outputs.size()) {
+    const Op& old = before.launch.op;
+    const Op& op = now.launch.op;
+    std::string of_operands;
+    const auto compare = [&](const Array& had, const Array& has, Access /*access*/) {
+      if (of_operands.empty()) of_operands = of_arrays(had, has);
+    };
+    if (old.name() != op.name() || before.is_on_host != now.is_on_host || !old.zip_operands(op, compare)) {
       return text(
           "it came to {} where it had come to {}; a branch must depend only on the arguments' shapes and on "
           "arguments that are not tensors",
@@ -99,19 +46,13 @@ class Comparison {
           "whose position it takes",
           describe(now));
     }
-    const auto had = std::visit(Settings(), before.launch.op);
-    const auto has = std::visit(Settings(), now.launch.op);
-    if (const auto [old, changed] = std::ranges::mismatch(had, has); old != had.end()) {
-      return text("{} used the number {} where it had used {}; pass a number that changes as a tensor", describe(now),
-                  *changed, *old);
+    const std::vector<Attribute> had = old.attributes();
+    const std::vector<Attribute> has = op.attributes();
+    if (had.size() != has.size()) return text("{} had other attributes than before", describe(now));
+    if (const auto [first, changed] = std::ranges::mismatch(had, has); first != had.end()) {
+      return text("{} {}", describe(now), attribute_difference(*first, *changed));
     }
-    for (const auto side : {&Launch::inputs, &Launch::outputs}) {
-      for (size_t index = 0; index < (now.launch.*side).size(); ++index) {
-        const std::string difference = of_arrays((before.launch.*side)[index], (now.launch.*side)[index]);
-        if (!difference.empty()) return text("{} {}", describe(now), difference);
-      }
-    }
-    return "";
+    return of_operands.empty() ? "" : text("{} {}", describe(now), of_operands);
   }
 
  private:

@@ -70,9 +70,7 @@ std::string literal(Scalar value, DType compute) {
 
 class Writer {
  public:
-  Writer(const op::FusedMap& fused, const Launch& work)
-      : fused_(fused), arrays_(work.outputs), outputs_(arrays_.size()) {
-    arrays_.insert(arrays_.end(), work.inputs.begin(), work.inputs.end());
+  explicit Writer(const op::FusedMap& fused) : fused_(fused), arrays_(fused.arrays()), outputs_(fused.outputs.size()) {
     plan_ = plan_loops(arrays_);
     for (const Array& array : arrays_) width_ = std::max(width_, vector_bytes / bytes_of(array));
     // Wider would leave a thread with too many registers for its widest values.
@@ -147,17 +145,18 @@ class Writer {
       out_ += text("    const auto v{} = x{}.at[k];\n", dtypes.size(), array);
       dtypes.push_back(arrays_[array].dtype());
     }
-    for (const auto& [map, operands, result] : fused_.instructions) {
-      out_ += text("    {} v{};\n    {{\n      using T = {};\n", type_of(result), dtypes.size(), type_of(map.compute));
+    for (const op::FusedMap::Instruction& map : fused_.instructions) {
+      out_ +=
+          text("    {} v{};\n    {{\n      using T = {};\n", type_of(map.result), dtypes.size(), type_of(map.compute));
       for (int i = 0; i < info(map.fn).operands; ++i) {
         out_ += text("      const T {} = {};\n", static_cast<char>('a' + i),
-                     operands[i] == op::FusedMap::constant
+                     map.operands[i] == op::FusedMap::constant
                          ? literal(map.constants[i], map.compute)
-                         : converted(text("v{}", operands[i]), dtypes[operands[i]], map.compute));
+                         : converted(text("v{}", map.operands[i]), dtypes[map.operands[i]], map.compute));
       }
       const std::string value = text("T({})", expressions.at(static_cast<size_t>(map.fn)));
-      out_ += text("      v{} = {};\n    }}\n", dtypes.size(), converted(value, map.compute, result));
-      dtypes.push_back(result);
+      out_ += text("      v{} = {};\n    }}\n", dtypes.size(), converted(value, map.compute, map.result));
+      dtypes.push_back(map.result);
     }
     for (size_t array = 0; array < outputs_; ++array)
       out_ += text("    x{}.at[k] = v{};\n", array, fused_.stored[array]);
@@ -173,7 +172,7 @@ class Writer {
 
 }  // namespace
 
-MapSource map_source(const op::FusedMap& fused, const Launch& work) { return Writer(fused, work).write(); }
+MapSource map_source(const op::FusedMap& fused) { return Writer(fused).write(); }
 
 const std::string& map_library() {
   static const std::string library = std::string(math_text) + conversions;

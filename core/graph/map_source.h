@@ -2,8 +2,7 @@
 
 #include <cstdint>
 #include <string>
-
-#include "core/dispatch/launch.h"
+#include "core/ops/map.h"
 
 namespace tessera::detail::graphs {
 
@@ -15,7 +14,7 @@ struct MapSource {
   int64_t threads;  ///< In blocks of any size.
 };
 
-MapSource map_source(const op::FusedMap& fused, const Launch& work);
+MapSource map_source(const op::FusedMap& fused);
 
 /// What every such source needs before it: core/portable/math.h and the conversions. That in turn needs the integer
 /// types, the functions of <cmath> in `std`, TESSERA_HOST_DEVICE, `widen_f16` and `narrow_f16`.

@@ -6,6 +6,8 @@
 #include "core/dispatch/context.h"
 #include "core/dispatch/replica.h"
 #include "core/graph/passes/rewrite.h"
+#include "core/ops/host.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -41,7 +43,9 @@ void Plan::adopt_host_steps(const Trace& later) {
   for (size_t index = 0; index < launches_.size(); ++index) {
     if (!trace_.steps[index].is_on_host) continue;
     step = std::ranges::find(step, later.steps.end(), true, &Step::is_on_host);
-    launches_[index].op = (step++)->launch.op;
+    Op adopted = (step++)->launch.op;
+    adopted.take_operands(launches_[index].op);
+    launches_[index].op = std::move(adopted);
   }
 }
 
@@ -55,7 +59,7 @@ void Plan::prepare_draws() {
     if (places == places_.end()) {
       places = places_.insert(places, {{}, Array::empty({count, words_per_place}, DType::i64, device)});
     }
-    launches_[index].inputs = {places->words.select(0, std::ssize(places->draws))};
+    launches_[index].op.as<op::FillRandom>()->place = places->words.select(0, std::ssize(places->draws));
     places->draws.push_back(*draw);
   }
 }
@@ -63,8 +67,7 @@ void Plan::prepare_draws() {
 void Plan::cut_into_segments(bool captures) {
   for (size_t index = 0; index < launches_.size(); ++index) {
     const Launch& work = launches_[index];
-    const bool can_be_captured =
-        captures && !trace_.steps[index].is_on_host && !std::holds_alternative<op::Transfer>(work.op);
+    const bool can_be_captured = captures && !trace_.steps[index].is_on_host && !work.op.is<op::Transfer>();
     if (segments_.empty() || segments_.back().can_be_captured != can_be_captured ||
         launches_[index - 1].stream != work.stream) {
       segments_.push_back({index, index, can_be_captured});
@@ -140,7 +143,7 @@ void Plan::run_segment(Segment& segment) {
   }
   for (size_t index = segment.begin; index < segment.end; ++index) {
     const Launch& work = launches_[index];
-    trace_.steps[index].is_on_host ? std::get<op::Custom>(work.op).run(work) : submit(work);
+    trace_.steps[index].is_on_host ? work.op.run(work) : submit(work);
   }
 }
 
@@ -151,7 +154,7 @@ std::vector<Array> Plan::run(Arenas& arenas, SamplePosition position) {
   for (Segment& segment : segments_) run_segment(segment);
   is_warm_ = true;
 
-  std::vector<Array> results = launches_.back().inputs;
+  std::vector<Array> results = launches_.back().op.get<op::Custom>().inputs;
   for (Array& result : results) {
     if (result.defined()) result = clone(result);
   }

@@ -6,6 +6,8 @@
 #include "core/array/geometry.h"
 #include "core/errors/fail.h"
 #include "core/memory.h"
+#include "core/ops/host.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -22,7 +24,7 @@ Recorder::Recorder(SamplePosition position, OriginSource origin, bool is_lenient
 void Recorder::on_launch(const Launch& work) {
   if (context().recorder == this) {
     check_stream(work);
-    if (std::holds_alternative<op::Transfer>(work.op) && work.outputs[0].device().is_cpu()) {
+    if (const auto* transfer = work.op.as<op::Transfer>(); transfer != nullptr && transfer->target.device().is_cpu()) {
       refuse("to", "a copy to the host waits for the device; return the tensor and move it outside");
     }
     if (!work.stream.device().is_cpu()) device_ = work.stream.device();
@@ -36,21 +38,25 @@ void Recorder::on_launch(const Launch& work) {
 void Recorder::check_stream(const Launch& work) const {
   const auto chosen = std::ranges::find(streams_, work.stream.device(), &Stream::device);
   if (work.stream != (chosen == streams_.end() ? Stream::default_for(work.stream.device()) : *chosen)) {
-    refuse(name_of(work.op), "it runs on another stream than the call; put the StreamGuard around the call");
+    refuse(work.op.name(), "it runs on another stream than the call; put the StreamGuard around the call");
   }
 }
 
 void Recorder::add_step(const Launch& work, bool is_on_host) {
   if (record_.is_too_long) {
     // Aliased arguments are still to be found.
-    for_each_array(work, [&](const Array& array, bool is_output) {
-      if (array.storage()->generation() <= last_earlier_generation_) stand_in_for(array, is_output, {});
+    for_each_array(work, [&](const Array& array, Access access) {
+      if (array.storage()->generation() <= last_earlier_generation_) stand_in_for(array, is_output(access), {});
     });
     return;
   }
   Step step{.launch = work, .origin = origin_(), .is_on_host = is_on_host};
-  for (Array& array : step.launch.inputs) array = stand_in_for(array, false, step);
-  for (Array& array : step.launch.outputs) array = stand_in_for(array, true, step);
+  // Inputs come first: a buffer that the step both reads and writes must already have had values.
+  for (const bool outputs : {false, true}) {
+    step.launch.op.edit_operands([&](Array& array, Access access) {
+      if (is_output(access) == outputs) array = stand_in_for(array, outputs, step);
+    });
+  }
   relate_draw(step);
   record_.trace.steps.push_back(std::move(step));
   if (!has_grown_too_long()) return;
@@ -93,16 +99,17 @@ Array Recorder::stand_in_for(const Array& array, bool is_written, const Step& st
 }
 
 void Recorder::relate_draw(Step& step) const {
-  auto* random = std::get_if<op::Random>(&step.launch.op);
-  if (random == nullptr) return;
-  const auto noted = draws_.find({random->key.seed, random->key.stream});
+  auto* fill = step.launch.op.as<op::FillRandom>();
+  if (fill == nullptr) return;
+  op::Random& random = fill->random;
+  const auto noted = draws_.find({random.key.seed, random.key.stream});
   if (noted == draws_.end()) return;
   Draw& draw = step.draw.emplace(noted->second);
-  const Array& out = step.launch.outputs[0];
+  const Array& out = fill->out;
   if (draw.module && out.rank() > 0) draw.sample_size = with_erased(out.shape(), 0).numel();
-  draw.first_index = std::exchange(random->first_index, 0) - position_.first_sample * draw.sample_size;
-  draw.has_run_seed = random->key.seed != context().random.generator.seed();
-  random->key = {};
+  draw.first_index = std::exchange(random.first_index, 0) - position_.first_sample * draw.sample_size;
+  draw.has_run_seed = random.key.seed != context().random.generator.seed();
+  random.key = {};
 }
 
 void Recorder::note_generator_draw(PhiloxKey key) {
@@ -137,7 +144,8 @@ void Recorder::end(const std::vector<Array>& results) {
   for (size_t index = 0; index < record_.states.size(); ++index) {  // NOLINT(modernize-loop-convert)
     if (!record_.states[index].owner.expired()) record_.states[index].state->settle();
   }
-  add_host_step("the end of the step", results, {}, [](const Launch&) {});
+  add_host_step(op::Custom{
+      .name = "the end of the step", .function = [](const op::Custom&, const Launch&) {}, .inputs = results});
   for (const auto& work : unfinished_) {
     if (const auto why = work.lock()) note_obstacle(*why);
   }
@@ -169,7 +177,9 @@ Record Recorder::take_record() {
     buffer.role = Buffer::Role::outside;
     if (in_states.contains(buffer.generation) || !record_.trace.obstacle.empty()) continue;
     const auto maker = std::ranges::find_if(record_.trace.steps, [&](const Step& step) {
-      return std::ranges::count(step.launch.outputs, buffer.stand_in, &Array::storage) > 0;
+      bool writes = false;
+      step.launch.op.for_each_output([&](const Array& output) { writes |= output.storage() == buffer.stand_in; });
+      return writes;
     });
     note_obstacle(
         text("a tensor{} is kept beyond the step, as by `kept = x` or push_back; return it, or copy_ it into "

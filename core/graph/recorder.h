@@ -22,7 +22,17 @@ struct Record {
   bool is_too_long = false;
 };
 
-/// Follows one call of a step, which runs as it would without it. It keeps no memory alive.
+/// Follows one call of a step, which runs as it would without it.
+///
+/// It listens from its construction until `end`, and `take_record` then closes the record. While it listens it may be
+/// paused (see Pause), and once the step has grown too long it keeps only the buffers that were there before.
+///
+/// Invariants:
+/// - It keeps no memory alive. Steps refer to stand-ins, one for each generation of a storage, so the step allocates
+/// and
+///   frees exactly as it does in eager mode.
+/// - A buffer is a temporary only if the step made it and nothing holds it at `take_record`.
+/// - Whatever a replay could not repeat either throws or becomes the trace's obstacle, of which the first is kept.
 class Recorder final : public LaunchObserver {
  public:
   using OriginSource = Origin (*)();

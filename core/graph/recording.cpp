@@ -2,6 +2,7 @@
 
 #include "core/errors/fail.h"
 #include "core/graph/recorder.h"
+#include "core/ops/host.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -21,15 +22,15 @@ void refuse(std::string_view op, std::string_view why) {
 
 Pause::Pause(std::string_view why) : paused_(context().recorder, with_obstacle(why)) {}
 
-void add_host_step(std::string name, const std::vector<Array>& inputs, const std::vector<Array>& outputs,
-                   std::function<void(const Launch&)> run) {
-  if (Recorder* recorder = context().recorder) {
-    recorder->add_step({.op = op::Custom{std::move(name), std::move(run)}, .inputs = inputs, .outputs = outputs}, true);
-  }
+void add_host_step(Op op) {
+  if (Recorder* recorder = context().recorder) recorder->add_step({.op = std::move(op)}, true);
 }
 
 void repeat_on_host(std::string name, const std::vector<Array>& outputs, const std::function<void()>& run) {
-  add_host_step(std::move(name), {}, outputs, [run](const Launch&) { run(); });
+  if (is_recording()) {
+    const auto function = [run](const op::Custom&, const Launch&) { run(); };
+    add_host_step(op::Custom{.name = std::move(name), .function = function, .outputs = outputs});
+  }
   const Pause unrecorded;
   run();
 }

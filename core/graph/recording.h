@@ -31,9 +31,9 @@ class Pause {
   ScopedValue<Recorder*> paused_{context().recorder, nullptr};
 };
 
-/// Has each replay call `run` at this point, on the host, with its stand-ins for the arrays. `run` may launch work.
-void add_host_step(std::string name, const std::vector<Array>& inputs, const std::vector<Array>& outputs,
-                   std::function<void(const Launch&)> run);
+/// Has each replay call the operation's `run` at this point, on the host, with stand-ins for its operands. It may
+/// launch work.
+void add_host_step(Op op);
 /// Calls `run` now, unrecorded, and adds it as a host step. It finds the arrays by itself.
 void repeat_on_host(std::string name, const std::vector<Array>& outputs, const std::function<void()>& run);
 /// Has each replay end by calling `effect`.

@@ -8,6 +8,7 @@
 #include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
 #include "core/graph/arguments.h"
+#include "core/ops/host.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -61,9 +62,8 @@ std::vector<int64_t> signature_of(const StepCache::Call& call) {
 
 /// What such a kernel captures cannot be compared.
 bool has_custom_kernel(const Trace& trace) {
-  return std::ranges::any_of(trace.steps, [](const Step& step) {
-    return !step.is_on_host && std::holds_alternative<op::Custom>(step.launch.op);
-  });
+  return std::ranges::any_of(trace.steps,
+                             [](const Step& step) { return !step.is_on_host && step.launch.op.is<op::Custom>(); });
 }
 
 /// Besides the step that holds the results. It is known to be right only for the epoch in which it was recorded.

@@ -8,8 +8,22 @@
 
 namespace tessera::detail::graphs {
 
-/// The recordings of one function, and the choice between running it and replaying one. A step is replayed once two
-/// calls in a row have done the same; until then it may be setting things up.
+/// The recordings of one function, and the choice between running it and replaying one.
+///
+/// A call selects the recording whose signature and watched host state it matches. That recording is in one of these
+/// states:
+/// - Unconfirmed. The function runs and is recorded. When two runs in a row give the same trace, with no obstacle, the
+///   recording is confirmed. After too many runs it throws or, if the call allows that, becomes eager.
+/// - Confirmed. The call is replayed, from a plan that the first replay builds. The function runs instead when the
+///   recording's memory has been replaced, when the call is the first of an epoch, or when a check is due. A difference
+///   in a check throws, since earlier replays may have been wrong. Any other difference makes it unconfirmed again.
+/// - Eager. The function runs unrecorded from then on. A step that is too long to record also ends here.
+///
+/// Invariants:
+/// - Each call runs the function or replays it, exactly once.
+/// - A plan runs only while every outside buffer is the memory that was recorded, and only from the host state with
+///   which its recording began.
+/// - A call that throws takes its recording with it.
 class StepCache {
  public:
   struct Options {

@@ -31,7 +31,7 @@ bool Trace::is_current() const {
 
 std::string describe(const Step& step) {
   const std::string module = path_of(step.origin.scope.get());
-  return text("{}{}{}", name_of(step.launch.op), module.empty() ? "" : text(" in module '{}'", module),
+  return text("{}{}{}", step.launch.op.name(), module.empty() ? "" : text(" in module '{}'", module),
               step.origin.in_backward ? " (backward)" : "");
 }
 

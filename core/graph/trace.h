@@ -12,7 +12,7 @@
 
 namespace tessera::detail::graphs {
 
-/// The memory that a storage held for some stretch of a step.
+/// The memory that a storage held during some part of a step.
 struct Buffer {
   enum class Role : uint8_t {
     temporary,  ///< Made and released within the step.
@@ -46,7 +46,7 @@ struct Draw {
 struct Step {
   Launch launch;
   Origin origin{};
-  bool is_on_host = false;  ///< An op::Custom that is called, not launched.
+  bool is_on_host = false;  ///< A replay calls its operation's `run`, and does not launch it.
   std::optional<Draw> draw{};
 };
 
@@ -78,15 +78,12 @@ struct Trace {
 /// The first thing in which two calls differed, in a user's words; empty if a replay of either stands for the other.
 std::string first_difference(const Trace& earlier, const Trace& later);
 
-/// Calls `visit(array, is_output)` for each array of a launch that has elements.
+/// Calls `visit(array, access)` for each operand of a launch that has elements.
 template <class Visit>
 void for_each_array(const Launch& work, const Visit& visit) {
-  for (const Array& array : work.inputs) {
-    if (array.defined() && array.numel() > 0) visit(array, false);
-  }
-  for (const Array& array : work.outputs) {
-    if (array.defined() && array.numel() > 0) visit(array, true);
-  }
+  work.op.for_each_operand([&](const Array& array, Access access) {
+    if (array.defined() && array.numel() > 0) visit(array, access);
+  });
 }
 
 /// "mul in module 'blocks.0'"

@@ -6,6 +6,7 @@
 #include "core/array/geometry.h"
 #include "core/array/loop_plan.h"
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 #include "core/portable/element.h"
 #include "core/portable/error_word.h"
 
@@ -41,12 +42,12 @@ struct IndexedLoops {
   }
 };
 
-template <class Attributes>
-IndexedLoops plan_indexing(const Attributes& attributes, const Launch& work, const Array& visited, const Array& table) {
-  const int dim = attributes.dim;
-  const std::array arrays{visited, work.inputs[1],
-                          table.as_strided(visited.shape(), with_size(table.strides(), dim, 0), table.offset())};
-  return {plan_loops(arrays), {table.size(dim), table.stride(dim), attributes.subject, work.errors}};
+template <class Indexing>
+IndexedLoops plan_indexing(const Indexing& args, const Launch& work, const Array& visited, const Array& table) {
+  const int dim = args.dim;
+  const std::array<Array, 3> arrays{
+      visited, args.index, table.as_strided(visited.shape(), with_size(table.strides(), dim, 0), table.offset())};
+  return {plan_loops(arrays), {table.size(dim), table.stride(dim), args.subject, work.errors}};
 }
 
 /// The values of op::Arange.

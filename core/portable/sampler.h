@@ -9,7 +9,7 @@
 
 #include "core/array/array.h"
 #include "core/array/loop_plan.h"
-#include "core/ops/ops.h"
+#include "core/ops/random.h"
 #include "core/portable/element_types.h"
 #include "core/portable/normal_quantile.h"
 #include "core/portable/philox.h"
@@ -23,7 +23,7 @@ class Sampler {
   using Distribution = op::Random::Distribution;
   static constexpr int words_per_block = 4;
 
-  /// Takes the key from op::Random's `place`, and returns the first index.
+  /// Takes the key from op::FillRandom's `place`, and returns the first index.
   TESSERA_HOST_DEVICE int64_t move_to(const int64_t* place) {
     key_ = {static_cast<uint64_t>(place[0]), static_cast<uint64_t>(place[1])};
     return place[2];

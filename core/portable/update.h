@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 #include "core/portable/elementwise.h"
 
 // The optimizers' arithmetic, in the order of operations of torch.optim.
@@ -24,24 +24,20 @@ struct UpdatedParameter {
   DType copy_dtype;
 };
 
-template <class Attributes>
-std::vector<UpdatedParameter> updated_parameters(const Launch& work) {
-  constexpr size_t stride = Attributes::outputs_per_parameter;
-  constexpr bool is_adam = std::is_same_v<Attributes, op::AdamUpdate>;
-  std::vector<UpdatedParameter> parameters(work.outputs.size() / stride);
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const Array* in = &work.inputs[2 + 2 * i];
-    const Array* out = &work.outputs[stride * i];
-    parameters[i] = {.size = out[0].numel(),
-                     .gradient = in[0].data(),
-                     .multiplier = in[1].data<double>(),
-                     .weight = out[0].data(),
-                     .copy = out[1].data(),
-                     .first_moment = out[2].data(),
-                     .second_moment = is_adam ? out[3].data() : nullptr,
-                     .step = is_adam ? out[4].data<int64_t>() : nullptr,
-                     .dtype = out[0].dtype(),
-                     .copy_dtype = out[1].dtype()};
+inline std::vector<UpdatedParameter> updated_parameters(const op::UpdateOperands& operands) {
+  std::vector<UpdatedParameter> parameters;
+  parameters.reserve(operands.parameters.size());
+  for (const op::ParameterUpdate& parameter : operands.parameters) {
+    parameters.push_back({.size = parameter.weight.numel(),
+                          .gradient = parameter.gradient.data(),
+                          .multiplier = parameter.multiplier.data<double>(),
+                          .weight = parameter.weight.data(),
+                          .copy = parameter.copy.data(),
+                          .first_moment = parameter.first_moment.data(),
+                          .second_moment = parameter.second_moment.data(),
+                          .step = parameter.step.data<int64_t>(),
+                          .dtype = parameter.weight.dtype(),
+                          .copy_dtype = parameter.copy.dtype()});
   }
   return parameters;
 }
@@ -51,10 +47,10 @@ template <class Attributes, class T>
 class UpdateRule;
 
 template <class T>
-class UpdateRule<op::SgdUpdate, T> {
+class UpdateRule<op::SgdRule, T> {
  public:
   UpdateRule() = default;
-  TESSERA_HOST_DEVICE UpdateRule(const op::SgdUpdate& sgd, double lr, const UpdatedParameter& parameter)
+  TESSERA_HOST_DEVICE UpdateRule(const op::SgdRule& sgd, double lr, const UpdatedParameter& parameter)
       : multiplier_(parameter.multiplier != nullptr ? static_cast<T>(*parameter.multiplier) : 1),
         lr_(static_cast<T>(lr)),
         momentum_(static_cast<T>(sgd.momentum)),
@@ -82,10 +78,10 @@ class UpdateRule<op::SgdUpdate, T> {
 };
 
 template <class T>
-class UpdateRule<op::AdamUpdate, T> {
+class UpdateRule<op::AdamRule, T> {
  public:
   UpdateRule() = default;
-  TESSERA_HOST_DEVICE UpdateRule(const op::AdamUpdate& adam, double lr, const UpdatedParameter& parameter)
+  TESSERA_HOST_DEVICE UpdateRule(const op::AdamRule& adam, double lr, const UpdatedParameter& parameter)
       : multiplier_(parameter.multiplier != nullptr ? static_cast<T>(*parameter.multiplier) : 1),
         shrink_(static_cast<T>(adam.decoupled ? 1 - lr * adam.weight_decay : 1)),
         weight_decay_(static_cast<T>(adam.decoupled ? 0 : adam.weight_decay)),

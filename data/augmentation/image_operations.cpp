@@ -8,6 +8,7 @@
 #include "autograd/ops/creation.h"
 #include "autograd/ops/elementwise.h"
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
@@ -33,8 +34,10 @@ Tensor equalized(const Tensor& images) {
   const TensorOptions wide{.dtype = DType::f64, .device = images.device()};
   const Tensor pixels = images.flatten(2).to(DType::i64);
   const Tensor histogram = zeros({pixels.size(0), pixels.size(1), 256}, wide);
-  launch(op::ScatterAdd{.dim = 2}, {array_of(ones({}, wide).expand(pixels.shape())), array_of(pixels)},
-         {array_of(histogram)});
+  launch(op::ScatterAdd{.dim = 2,
+                        .source = array_of(ones({}, wide).expand(pixels.shape())),
+                        .index = array_of(pixels),
+                        .out = array_of(histogram)});
   Tensor at_most = histogram.clone();
   for (int64_t shift = 1; shift < 256; shift *= 2) {
     at_most.slice(2, shift).add_(at_most.slice(2, 0, -shift).clone());

@@ -7,6 +7,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
@@ -56,10 +57,10 @@ Array resized(std::string_view op, const Array& images, Size2 size, data::Interp
     fail("{}: the images are {}; they must be u8 or floating", op, images.dtype());
   }
   Array out = empty_images(images, size, is_bytes ? DType::f32 : images.dtype());
-  const op::Resize resize{filter_for(mode)};
-  if (boxes.empty() && out.numel() > 0) launch(resize, {images}, {out});
+  const op::Resize::Filter filter = filter_for(mode);
+  if (boxes.empty() && out.numel() > 0) launch(op::Resize{.filter = filter, .x = images, .y = out});
   for (int64_t i = 0; i < std::ssize(boxes); ++i) {
-    launch(resize, {inside(images.narrow(0, i, 1), boxes[i])}, {out.narrow(0, i, 1)});
+    launch(op::Resize{.filter = filter, .x = inside(images.narrow(0, i, 1), boxes[i]), .y = out.narrow(0, i, 1)});
   }
   if (!is_bytes) return out;
   map_into(out, Fn::round, {out});

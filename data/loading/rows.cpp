@@ -4,6 +4,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 
@@ -36,7 +37,8 @@ std::vector<Tensor> gather_rows(const std::vector<Tensor>& tensors, const std::v
       if (index.device() != source.device()) index = to_device(host_index, source.device());
       Shape strides{1};
       while (strides.size() < shape.size()) strides.push_back(0);
-      launch(op::Gather{.subject = "DataLoader: index"}, {source, index.as_strided(shape, strides, 0)}, {out});
+      launch(op::Gather{
+          .subject = "DataLoader: index", .source = source, .index = index.as_strided(shape, strides, 0), .out = out});
     }
     gathered.push_back(wrap(out));
   }

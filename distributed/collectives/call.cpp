@@ -7,21 +7,21 @@
 
 namespace tessera::detail {
 
-std::string describe(const Call& call) {
+std::string describe(const CollectiveCall& call) {
   static constexpr std::array reductions = {"sum", "avg", "max", "min"};
   const char* reduction = reductions.at(static_cast<size_t>(call.reduction));
   const std::string data = text("{} {}", call.count, call.dtype);
-  switch (call.operation) {
-    case Operation::all_reduce:
+  switch (call.kind) {
+    case CollectiveKind::all_reduce:
       return text("{} ({}) of {}", call.name, reduction, data);
-    case Operation::reduce:
+    case CollectiveKind::reduce:
       return text("{} ({}) of {} to member {}", call.name, reduction, data, call.peer);
-    case Operation::broadcast:
+    case CollectiveKind::broadcast:
       return text("{} of {} from member {}", call.name, data, call.peer);
-    case Operation::reduce_scatter:
+    case CollectiveKind::reduce_scatter:
       return text("{} ({}) of {} per rank", call.name, reduction, data);
-    case Operation::all_gather:
-    case Operation::all_to_all:
+    case CollectiveKind::all_gather:
+    case CollectiveKind::all_to_all:
       return text("{} of {} per rank", call.name, data);
     default:
       return text("send or recv of {}", data);
@@ -54,18 +54,18 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return names;
 }
 
-int64_t sent_bytes(const Call& call, int rank, int size) {
+int64_t sent_bytes(const CollectiveCall& call, int rank, int size) {
   const auto bytes = static_cast<int64_t>(call.bytes());
-  switch (call.operation) {
-    case Operation::all_reduce:
+  switch (call.kind) {
+    case CollectiveKind::all_reduce:
       return 2 * bytes * (size - 1) / size;
-    case Operation::reduce:
+    case CollectiveKind::reduce:
       return rank == call.peer ? 0 : bytes;
-    case Operation::broadcast:
+    case CollectiveKind::broadcast:
       return (rank + 1) % size == call.peer ? 0 : bytes;
-    case Operation::send:
+    case CollectiveKind::send:
       return bytes;
-    case Operation::recv:
+    case CollectiveKind::recv:
       return 0;
     default:
       return bytes * (size - 1);

@@ -9,19 +9,17 @@
 namespace tessera::detail {
 namespace {
 
-using dist::ReduceOp;
-
 constexpr int64_t block_size = 1024;
 
 template <class T, class Total>
-void fold(const T* values, Total* totals, int64_t count, ReduceOp reduction) {
+void fold(const T* values, Total* totals, int64_t count, CollectiveReduction reduction) {
   const auto each = [&](auto merge) {
 #pragma omp simd
     for (int64_t index = 0; index < count; ++index) totals[index] = merge(totals[index], convert<Total>(values[index]));
   };
-  if (reduction == ReduceOp::max) {
+  if (reduction == CollectiveReduction::max) {
     each([](Total a, Total b) { return b > a || std::isnan(b) ? b : a; });
-  } else if (reduction == ReduceOp::min) {
+  } else if (reduction == CollectiveReduction::min) {
     each([](Total a, Total b) { return b < a || std::isnan(b) ? b : a; });
   } else {
     each([](Total a, Total b) { return a + b; });
@@ -31,7 +29,7 @@ void fold(const T* values, Total* totals, int64_t count, ReduceOp reduction) {
 }  // namespace
 
 void combine(std::span<const std::byte* const> inputs, std::byte* output, int64_t count, DType dtype,
-             ReduceOp reduction) {
+             CollectiveReduction reduction) {
   with_element(dtype, [&]<class T>() {
     using Total = std::conditional_t<std::is_integral_v<T>, int64_t, Wide<T>>;
     std::array<Total, block_size> totals;
@@ -43,7 +41,7 @@ void combine(std::span<const std::byte* const> inputs, std::byte* output, int64_
       for (const std::byte* input : inputs.subspan(1)) {
         fold(reinterpret_cast<const T*>(input) + start, totals.data(), length, reduction);
       }
-      if (reduction == ReduceOp::avg) {
+      if (reduction == CollectiveReduction::avg) {
 #pragma omp simd
         for (int64_t index = 0; index < length; ++index) totals[index] /= static_cast<Total>(inputs.size());
       }

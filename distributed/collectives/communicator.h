@@ -21,6 +21,17 @@ class Request {
   virtual bool wait(Clock::time_point deadline) = 0;
 };
 
+/// The operands of a launch of an op::Collective, which a request keeps alive.
+std::vector<Array> operands_of(const Launch& work);
+
+struct CollectiveState {
+  // Set when the collective is enqueued.
+  Ticket ticket;
+  std::unique_ptr<Request> request;
+  /// For a recorded collective: the call that the current replay has started.
+  std::shared_ptr<dist::Work> replayed;
+};
+
 /// Who is in a group.
 struct Membership {
   std::string name = "world";  ///< The same on all members, and unique in the job.
@@ -33,10 +44,10 @@ struct Membership {
 };
 
 /// One rank's end of a group: what a backend implements. This class itself moves nothing, which serves a group of one.
-class Communicator {
+class Communicator : public CollectiveGroup {
  public:
   explicit Communicator(Membership members) : members_(std::move(members)) {}
-  virtual ~Communicator() = default;
+
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
@@ -44,6 +55,11 @@ class Communicator {
   int rank() const { return members_.rank; }
   int size() const { return static_cast<int>(members_.ranks.size()); }
   CallTracker& tracker() const { return *members_.tracker; }
+
+  const std::string& name() const final { return members_.name; }
+  void enqueue(const op::Collective& collective, const Launch& work) final;
+  void start(const op::Collective& collective) final;
+  void wait(const op::Collective& collective) final;
 
   /// Where the backend needs its arrays. Others are staged.
   virtual Device buffer_device() const { return members_.device; }
@@ -57,8 +73,8 @@ class Communicator {
   virtual void close() {}
 
   /// Where this rank stands among those of the call's channel.
-  int place_in_channel(const Call& call) const;
-  Ticket next_ticket(const Call& call) const;
+  int place_in_channel(const CollectiveCall& call) const;
+  Ticket next_ticket(const CollectiveCall& call) const;
   /// For the subgroup of these members, which this rank is about to join.
   Membership next_subgroup(const std::vector<int>& ranks);
 

@@ -27,11 +27,11 @@ std::string description_at(const Array& texts, int64_t index) {
   return {start, strnlen(start, description_bytes)};
 }
 
-Call gather_call(const std::string& name, int64_t bytes) {
-  return {.operation = Operation::all_gather, .name = name, .count = bytes};
+CollectiveCall gather_call(const std::string& name, int64_t bytes) {
+  return {.kind = CollectiveKind::all_gather, .name = name, .count = bytes};
 }
 
-void compare_across_ranks(const std::shared_ptr<Communicator>& group, const Call& call) {
+void compare_across_ranks(const std::shared_ptr<Communicator>& group, const CollectiveCall& call) {
   const Array texts = host_array({}, description_bytes * group->size());
   const Array own = host_array(describe(call), description_bytes);
   const std::string name = text("the check of {}, an all_gather", describe(call));
@@ -46,8 +46,8 @@ void compare_across_ranks(const std::shared_ptr<Communicator>& group, const Call
 
 }  // namespace
 
-PendingWork::PendingWork(std::shared_ptr<Communicator> group, const Call& call, Array input, Array output)
-    : group_(std::move(group)), call_(call), input_(std::move(input)), output_(std::move(output)) {
+PendingWork::PendingWork(std::shared_ptr<Communicator> group, const CollectiveCall& call, Array input, Array output)
+    : group_(std::move(group)), call_{call}, input_(std::move(input)), output_(std::move(output)) {
   group_->tracker().alarm().check();
   const Device device = group_->buffer_device();
   if (!device.is_meta()) {
@@ -59,14 +59,7 @@ PendingWork::PendingWork(std::shared_ptr<Communicator> group, const Call& call, 
       output_ = in_place ? input_ : Array::empty(output_.shape(), output_.dtype(), device);
     }
   }
-  const auto post = [group = group_, call, posted = posted_](const Launch& work) {
-    Call bound = call;
-    bound.input = work.inputs.front().data<std::byte>();
-    bound.output = work.outputs.front().data<std::byte>();
-    posted->ticket = group->next_ticket(bound);
-    posted->request = group->post(bound, posted->ticket, work);
-  };
-  launch(op::Custom{call.name, post}, {input_}, {output_});
+  launch(op::Collective{.call = call, .group = group_, .state = state_, .input = input_, .output = output_});
 }
 
 void PendingWork::follow(std::unique_ptr<PendingWork> heading, Array text) {
@@ -75,9 +68,8 @@ void PendingWork::follow(std::unique_ptr<PendingWork> heading, Array text) {
 }
 
 void PendingWork::compare_heading() const {
-  const std::string mismatch =
-      describe_mismatch(posted_->ticket.channel->ranks, {description_at(heading_text_, 0), describe(call_)},
-                        posted_->ticket.sequence / 2);
+  const std::string mismatch = describe_mismatch(
+      state_->ticket.channel->ranks, {description_at(heading_text_, 0), describe(call_)}, state_->ticket.sequence / 2);
   if (!mismatch.empty()) group_->tracker().alarm().fail(mismatch);
 }
 
@@ -93,10 +85,10 @@ bool PendingWork::finish(Clock::time_point deadline) {
     if (!heading_->wait_until(deadline)) return false;
     compare_heading();
   }
-  if (posted_->request != nullptr) {
-    const CallTracker::Waiting waiting(group_->tracker(), posted_->ticket, call_);
-    if (!posted_->request->wait(deadline)) return false;
-    posted_->request.reset();
+  if (state_->request != nullptr) {
+    const CallTracker::Waiting waiting(group_->tracker(), state_->ticket, call_);
+    if (!state_->request->wait(deadline)) return false;
+    state_->request.reset();
   }
   if (!destination_.defined()) return true;
   copy_into(destination_, output_);
@@ -126,21 +118,28 @@ void PendingWork::drop() {
   }
 }
 
-std::unique_ptr<PendingWork> start_call(const std::shared_ptr<Communicator>& group, const Call& call,
+std::unique_ptr<PendingWork> start_call(const std::shared_ptr<Communicator>& group, const CollectiveCall& call,
                                         const Array& input, const Array& output) {
   const bool checks = group->tracker().checks_calls && !group->compares_calls();
   if (!checks || !call.is_message()) {
     if (checks) compare_across_ranks(group, call);
     return std::make_unique<PendingWork>(group, call, input, output);
   }
-  const bool sends = call.operation == Operation::send;
+  const bool sends = call.kind == CollectiveKind::send;
   const Array description = host_array(describe(call), description_bytes);
   auto heading = std::make_unique<PendingWork>(
-      group, Call{.operation = call.operation, .name = call.name, .count = description_bytes, .peer = call.peer},
+      group, CollectiveCall{.kind = call.kind, .name = call.name, .count = description_bytes, .peer = call.peer},
       sends ? description : Array(), sends ? Array() : description);
   auto message = std::make_unique<PendingWork>(group, call, input, output);
   message->follow(std::move(heading), description);
   return message;
+}
+
+std::unique_ptr<PendingWork> start_counted_call(const std::shared_ptr<Communicator>& group, const CollectiveCall& call,
+                                                const Array& input, const Array& output) {
+  const graphs::Pause recorded_as_a_whole;
+  group->tracker().sent_bytes += sent_bytes(call, group->rank(), group->size());
+  return start_call(group, call, input, output);
 }
 
 std::vector<std::string> gather_bytes(const std::shared_ptr<Communicator>& group, const char* name,

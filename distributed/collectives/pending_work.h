@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,7 +14,7 @@ namespace tessera::detail {
 class PendingWork {
  public:
   /// `input` or `output` is undefined where this rank has none. The group has two or more members.
-  PendingWork(std::shared_ptr<Communicator> group, const Call& call, Array input, Array output);
+  PendingWork(std::shared_ptr<Communicator> group, const CollectiveCall& call, Array input, Array output);
 
   void wait();
   /// False if the deadline passes or the job fails first.
@@ -30,12 +31,6 @@ class PendingWork {
   void follow(std::unique_ptr<PendingWork> heading, Array text);
 
  private:
-  /// Shared with the launch, which an observer may keep.
-  struct Posted {
-    Ticket ticket;
-    std::unique_ptr<Request> request;
-  };
-
   bool finish(Clock::time_point deadline);
   void compare_heading() const;
 
@@ -43,8 +38,8 @@ class PendingWork {
   Call call_;
   Array input_;
   Array output_;
-  Array destination_;  ///< Where a staged output belongs.
-  std::shared_ptr<Posted> posted_ = std::make_shared<Posted>();
+  Array destination_;                                                             ///< Where a staged output belongs.
+  std::shared_ptr<CollectiveState> state_ = std::make_shared<CollectiveState>();  ///< An observer may keep it too.
   std::unique_ptr<PendingWork> heading_;
   Array heading_text_;
   std::function<void()> after_waiting_;
@@ -53,8 +48,12 @@ class PendingWork {
 };
 
 /// Starts a call, after comparing it with the other ranks' in the checking mode. The group has two or more members.
-std::unique_ptr<PendingWork> start_call(const std::shared_ptr<Communicator>& group, const Call& call,
+std::unique_ptr<PendingWork> start_call(const std::shared_ptr<Communicator>& group, const CollectiveCall& call,
                                         const Array& input, const Array& output);
+
+/// Likewise, for a call of the user's: it counts the bytes sent, and hides its steps from a recording.
+std::unique_ptr<PendingWork> start_counted_call(const std::shared_ptr<Communicator>& group, const CollectiveCall& call,
+                                                const Array& input, const Array& output);
 
 /// Every member's bytes, through the group's own `all_gather`. `name` is for messages.
 std::vector<std::string> gather_bytes(const std::shared_ptr<Communicator>& group, const char* name,

@@ -40,26 +40,26 @@ void move_data(const std::vector<Call>& calls, int64_t begin, int64_t end) {
     combine(inputs, at(receiver.output, 0), end - begin, first.dtype, first.reduction);
   };
 
-  switch (first.operation) {
-    case Operation::all_reduce:
+  switch (first.kind) {
+    case CollectiveKind::all_reduce:
       reduce(first, 0);
       for (const Call& call : calls) copy(at(call.output, 0), at(first.output, 0));
       break;
-    case Operation::reduce:
+    case CollectiveKind::reduce:
       reduce(calls[first.peer], 0);
       break;
-    case Operation::broadcast:
+    case CollectiveKind::broadcast:
       for (const Call& call : calls) {
         if (call.output != nullptr) copy(at(call.output, 0), at(calls[first.peer].input, 0));
       }
       break;
-    case Operation::reduce_scatter:
+    case CollectiveKind::reduce_scatter:
       for (size_t rank = 0; rank < calls.size(); ++rank) reduce(calls[rank], rank);
       break;
-    case Operation::all_gather:
-    case Operation::all_to_all:
+    case CollectiveKind::all_gather:
+    case CollectiveKind::all_to_all:
       for (size_t to = 0; to < calls.size(); ++to) {
-        const size_t slice = first.operation == Operation::all_to_all ? to : 0;
+        const size_t slice = first.kind == CollectiveKind::all_to_all ? to : 0;
         for (size_t from = 0; from < calls.size(); ++from)
           copy(at(calls[to].output, from), at(calls[from].input, slice));
       }
@@ -146,7 +146,7 @@ namespace {
 class ThreadRequest final : public Request {
  public:
   ThreadRequest(std::shared_ptr<ThreadHub> hub, std::shared_ptr<Meeting> meeting, const Launch& work)
-      : hub_(std::move(hub)), meeting_(std::move(meeting)), arrays_{work.inputs.front(), work.outputs.front()} {}
+      : hub_(std::move(hub)), meeting_(std::move(meeting)), arrays_(operands_of(work)) {}
   ~ThreadRequest() override {
     if (!is_done_) hub_->abandon(*meeting_, arrays_);
   }

@@ -5,6 +5,7 @@
 #include "autograd/ops/elementwise.h"
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
@@ -76,7 +77,11 @@ Tensor LabelWeighting::checked(Tensor loss) const {
         reshape(array_of(where(error > 1e-9 * abs(divisor.seen), ceil(error), 0).to(DType::i64)), {1});
     // A bad index is how a kernel reports to the host without making it wait.
     const Array zero = Array::empty({1}, loss.dtype(), device_);
-    launch(op::Gather{0, subject}, {full_array({1}, 0, loss.dtype(), device_), miscount}, {zero});
+    launch(op::Gather{.dim = 0,
+                      .subject = subject,
+                      .source = full_array({1}, 0, loss.dtype(), device_),
+                      .index = miscount,
+                      .out = zero});
     loss = loss + wrap(reshape(zero, {}));
   }
   return loss;

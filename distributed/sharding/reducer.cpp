@@ -14,6 +14,7 @@
 #include "core/array/storage.h"
 #include "core/errors/fail.h"
 #include "core/graph/recording.h"
+#include "core/ops/host.h"
 
 namespace tessera::detail {
 
@@ -276,10 +277,12 @@ std::vector<int32_t> read_use(const Tensor& flags) {
     const graphs::Pause checked_instead;
     used = flags.to_vector<int32_t>();
   }
-  graphs::add_host_step("the check of unused parameters", {array_of(flags)}, {}, [used](const Launch& work) {
-    if (wrap(work.inputs[0]).to_vector<int32_t>() == used) return;
+  const auto check = [used](const Array& now) {
+    if (wrap(now).to_vector<int32_t>() == used) return;
     fail("graph: another rank now uses other parameters than when this rank recorded its step; run the step eagerly");
-  });
+  };
+  graphs::add_host_step(
+      op::HostCheck{.name = "the check of unused parameters", .check = check, .values = array_of(flags)});
   return used;
 }
 

@@ -3,6 +3,7 @@
 #include "autograd/ops/support.h"
 #include "core/array/storage.h"
 #include "core/dispatch/context.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail {
 namespace {
@@ -136,7 +137,11 @@ LocalIndices local_indices(const char* subject, const Tensor& indices, const Par
     // Picking from a stand-in as long as the whole vocabulary is what checks the range.
     const Array list = reshape(contiguous(array_of(indices), DType::i64), {indices.numel()});
     const Array stand_in = full_array({1}, 0, DType::f32, list.device()).expand({partition.size()});
-    launch(op::Gather{0, subject}, {stand_in, list}, {Array::empty(list.shape(), DType::f32, list.device())});
+    launch(op::Gather{.dim = 0,
+                      .subject = subject,
+                      .source = stand_in,
+                      .index = list,
+                      .out = Array::empty(list.shape(), DType::f32, list.device())});
   }
   const Tensor shifted = indices.to(DType::i64) - partition.start(rank);
   const Tensor is_here = logical_and(shifted >= 0, shifted < partition.length(rank));

@@ -7,6 +7,7 @@
 #include "autograd/ops.h"
 #include "core/dispatch/fallbacks.h"
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 #include "core/random.h"
 #include "tests/support/tensors.h"
 
@@ -19,7 +20,7 @@ namespace {
 class AttentionLaunches : public detail::LaunchObserver {
  public:
   void on_launch(const detail::Launch& work) override {
-    if (detail::holds_any_of<detail::op::Attention>(work.op)) seen.push_back(work);
+    if (work.op.is<detail::op::Attention>()) seen.push_back(work);
     proceed(work);
   }
 
@@ -102,7 +103,7 @@ void check_random_attention(int seed, int64_t head_size) {
   for (size_t i = 0; i < given.size(); ++i) CHECK(test::relative_error(given[i].grad(), exact[i].grad()) < tolerance);
   if (has_fallback("not in this build")) SKIP("built without cudnn-frontend");
   REQUIRE(launches.seen.size() == 1);
-  CHECK(launches.seen[0].inputs[1].size(1) == groups);
+  CHECK(launches.seen[0].op.get<detail::op::Attention>().in.k.size(1) == groups);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "core/array/array_ops.h"
 #include "core/array/storage.h"
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 #include "tests/support/test.h"
 
 // Runs one launch on a device, and again on the CPU in f64, whose kernels are tested against PyTorch.
@@ -59,34 +60,35 @@ inline double distance(const Array& actual, const Array& expected) {
   return std::sqrt(error / size);
 }
 
-/// The arrays of `work` are on the CPU and are left as they are. An array that is both an input and an output stays so.
-inline void require_as_on_cpu(const detail::Launch& work,
-                              const std::function<void(const detail::Launch&)>& run_on_device) {
-  const auto copy_to = [&](Device target, bool widen) {
-    const auto copy = [&](const Array& array) { return copy_view(array, target, widen ? DType::f64 : array.dtype()); };
-    detail::Launch copied{.op = work.op};
-    for (const Array& input : work.inputs) copied.inputs.push_back(copy(input));
-    for (const Array& output : work.outputs) {
-      copied.outputs.push_back(copy(output));
-      for (size_t i = 0; i < work.inputs.size(); ++i) {
-        if (work.inputs[i].storage() == output.storage()) copied.outputs.back() = copied.inputs[i];
-      }
-    }
-    return copied;
-  };
-  const detail::Launch expected = copy_to(Device::cpu(), true);
-  const detail::Launch actual = copy_to(device(), false);
-  detail::launch(expected.op, expected.inputs, expected.outputs);
-  run_on_device(actual);
-  for (size_t i = 0; i < work.outputs.size(); ++i) {
-    if (!work.outputs[i].defined()) continue;
-    INFO("output " << i);
-    REQUIRE(distance(actual.outputs[i], expected.outputs[i]) < tolerance_for(work.inputs[0].dtype()));
-  }
+/// The first input, whose dtype is the operation's.
+inline Array leading_input(const detail::Op& op) {
+  Array first;
+  op.for_each_input([&](const Array& input) { first = first.defined() ? first : input; });
+  return first;
 }
 
-inline void require_as_on_cpu(const detail::Launch& work) {
-  require_as_on_cpu(work, [](const detail::Launch& copy) { detail::launch(copy.op, copy.inputs, copy.outputs); });
+/// The operands of `op` are on the CPU and are left as they are.
+inline void require_as_on_cpu(const detail::Op& op, const std::function<void(const detail::Op&)>& run_on_device) {
+  const auto copy_to = [&](Device target, bool widen) {
+    detail::Op copy = op;
+    copy.edit_operands([&](Array& array, detail::Access /*access*/) {
+      array = copy_view(array, target, widen ? DType::f64 : array.dtype());
+    });
+    return copy;
+  };
+  const detail::Op expected = copy_to(Device::cpu(), true);
+  const detail::Op actual = copy_to(device(), false);
+  detail::launch(expected);
+  run_on_device(actual);
+  actual.zip_operands(expected, [&](const Array& found, const Array& wanted, detail::Access access) {
+    if (!is_output(access) || !found.defined()) return;
+    INFO("the output of shape " << found.shape());
+    REQUIRE(distance(found, wanted) < tolerance_for(leading_input(op).dtype()));
+  });
+}
+
+inline void require_as_on_cpu(const detail::Op& op) {
+  require_as_on_cpu(op, [](const detail::Op& copy) { detail::launch(copy); });
 }
 
 }  // namespace tessera::test

@@ -9,6 +9,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/backend.h"
 #include "core/dispatch/fallbacks.h"
+#include "core/graph/fusions/matmul_gelu_grad.h"
 #include "core/memory.h"
 #include "core/settings.h"
 #include "tests/core/against_cpu.h"
@@ -82,7 +83,10 @@ TEST_CASE("the GPU works on after running out of memory", "[cuda]") {
 TEST_CASE("a bad index on the GPU is raised at the next read, once", "[cuda]") {
   const Array source = full_array({3}, 1, DType::f32, test::device());
   const Array out = Array::empty({2}, DType::f32, test::device());
-  launch(op::Gather{.subject = "gather: index"}, {source, full_array({2}, 7, DType::i64, test::device())}, {out});
+  launch(op::Gather{.subject = "gather: index",
+                    .source = source,
+                    .index = full_array({2}, 7, DType::i64, test::device()),
+                    .out = out});
   REQUIRE_ERROR(values_of(out), "gather: index", "7", "3");
   REQUIRE(values_of(out) == std::vector<double>{0, 0});
 }
@@ -121,17 +125,17 @@ TEST_CASE("matrix products hold for every alignment, epilogue and output type", 
     const Array wide = make({batch, m, n}, {m * n, n, 1}, compute_type(dtype));
     for (const bool accumulate : {false, true}) {
       CAPTURE(dtype, sizes, offset, accumulate);
-      const op::Matmul matmul{.accumulate = accumulate};
-      test::require_as_on_cpu({matmul, {a, b, {}}, {out}});
-      test::require_as_on_cpu({matmul, {a, b_shared, make({n}, {1}, dtype)}, {out}});
-      test::require_as_on_cpu({matmul, {a_transposed, b, {}}, {wide}});
+      test::require_as_on_cpu(op::Matmul{.accumulate = accumulate, .a = a, .b = b, .out = out});
+      test::require_as_on_cpu(
+          op::Matmul{.accumulate = accumulate, .a = a, .b = b_shared, .bias = make({n}, {1}, dtype), .out = out});
+      test::require_as_on_cpu(op::Matmul{.accumulate = accumulate, .a = a_transposed, .b = b, .out = wide});
     }
   }
 }
 
 TEST_CASE("a batch of products may be longer than a grid", "[device]") {
   const auto make = [] { return random_array({70000, 2, 2}, DType::f32); };
-  test::require_as_on_cpu({op::Matmul{}, {make(), make(), {}}, {make()}});
+  test::require_as_on_cpu(op::Matmul{.a = make(), .b = make(), .out = make()});
 }
 
 TEST_CASE("max pooling passes on NaN and minus infinity", "[device]") {
@@ -141,7 +145,7 @@ TEST_CASE("max pooling passes on NaN and minus infinity", "[device]") {
   const Array y = Array::empty_channels_last({2, 8, 1, 1}, dtype, test::device());
   fill(x, lowest);
   fill(x.select(0, 1).select(1, 0).select(1, 1), std::numeric_limits<double>::quiet_NaN());
-  launch(op::Pool2d{{.kernel = 2, .stride = 2}}, {x}, {y});
+  launch(op::Pool2d{.geometry = {.kernel = 2, .stride = 2}, .x = x, .y = y});
   REQUIRE(values_of(y).front() == lowest);
   REQUIRE(std::isnan(values_of(y).back()));
 }
@@ -153,13 +157,14 @@ bool has_flash_attention() {
 }
 
 /// The forward pass, with q, k and v as slices of packed projections and the result in the order of the tokens.
-Launch attention_over(const Shape& sizes, bool causal, DType dtype) {
+op::Attention attention_over(const Shape& sizes, bool causal, DType dtype) {
   const auto heads = [&](int64_t length, int64_t slices, int64_t slice) {
     return random_array({sizes[0], length, slices, sizes[1], 64}, dtype, -2, 2).select(2, slice).transpose(1, 2);
   };
-  return {op::Attention{{.scale = 0.125, .causal = causal}},
-          {heads(sizes[2], 3, 0), heads(sizes[3], 3, 1), heads(sizes[3], 3, 2), {}},
-          {heads(sizes[2], 1, 0), random_array({sizes[0], sizes[1], sizes[2]}, DType::f32)}};
+  return {.rule = {.scale = 0.125, .causal = causal},
+          .in = {.q = heads(sizes[2], 3, 0), .k = heads(sizes[3], 3, 1), .v = heads(sizes[3], 3, 2)},
+          .out = heads(sizes[2], 1, 0),
+          .logsumexp = random_array({sizes[0], sizes[1], sizes[2]}, DType::f32)};
 }
 
 TEST_CASE("flash attention is chosen for the bundled models, and equals the CPU's", "[device]") {
@@ -170,38 +175,44 @@ TEST_CASE("flash attention is chosen for the bundled models, and equals the CPU'
   const bool causal = GENERATE(false, true);
   CAPTURE(dtype, sizes, causal);
 
-  const Launch forward = attention_over(sizes, causal, dtype);
-  std::vector<Array> saved;
-  test::require_as_on_cpu(forward, [&](const Launch& work) {
-    if (test::device().is_cuda()) REQUIRE(is_supported(work.op, work.inputs, work.outputs));
-    launch(work.op, work.inputs, work.outputs);
-    for (const Array& output : work.outputs) saved.push_back(to_device(output, Device::cpu()));
+  const op::Attention forward = attention_over(sizes, causal, dtype);
+  op::AttentionGrad backward{.rule = forward.rule, .in = forward.in};
+  test::require_as_on_cpu(forward, [&](const Op& op) {
+    if (test::device().is_cuda()) REQUIRE(is_supported(op));
+    launch(op);
+    backward.out = to_device(op.get<op::Attention>().out, Device::cpu());
+    backward.logsumexp = to_device(op.get<op::Attention>().logsumexp, Device::cpu());
   });
 
   // dout is laid out unlike out, and the gradients are packed.
-  const std::vector<Array>& in = forward.inputs;
-  const std::vector<Array> gradients = attention_over(sizes, causal, dtype).inputs;
-  test::require_as_on_cpu({op::AttentionGrad{std::get<op::Attention>(forward.op)},
-                           {random_array(saved[0].shape(), dtype), in[0], in[1], in[2], {}, saved[0], saved[1]},
-                           {gradients[0], gradients[1], gradients[2]}});
+  const op::AttentionInputs packed = attention_over(sizes, causal, dtype).in;
+  backward.dout = random_array(backward.out.shape(), dtype);
+  backward.dq = packed.q;
+  backward.dk = packed.k;
+  backward.dv = packed.v;
+  test::require_as_on_cpu(backward);
 }
 
 TEST_CASE("work that leaves cuBLASLt's or cuDNN's fast path says why", "[cuda]") {
-  const auto require_noted = [](const Launch& work, const std::string& reason) {
-    test::require_as_on_cpu(work);
+  const auto require_noted = [](const Op& op, const std::string& reason) {
+    test::require_as_on_cpu(op);
     INFO(reason);
     REQUIRE(std::ranges::any_of(fallbacks(), [&](const Fallback& entry) {
-      return entry.operation == name_of(work.op) && entry.reason.find(reason) != std::string::npos;
+      return entry.operation == op.name() && entry.reason.find(reason) != std::string::npos;
     }));
   };
   const auto values = [](const Shape& shape, DType dtype = DType::f32) { return random_array(shape, dtype); };
   const auto images = [&](const Shape& shape) { return channels_last(values(shape, DType::f64)); };
   require_noted(attention_over({1, 2, 16, 16}, true, DType::f32), "only f16 and bf16");
-  require_noted({op::Conv2d{}, {images({1, 2, 4, 4}), values({3, 2, 3, 3}, DType::f64), {}}, {images({1, 3, 2, 2})}},
-                "direct kernel");
-  require_noted({op::Matmul{}, {values({2, 3, 4}), values({2, 4, 5}), values({5})}, {values({2, 3, 5})}}, "a batch");
   require_noted(
-      {op::MatmulGeluGrad{}, {values({1, 3, 4}), values({1, 4, 5}), values({1, 3, 5})}, {values({1, 3, 5}), {}}},
+      op::Conv2d{.x = images({1, 2, 4, 4}), .weight = values({3, 2, 3, 3}, DType::f64), .y = images({1, 3, 2, 2})},
+      "direct kernel");
+  require_noted(
+      op::Matmul{.a = values({2, 3, 4}), .b = values({2, 4, 5}), .bias = values({5}), .out = values({2, 3, 5})},
+      "a batch");
+  require_noted(
+      op::MatmulGeluGrad{
+          .a = values({1, 3, 4}), .b = values({1, 4, 5}), .before = values({1, 3, 5}), .out = values({1, 3, 5})},
       "multiple of 8");
 }
 
@@ -211,10 +222,16 @@ TEST_CASE("tuning BatchNorm and pooling moves the running statistics once", "[cu
   const auto vector = [] { return random_array({8}, DType::f32, 0.5, 1.5); };
   const Array mean = vector();
   const Array variance = vector();
-  test::require_as_on_cpu({op::BatchNorm{.momentum = 0.5},
-                           {images(6), vector(), vector(), mean, variance},
-                           {images(6), vector(), vector(), mean, variance}});
-  test::require_as_on_cpu({op::Pool2d{{.kernel = 2, .stride = 2}}, {images(6)}, {images(3)}});
+  test::require_as_on_cpu(op::BatchNorm{.momentum = 0.5,
+                                        .x = images(6),
+                                        .weight = vector(),
+                                        .bias = vector(),
+                                        .y = images(6),
+                                        .mean = vector(),
+                                        .rstd = vector(),
+                                        .running_mean = mean,
+                                        .running_var = variance});
+  test::require_as_on_cpu(op::Pool2d{.geometry = {.kernel = 2, .stride = 2}, .x = images(6), .y = images(3)});
 }
 
 TEST_CASE("deterministic weight gradients repeat bit for bit", "[cuda]") {
@@ -223,7 +240,7 @@ TEST_CASE("deterministic weight gradients repeat bit for bit", "[cuda]") {
   const Array x = channels_last(to_device(random_array({64, 32, 16, 16}, dtype), test::device()));
   const auto gradient = [&] {
     const Array dweight = Array::empty({32, 32, 3, 3}, DType::f32, test::device());
-    launch(op::Conv2dWeightGrad{{.padding = 1}}, {x, x}, {dweight, {}});
+    launch(op::Conv2dWeightGrad{.geometry = {.padding = 1}, .dy = x, .x = x, .dweight = dweight});
     return values_of(dweight);
   };
   const std::vector<double> first = gradient();

@@ -4,6 +4,7 @@
 
 #include "core/cuda/runtime/algorithms.h"
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 #include "tests/support/test.h"
 
 namespace tessera::detail::fallbacks_test {
@@ -18,7 +19,7 @@ std::vector<Fallback> fallbacks_because(std::string_view reason) {
 
 Launch product_of(int64_t rows) {
   const auto matrix = [](const Shape& shape) { return Array::unallocated(shape, DType::bf16, Device::cpu()); };
-  return {op::Matmul{}, {matrix({1, rows, 3}), matrix({1, 3, 4}), {}}};
+  return {op::Matmul{.a = matrix({1, rows, 3}), .b = matrix({1, 3, 4})}};
 }
 
 TEST_CASE("Each fallback is recorded once, whichever threads meet it") {

@@ -62,29 +62,30 @@ void compile(const std::filesystem::path& source, const std::filesystem::path& l
 }  // namespace
 
 TEST_CASE_METHOD(FusedMapTest, "A fused map equals its maps", "[device]") {
-  for (const Launch& work : cases()) {
-    if (!is_supported(work.op, work.inputs, work.outputs)) SKIP("this build cannot compile kernels at run time");
-    launch(work.op, work.inputs, work.outputs);
-    require_as_maps(work, test::device().is_cpu());
+  for (const op::FusedMap& fused : cases()) {
+    if (!is_supported(fused)) SKIP("this build cannot compile kernels at run time");
+    launch(fused);
+    require_as_maps(fused, test::device().is_cpu());
   }
 }
 
 TEST_CASE_METHOD(FusedMapTest, "A fused map may overwrite an input that it still needs") {
   const Array x = test::array_of({1, 2, 3}, {3}, DType::f32);
   const Array y = test::blank({3}, DType::f32);
-  launch(op::FusedMap{{{{Fn::neg}, {0}}, {{Fn::mul}, {0, 1}}}, {1, 2}}, {x}, {x, y});
+  launch(op::FusedMap{.instructions = {{.fn = Fn::neg, .operands = {0}}, {.fn = Fn::mul, .operands = {0, 1}}},
+                      .stored = {1, 2},
+                      .inputs = {x},
+                      .outputs = {x, y}});
   REQUIRE_NEAR(x, (test::Doubles{-1, -2, -3}), 0);
   REQUIRE_NEAR(y, (test::Doubles{-1, -4, -9}), 0);
 }
 
 TEST_CASE_METHOD(FusedMapTest, "The source that is generated for a GPU computes its maps, when run on the CPU") {
-  const std::vector<Launch> all = cases();
+  const std::vector<op::FusedMap> all = cases();
   std::string program = host_prelude + graphs::map_library() +
                         "struct Any { void* data; template <class T> operator T*() const { return (T*)data; } };\n";
   for (size_t number = 0; number < all.size(); ++number) {
-    const Launch& work = all[number];
-    program += with_runner(graphs::map_source(std::get<op::FusedMap>(work.op), work),
-                           work.inputs.size() + work.outputs.size(), number);
+    program += with_runner(graphs::map_source(all[number]), all[number].arrays().size(), number);
   }
   const test::TempDir folder;
   test::write_file(folder.path() / "maps.cpp", program);
@@ -94,9 +95,7 @@ TEST_CASE_METHOD(FusedMapTest, "The source that is generated for a GPU computes 
 
   for (size_t number = 0; number < all.size(); ++number) {
     std::vector<void*> data;
-    for (const auto* arrays : {&all[number].outputs, &all[number].inputs}) {
-      for (const Array& array : *arrays) data.push_back(array.data());
-    }
+    for (const Array& array : all[number].arrays()) data.push_back(array.data());
     reinterpret_cast<void (*)(void**)>(dlsym(library.get(), text("run{}", number).c_str()))(data.data());
     require_as_maps(all[number], false);
   }

@@ -12,8 +12,8 @@ class FusedMapTest : public KernelTest {
   using Instruction = detail::op::FusedMap::Instruction;
 
   /// On the device under test, with blank outputs.
-  std::vector<detail::Launch> cases() {
-    std::vector<detail::Launch> all;
+  std::vector<detail::op::FusedMap> cases() {
+    std::vector<detail::op::FusedMap> all;
     for (const DType compute : {DType::f32, DType::f64, DType::i64}) {
       std::vector<detail::Fn> functions;
       for (size_t index = 0; index < std::size(detail::fn_table); ++index) {
@@ -32,50 +32,55 @@ class FusedMapTest : public KernelTest {
   }
 
   /// Runs the instructions one by one as Maps, and compares the outputs of `done` with theirs.
-  static void require_as_maps(const detail::Launch& done, bool is_exact) {
-    const auto& fused = std::get<detail::op::FusedMap>(done.op);
+  static void require_as_maps(const detail::op::FusedMap& done, bool is_exact) {
     std::vector<Array> values = done.inputs;
-    for (const auto& [map, operands, result] : fused.instructions) {
-      std::vector<Array> inputs(info(map.fn).operands);
-      for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = operands[i] < 0 ? Array() : values[operands[i]];
-      values.push_back(blank(done.outputs[0].shape(), result));
-      detail::launch(map, inputs, {values.back()});
+    for (const Instruction& instruction : done.instructions) {
+      detail::op::Map map{
+          .fn = instruction.fn, .compute = instruction.compute, .out = blank(done.shape(), instruction.result)};
+      for (int i = 0; i < info(map.fn).operands; ++i) {
+        const int value = instruction.operands[i];
+        *map.operands()[i] = value < 0 ? detail::Operand(instruction.constants[i]) : detail::Operand(values[value]);
+      }
+      detail::launch(map);
+      values.push_back(map.out);
     }
     for (size_t output = 0; output < done.outputs.size(); ++output) {
       const Array& out = done.outputs[output];
-      INFO("output " << output << " of " << detail::name_of(done.op) << ", " << out.dtype());
-      REQUIRE_NEAR(out, doubles_of(values[fused.stored[output]]), is_exact ? 0 : tolerance_of(out.dtype()));
+      INFO("output " << output << " of " << done.label() << ", " << out.dtype());
+      REQUIRE_NEAR(out, doubles_of(values[done.stored[output]]), is_exact ? 0 : tolerance_of(out.dtype()));
     }
   }
 
  private:
   /// Each function of a dense, a broadcast and a transposed input, and a constant.
-  detail::Launch side_by_side(std::span<const detail::Fn> functions, DType compute) {
+  detail::op::FusedMap side_by_side(std::span<const detail::Fn> functions, DType compute) {
     const Shape shape{3, 5, 8};
     detail::op::FusedMap fused;
-    std::vector<Array> outputs;
+
     for (const detail::Fn fn : functions) {
       fused.stored.push_back(3 + static_cast<int>(fused.instructions.size()));
-      fused.instructions.push_back({{fn, compute, {0, 0, 0, 2.5}}, {0, 1, 2, detail::op::FusedMap::constant}, compute});
-      outputs.push_back(blank(shape, compute));
+      fused.instructions.push_back({.fn = fn,
+                                    .compute = compute,
+                                    .operands = {0, 1, 2, detail::op::FusedMap::constant},
+                                    .constants = {0, 0, 0, 2.5},
+                                    .result = compute});
+      fused.outputs.push_back(blank(shape, compute));
     }
-    return {fused,
-            {random(shape, compute, -4, 4), random({8}, compute, 1, 3).expand(shape),
-             random({8, 5, 3}, compute, 1, 3).transpose(0, 2)},
-            outputs};
+    fused.inputs = {random(shape, compute, -4, 4), random({8}, compute, 1, 3).expand(shape),
+                    random({8, 5, 3}, compute, 1, 3).transpose(0, 2)};
+    return fused;
   }
 
   /// Through `dtype` and back, from an unaligned input to a strided output, over a size that may have no vectors.
-  detail::Launch chain(DType dtype) {
+  detail::op::FusedMap chain(DType dtype) {
     using detail::Fn;
     const int64_t size = element_size(dtype) == 2 ? 40'000 : 1037;
-    const detail::op::FusedMap fused{{{{Fn::mul, DType::f32, {0, 4}}, {0, -1}, dtype},
-                                      {{Fn::add, DType::f64, {}}, {2, 1}, DType::f64},
-                                      {{Fn::maximum, DType::f32, {0, -inf}}, {3, -1}, DType::f32}},
-                                     {2, 4}};
-    return {fused,
-            {random({size + 1}, DType::f32, 0, 9).narrow(0, 1, size), random({size}, dtype, 0, 3)},
-            {blank({size}, dtype), blank({size, 2}, DType::f32).select(1, 1)}};
+    return {.instructions = {{.fn = Fn::mul, .operands = {0, -1}, .constants = {0, 4}, .result = dtype},
+                             {.fn = Fn::add, .compute = DType::f64, .operands = {2, 1}, .result = DType::f64},
+                             {.fn = Fn::maximum, .operands = {3, -1}, .constants = {0, -inf}}},
+            .stored = {2, 4},
+            .inputs = {random({size + 1}, DType::f32, 0, 9).narrow(0, 1, size), random({size}, dtype, 0, 3)},
+            .outputs = {blank({size}, dtype), blank({size, 2}, DType::f32).select(1, 1)}};
   }
 };
 

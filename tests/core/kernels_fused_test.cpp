@@ -1,7 +1,16 @@
 // Each fused kernel against the operations that it stands for, on the same device, and against the CPU.
 
-#include "core/graph/composed.h"
+#include "core/dispatch/kernel_table.h"
+#include "core/graph/fusions/activation_grad_and_sums.h"
+#include "core/graph/fusions/add_layer_norm.h"
+#include "core/graph/fusions/batch_norm_tail.h"
+#include "core/graph/fusions/copy_filters.h"
+#include "core/graph/fusions/layer_norm_grad_add.h"
+#include "core/graph/fusions/matmul_activation.h"
+#include "core/graph/fusions/matmul_and_sums.h"
+#include "core/graph/fusions/matmul_gelu_grad.h"
 #include "core/settings.h"
+#include "tests/core/against_cpu.h"
 #include "tests/core/kernels_support.h"
 
 namespace kernels_fused_test {
@@ -14,28 +23,25 @@ namespace {
 
 class FusedTest : public test::KernelTest {
  protected:
-  /// `make` gives the same launch twice, on arrays of its own.
-  static void require_as_composed(const std::function<Launch()>& make) {
-    const Launch fused = make();
-    Launch composed = make();
-    Launch on_cpu = fused;
-    for (auto* arrays : {&on_cpu.inputs, &on_cpu.outputs}) {
-      for (Array& array : *arrays) array = to_device(array, Device::cpu());
-    }
-    // Running statistics are updated in place.
-    if (holds_any_of<op::BatchNormTail>(fused.op)) std::copy_n(&on_cpu.inputs[3], 2, &on_cpu.outputs[3]);
-    if (!test::device().is_cpu()) launch(on_cpu.op, on_cpu.inputs, on_cpu.outputs);
-    launch(fused.op, fused.inputs, fused.outputs);
-    composed.stream = Stream::current(test::device());
-    composed.errors = context().error_word(test::device());
-    graphs::run_composed(backend_for(test::device()), composed);
-    for (size_t index = 0; index < fused.outputs.size(); ++index) {
-      if (!fused.outputs[index].defined()) continue;
-      INFO("output " << index << " of " << fused.inputs[0].dtype() << " " << fused.inputs[0].shape());
-      const double tolerance = test::device().is_cpu() ? 0 : test::tolerance_of(fused.inputs[0].dtype());
-      REQUIRE_NEAR(fused.outputs[index], test::doubles_of(composed.outputs[index]), tolerance);
-      REQUIRE_NEAR(fused.outputs[index], test::doubles_of(on_cpu.outputs[index]), tolerance);
-    }
+  /// `make` gives the same operation twice, with outputs of its own.
+  static void require_as_composed(const std::function<Op()>& make) {
+    const Op fused = make();
+    const Launch composed{
+        .op = make(), .stream = Stream::current(test::device()), .errors = context().error_word(test::device())};
+    Op on_cpu = fused;
+    on_cpu.edit_operands([](Array& array, Access /*access*/) { array = to_device(array, Device::cpu()); });
+    if (!test::device().is_cpu()) launch(on_cpu);
+    launch(fused);
+    run_without_kernel(backend_for(test::device()), composed);
+    const Array input = test::leading_input(fused);
+    const double tolerance = test::device().is_cpu() ? 0 : test::tolerance_of(input.dtype());
+    const auto compare = [&](const Array& actual, const Array& expected, Access access) {
+      if (!is_output(access) || !actual.defined()) return;
+      INFO("the output " << actual.shape() << " of " << input.dtype() << " " << input.shape());
+      REQUIRE_NEAR(actual, test::doubles_of(expected), tolerance);
+    };
+    REQUIRE(fused.zip_operands(composed.op, compare));
+    REQUIRE(fused.zip_operands(on_cpu, compare));
   }
 
   static Array images(const Shape& shape, DType dtype) { return channels_last(blank(shape, dtype)); }
@@ -58,17 +64,26 @@ TEST_CASE_METHOD(FusedTest, "Products with epilogues equal their parts", "[devic
   fill(poisoned.narrow(1, 0, 1), test::nan);
   const auto out = [&] { return blank(before.shape(), dtype); };
 
-  require_as_composed([&] { return Launch{op::MatmulActivation{Fn::relu}, {poisoned, b, bias}, {out(), {}}}; });
-  require_as_composed([&] { return Launch{op::MatmulActivation{Fn::gelu_tanh}, {a, b, bias}, {out(), {}}}; });
-  require_as_composed([&] { return Launch{op::MatmulActivation{Fn::gelu_tanh}, {a, b, bias}, {out(), out()}}; });
-  require_as_composed([&] { return Launch{op::MatmulGeluGrad{}, {a, b, before}, {out(), {}}}; });
   require_as_composed(
-      [&] { return Launch{op::MatmulGeluGrad{}, {a, b, before}, {out(), blank({b.size(2)}, compute_type(dtype))}}; });
+      [&] { return op::MatmulActivation{.activation = Fn::relu, .a = poisoned, .b = b, .bias = bias, .out = out()}; });
+  require_as_composed(
+      [&] { return op::MatmulActivation{.activation = Fn::gelu_tanh, .a = a, .b = b, .bias = bias, .out = out()}; });
+  require_as_composed([&] {
+    return op::MatmulActivation{
+        .activation = Fn::gelu_tanh, .a = a, .b = b, .bias = bias, .out = out(), .before = out()};
+  });
+  require_as_composed([&] { return op::MatmulGeluGrad{.a = a, .b = b, .before = before, .out = out()}; });
+  require_as_composed([&] {
+    return op::MatmulGeluGrad{
+        .a = a, .b = b, .before = before, .out = out(), .sums = blank({b.size(2)}, compute_type(dtype))};
+  });
   require_as_composed([&] {
     const DType wide = compute_type(dtype);
-    return Launch{op::MatmulAndSums{{bias.defined()}},
-                  {before.transpose(1, 2), a},
-                  {full_array({1, b.size(2), a.size(2)}, 1, wide, a.device()), blank({b.size(2)}, wide)}};
+    return op::MatmulAndSums{.product = {.accumulate = bias.defined(),
+                                         .a = before.transpose(1, 2),
+                                         .b = a,
+                                         .out = full_array({1, b.size(2), a.size(2)}, 1, wide, a.device())},
+                             .sums = blank({b.size(2)}, wide)};
   });
 }
 
@@ -86,21 +101,39 @@ TEST_CASE_METHOD(FusedTest, "LayerNorm with a residual equals its parts, in plac
 
   require_as_composed([&] {
     const Array residual = clone(other);
-    return Launch{op::AddLayerNorm{},
-                  {x, weight, weight, residual},
-                  {blank(shape, dtype), per(0), per(0), in_place ? residual : blank(shape, dtype)}};
+    return op::AddLayerNorm{.x = x,
+                            .residual = residual,
+                            .weight = weight,
+                            .bias = weight,
+                            .y = blank(shape, dtype),
+                            .mean = per(0),
+                            .rstd = per(0),
+                            .sum = in_place ? residual : blank(shape, dtype)};
   });
   const Array dy = random(shape, dtype);
   require_as_composed([&] {
     const Array addend = clone(other);
-    return Launch{op::LayerNormGradAdd{},
-                  {dy, x, weight, mean, rstd, addend},
-                  {in_place ? addend : blank(shape, dtype), in_place ? Array() : per(1), per(1), {}}};
+    return op::LayerNormGradAdd{.dy = dy,
+                                .x = x,
+                                .weight = weight,
+                                .mean = mean,
+                                .rstd = rstd,
+                                .addend = addend,
+                                .dx = in_place ? addend : blank(shape, dtype),
+                                .dweight = in_place ? Array() : per(1),
+                                .dbias = per(1)};
   });
   require_as_composed([&] {
-    return Launch{op::LayerNormGradAdd{},
-                  {dy, x, weight, mean, rstd, in_place ? Array() : other},
-                  {blank(shape, dtype), in_place ? Array() : per(1), in_place ? Array() : per(1), per(1)}};
+    return op::LayerNormGradAdd{.dy = dy,
+                                .x = x,
+                                .weight = weight,
+                                .mean = mean,
+                                .rstd = rstd,
+                                .addend = in_place ? Array() : other,
+                                .dx = blank(shape, dtype),
+                                .dweight = in_place ? Array() : per(1),
+                                .dbias = in_place ? Array() : per(1),
+                                .sums = per(1)};
   });
 }
 
@@ -113,9 +146,11 @@ TEST_CASE_METHOD(FusedTest, "An activation's gradient with its column sums equal
   for (const Fn slope : {Fn::relu_grad, Fn::gelu_grad, Fn::gelu_tanh_grad, Fn::silu_grad}) {
     require_as_composed([&] {
       const Array own = clone(dy);
-      return Launch{op::ActivationGradAndSums{slope},
-                    {own, x},
-                    {slope == Fn::gelu_grad ? own : blank(shape, dtype), blank({shape[1]}, compute_type(dtype))}};
+      return op::ActivationGradAndSums{.slope = slope,
+                                       .dy = own,
+                                       .x = x,
+                                       .dx = slope == Fn::gelu_grad ? own : blank(shape, dtype),
+                                       .sums = blank({shape[1]}, compute_type(dtype))};
     });
   }
 }
@@ -126,9 +161,10 @@ TEST_CASE_METHOD(FusedTest, "One launch copies hundreds of filters to rows", "[d
     filters.push_back(channels_last(random({1 + i % 4, 1 + i % 5, 1 + i % 3, 1 + i % 2}, floating.at(1 + i % 3))));
   }
   require_as_composed([&] {
-    Launch work{op::CopyFilters{}, filters, {}};
-    for (const Array& filter : filters) work.outputs.push_back(blank(filter.shape(), DType::f32));
-    return work;
+    op::CopyFilters all;
+    for (const Array& filter : filters)
+      all.copies.push_back({.filter = filter, .rows = blank(filter.shape(), DType::f32)});
+    return all;
   });
 }
 
@@ -148,19 +184,34 @@ TEST_CASE_METHOD(FusedTest, "BatchNorm with an activation, pooling and a residua
 
   const Array addend = GENERATE(false, true) ? channels_last(random(result, dtype)) : Array();
 
-  Launch forward;
+  op::BatchNormTail forward;
   require_as_composed([&] {
     const Array mean = clone(running);
     const Array variance = clone(running);
-    return forward = {op::BatchNormTail{{}, tail},
-                      {x, weight, bias, mean, variance, addend},
-                      {images(result, dtype), per_channel(), per_channel(), mean, variance}};
+    return forward = {.tail = tail,
+                      .norm = {.x = x,
+                               .weight = weight,
+                               .bias = bias,
+                               .y = images(result, dtype),
+                               .mean = per_channel(),
+                               .rstd = per_channel(),
+                               .running_mean = mean,
+                               .running_var = variance},
+                      .residual = addend};
   });
   const Array grad = channels_last(random(result, dtype));
   require_as_composed([&] {
-    return Launch{op::BatchNormTailGrad{tail},
-                  {grad, x, weight, forward.outputs[1], forward.outputs[2], bias, addend},
-                  {images(shape, dtype), per_channel(), per_channel()}};
+    return op::BatchNormTailGrad{.tail = tail,
+                                 .grad = {.dy = grad,
+                                          .x = x,
+                                          .weight = weight,
+                                          .mean = forward.norm.mean,
+                                          .rstd = forward.norm.rstd,
+                                          .dx = images(shape, dtype),
+                                          .dweight = per_channel(),
+                                          .dbias = per_channel()},
+                                 .bias = bias,
+                                 .addend = addend};
   });
 }
 

@@ -57,7 +57,7 @@ TEST_CASE_METHOD(IndexingTest, "Gather selects slices and elements", "[device]")
     Doubles expected;
     for (const int64_t position : selected_positions(index, dim, shape)) expected.push_back(values[position]);
     const Array out = blank(index.shape(), dtype);
-    launch(op::Gather{dim, "gather: index"}, {source, index}, {out});
+    launch(op::Gather{.dim = dim, .subject = "gather: index", .source = source, .index = index, .out = out});
     REQUIRE_NEAR(out, expected, 0);
   }
 }
@@ -74,7 +74,7 @@ TEST_CASE_METHOD(IndexingTest, "ScatterAdd sums repeated targets, in order when 
     const auto positions = selected_positions(index, dim, shape);
     Doubles expected = doubles_of(out);
     for (size_t i = 0; i < values.size(); ++i) expected[positions[i]] += values[i];
-    launch(op::ScatterAdd{dim, "scatter_add: index"}, {source, index}, {out});
+    launch(op::ScatterAdd{.dim = dim, .subject = "scatter_add: index", .source = source, .index = index, .out = out});
     REQUIRE_NEAR(out, expected, deterministic && dtype == DType::f64 ? 0 : tolerance_of(out.dtype()));
   }
 }
@@ -86,26 +86,28 @@ TEST_CASE("A bad index is skipped and reported", "[device]") {
   const Array index = array_of({2, bad, 2}, {3, 1}, DType::i64).expand({3, 2});
   const Array out = blank({3, 2}, DType::f32);
   const auto finish = [&](const Op& op) {
-    launch(op, {table, index}, {out});
+    launch(op);
     synchronize(device());
   };
-  REQUIRE_ERROR(finish(op::Gather{0, "taking: index"}), "taking: index", text("{}", static_cast<int>(bad)));
+  REQUIRE_ERROR(finish(op::Gather{.subject = "taking: index", .source = table, .index = index, .out = out}),
+                "taking: index", text("{}", static_cast<int>(bad)));
   REQUIRE_NEAR(out, (Doubles{5, 6, 0, 0, 5, 6}), 0);
-  REQUIRE_ERROR(finish(op::ScatterAdd{0, "adding: index"}), "adding: index");
+  REQUIRE_ERROR(finish(op::ScatterAdd{.subject = "adding: index", .source = table, .index = index, .out = out}),
+                "adding: index");
   REQUIRE_NEAR(out, (Doubles{5, 6, 0, 0, 11, 14}), 0);
 }
 
 TEST_CASE("Arange is exact for integers", "[device]") {
   constexpr int64_t start = (int64_t{1} << 60) + 1;
   const Array integers = blank({70'001}, DType::i64);
-  launch(op::Arange{start, -3}, {}, {integers});
+  launch(op::Arange{.start = start, .step = -3, .out = integers});
   std::vector<int64_t> values(integers.numel());
   read_into(values.data(), DType::i64, integers);
   int64_t next = start + 3;
   REQUIRE(std::all_of(values.begin(), values.end(), [&](int64_t value) { return value == (next -= 3); }));
 
   const Array reals = blank({4}, DType::f16);
-  launch(op::Arange{1, -0.75}, {}, {reals});
+  launch(op::Arange{.start = 1, .step = -0.75, .out = reals});
   REQUIRE_NEAR(reals, (Doubles{1, 0.25, -0.5, -1.25}), 0);
 }
 
@@ -118,10 +120,10 @@ TEST_CASE("Crop equals slicing and flipping the result of PyTorch's pad", "[devi
   const Array x = array_of({1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, {1, 1, 3, 4}, dtype).expand({2, 1, 3, 4});
   const Array windows = array_of({-1, -2, 0, 1, 1, 1}, {2, 3}, DType::i64);
   const Array y = blank({2, 1, 3, 5}, dtype);
-  launch(op::Crop{.fill = 99}, {x, windows}, {y});
+  launch(op::Crop{.fill = 99, .x = x, .windows = windows, .y = y});
   REQUIRE(doubles_of(y) == Doubles{99, 99, 99, 99, 99, 99, 99, 1,  2,  3,  99, 99, 5,  6,  7,
                                    99, 99, 8,  7,  6,  99, 99, 12, 11, 10, 99, 99, 99, 99, 99});
-  launch(op::Crop{.reflect = true}, {x, windows}, {y});
+  launch(op::Crop{.reflect = true, .x = x, .windows = windows, .y = y});
   REQUIRE(doubles_of(y) ==
           Doubles{7, 6, 5, 6, 7, 3, 2, 1, 2, 3, 7, 6, 5, 6, 7, 6, 7, 8, 7, 6, 10, 11, 12, 11, 10, 6, 7, 8, 7, 6});
 }
@@ -134,7 +136,7 @@ TEST_CASE_METHOD(KernelTest, "Crop handles windows anywhere, in both layouts", "
   Doubles windows = random_doubles(shape[0] * 3, -30, 15);
   for (size_t i = 0; i < windows.size(); ++i)
     windows[i] = i % 3 == 2 ? static_cast<double>(i % 2) : std::floor(windows[i]);
-  launch(op::Crop{.reflect = reflect}, {x, array_of(windows, {shape[0], 3}, DType::i64)}, {y});
+  launch(op::Crop{.reflect = reflect, .x = x, .windows = array_of(windows, {shape[0], 3}, DType::i64), .y = y});
 
   const auto bounce = [&](int64_t position, int64_t size) {
     while (reflect && (position < 0 || position >= size))
@@ -197,7 +199,7 @@ TEST_CASE("Resize equals PyTorch's antialiased interpolate", "[device]") {
       for (const double value : picture) expected.push_back(value + plane);
     }
     const Array y = images_like(blank({2, 3, size.height, size.width}, dtype), !x.is_contiguous());
-    launch(op::Resize{filter}, {x}, {y});
+    launch(op::Resize{.filter = filter, .x = x, .y = y});
     REQUIRE_NEAR(y, expected, dtype == DType::f64 ? 1e-11 : 1e-6);
   }
 }

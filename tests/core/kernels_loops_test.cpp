@@ -161,7 +161,7 @@ TEST_CASE_METHOD(KernelTest, "TopK orders long rows with ties and NaN", "[device
   }
   const Array top = blank({rows, count}, DType::f32);
   const Array indices = blank({rows, count}, DType::i64);
-  launch(op::TopK{largest}, {x}, {top, indices});
+  launch(op::TopK{.largest = largest, .x = x, .values = top, .indices = indices});
   REQUIRE_NEAR(top, best, 0);
   REQUIRE_NEAR(indices, places, 0);
 }

@@ -183,9 +183,14 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       const Array dx = channels_last(blank(conv.x, dtype));
       const Array dweight = blank(conv.weight, wide);
       const Array dbias = blank({conv.weight[0]}, wide);
-      launch(op::Conv2d{conv.geometry}, {inputs, weights, array_of(bias, dbias.shape(), dtype)}, {y});
-      launch(op::Conv2dInputGrad{conv.geometry}, {slopes, weights}, {dx});
-      launch(op::Conv2dWeightGrad{conv.geometry}, {slopes, inputs}, {dweight, dbias});
+      launch(op::Conv2d{.geometry = conv.geometry,
+                        .x = inputs,
+                        .weight = weights,
+                        .bias = array_of(bias, dbias.shape(), dtype),
+                        .y = y});
+      launch(op::Conv2dInputGrad{.geometry = conv.geometry, .dy = slopes, .weight = weights, .dx = dx});
+      launch(op::Conv2dWeightGrad{
+          .geometry = conv.geometry, .dy = slopes, .x = inputs, .dweight = dweight, .dbias = dbias});
       REQUIRE_NEAR(y, expected.y, tolerance_of(dtype));
       REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
       REQUIRE_NEAR(dweight, expected.dweight, tolerance_of(dtype));
@@ -194,9 +199,13 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       if (device().is_cpu() || dtype == DType::f32) continue;
       const Array dfilter = channels_last(blank(conv.weight, dtype));
       for (const Array& out : {y, dx}) fill(out, nan);
-      launch(op::Conv2d{conv.geometry}, {inputs, channels_last(weights), array_of(bias, dbias.shape(), dtype)}, {y});
-      launch(op::Conv2dInputGrad{conv.geometry}, {slopes, channels_last(weights)}, {dx});
-      launch(op::Conv2dWeightGrad{conv.geometry}, {slopes, inputs}, {dfilter, {}});
+      launch(op::Conv2d{.geometry = conv.geometry,
+                        .x = inputs,
+                        .weight = channels_last(weights),
+                        .bias = array_of(bias, dbias.shape(), dtype),
+                        .y = y});
+      launch(op::Conv2dInputGrad{.geometry = conv.geometry, .dy = slopes, .weight = channels_last(weights), .dx = dx});
+      launch(op::Conv2dWeightGrad{.geometry = conv.geometry, .dy = slopes, .x = inputs, .dweight = dfilter});
       REQUIRE_NEAR(y, expected.y, tolerance_of(dtype));
       REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
       REQUIRE_NEAR(dfilter, expected.dweight, tolerance_of(dtype));
@@ -211,12 +220,15 @@ TEST_CASE_METHOD(KernelTest, "A large f32 convolution stays close to f64", "[dev
   const Array weight = random(conv.weight, DType::f32);
   const Array dy = random(conv.y(), DType::f32);
   const auto passes = [&](DType dtype) {
-    std::array results{channels_last(blank(conv.y(), dtype)), channels_last(blank(conv.x, dtype)),
-                       blank(conv.weight, dtype)};
-    launch(op::Conv2d{conv.geometry}, {channels_last(x, dtype), cast(weight, dtype), {}}, {results[0]});
-    launch(op::Conv2dInputGrad{conv.geometry}, {channels_last(dy, dtype), cast(weight, dtype)}, {results[1]});
-    launch(op::Conv2dWeightGrad{conv.geometry}, {channels_last(dy, dtype), channels_last(x, dtype)}, {results[2], {}});
-    return results;
+    const Array y = channels_last(blank(conv.y(), dtype));
+    const Array dx = channels_last(blank(conv.x, dtype));
+    const Array dweight = blank(conv.weight, dtype);
+    launch(op::Conv2d{.geometry = conv.geometry, .x = channels_last(x, dtype), .weight = cast(weight, dtype), .y = y});
+    launch(op::Conv2dInputGrad{
+        .geometry = conv.geometry, .dy = channels_last(dy, dtype), .weight = cast(weight, dtype), .dx = dx});
+    launch(op::Conv2dWeightGrad{
+        .geometry = conv.geometry, .dy = channels_last(dy, dtype), .x = channels_last(x, dtype), .dweight = dweight});
+    return std::array{y, dx, dweight};
   };
   const auto actual = passes(DType::f32);
   const auto expected = passes(DType::f64);
@@ -233,16 +245,14 @@ struct AttentionReference {
   Doubles dk;
   Doubles dv;
 
-  /// `inputs` are q, k, v and the mask.
-  AttentionReference(const op::AttentionRule& rule, const std::vector<Array>& inputs, const Doubles& dout)
-      : out(dout.size()), dq(inputs[0].numel()), dk(inputs[1].numel()), dv(inputs[2].numel()) {
-    const auto [queries, keys, depth, width] =
-        std::array{inputs[0].size(2), inputs[1].size(2), inputs[1].size(3), inputs[2].size(3)};
-    const int64_t rows = inputs[0].numel() / depth;
-    const Doubles q = doubles_of(inputs[0]);
-    const Doubles k = doubles_of(inputs[1]);
-    const Doubles v = doubles_of(inputs[2]);
-    const Doubles mask = inputs[3].defined() ? doubles_of(inputs[3]) : Doubles(rows * keys);
+  AttentionReference(const op::AttentionRule& rule, const op::AttentionInputs& in, const Doubles& dout)
+      : out(dout.size()), dq(in.q.numel()), dk(in.k.numel()), dv(in.v.numel()) {
+    const auto [queries, keys, depth, width] = std::array{in.q.size(2), in.k.size(2), in.k.size(3), in.v.size(3)};
+    const int64_t rows = in.q.numel() / depth;
+    const Doubles q = doubles_of(in.q);
+    const Doubles k = doubles_of(in.k);
+    const Doubles v = doubles_of(in.v);
+    const Doubles mask = in.mask.defined() ? doubles_of(in.mask) : Doubles(rows * keys);
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t first_key = row / queries * keys;
       Doubles weights(rule.causal ? std::min(keys, row % queries + 1) : keys);
@@ -290,27 +300,36 @@ TEST_CASE_METHOD(KernelTest, "Attention matches the definition across blocks of 
       const auto heads = [&](int64_t length, int64_t size) {
         return random({2, length, 2, size}, dtype).transpose(1, 2);
       };
-      std::vector<Array> inputs{heads(sizes[0], sizes[2]), heads(sizes[1], sizes[2]), heads(sizes[1], sizes[3]), {}};
+      op::AttentionInputs in{
+          .q = heads(sizes[0], sizes[2]), .k = heads(sizes[1], sizes[2]), .v = heads(sizes[1], sizes[3])};
       if (masked) {
         const Array mask = random({sizes[0], sizes[1]}, dtype);
         fill(mask.select(0, 3), -inf);
         fill(mask.narrow(1, 2, 20, 3), -inf);
-        inputs[3] = mask.expand({2, 2, sizes[0], sizes[1]});
+        in.mask = mask.expand({2, 2, sizes[0], sizes[1]});
       }
       const Array dout = heads(sizes[0], sizes[3]);
       const Array out = heads(sizes[0], sizes[3]);
       const Array logsumexp = blank({2, 2, sizes[0]}, compute_type(dtype));
-      if (!is_supported(op::Attention{rule}, inputs, {out, logsumexp})) continue;
+      const op::Attention forward{.rule = rule, .in = in, .out = out, .logsumexp = logsumexp};
+      if (!is_supported(forward)) continue;
       ran = true;
+      const op::AttentionGrad grad{.rule = rule,
+                                   .dout = dout,
+                                   .in = in,
+                                   .out = out,
+                                   .logsumexp = logsumexp,
+                                   .dq = heads(sizes[0], sizes[2]),
+                                   .dk = heads(sizes[1], sizes[2]),
+                                   .dv = heads(sizes[1], sizes[3])};
+      launch(forward);
+      launch(grad);
 
-      const std::vector<Array> grads{heads(sizes[0], sizes[2]), heads(sizes[1], sizes[2]), heads(sizes[1], sizes[3])};
-      launch(op::Attention{rule}, inputs, {out, logsumexp});
-      launch(op::AttentionGrad{rule}, {dout, inputs[0], inputs[1], inputs[2], inputs[3], out, logsumexp}, grads);
-      const AttentionReference expected(rule, inputs, doubles_of(dout));
+      const AttentionReference expected(rule, in, doubles_of(dout));
       REQUIRE_NEAR(out, expected.out, tolerance_of(dtype));
-      REQUIRE_NEAR(grads[0], expected.dq, tolerance_of(dtype));
-      REQUIRE_NEAR(grads[1], expected.dk, tolerance_of(dtype));
-      REQUIRE_NEAR(grads[2], expected.dv, tolerance_of(dtype));
+      REQUIRE_NEAR(grad.dq, expected.dq, tolerance_of(dtype));
+      REQUIRE_NEAR(grad.dk, expected.dk, tolerance_of(dtype));
+      REQUIRE_NEAR(grad.dv, expected.dv, tolerance_of(dtype));
     }
   }
   if (!ran) SKIP("the device has no attention kernel for these cases");

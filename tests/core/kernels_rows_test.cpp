@@ -70,9 +70,22 @@ TEST_CASE_METHOD(KernelTest, "BatchNorm matches the definition over many pixels"
 
   const Array y = blank(shape, dtype);
   const Array dx = blank(shape, dtype);
-  launch(op::BatchNorm{}, {as_images(x), weight, bias, running_mean, running_var},
-         {as_images(y), mean, rstd, running_mean, running_var});
-  launch(op::BatchNormGrad{}, {as_images(dy), as_images(x), weight, mean, rstd}, {as_images(dx), dweight, dbias});
+  launch(op::BatchNorm{.x = as_images(x),
+                       .weight = weight,
+                       .bias = bias,
+                       .y = as_images(y),
+                       .mean = mean,
+                       .rstd = rstd,
+                       .running_mean = running_mean,
+                       .running_var = running_var});
+  launch(op::BatchNormGrad{.dy = as_images(dy),
+                           .x = as_images(x),
+                           .weight = weight,
+                           .mean = mean,
+                           .rstd = rstd,
+                           .dx = as_images(dx),
+                           .dweight = dweight,
+                           .dbias = dbias});
   const double wide_tolerance = tolerance_of(mean.dtype());
   REQUIRE_NEAR(y, expected.y, tolerance_of(dtype));
   REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
@@ -82,9 +95,13 @@ TEST_CASE_METHOD(KernelTest, "BatchNorm matches the definition over many pixels"
   REQUIRE_NEAR(dbias, expected.dbias, wide_tolerance);
 
   const Array evaluated = blank(shape, dtype);
-  launch(op::BatchNorm{.training = false},
-         {as_images(x), weight, bias, mean, array_of(expected.variance, {channels}, mean.dtype())},
-         {as_images(evaluated), {}, {}, {}, {}});
+  launch(op::BatchNorm{.training = false,
+                       .x = as_images(x),
+                       .weight = weight,
+                       .bias = bias,
+                       .fixed_mean = mean,
+                       .fixed_var = array_of(expected.variance, {channels}, mean.dtype()),
+                       .y = as_images(evaluated)});
   REQUIRE_NEAR(evaluated, expected.y, tolerance_of(dtype));
 }
 
@@ -103,8 +120,9 @@ TEST_CASE_METHOD(KernelTest, "LayerNorm matches the definition on long and short
   const auto [y, dx, mean, rstd, dweight, dbias] =
       std::array{blank(shape, dtype),     blank(shape, dtype),     blank({shape[0]}, wide),
                  blank({shape[0]}, wide), blank({shape[1]}, wide), blank({shape[1]}, wide)};
-  launch(op::LayerNorm{}, {x, weight, bias}, {y, mean, rstd});
-  launch(op::LayerNormGrad{}, {dy, x, weight, mean, rstd}, {dx, dweight, dbias});
+  launch(op::LayerNorm{.x = x, .weight = weight, .bias = bias, .y = y, .mean = mean, .rstd = rstd});
+  launch(op::LayerNormGrad{
+      .dy = dy, .x = x, .weight = weight, .mean = mean, .rstd = rstd, .dx = dx, .dweight = dweight, .dbias = dbias});
   REQUIRE_NEAR(y, expected.y, tolerance_of(dtype));
   REQUIRE_NEAR(dx, expected.dx, tolerance_of(dtype));
   REQUIRE_NEAR(dweight, expected.dweight, tolerance_of(wide));
@@ -119,16 +137,16 @@ TEST_CASE_METHOD(KernelTest, "A large mean does not cancel the variance", "[devi
   const Array y = blank(x.shape(), DType::f32);
   const Array mean = blank({1}, DType::f32);
   const Array rstd = blank({1}, DType::f32);
-  launch(op::LayerNorm{.eps = 3}, {x, {}, {}}, {y, mean, rstd});
+  launch(op::LayerNorm{.eps = 3, .x = x, .y = y, .mean = mean, .rstd = rstd});
   REQUIRE_NEAR(rstd, Doubles{0.5}, 1e-4);
   const Shape images{10, 1, 100, 100};
-  launch(op::BatchNorm{.eps = 15}, {reshape(x, images), {}, {}, {}, {}}, {reshape(y, images), mean, rstd, {}, {}});
+  launch(op::BatchNorm{.eps = 15, .x = reshape(x, images), .y = reshape(y, images), .mean = mean, .rstd = rstd});
   REQUIRE_NEAR(rstd, Doubles{0.25}, 1e-4);
 
   // Nor does a first pixel that is far from the mean. One value of 10,000 among zeros has a variance of 999.99.
   fill(x, 0);
   fill(x.narrow(1, 0, 1), 10'000);
-  launch(op::BatchNorm{.eps = 600.01}, {reshape(x, images), {}, {}, {}, {}}, {reshape(y, images), mean, rstd, {}, {}});
+  launch(op::BatchNorm{.eps = 600.01, .x = reshape(x, images), .y = reshape(y, images), .mean = mean, .rstd = rstd});
   REQUIRE_NEAR(rstd, Doubles{0.025}, 1e-4);
 }
 
@@ -165,8 +183,8 @@ TEST_CASE_METHOD(KernelTest, "Softmax matches the definition on long and short r
 
   const Array y = blank(shape, dtype);
   const Array dx = blank(shape, dtype);
-  launch(op::Softmax{.log = log}, {x}, {y});
-  launch(op::SoftmaxGrad{.log = log}, {dy, y}, {dx});
+  launch(op::Softmax{.log = log, .x = x, .y = y});
+  launch(op::SoftmaxGrad{.log = log, .dy = dy, .y = y, .dx = dx});
   REQUIRE_NEAR(y, values, tolerance_of(dtype));
   REQUIRE_NEAR(dx, grads, tolerance_of(dtype));
 }
@@ -195,8 +213,15 @@ TEST_CASE_METHOD(KernelTest, "CrossEntropy matches the definition with many rows
   const DType wide = compute_type(dtype);
   const auto [loss, logsumexp, count, dlogits] =
       std::array{blank({}, wide), blank({shape[0], 2}, wide), blank({}, wide), blank(shape, dtype)};
-  launch(op::CrossEntropy{rule}, {logits, labels}, {loss, logsumexp, count});
-  launch(op::CrossEntropyGrad{rule}, {full_array({}, 3, wide, device()), logits, labels, logsumexp, count}, {dlogits});
+  launch(op::CrossEntropy{
+      .rule = rule, .logits = logits, .labels = labels, .loss = loss, .logsumexp = logsumexp, .count = count});
+  launch(op::CrossEntropyGrad{.rule = rule,
+                              .dloss = full_array({}, 3, wide, device()),
+                              .logits = logits,
+                              .labels = labels,
+                              .logsumexp = logsumexp,
+                              .count = count,
+                              .dlogits = dlogits});
   REQUIRE_NEAR(loss, Doubles{total / counted}, tolerance_of(wide));
   REQUIRE_NEAR(dlogits, grads, tolerance_of(dtype));
 }
@@ -235,8 +260,8 @@ TEST_CASE_METHOD(KernelTest, "Pooling matches the definition, with ties", "[devi
   const op::PoolGeometry pool{.kind = kind, .kernel = kernel, .stride = stride, .padding = padding};
   const Array y = channels_last(blank(dy.shape(), DType::f32));
   const Array dx = channels_last(blank(x.shape(), DType::f32));
-  launch(op::Pool2d{pool}, {x}, {y});
-  launch(op::Pool2dGrad{pool}, {dy, x, y}, {dx});
+  launch(op::Pool2d{.geometry = pool, .x = x, .y = y});
+  launch(op::Pool2dGrad{.geometry = pool, .dy = dy, .x = x, .y = y, .dx = dx});
   REQUIRE_NEAR(y, values, tolerance_of(DType::f32));
   REQUIRE_NEAR(dx, grads, tolerance_of(DType::f32));
 }

@@ -10,6 +10,7 @@
 #include "core/dispatch/context.h"
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/ops/ops.h"
 #include "tests/support/test.h"
 
 // The kernel tests run sizes that cross blocking and threading thresholds, against plain loops in double.

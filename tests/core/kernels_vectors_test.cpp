@@ -8,42 +8,51 @@ namespace tessera::test::kernels_vectors_test {
 namespace {
 
 using namespace detail;
-using Arrays = std::vector<Array>;
-
-/// The same views of copies of their storages, which begin `shift` elements past an aligned address.
-Arrays moved(Arrays arrays, Device target, int64_t shift) {
-  for (Array& array : arrays) {
-    if (!array.defined()) continue;
+/// The same views of copies of the operands' storages, which begin some elements past an aligned address.
+Op moved(Op op, Device target, int64_t input_shift, int64_t output_shift) {
+  op.edit_operands([&](Array& array, Access access) {
+    if (!array.defined()) return;
+    const int64_t shift = is_output(access) ? output_shift : input_shift;
     const auto stored = static_cast<int64_t>(array.storage()->bytes() / element_size(array.dtype()));
     const Array memory = Array::empty({stored + shift}, array.dtype(), target);
     copy_into(memory.narrow(0, shift, stored), array.as_strided({stored}, {1}, 0));
     array = memory.as_strided(array.shape(), array.strides(), array.offset() + shift);
-  }
-  return arrays;
+  });
+  return op;
 }
 
-/// Returns the CPU's outputs.
-Arrays require_cpu_results(const Op& op, const Arrays& inputs, const Arrays& outputs) {
-  Arrays expected = moved(outputs, Device::cpu(), 0);
-  launch(op, moved(inputs, Device::cpu(), 0), expected);
+Op run_and_compare(const Op& op) {
+  Op expected = moved(op, Device::cpu(), 0, 0);
+  launch(expected);
   for (const auto& [input_shift, output_shift] : {std::pair{0, 0}, {1, 0}, {0, 1}}) {
-    const Arrays actual = moved(outputs, device(), output_shift);
-    launch(op, moved(inputs, device(), input_shift), actual);
-    for (size_t i = 0; i < actual.size(); ++i) {
-      CAPTURE(name_of(op), input_shift, output_shift, i);
-      if (actual[i].defined()) REQUIRE_NEAR(actual[i], doubles_of(expected[i]), tolerance_of(actual[i].dtype()));
-    }
+    CAPTURE(op.name(), input_shift, output_shift);
+    const Op actual = moved(op, device(), input_shift, output_shift);
+    launch(actual);
+    actual.zip_operands(expected, [](const Array& found, const Array& wanted, Access access) {
+      if (is_output(access) && found.defined()) REQUIRE_NEAR(found, doubles_of(wanted), tolerance_of(found.dtype()));
+    });
   }
   return expected;
 }
 
+/// Returns the operation as the CPU ran it, with its outputs.
+template <Operation T>
+T require_cpu_results(const T& op) {
+  return run_and_compare(op).template get<T>();
+}
+
 TEST_CASE_METHOD(KernelTest, "Every elementwise function works on vectors of mixed dtypes", "[device]") {
   const Shape shape{3, 5, 24};
-  const Arrays operands{random(shape, DType::bf16, 0.1, 2), random({24}, DType::f32, 0.1, 2).expand(shape),
-                        random({3, 1, 1}, DType::f16, 0.1, 1).expand(shape), Array()};
+  const op::Map map{.a = random(shape, DType::bf16, 0.1, 2),
+                    .b = random({24}, DType::f32, 0.1, 2).expand(shape),
+                    .c = random({3, 1, 1}, DType::f16, 0.1, 1).expand(shape),
+                    .d = 1.5,
+                    .out = blank(shape, DType::f32)};
   for (const FnInfo& row : fn_table) {
-    const op::Map map{.fn = static_cast<Fn>(&row - fn_table), .constants = {0, 0, 0, 1.5}};
-    require_cpu_results(map, {operands.begin(), operands.begin() + row.operands}, {blank(shape, DType::f32)});
+    op::Map cut = map;
+    cut.fn = static_cast<Fn>(&row - fn_table);
+    for (int unused = row.operands; unused < op::Map::max_operands; ++unused) *cut.operands()[unused] = {};
+    require_cpu_results(cut);
   }
 }
 
@@ -54,15 +63,17 @@ TEST_CASE_METHOD(KernelTest, "Casts, copies and fills work on vectors", "[device
     for (const DType from : dtypes) {
       CAPTURE(from, to);
       const Array source = cast(random({5, 48}, DType::i32, 0, 4), from);
-      require_cpu_results(op::Map{.compute = compute_type(from)}, {source}, {out});
+      require_cpu_results(op::Map{.compute = compute_type(from), .a = source, .out = out});
     }
-    require_cpu_results(op::Map{.constants = {3}}, {Array()}, {out});
+    require_cpu_results(op::Map{.a = 3, .out = out});
   }
   // Long enough for vectors and a remainder.
   const Shape shape{65'543};
-  require_cpu_results(op::Map{.fn = Fn::where, .constants = {0, 0, 7}},
-                      {cast(random(shape, DType::u8, 0, 2), DType::boolean), random(shape, DType::f16), Array()},
-                      {blank(shape, DType::bf16)});
+  require_cpu_results(op::Map{.fn = Fn::where,
+                              .a = cast(random(shape, DType::u8, 0, 2), DType::boolean),
+                              .b = random(shape, DType::f16),
+                              .c = 7,
+                              .out = blank(shape, DType::bf16)});
 }
 
 TEST_CASE_METHOD(KernelTest, "Sums work on vectors along and across rows", "[device]") {
@@ -73,7 +84,7 @@ TEST_CASE_METHOD(KernelTest, "Sums work on vectors along and across rows", "[dev
     Shape kept = x.shape();
     for (int dim = 0; dim < 3; ++dim) kept[dim] = (mask >> dim & 1U) != 0 ? 1 : kept[dim];
     CAPTURE(dtype, x.shape(), mask);
-    require_cpu_results(op::Reduce{.scale = 0.5}, {x}, {blank(kept, compute_type(dtype))});
+    require_cpu_results(op::Reduce{.scale = 0.5, .x = x, .out = blank(kept, compute_type(dtype))});
   }
 }
 
@@ -88,26 +99,46 @@ TEST_CASE_METHOD(KernelTest, "Row kernels work on vectors, for every size of tea
   const Array per_row = blank({shape[0]}, wide);
   const Array weight = random({shape[1]}, wide);
 
-  const Arrays norm = require_cpu_results(op::LayerNorm{}, {x, weight, weight}, {out, per_row, per_row});
-  require_cpu_results(op::LayerNormGrad{}, {dy, x, weight, norm[1], norm[2]}, {out, weight, weight});
-  require_cpu_results(op::LayerNormGrad{}, {dy, x, Array(), norm[1], norm[2]}, {out, Array(), weight});
+  const auto norm = require_cpu_results(
+      op::LayerNorm{.x = x, .weight = weight, .bias = weight, .y = out, .mean = per_row, .rstd = per_row});
+  require_cpu_results(op::LayerNormGrad{.dy = dy,
+                                        .x = x,
+                                        .weight = weight,
+                                        .mean = norm.mean,
+                                        .rstd = norm.rstd,
+                                        .dx = out,
+                                        .dweight = weight,
+                                        .dbias = weight});
+  require_cpu_results(
+      op::LayerNormGrad{.dy = dy, .x = x, .mean = norm.mean, .rstd = norm.rstd, .dx = out, .dbias = weight});
 
   for (const bool log : {false, true}) {
-    const Array y = require_cpu_results(op::Softmax{.log = log}, {x}, {out})[0];
-    require_cpu_results(op::SoftmaxGrad{.log = log}, {dy, y}, {out});
+    const Array y = require_cpu_results(op::Softmax{.log = log, .x = x, .y = out}).y;
+    require_cpu_results(op::SoftmaxGrad{.log = log, .dy = dy, .y = y, .dx = out});
   }
-  require_cpu_results(op::Softmax{}, {x}, {blank(shape, wide)});
+  require_cpu_results(op::Softmax{.x = x, .y = blank(shape, wide)});
 
   const op::CrossEntropyRule rule{.ignore_index = 1, .label_smoothing = 0.1};
   const Array labels = random({shape[0]}, DType::i64, 0, static_cast<double>(shape[1]));
   const Array scalar = random({}, wide);
-  const Arrays loss =
-      require_cpu_results(op::CrossEntropy{rule}, {x, labels}, {scalar, blank({shape[0], 2}, wide), scalar});
-  require_cpu_results(op::CrossEntropyGrad{rule}, {scalar, x, labels, loss[1], loss[2]}, {out});
+  const auto loss = require_cpu_results(op::CrossEntropy{.rule = rule,
+                                                         .logits = x,
+                                                         .labels = labels,
+                                                         .loss = scalar,
+                                                         .logsumexp = blank({shape[0], 2}, wide),
+                                                         .count = scalar});
+  require_cpu_results(op::CrossEntropyGrad{.rule = rule,
+                                           .dloss = scalar,
+                                           .logits = x,
+                                           .labels = labels,
+                                           .logsumexp = loss.logsumexp,
+                                           .count = loss.count,
+                                           .dlogits = out});
 
   for (const int64_t k : {int64_t{1}, int64_t{5}, std::min<int64_t>(shape[1], 33)}) {
     const Array ties = random({3, shape[1]}, dtype == DType::f16 ? DType::i32 : dtype, -9, 9);
-    require_cpu_results(op::TopK{.largest = k != 5}, {ties}, {blank({3, k}, ties.dtype()), blank({3, k}, DType::i64)});
+    require_cpu_results(op::TopK{
+        .largest = k != 5, .x = ties, .values = blank({3, k}, ties.dtype()), .indices = blank({3, k}, DType::i64)});
   }
 }
 
@@ -119,17 +150,25 @@ TEST_CASE_METHOD(KernelTest, "Image kernels work on vectors of channels", "[devi
   const auto per_channel = [&] { return random({24}, compute_type(dtype), 0.5, 1.5); };
   const Array weight = per_channel();
 
-  const Arrays norm =
-      require_cpu_results(op::BatchNorm{}, {x, weight, per_channel(), {}, {}}, {x, weight, weight, {}, {}});
-  require_cpu_results(op::BatchNormGrad{}, {images(x.shape()), x, weight, norm[1], norm[2]}, {x, weight, weight});
-  require_cpu_results(op::BatchNorm{.training = false}, {x, {}, {}, per_channel(), per_channel()}, {x, {}, {}, {}, {}});
+  const auto norm = require_cpu_results(
+      op::BatchNorm{.x = x, .weight = weight, .bias = per_channel(), .y = x, .mean = weight, .rstd = weight});
+  require_cpu_results(op::BatchNormGrad{.dy = images(x.shape()),
+                                        .x = x,
+                                        .weight = weight,
+                                        .mean = norm.mean,
+                                        .rstd = norm.rstd,
+                                        .dx = x,
+                                        .dweight = weight,
+                                        .dbias = weight});
+  require_cpu_results(
+      op::BatchNorm{.training = false, .x = x, .fixed_mean = per_channel(), .fixed_var = per_channel(), .y = x});
 
   for (const auto kind : {op::PoolGeometry::Kind::max, op::PoolGeometry::Kind::average}) {
     for (const bool adaptive : {false, true}) {
       const op::PoolGeometry pool{.kind = kind, .adaptive = adaptive, .kernel = 3, .stride = 2, .padding = 1};
       const Array dy = images({3, 24, 8, 7});
-      const Array y = require_cpu_results(op::Pool2d{pool}, {x}, {dy})[0];
-      require_cpu_results(op::Pool2dGrad{pool}, {dy, x, y}, {x});
+      const Array y = require_cpu_results(op::Pool2d{.geometry = pool, .x = x, .y = dy}).y;
+      require_cpu_results(op::Pool2dGrad{.geometry = pool, .dy = dy, .x = x, .y = y, .dx = x});
     }
   }
 }

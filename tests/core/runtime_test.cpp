@@ -69,7 +69,7 @@ Shape random_factors(int64_t count, std::mt19937& random) {
 class Recorder final : public LaunchObserver {
  public:
   void on_launch(const Launch& work) override {
-    names.push_back(name_of(work.op));
+    names.push_back(work.op.name());
     streams.push_back(work.stream);
     if (runs) proceed(work);
   }

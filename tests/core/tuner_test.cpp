@@ -88,7 +88,7 @@ TEST_CASE("A tuning verdict is keyed on the operation's attributes") {
     return cuda::settings_of(a).bytes() != cuda::settings_of(b).bytes();
   };
   CHECK(differ(op::MatmulActivation{Fn::relu}, op::MatmulActivation{Fn::gelu_tanh}));
-  CHECK(differ(op::MatmulAndSums{{.accumulate = true}}, op::MatmulAndSums{}));
+  CHECK(differ(op::MatmulAndSums{.product = {.accumulate = true}}, op::MatmulAndSums{}));
   CHECK(differ(op::Pool2d{{.kind = op::PoolGeometry::Kind::average}}, op::Pool2d{}));
   CHECK(differ(op::Conv2d{{.dilation = 2}}, op::Conv2d{}));
   CHECK_FALSE(differ(op::BatchNorm{.momentum = 0.4}, op::BatchNorm{}));

@@ -62,7 +62,7 @@ Compose baseline() { return Compose({Normalize({0.5}, {0.5}), RandomCrop(4, {.pa
 struct LaunchNames : detail::LaunchObserver {
   std::multiset<std::string> names;
   void on_launch(const detail::Launch& work) override {
-    names.insert(detail::name_of(work.op));
+    names.insert(work.op.name());
     proceed(work);
   }
 };

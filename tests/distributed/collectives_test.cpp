@@ -38,7 +38,7 @@ std::vector<int> world_ranks(const ProcessGroup& group) {
 class LaunchNames : public detail::LaunchObserver {
  public:
   void on_launch(const detail::Launch& work) override {
-    names.push_back(detail::name_of(work.op));
+    names.push_back(work.op.name());
     proceed(work);
   }
   std::vector<std::string> names;

@@ -46,7 +46,9 @@ class MemoryOnlyBackend final : public HostBackend {
   std::vector<std::pair<std::string, std::string>> describe() override { return {}; }
   bool supports(const Launch& /*work*/) override { return true; }
   /// The only kernel that a reader launches fills a new array with zeros.
-  void run(const Launch& work) override { std::memset(work.outputs[0].data(), 0, work.outputs[0].nbytes()); }
+  void run(const Launch& work) override {
+    work.op.for_each_output([](const Array& out) { std::memset(out.data(), 0, out.nbytes()); });
+  }
 };
 
 }  // namespace

@@ -38,8 +38,10 @@ std::vector<double> scales_along(optim::GradScaler& scaler, const std::string& s
 class ProductTypes final : public detail::LaunchObserver {
  public:
   void on_launch(const detail::Launch& work) override {
-    const std::string name = detail::name_of(work.op);
-    if (name == "Matmul" || name == "Conv2d") seen.push_back(work.outputs[0].dtype());
+    const std::string name = work.op.name();
+    if (name == "Matmul" || name == "Conv2d") {
+      work.op.for_each_output([&](const detail::Array& out) { seen.push_back(out.dtype()); });
+    }
     proceed(work);
   }
 

@@ -40,11 +40,10 @@ struct Queued {
 cudaStream_t described_stream(const detail::Launch& work) {
   std::vector<Extent> tensors;
   if (settings().only_counts) {
-    for (const auto* side : {&work.inputs, &work.outputs}) {
-      for (const Array& array : *side) tensors.push_back(extent_of(array));
-    }
+    work.op.for_each_operand(
+        [&](const Array& array, detail::Access /*access*/) { tensors.push_back(extent_of(array)); });
   }
-  describe_launches(detail::name_of(work.op), std::move(tensors));
+  describe_launches(work.op.name(), std::move(tensors));
   return (detail::cuda::stream_of)(work);
 }
 
@@ -56,7 +55,7 @@ void launch_on_cpu(const detail::Launch& work, const std::vector<Array>& arrays,
     queued.push_back({tensors.emplace_back(extent_of(array)), array.dtype(), array.shape(), array.strides()});
     addresses.push_back(array.data());
   }
-  const std::string name = detail::name_of(work.op);
+  const std::string name = work.op.name();
   describe_launches(name + " (library)", std::move(tensors));
   const Array workspace = detail::cuda::workspace(work, workspace_bytes);
   const void* code = &compute.target_type();

@@ -15,6 +15,7 @@
 #include "core/cuda/cudnn/flash_graph.h"
 #include "core/dispatch/tuner.h"
 #include "core/errors/fail.h"
+#include "core/ops/ops.h"
 #include "tests/simulated_gpu/cpu_kernel.h"
 #include "tests/simulated_gpu/simulator.h"
 
@@ -32,7 +33,7 @@ void multiply(const GemmCall& call) {
   const DType wide = compute_type(call.a.dtype());
   const Array result = Array::empty(call.out.shape(), wide, Device::cpu());
   if (call.accumulate) copy_into(result, call.out);
-  launch(op::Matmul{call.accumulate}, {call.a, call.b, {}}, {result});
+  launch(op::Matmul{.accumulate = call.accumulate, .a = call.a, .b = call.b, .out = result});
   const auto has = [&](cublasLtEpilogue_t part) { return (call.epilogue & part) == part; };
   if (call.epilogue == CUBLASLT_EPILOGUE_BGRADB) {
     copy_into(call.vector, reshape(reduce({}, call.a, 0b100U, wide), call.vector.shape()));
@@ -53,10 +54,12 @@ void multiply(const GemmCall& call) {
 
 void convolve(ConvResult result, const op::ConvGeometry& geometry, const Array& x, const Array& filter,
               const Array& y) {
-  if (result == ConvResult::y) return launch(op::Conv2d{geometry}, {x, contiguous(filter), {}}, {y});
-  if (result == ConvResult::x) return launch(op::Conv2dInputGrad{geometry}, {y, contiguous(filter)}, {x});
+  if (result == ConvResult::y)
+    return launch(op::Conv2d{.geometry = geometry, .x = x, .weight = contiguous(filter), .y = y});
+  if (result == ConvResult::x)
+    return launch(op::Conv2dInputGrad{.geometry = geometry, .dy = y, .weight = contiguous(filter), .dx = x});
   const Array rows = Array::empty(filter.shape(), filter.dtype(), Device::cpu());
-  launch(op::Conv2dWeightGrad{geometry}, {y, x}, {rows, {}});
+  launch(op::Conv2dWeightGrad{.geometry = geometry, .dy = y, .x = x, .dweight = rows});
   copy_into(filter, rows);
 }
 
@@ -117,13 +120,20 @@ void attend(const op::AttentionRule& rule, const Arrays& at) {
       if (at[lengths].data<int32_t>()[sample] != at[of].size(2)) fatal("attention was given a wrong length");
     }
   }
+  const op::AttentionInputs in{.q = q, .k = at[flash_k], .v = at[flash_v], .mask = mask, .kept = at[flash_kept]};
   if (at[flash_dout].defined()) {
     const Array dout = mask.defined() ? scaled_by_weight_sums(rule, at, mask) : at[flash_dout];
-    launch(op::AttentionGrad{rule}, {dout, q, at[flash_k], at[flash_v], mask, at[flash_out], logsumexp, at[flash_kept]},
-           {at[flash_dq], at[flash_dk], at[flash_dv]});
+    launch(op::AttentionGrad{.rule = rule,
+                             .dout = dout,
+                             .in = in,
+                             .out = at[flash_out],
+                             .logsumexp = logsumexp,
+                             .dq = at[flash_dq],
+                             .dk = at[flash_dk],
+                             .dv = at[flash_dv]});
     return;
   }
-  launch(op::Attention{rule}, {q, at[flash_k], at[flash_v], mask, at[flash_kept]}, {at[flash_out], logsumexp});
+  launch(op::Attention{.rule = rule, .in = in, .out = at[flash_out], .logsumexp = logsumexp});
   if (mask.defined()) poison_masked_queries(mask, rule.causal, at[flash_out], at[flash_logsumexp]);
 }
 
@@ -145,11 +155,15 @@ class CpuFlashGraph final : public FlashGraph {
 };
 
 bool pool_or_normalise(const Launch& work) {
-  if (!should_tune()) fatal(text("cuDNN would compile a kernel for {}, though tuning is off", name_of(work.op)));
-  Arrays arrays = work.inputs;
-  arrays.insert(arrays.end(), work.outputs.begin(), work.outputs.end());
-  launch_on_cpu(work, arrays, [op = work.op, inputs = std::ssize(work.inputs)](const Arrays& at) {
-    launch(op, {at.begin(), at.begin() + inputs}, {at.begin() + inputs, at.end()});
+  if (!should_tune()) fatal(text("cuDNN would compile a kernel for {}, though tuning is off", work.op.name()));
+  Op queued = work.op;
+  Arrays arrays;
+  queued.edit_operands([&](Array& array, Access /*access*/) { arrays.push_back(std::exchange(array, {})); });
+  launch_on_cpu(work, arrays, [queued](const Arrays& at) {
+    Op op = queued;
+    auto next = at.begin();
+    op.edit_operands([&](Array& array, Access /*access*/) { array = *next++; });
+    launch(op);
   });
   return true;
 }
@@ -168,9 +182,16 @@ bool try_gemm(const Launch& work, const GemmCall& call) {
     fatal("cuBLASLt would take the bias, or its gradient, to have the output's type");
   }
   if (call.epilogue != CUBLASLT_EPILOGUE_DEFAULT && lacks_kernels()) return false;
+  enum : uint8_t { out, a, b, vector, auxiliary };
   launch_on_cpu(work, {call.out, call.a, call.b, call.vector, call.auxiliary},
                 [accumulate = call.accumulate, epilogue = call.epilogue](const Arrays& at) {
-                  multiply({at[0], at[1], at[2], accumulate, epilogue, at[3], at[4]});
+                  multiply({.out = at[out],
+                            .a = at[a],
+                            .b = at[b],
+                            .accumulate = accumulate,
+                            .epilogue = epilogue,
+                            .vector = at[vector],
+                            .auxiliary = at[auxiliary]});
                 });
   return true;
 }
@@ -178,8 +199,10 @@ bool try_gemm(const Launch& work, const GemmCall& call) {
 bool try_convolve(const Launch& work, ConvResult result, const op::ConvGeometry& geometry, const Array& x,
                   const Array& filter, const Array& y) {
   if (lacks_kernels()) return false;
-  launch_on_cpu(work, {x, filter, y},
-                [result, geometry](const Arrays& at) { convolve(result, geometry, at[0], at[1], at[2]); });
+  enum : uint8_t { x_at, filter_at, y_at };
+  launch_on_cpu(work, {x, filter, y}, [result, geometry](const Arrays& at) {
+    convolve(result, geometry, at[x_at], at[filter_at], at[y_at]);
+  });
   return true;
 }
 

@@ -76,7 +76,7 @@ bool SharedFailure::is_on_all_ranks() {
   if (std::exchange(is_shared_, false) || ranks_.size() == 1) return true;
   if (!meeting_) return false;
   const Array token = full_array({1}, 0, DType::i64, Device::cpu());
-  const Call call{.name = "the wait for other ranks that failed", .dtype = DType::i64, .count = 1};
+  const CollectiveCall call{.name = "the wait for other ranks that failed", .dtype = DType::i64, .count = 1};
   try {
     return PendingWork(GroupAccess::communicator(*meeting_), call, token, token)
         .wait_until(Clock::now() + meeting_patience);

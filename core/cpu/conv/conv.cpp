@@ -16,21 +16,17 @@ void convolve(ConvPass pass, const Convolution& conv) {
   convolve_patches(pass, conv);
 }
 
-void forward(const op::Conv2d& geometry, const Launch& work) {
-  const Array bias = work.inputs.size() > 2 ? work.inputs[2] : Array();
-  convolve(ConvPass::forward, {geometry, work.inputs[0], work.inputs[1], work.outputs[0], bias});
+void forward(const op::Conv2d& args) {
+  convolve(ConvPass::forward, {args.geometry, args.x, args.weight, args.y, args.bias});
 }
 
-void input_grad(const op::Conv2dInputGrad& geometry, const Launch& work) {
-  convolve(ConvPass::input_grad, {geometry, work.outputs[0], work.inputs[1], work.inputs[0]});
+void input_grad(const op::Conv2dInputGrad& args) {
+  convolve(ConvPass::input_grad, {args.geometry, args.dx, args.weight, args.dy});
 }
 
-void weight_grad(const op::Conv2dWeightGrad& geometry, const Launch& work) {
-  const Array& dy = work.inputs[0];
-  convolve(ConvPass::weight_grad, {geometry, work.inputs[1], work.outputs[0], dy});
-  if (work.outputs.size() < 2 || !work.outputs[1].defined()) return;
-  const op::Reduce sum;
-  run(sum, {.op = sum, .inputs = {dy}, .outputs = {work.outputs[1].unsqueeze(0).unsqueeze(2).unsqueeze(3)}});
+void weight_grad(const op::Conv2dWeightGrad& args) {
+  convolve(ConvPass::weight_grad, {args.geometry, args.x, args.dweight, args.dy});
+  if (args.dbias.defined()) run(op::Reduce{.x = args.dy, .out = args.dbias.unsqueeze(0).unsqueeze(2).unsqueeze(3)}, {});
 }
 
 }  // namespace
@@ -42,14 +38,10 @@ Array permuted_copy(const Array& source, const Shape& order) {
   return copy;
 }
 
-void run(const op::Conv2d& attributes, const Launch& work) { run_widened(attributes, work, forward, forward); }
+void run(const op::Conv2d& args, const Launch& /*work*/) { run_widened(args, forward, forward); }
 
-void run(const op::Conv2dInputGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, input_grad, input_grad);
-}
+void run(const op::Conv2dInputGrad& args, const Launch& /*work*/) { run_widened(args, input_grad, input_grad); }
 
-void run(const op::Conv2dWeightGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, weight_grad, weight_grad);
-}
+void run(const op::Conv2dWeightGrad& args, const Launch& /*work*/) { run_widened(args, weight_grad, weight_grad); }
 
 }  // namespace tessera::detail::cpu

@@ -71,18 +71,18 @@ Matrix<T> matrix_of(const Array& batch) {
 }
 
 template <class T>
-void matmul(const op::Matmul& how, const Launch& work) {
-  const Array& a = work.inputs[0];
-  const Array& b = work.inputs[1];
+void matmul(const op::Matmul& args) {
+  const Array& a = args.a;
+  const Array& b = args.b;
   multiply<T>({.first = {.m = a.size(1),
                          .n = b.size(2),
                          .k = a.size(2),
                          .a = matrix_of<T>(a),
                          .b = matrix_of<T>(b),
-                         .out = work.outputs[0].data<T>(),
+                         .out = args.out.data<T>(),
                          .out_stride = b.size(2),
-                         .accumulate = how.accumulate,
-                         .bias = optional_data<T>(work.inputs, 2)},
+                         .accumulate = args.accumulate,
+                         .bias = args.bias.data<T>()},
                .count = a.size(0),
                .a_step = a.stride(0),
                .b_step = b.stride(0)});
@@ -90,9 +90,6 @@ void matmul(const op::Matmul& how, const Launch& work) {
 
 }  // namespace
 
-void run(const op::Matmul& attributes, const Launch& work) {
-  run_widened(attributes, work, matmul<float>, matmul<double>,
-              attributes.accumulate ? Outputs::updated : Outputs::overwritten);
-}
+void run(const op::Matmul& args, const Launch& /*work*/) { run_widened(args, matmul<float>, matmul<double>); }
 
 }  // namespace tessera::detail::cpu

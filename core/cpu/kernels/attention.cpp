@@ -39,9 +39,8 @@ struct Block {
 template <class T>
 class Attention {
  public:
-  Attention(const op::AttentionRule& rule, const Array& q, const Array& k, const Array& v, const Array& mask,
-            const Array& kept)
-      : rule_(rule), q_(q), k_(k), v_(v), mask_(mask), kept_(kept) {}
+  Attention(const op::AttentionRule& rule, const op::AttentionInputs& in)
+      : rule_(rule), q_(in.q), k_(in.k), v_(in.v), mask_(in.mask), kept_(in.kept) {}
 
   void forward(const Array& out, T* logsumexp) const {
     const int64_t jobs = heads_ * blocks_;
@@ -72,25 +71,27 @@ class Attention {
     });
   }
 
-  void backward(const Array& dout, const Array& out, const T* logsumexp, const std::vector<Array>& grads) const {
+  void backward(const op::AttentionGrad& args) const {
     const int64_t groups = heads_ / group_;
     const int threads = threads_for(groups, ceil_div(multiply_adds_per_thread, group_ * queries_ * keys_ * key_size_));
     const ThreadScratch<T> scratch(threads, (key_size_ + value_size_ + 2 * block_rows_) * pitch_);
     for_each_part(threads, groups, [&](int part, int64_t begin, int64_t end) {
       for (int64_t head = begin * group_; head < end * group_; ++head) {
-        backward_head(head, {dout, head}, {out, head}, logsumexp + head * queries_, grads, scratch[part]);
+        backward_head(head, args, scratch[part]);
       }
     });
   }
 
  private:
-  void backward_head(int64_t head, HeadMatrix<T> dout, HeadMatrix<T> out, const T* logsumexp,
-                     const std::vector<Array>& grads, T* scratch) const {
+  void backward_head(int64_t head, const op::AttentionGrad& args, T* scratch) const {
+    const HeadMatrix<T> dout(args.dout, head);
+    const HeadMatrix<T> out(args.out, head);
+    const T* logsumexp = args.logsumexp.data<T>() + head * queries_;
     const HeadMatrix<T> q(q_, head);
     const HeadMatrix<T> k(k_, head / group_);
-    const HeadMatrix<T> dq(grads[0], head);
-    const HeadMatrix<T> dk(grads[1], head / group_);
-    const HeadMatrix<T> dv(grads[2], head / group_);
+    const HeadMatrix<T> dq(args.dq, head);
+    const HeadMatrix<T> dk(args.dk, head / group_);
+    const HeadMatrix<T> dv(args.dv, head / group_);
     T* scaled_keys = scratch;
     T* values = scaled_keys + key_size_ * pitch_;
     T* weights = values + value_size_ * pitch_;
@@ -208,32 +209,22 @@ class Attention {
   int64_t pitch_ = round_up_to_vectors<T>(keys_) | lanes<T>;
 };
 
-Array optional_array(const std::vector<Array>& arrays, size_t index) {
-  return index < arrays.size() ? arrays[index] : Array();
+template <class T>
+void attention(const op::Attention& args) {
+  Attention<T>(args.rule, args.in).forward(args.out, args.logsumexp.data<T>());
 }
 
 template <class T>
-void attention(const op::Attention& rule, const Launch& work) {
-  const auto& in = work.inputs;
-  Attention<T>(rule, in[0], in[1], in[2], optional_array(in, 3), optional_array(in, 4))
-      .forward(work.outputs[0], work.outputs[1].data<T>());
-}
-
-template <class T>
-void attention_grad(const op::AttentionGrad& rule, const Launch& work) {
-  const auto& in = work.inputs;
-  Attention<T>(rule, in[1], in[2], in[3], in[4], optional_array(in, 7))
-      .backward(in[0], in[5], in[6].data<T>(), work.outputs);
+void attention_grad(const op::AttentionGrad& args) {
+  Attention<T>(args.rule, args.in).backward(args);
 }
 
 }  // namespace
 
-void run(const op::Attention& attributes, const Launch& work) {
-  run_widened(attributes, work, attention<float>, attention<double>);
-}
+void run(const op::Attention& args, const Launch& /*work*/) { run_widened(args, attention<float>, attention<double>); }
 
-void run(const op::AttentionGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, attention_grad<float>, attention_grad<double>);
+void run(const op::AttentionGrad& args, const Launch& /*work*/) {
+  run_widened(args, attention_grad<float>, attention_grad<double>);
 }
 
 }  // namespace tessera::detail::cpu

@@ -8,13 +8,13 @@
 namespace tessera::detail::cpu {
 
 template <class T>
-void find_batch_statistics(const op::BatchNorm& how, const Launch& work) {
-  const int64_t channels = work.inputs[0].size(1);
-  const int64_t pixels = work.inputs[0].numel() / channels;
+void find_batch_statistics(const op::BatchNorm& args) {
+  const int64_t channels = args.x.size(1);
+  const int64_t pixels = args.x.numel() / channels;
   const auto count = static_cast<double>(pixels);
-  const T* x = work.inputs[0].data<T>();
-  T* mean = work.outputs[1].data<T>();
-  T* rstd = work.outputs[2].data<T>();
+  const T* x = args.x.data<T>();
+  T* mean = args.mean.data<T>();
+  T* rstd = args.rstd.data<T>();
 
   // Differences from the first pixel keep the mean of a constant channel exact.
   const auto offsets = sum_over_rows<T>(pixels, channels, [=](int64_t pixel, T* sums) {
@@ -30,24 +30,24 @@ void find_batch_statistics(const op::BatchNorm& how, const Launch& work) {
     }
   });
 
-  T* running_mean = optional_data<T>(work.outputs, 3);
-  T* running_var = optional_data<T>(work.outputs, 4);
+  T* running_mean = args.running_mean.data<T>();
+  T* running_var = args.running_var.data<T>();
   const auto move_towards = [&](T& running, double value) {
-    running = static_cast<T>((1 - how.momentum) * running + how.momentum * value);
+    running = static_cast<T>((1 - args.momentum) * running + args.momentum * value);
   };
   for (int64_t c = 0; c < channels; ++c) {
-    rstd[c] = static_cast<T>(1 / std::sqrt(squares[c] / count + how.eps));
+    rstd[c] = static_cast<T>(1 / std::sqrt(squares[c] / count + args.eps));
     if (running_mean != nullptr) move_towards(running_mean[c], mean[c]);
     if (running_var != nullptr) move_towards(running_var[c], squares[c] / (count - 1));
   }
 }
 
 template <class T>
-Normaliser<T>::Normaliser(const Array& mean, const Array& spread, std::optional<double> eps, const T* weight,
+Normaliser<T>::Normaliser(const Array& mean, const Array& deviation, std::optional<double> eps, const T* weight,
                           const T* bias)
     : mean_(mean.data<T>()), scales_(mean.numel()), shifts_(mean.numel()) {
   for (int64_t c = 0; c < mean.numel(); ++c) {
-    const double rstd = eps ? 1 / std::sqrt(spread.data<T>()[c] + *eps) : spread.data<T>()[c];
+    const double rstd = eps ? 1 / std::sqrt(deviation.data<T>()[c] + *eps) : deviation.data<T>()[c];
     scales_[c] = static_cast<T>(weight == nullptr ? rstd : rstd * weight[c]);
     shifts_[c] = bias == nullptr ? 0 : bias[c];
   }
@@ -66,16 +66,16 @@ void Normaliser<T>::operator()(const T* x, T* y, int64_t pixels) const {
 }
 
 template <class T>
-void batch_norm_grad_of(const T* dy, const Launch& work) {
-  const int64_t channels = work.inputs[1].size(1);
-  const int64_t pixels = work.inputs[1].numel() / channels;
-  const T* x = work.inputs[1].data<T>();
-  const T* weight = work.inputs[2].data<T>();
-  const T* mean = work.inputs[3].data<T>();
-  const T* rstd = work.inputs[4].data<T>();
-  T* dx = work.outputs[0].data<T>();
-  T* dweight = work.outputs[1].data<T>();
-  T* dbias = work.outputs[2].data<T>();
+void batch_norm_grad_of(const T* dy, const op::BatchNormGrad& args) {
+  const int64_t channels = args.x.size(1);
+  const int64_t pixels = args.x.numel() / channels;
+  const T* x = args.x.data<T>();
+  const T* weight = args.weight.data<T>();
+  const T* mean = args.mean.data<T>();
+  const T* rstd = args.rstd.data<T>();
+  T* dx = args.dx.data<T>();
+  T* dweight = args.dweight.data<T>();
+  T* dbias = args.dbias.data<T>();
 
   const auto totals = sum_over_rows<T>(pixels, 2 * channels, [=](int64_t pixel, T* sums) {
     const int64_t i = pixel * channels;
@@ -106,42 +106,42 @@ void batch_norm_grad_of(const T* dy, const Launch& work) {
   });
 }
 
-template void find_batch_statistics<float>(const op::BatchNorm&, const Launch&);
-template void find_batch_statistics<double>(const op::BatchNorm&, const Launch&);
+template void find_batch_statistics<float>(const op::BatchNorm&);
+template void find_batch_statistics<double>(const op::BatchNorm&);
 template class Normaliser<float>;
 template class Normaliser<double>;
-template void batch_norm_grad_of(const float*, const Launch&);
-template void batch_norm_grad_of(const double*, const Launch&);
+template void batch_norm_grad_of(const float*, const op::BatchNormGrad&);
+template void batch_norm_grad_of(const double*, const op::BatchNormGrad&);
 
 namespace {
 
 template <class T>
-void batch_norm(const op::BatchNorm& how, const Launch& work) {
-  if (how.training) find_batch_statistics<T>(how, work);
-  const Normaliser<T> normalise(how.training ? work.outputs[1] : work.inputs[3],
-                                how.training ? work.outputs[2] : work.inputs[4],
-                                how.training ? std::nullopt : std::optional(how.eps), optional_data<T>(work.inputs, 1),
-                                optional_data<T>(work.inputs, 2));
-  const int64_t channels = work.inputs[0].size(1);
-  const T* x = work.inputs[0].data<T>();
-  T* y = work.outputs[0].data<T>();
-  parallel_for(work.inputs[0].numel() / channels, row_grain(channels),
+void batch_norm(const op::BatchNorm& args) {
+  if (args.training) find_batch_statistics<T>(args);
+  const Normaliser<T> normalise(args.training ? Array(args.mean) : Array(args.fixed_mean),
+                                args.training ? Array(args.rstd) : Array(args.fixed_var),
+                                args.training ? std::nullopt : std::optional(args.eps), args.weight.data<T>(),
+                                args.bias.data<T>());
+  const int64_t channels = args.x.size(1);
+  const T* x = args.x.data<T>();
+  T* y = args.y.data<T>();
+  parallel_for(args.x.numel() / channels, row_grain(channels),
                [&](int64_t begin, int64_t end) { normalise(x + begin * channels, y + begin * channels, end - begin); });
 }
 
 template <class T>
-void batch_norm_grad(const op::BatchNormGrad& /*how*/, const Launch& work) {
-  batch_norm_grad_of(work.inputs[0].data<T>(), work);
+void batch_norm_grad(const op::BatchNormGrad& args) {
+  batch_norm_grad_of(args.dy.data<T>(), args);
 }
 
 }  // namespace
 
-void run(const op::BatchNorm& attributes, const Launch& work) {
-  run_widened(attributes, work, batch_norm<float>, batch_norm<double>);
+void run(const op::BatchNorm& args, const Launch& /*work*/) {
+  run_widened(args, batch_norm<float>, batch_norm<double>);
 }
 
-void run(const op::BatchNormGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, batch_norm_grad<float>, batch_norm_grad<double>);
+void run(const op::BatchNormGrad& args, const Launch& /*work*/) {
+  run_widened(args, batch_norm_grad<float>, batch_norm_grad<double>);
 }
 
 }  // namespace tessera::detail::cpu

@@ -1,12 +1,12 @@
 // BatchNorm with its activation and pooling, a band of one or two image rows at a time, so that what lies between them
 // stays in the cache. 16-bit values are left to the composed form, which rounds between the parts.
 
+#include "core/graph/fusions/batch_norm_tail.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/batch_norm.h"
 #include "core/cpu/kernels/map_loops.h"
 #include "core/cpu/kernels/rows.h"
 #include "core/cpu/widen.h"
-#include "core/graph/composed.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -49,22 +49,22 @@ template <class T>
 }
 
 template <class T>
-void forward(const op::BatchNormTail& how, const Launch& work) {
-  find_batch_statistics<T>(how, work);
-  const Normaliser<T> normalise(work.outputs[1], work.outputs[2], {}, work.inputs[1].data<T>(),
-                                work.inputs[2].data<T>());
-  const MapLoop activate(how.tail.activation, dtype_of<T>());
+void forward(const op::BatchNormTail& args) {
+  find_batch_statistics<T>(args.norm);
+  const Normaliser<T> normalise(args.norm.mean, args.norm.rstd, {}, args.norm.weight.data<T>(),
+                                args.norm.bias.data<T>());
+  const MapLoop activate(args.tail.activation, dtype_of<T>());
   const MapLoop add(Fn::add, dtype_of<T>());
-  const T* residual = work.inputs[5].data<T>();
-  const Bands bands(work.inputs[0], how.tail.pools);
+  const T* residual = args.residual.data<T>();
+  const Bands bands(args.norm.x, args.tail.pools);
   const ThreadScratch<T> scratch(bands.threads, bands.size);
   for_each_part(bands.threads, bands.count, [&](int part, int64_t begin, int64_t end) {
     for (int64_t band = begin; band < end; ++band) {
-      T* result = work.outputs[0].data<T>() + band * bands.result_size;
-      T* y = how.tail.pools ? scratch[part] : result;
-      normalise(work.inputs[0].data<T>() + band * bands.size, y, bands.pixels);
+      T* result = args.norm.y.data<T>() + band * bands.result_size;
+      T* y = args.tail.pools ? scratch[part] : result;
+      normalise(args.norm.x.data<T>() + band * bands.size, y, bands.pixels);
       activate(y, {y}, bands.size);
-      if (how.tail.pools) {
+      if (args.tail.pools) {
         bands.for_each_window<T>([=](const auto& corners, int64_t output, auto width) {
           store(result + output, maximum_at(y, corners, width), width);
         });
@@ -90,44 +90,47 @@ void unpool(const Bands& bands, const T* pooled_grad, T* band) {
 }
 
 template <class T>
-void backward(const op::BatchNormTailGrad& how, const Launch& work) {
-  const Normaliser<T> normalise(work.inputs[3], work.inputs[4], {}, work.inputs[2].data<T>(), work.inputs[5].data<T>());
-  const MapLoop activate(how.activation, dtype_of<T>());
-  const MapLoop slope(graphs::slope_of(how.activation).value_or(Fn::copy), dtype_of<T>());
+void backward(const op::BatchNormTailGrad& args) {
+  const Normaliser<T> normalise(args.grad.mean, args.grad.rstd, {}, args.grad.weight.data<T>(), args.bias.data<T>());
+  const MapLoop activate(args.tail.activation, dtype_of<T>());
+  const MapLoop slope(op::slope_of(args.tail.activation).value_or(Fn::copy), dtype_of<T>());
   const MapLoop add(Fn::add, dtype_of<T>());
-  const T* addend = work.inputs[6].data<T>();
-  const Bands bands(work.inputs[1], how.pools);
+  const T* addend = args.addend.data<T>();
+  const Bands bands(args.grad.x, args.tail.pools);
   const ThreadScratch<T> scratch(bands.threads, 2 * bands.size + bands.result_size);
-  T* dy = work.outputs[0].data<T>();
+  T* dy = args.grad.dx.data<T>();
   for_each_part(bands.threads, bands.count, [&](int part, int64_t begin, int64_t end) {
     T* y = scratch[part];
     T* unpooled = y + bands.size;
     T* sum = unpooled + bands.size;
     for (int64_t band = begin; band < end; ++band) {
-      const T* grad = work.inputs[0].data<T>() + band * bands.result_size;
+      const T* grad = args.grad.dy.data<T>() + band * bands.result_size;
       if (addend != nullptr) {
         add(sum, {grad, addend + band * bands.result_size}, bands.result_size);
         grad = sum;
       }
-      normalise(work.inputs[1].data<T>() + band * bands.size, y, bands.pixels);
-      if (how.pools) {
+      normalise(args.grad.x.data<T>() + band * bands.size, y, bands.pixels);
+      if (args.tail.pools) {
         activate(unpooled, {y}, bands.size);
         unpool(bands, grad, unpooled);
       }
-      slope(dy + band * bands.size, {how.pools ? unpooled : grad, y}, bands.size);
+      slope(dy + band * bands.size, {args.tail.pools ? unpooled : grad, y}, bands.size);
     }
   });
-  batch_norm_grad_of(dy, work);
+  batch_norm_grad_of(dy, args.grad);
 }
+
+bool try_run(const op::BatchNormTail& args, const Launch& /*work*/) {
+  return run_unless_narrow(args, forward<float>, forward<double>);
+}
+
+bool try_run(const op::BatchNormTailGrad& args, const Launch& /*work*/) {
+  return run_unless_narrow(args, backward<float>, backward<double>);
+}
+
+const FusedKernel<op::BatchNormTail, try_run> fused_batch_norm_tail(kernels());
+const FusedKernel<op::BatchNormTailGrad, try_run> fused_batch_norm_tail_grad(kernels());
 
 }  // namespace
-
-bool try_run(const op::BatchNormTail& attributes, const Launch& work) {
-  return run_unless_narrow(attributes, work, forward<float>, forward<double>);
-}
-
-bool try_run(const op::BatchNormTailGrad& attributes, const Launch& work) {
-  return run_unless_narrow(attributes, work, backward<float>, backward<double>);
-}
 
 }  // namespace tessera::detail::cpu

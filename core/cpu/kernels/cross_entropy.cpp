@@ -10,22 +10,23 @@ namespace {
 using Reduction = op::CrossEntropyRule::Reduction;
 
 template <class T>
-void cross_entropy(const op::CrossEntropy& rule, const Launch& work) {
-  const int64_t rows = work.inputs[0].size(0);
-  const int64_t classes = work.inputs[0].size(1);
-  const T* logits = work.inputs[0].data<T>();
-  const auto* labels = work.inputs[1].data<int64_t>();
-  T* logsumexp = work.outputs[1].data<T>();
+void cross_entropy(const op::CrossEntropy& args, ErrorWord* errors) {
+  const op::CrossEntropyRule& rule = args.rule;
+  const int64_t rows = args.logits.size(0);
+  const int64_t classes = args.logits.size(1);
+  const T* logits = args.logits.data<T>();
+  const auto* labels = args.labels.data<int64_t>();
+  T* logsumexp = args.logsumexp.data<T>();
   const Array row_losses =
-      rule.reduction == Reduction::none ? work.outputs[0] : Array::empty({rows}, dtype_of<T>(), Device::cpu());
+      rule.reduction == Reduction::none ? Array(args.loss) : Array::empty({rows}, dtype_of<T>(), Device::cpu());
   T* losses = row_losses.data<T>();
 
   // On one thread, so that the label reported is always the first bad one.
   int64_t counted = 0;
   for (int64_t row = 0; row < rows; ++row) {
-    if (check_label(labels[row], classes, rule.ignore_index, work.errors, cross_entropy_label_subject)) ++counted;
+    if (check_label(labels[row], classes, rule.ignore_index, errors, cross_entropy_label_subject)) ++counted;
   }
-  *work.outputs[2].data<T>() = static_cast<T>(counted);
+  *args.count.data<T>() = static_cast<T>(counted);
 
   const auto smoothing = static_cast<T>(rule.label_smoothing);
   parallel_for(rows, row_grain(classes), [&](int64_t begin, int64_t end) {
@@ -43,22 +44,23 @@ void cross_entropy(const op::CrossEntropy& rule, const Launch& work) {
   });
 
   if (rule.reduction == Reduction::none) return;
-  *work.outputs[0].data<T>() = row_sum(losses, rows) / static_cast<T>(rule.reduction == Reduction::mean ? counted : 1);
+  *args.loss.data<T>() = row_sum(losses, rows) / static_cast<T>(rule.reduction == Reduction::mean ? counted : 1);
 }
 
 template <class T>
-void cross_entropy_grad(const op::CrossEntropyGrad& rule, const Launch& work) {
-  const int64_t classes = work.inputs[1].size(1);
-  const T* dloss = work.inputs[0].data<T>();
-  const T* logits = work.inputs[1].data<T>();
-  const auto* labels = work.inputs[2].data<int64_t>();
-  const T* logsumexp = work.inputs[3].data<T>();
-  const T divisor = rule.reduction == Reduction::mean ? *work.inputs[4].data<T>() : 1;
+void cross_entropy_grad(const op::CrossEntropyGrad& args) {
+  const op::CrossEntropyRule& rule = args.rule;
+  const int64_t classes = args.logits.size(1);
+  const T* dloss = args.dloss.data<T>();
+  const T* logits = args.logits.data<T>();
+  const auto* labels = args.labels.data<int64_t>();
+  const T* logsumexp = args.logsumexp.data<T>();
+  const T divisor = rule.reduction == Reduction::mean ? *args.count.data<T>() : 1;
   const auto smoothing = static_cast<T>(rule.label_smoothing);
-  parallel_for(work.inputs[1].size(0), row_grain(classes), [&](int64_t begin, int64_t end) {
+  parallel_for(args.logits.size(0), row_grain(classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const T* x = logits + row * classes;
-      T* dx = work.outputs[0].data<T>() + row * classes;
+      T* dx = args.dlogits.data<T>() + row * classes;
       const int64_t label = labels[row];
       if (!is_counted_label(label, classes, rule.ignore_index)) {
         std::fill_n(dx, classes, T(0));
@@ -78,12 +80,12 @@ void cross_entropy_grad(const op::CrossEntropyGrad& rule, const Launch& work) {
 
 }  // namespace
 
-void run(const op::CrossEntropy& attributes, const Launch& work) {
-  run_widened(attributes, work, cross_entropy<float>, cross_entropy<double>);
+void run(const op::CrossEntropy& args, const Launch& work) {
+  run_widened(args, cross_entropy<float>, cross_entropy<double>, work.errors);
 }
 
-void run(const op::CrossEntropyGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, cross_entropy_grad<float>, cross_entropy_grad<double>);
+void run(const op::CrossEntropyGrad& args, const Launch& /*work*/) {
+  run_widened(args, cross_entropy_grad<float>, cross_entropy_grad<double>);
 }
 
 }  // namespace tessera::detail::cpu

@@ -29,16 +29,15 @@ struct Link {
 
 class Program {
  public:
-  Program(const op::FusedMap& fused, const Launch& work) : arrays_(work.outputs) {
-    arrays_.insert(arrays_.end(), work.inputs.begin(), work.inputs.end());
-    for (size_t array = work.outputs.size(); array < arrays_.size(); ++array) {
+  explicit Program(const op::FusedMap& fused) : arrays_(fused.arrays()) {
+    for (size_t array = fused.outputs.size(); array < arrays_.size(); ++array) {
       values_.push_back(new_slot(arrays_[array].dtype()));
       loads_.push_back(link(array, values_.back(), true));
     }
     for (const op::FusedMap::Instruction& instruction : fused.instructions) add(instruction);
-    for (size_t array = 0; array < work.outputs.size(); ++array) {
+    for (size_t array = 0; array < fused.outputs.size(); ++array) {
       const int value = fused.stored[array];
-      stores_.push_back(link(array, values_[value], !is_read_after(fused, work, work.outputs[array], value)));
+      stores_.push_back(link(array, values_[value], !is_read_after(fused, fused.outputs[array], value)));
     }
   }
 
@@ -72,10 +71,10 @@ class Program {
   };
 
   /// Whether an instruction after the one that makes `value` reads an input that `out` overwrites.
-  static bool is_read_after(const op::FusedMap& fused, const Launch& work, const Array& out, int value) {
-    const auto inputs = static_cast<int>(work.inputs.size());
+  static bool is_read_after(const op::FusedMap& fused, const Array& out, int value) {
+    const auto inputs = static_cast<int>(fused.inputs.size());
     const auto is_overwritten = [&](int operand) {
-      return operand >= 0 && operand < inputs && work.inputs[operand].data() == out.data();
+      return operand >= 0 && operand < inputs && fused.inputs[operand].data() == out.data();
     };
     return std::any_of(fused.instructions.begin() + (value - inputs + 1), fused.instructions.end(),
                        [&](const auto& later) { return std::ranges::any_of(later.operands, is_overwritten); });
@@ -97,17 +96,16 @@ class Program {
   }
 
   void add(const op::FusedMap::Instruction& instruction) {
-    const op::Map& map = instruction.map;
-    Pass pass{.loop = MapLoop(map.fn, map.compute)};
-    for (int i = 0; i < info(map.fn).operands; ++i) {
+    Pass pass{.loop = MapLoop(instruction.fn, instruction.compute)};
+    for (int i = 0; i < info(instruction.fn).operands; ++i) {
       if (instruction.operands[i] != op::FusedMap::constant) {
-        pass.operands[i] = converted(values_[instruction.operands[i]], map.compute);
+        pass.operands[i] = converted(values_[instruction.operands[i]], instruction.compute);
       } else {
-        pass.operands[i] = new_slot(map.compute);
-        constants_.emplace_back(pass.operands[i], map.constants[i]);
+        pass.operands[i] = new_slot(instruction.compute);
+        constants_.emplace_back(pass.operands[i], instruction.constants[i]);
       }
     }
-    pass.target = new_slot(map.compute);
+    pass.target = new_slot(instruction.compute);
     passes_.push_back(pass);
     values_.push_back(converted(pass.target, instruction.result));
   }
@@ -153,6 +151,6 @@ class Program {
 
 }  // namespace
 
-void run(const op::FusedMap& attributes, const Launch& work) { Program(attributes, work).run(); }
+void run(const op::FusedMap& args, const Launch& /*work*/) { Program(args).run(); }
 
 }  // namespace tessera::detail::cpu

@@ -115,30 +115,30 @@ void resize(op::Resize::Filter filter, const Array& x, const Array& y) {
 
 }  // namespace
 
-void run(const op::Crop& attributes, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& y = work.outputs[0];
+void run(const op::Crop& args, const Launch& /*work*/) {
+  const Array& x = args.x;
+  const Array& y = args.y;
   const ImageLayout from(x);
   const ImageLayout to(y);
-  const auto* windows = work.inputs[1].data<int64_t>();
+  const auto* windows = args.windows.data<int64_t>();
   with_element_bits(y.dtype(), [&]<class Bits>() {
-    const auto fill = static_cast<Bits>(element_bits(attributes.fill, y.dtype()));
+    const auto fill = static_cast<Bits>(element_bits(args.fill, y.dtype()));
     parallel_for(to.batch * to.channels, plane_grain(to), [&](int64_t begin, int64_t end) {
       for (int64_t plane = begin; plane < end; ++plane) {
         const int64_t n = plane / to.channels;
         const int64_t c = plane % to.channels;
         crop_plane(x.data<Bits>() + from.offset(n, c, 0, 0), from, y.data<Bits>() + to.offset(n, c, 0, 0), to,
-                   CropWindow(windows, n, attributes.reflect), fill);
+                   CropWindow(windows, n, args.reflect), fill);
       }
     });
   });
 }
 
-void run(const op::Resize& attributes, const Launch& work) {
-  if (work.outputs[0].dtype() == DType::f64) {
-    resize<double>(attributes.filter, work.inputs[0], work.outputs[0]);
+void run(const op::Resize& args, const Launch& /*work*/) {
+  if (args.y.dtype() == DType::f64) {
+    resize<double>(args.filter, args.x, args.y);
   } else {
-    resize<float>(attributes.filter, work.inputs[0], work.outputs[0]);
+    resize<float>(args.filter, args.x, args.y);
   }
 }
 

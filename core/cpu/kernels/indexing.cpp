@@ -64,34 +64,34 @@ void scatter_add(const IndexedLoops& loops, const T* source, const int64_t* inde
 
 }  // namespace
 
-void run(const op::Gather& attributes, const Launch& work) {
-  const Array& source = work.inputs[0];
-  const Array& out = work.outputs[0];
-  const IndexedLoops loops = plan_indexing(attributes, work, out, source);
+void run(const op::Gather& args, const Launch& work) {
+  const Array& source = args.source;
+  const Array& out = args.out;
+  const IndexedLoops loops = plan_indexing(args, work, out, source);
   with_element_bits(out.dtype(), [&]<class Bits>() {
-    gather(loops, source.data<Bits>(), work.inputs[1].data<int64_t>(), out.data<Bits>());
+    gather(loops, source.data<Bits>(), args.index.data<int64_t>(), out.data<Bits>());
   });
 }
 
-void run(const op::ScatterAdd& attributes, const Launch& work) {
-  const Array& source = work.inputs[0];
-  const Array& out = work.outputs[0];
-  const IndexedLoops loops = plan_indexing(attributes, work, source, out);
+void run(const op::ScatterAdd& args, const Launch& work) {
+  const Array& source = args.source;
+  const Array& out = args.out;
+  const IndexedLoops loops = plan_indexing(args, work, source, out);
   // Each thread owns a range of targets, so sums keep their order. All threads read every index, which pays only
   // where an index stands for a slice.
   const int64_t targets = loops.axis.size;
   const int threads = loops.moves_slices() ? threads_for(loops.plan.numel, grain) : 1;
   with_floating_element(source.dtype(), [&]<class T>() {
     parallel_for(threads, 1, [&](int64_t begin, int64_t end) {
-      scatter_add(loops, source.data<T>(), work.inputs[1].data<int64_t>(), out.data<Wide<T>>(),
-                  targets * begin / threads, targets * end / threads);
+      scatter_add(loops, source.data<T>(), args.index.data<int64_t>(), out.data<Wide<T>>(), targets * begin / threads,
+                  targets * end / threads);
     });
   });
 }
 
-void run(const op::Arange& attributes, const Launch& work) {
-  const Array& out = work.outputs[0];
-  const Progression progression(attributes);
+void run(const op::Arange& args, const Launch& /*work*/) {
+  const Array& out = args.out;
+  const Progression progression(args);
   parallel_for(out.numel(), grain, [&, data = out.data(), dtype = out.dtype()](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) progression.store(data, dtype, i);
   });

@@ -1,6 +1,8 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/rows.h"
 #include "core/cpu/widen.h"
+#include "core/graph/fusions/add_layer_norm.h"
+#include "core/graph/fusions/layer_norm_grad_add.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -18,19 +20,19 @@ template <class T>
   return product;
 }
 
-/// Also an op::AddLayerNorm.
+/// With a `residual`, it normalises x + residual and stores that in `sum`.
 template <class T>
-void layer_norm(const op::LayerNorm& how, const Launch& work) {
-  const int64_t columns = work.inputs[0].size(1);
-  const T* weight = optional_data<T>(work.inputs, 1);
-  const T* bias = optional_data<T>(work.inputs, 2);
-  const T* inputs = work.inputs[0].data<T>();
-  const T* residuals = optional_data<T>(work.inputs, 3);
-  T* sums = optional_data<T>(work.outputs, 3);
-  T* outputs = work.outputs[0].data<T>();
-  T* means = work.outputs[1].data<T>();
-  T* rstds = work.outputs[2].data<T>();
-  parallel_for(work.inputs[0].size(0), row_grain(columns), [&](int64_t begin, int64_t end) {
+void layer_norm(const op::LayerNorm& args, const Array& residual, const Array& sum) {
+  const int64_t columns = args.x.size(1);
+  const T* weight = args.weight.data<T>();
+  const T* bias = args.bias.data<T>();
+  const T* inputs = args.x.data<T>();
+  const T* residuals = residual.data<T>();
+  T* sums = sum.data<T>();
+  T* outputs = args.y.data<T>();
+  T* means = args.mean.data<T>();
+  T* rstds = args.rstd.data<T>();
+  parallel_for(args.x.size(0), row_grain(columns), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const T* x = inputs + row * columns;
       T* y = outputs + row * columns;
@@ -47,7 +49,7 @@ void layer_norm(const op::LayerNorm& how, const Launch& work) {
         const Vector<T> centred = load(x + i, width) - mean;
         return centred * centred;
       });
-      const T rstd = 1 / std::sqrt(squares / static_cast<T>(columns) + static_cast<T>(how.eps));
+      const T rstd = 1 / std::sqrt(squares / static_cast<T>(columns) + static_cast<T>(args.eps));
       for_each_vector<T>(columns, [=](int64_t i, auto width) {
         const Vector<T> normalised = (load(x + i, width) - mean) * rstd;
         store(y + i, normalised * load_or(T(1), weight, i, width) + load_or(T(0), bias, i, width), width);
@@ -58,20 +60,20 @@ void layer_norm(const op::LayerNorm& how, const Launch& work) {
   });
 }
 
-/// Also an op::LayerNormGradAdd.
+/// `addend` is optional, and is added to dx.
 template <class T>
-void layer_norm_grad(const op::LayerNormGrad& /*how*/, const Launch& work) {
-  const int64_t columns = work.inputs[0].size(1);
-  const T* output_grads = work.inputs[0].data<T>();
-  const T* inputs = work.inputs[1].data<T>();
-  const T* weight = work.inputs[2].data<T>();
-  const T* means = work.inputs[3].data<T>();
-  const T* rstds = work.inputs[4].data<T>();
-  const T* addends = optional_data<T>(work.inputs, 5);
-  T* input_grads = work.outputs[0].data<T>();
+void layer_norm_grad(const op::LayerNormGrad& args, const Array& addend) {
+  const int64_t columns = args.dy.size(1);
+  const T* output_grads = args.dy.data<T>();
+  const T* inputs = args.x.data<T>();
+  const T* weight = args.weight.data<T>();
+  const T* means = args.mean.data<T>();
+  const T* rstds = args.rstd.data<T>();
+  const T* addends = addend.data<T>();
+  T* input_grads = args.dx.data<T>();
 
   // The weight's gradient, then the bias's.
-  const auto sums = sum_over_rows<T>(work.inputs[0].size(0), 2 * columns, [&](int64_t row, T* partial) {
+  const auto sums = sum_over_rows<T>(args.dy.size(0), 2 * columns, [&](int64_t row, T* partial) {
     const T* dy = output_grads + row * columns;
     const T* x = inputs + row * columns;
     T* dx = input_grads + row * columns;
@@ -92,31 +94,37 @@ void layer_norm_grad(const op::LayerNormGrad& /*how*/, const Launch& work) {
       store(partial + columns + i, load(partial + columns + i, width) + gradient, width);
     });
   });
-  if (T* dweight = optional_data<T>(work.outputs, 1)) std::copy_n(sums.begin(), columns, dweight);
-  if (T* dbias = optional_data<T>(work.outputs, 2)) std::copy_n(sums.begin() + columns, columns, dbias);
+  if (T* dweight = args.dweight.data<T>()) std::copy_n(sums.begin(), columns, dweight);
+  if (T* dbias = args.dbias.data<T>()) std::copy_n(sums.begin() + columns, columns, dbias);
 }
 
 }  // namespace
 
-void run(const op::LayerNorm& attributes, const Launch& work) {
-  run_widened(attributes, work, layer_norm<float>, layer_norm<double>);
+void run(const op::LayerNorm& args, const Launch& /*work*/) {
+  run_widened(args, layer_norm<float>, layer_norm<double>, Array(), Array());
 }
 
-void run(const op::LayerNormGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, layer_norm_grad<float>, layer_norm_grad<double>);
+void run(const op::LayerNormGrad& args, const Launch& /*work*/) {
+  run_widened(args, layer_norm_grad<float>, layer_norm_grad<double>, Array());
 }
 
-bool try_run(const op::AddLayerNorm& attributes, const Launch& work) {
-  return run_unless_narrow<op::LayerNorm>(attributes, work, layer_norm<float>, layer_norm<double>);
+namespace {
+
+bool try_run(const op::AddLayerNorm& args, const Launch& /*work*/) {
+  return run_unless_narrow(args.norm_of(args.x), layer_norm<float>, layer_norm<double>, args.residual, args.sum);
 }
 
-bool try_run(const op::LayerNormGradAdd& /*attributes*/, const Launch& work) {
-  if (!run_unless_narrow(op::LayerNormGrad{}, work, layer_norm_grad<float>, layer_norm_grad<double>)) return false;
-  // A pass of its own, so that the terms are added in eager mode's order.
-  if (const Array& sums = work.outputs[3]; sums.defined()) {
-    run(op::Reduce{}, {op::Reduce{}, {work.outputs[0]}, {sums.unsqueeze(0)}, work.stream, work.errors});
+bool try_run(const op::LayerNormGradAdd& args, const Launch& work) {
+  if (!run_unless_narrow(args.grad_into(args.dx), layer_norm_grad<float>, layer_norm_grad<double>, args.addend)) {
+    return false;
   }
+  // A pass of its own, so that the terms are added in eager mode's order.
+  if (args.sums.defined()) run(op::Reduce{.x = args.dx, .out = args.sums.unsqueeze(0)}, work);
   return true;
 }
 
+const FusedKernel<op::AddLayerNorm, try_run> fused_add_layer_norm(kernels());
+const FusedKernel<op::LayerNormGradAdd, try_run> fused_layer_norm_grad_add(kernels());
+
+}  // namespace
 }  // namespace tessera::detail::cpu

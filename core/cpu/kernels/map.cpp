@@ -26,20 +26,23 @@ struct Side {
 /// The output, then the operands.
 using MapArrays = std::array<Array, op::Map::max_operands + 1>;
 
+constexpr int out_side = 0;
+constexpr int source_side = 1;  ///< Of a copy.
+
 class TiledMap {
  public:
   TiledMap(const op::Map& map, const MapArrays& arrays)
       : operands_(info(map.fn).operands), tiling_(std::span(arrays).first(operands_ + 1)) {
-    const bool keeps_bits = map.fn == Fn::copy && arrays[1].defined() && arrays[1].dtype() == arrays[0].dtype();
-    const DType compute = keeps_bits ? arrays[0].dtype() : map.compute;
+    const bool keeps_bits = map.fn == Fn::copy && map.a.array.defined() && map.a.array.dtype() == map.out.dtype();
+    const DType compute = keeps_bits ? map.out.dtype() : map.compute;
     if (map.fn != Fn::copy) loop_ = MapLoop(map.fn, compute);
     for (int i = 0; i <= operands_; ++i) {
       const bool is_constant = !arrays[i].defined();
       const DType dtype = is_constant ? compute : arrays[i].dtype();
-      if (is_constant) store_constant(constants_[i - 1].data(), compute, map.constants[i - 1]);
+      if (is_constant) store_constant(constants_[i - 1].data(), compute, map.operands()[i - 1]->constant);
       sides_[i] = {.data = is_constant ? constants_[i - 1].data() : arrays[i].data<std::byte>(),
                    .element_bytes = static_cast<int64_t>(element_size(dtype)),
-                   .copy = i == 0 ? tile_copier(dtype, compute) : tile_copier(compute, dtype),
+                   .copy = i == out_side ? tile_copier(dtype, compute) : tile_copier(compute, dtype),
                    .has_compute_type = dtype == compute};
     }
   }
@@ -70,27 +73,29 @@ class TiledMap {
   }
 
   void copy_tile(const LoopCursor& cursor, TileSize size, TileBuffer& buffer) const {
-    const Side& out = sides_[0];
-    const Side& source = sides_[1];
+    const Side& out = sides_[out_side];
+    const Side& source = sides_[source_side];
     if (source.has_compute_type || out.has_compute_type) {
       const CopyTile copy = source.has_compute_type ? out.copy : source.copy;
-      copy(address(0, cursor), tiling_.strides(0), address(1, cursor), tiling_.strides(1), size);
+      copy(address(out_side, cursor), tiling_.strides(out_side), address(source_side, cursor),
+           tiling_.strides(source_side), size);
     } else {
-      out.copy(address(0, cursor), tiling_.strides(0), load(1, cursor, size, buffer), {size.columns, 1}, size);
+      out.copy(address(out_side, cursor), tiling_.strides(out_side), load(source_side, cursor, size, buffer),
+               {size.columns, 1}, size);
     }
   }
 
   void run_tiles(int64_t begin, int64_t end) const {
     std::array<TileBuffer, op::Map::max_operands + 1> buffers;
-    const Side& out = sides_[0];
+    const Side& out = sides_[out_side];
     tiling_.for_each(begin, end, [&](const LoopCursor& cursor, TileSize size) {
-      if (!loop_) return copy_tile(cursor, size, buffers[1]);
+      if (!loop_) return copy_tile(cursor, size, buffers[source_side]);
       MapOperands operands{};
       for (int i = 1; i <= operands_; ++i) operands[i - 1] = load(i, cursor, size, buffers[i]);
-      const bool in_place = is_usable_in_place(0, size);
-      std::byte* result = in_place ? address(0, cursor) : buffers[0].bytes.data();
+      const bool in_place = is_usable_in_place(out_side, size);
+      std::byte* result = in_place ? address(out_side, cursor) : buffers[out_side].bytes.data();
       loop_(result, operands, size.rows * size.columns);
-      if (!in_place) out.copy(address(0, cursor), tiling_.strides(0), result, {size.columns, 1}, size);
+      if (!in_place) out.copy(address(out_side, cursor), tiling_.strides(out_side), result, {size.columns, 1}, size);
     });
   }
 
@@ -103,11 +108,8 @@ class TiledMap {
 
 }  // namespace
 
-void run(const op::Map& attributes, const Launch& work) {
-  MapArrays arrays{work.outputs[0]};
-  std::copy_n(work.inputs.begin(), std::min<size_t>(work.inputs.size(), info(attributes.fn).operands),
-              arrays.begin() + 1);
-  TiledMap(attributes, arrays).run();
-}
+void run(const op::Map& args, const Launch& /*work*/) { TiledMap(args, args.arrays()).run(); }
+
+void run(const op::Transfer& args, const Launch& work) { run(op::Map{.a = args.source, .out = args.target}, work); }
 
 }  // namespace tessera::detail::cpu

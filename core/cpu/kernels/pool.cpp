@@ -94,10 +94,10 @@ template <class Visit>
 }
 
 template <class T>
-void pool(const op::Pool2d& how, const Launch& work) {
-  const Windows windows(how, work.inputs[0], work.outputs[0]);
-  const T* x = work.inputs[0].data<T>();
-  T* y = work.outputs[0].data<T>();
+void pool(const op::Pool2d& args) {
+  const Windows windows(args.geometry, args.x, args.y);
+  const T* x = args.x.data<T>();
+  T* y = args.y.data<T>();
   const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     Vector<T> best = splat(-infinity<T>);
     for_each_offset(rows, input, [&](int64_t row) {
@@ -114,18 +114,19 @@ void pool(const op::Pool2d& how, const Launch& work) {
     });
     store(y + output, total / static_cast<T>(rows.divisor * columns.divisor), width);
   };
-  parallel_for(work.inputs[0].size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
-    how.kind == Kind::max ? windows.for_each<T>(begin, end, maximum) : windows.for_each<T>(begin, end, average);
+  parallel_for(args.x.size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
+    args.geometry.kind == Kind::max ? windows.for_each<T>(begin, end, maximum)
+                                    : windows.for_each<T>(begin, end, average);
   });
 }
 
 template <class T>
-void pool_grad(const op::Pool2dGrad& how, const Launch& work) {
-  const Windows windows(how, work.inputs[1], work.inputs[2]);
-  const T* dy = work.inputs[0].data<T>();
-  const T* x = work.inputs[1].data<T>();
-  const T* y = work.inputs[2].data<T>();
-  T* dx = work.outputs[0].data<T>();
+void pool_grad(const op::Pool2dGrad& args) {
+  const Windows windows(args.geometry, args.x, args.y);
+  const T* dy = args.dy.data<T>();
+  const T* x = args.x.data<T>();
+  const T* y = args.y.data<T>();
+  T* dx = args.dx.data<T>();
   const bool written_once =
       is_partition(windows.rows, windows.image_size) && is_partition(windows.columns, windows.rows[0].step);
   const auto add = [=](int64_t i, Vector<T> share, auto width) {
@@ -148,21 +149,19 @@ void pool_grad(const op::Pool2dGrad& how, const Launch& work) {
     for_each_offset(rows, input,
                     [&](int64_t row) { for_each_offset(columns, row, [&](int64_t i) { add(i, share, width); }); });
   };
-  parallel_for(work.inputs[0].size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
+  parallel_for(args.dy.size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
     for (int64_t image = begin; image < end; ++image) {
       if (!written_once) std::fill_n(dx + image * windows.image_size, windows.image_size, T(0));
-      how.kind == Kind::max ? windows.for_each<T>(image, image + 1, maximum)
-                            : windows.for_each<T>(image, image + 1, average);
+      args.geometry.kind == Kind::max ? windows.for_each<T>(image, image + 1, maximum)
+                                      : windows.for_each<T>(image, image + 1, average);
     }
   });
 }
 
 }  // namespace
 
-void run(const op::Pool2d& attributes, const Launch& work) { run_widened(attributes, work, pool<float>, pool<double>); }
+void run(const op::Pool2d& args, const Launch& /*work*/) { run_widened(args, pool<float>, pool<double>); }
 
-void run(const op::Pool2dGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, pool_grad<float>, pool_grad<double>);
-}
+void run(const op::Pool2dGrad& args, const Launch& /*work*/) { run_widened(args, pool_grad<float>, pool_grad<double>); }
 
 }  // namespace tessera::detail::cpu

@@ -89,16 +89,16 @@ void fill_batch(const Sampler sampler, Distribution distribution, int64_t first,
 
 }  // namespace
 
-void run(const op::Random& attributes, const Launch& work) {
-  const Array& out = work.outputs[0];
-  Sampler sampler(attributes, out.dtype());
+void run(const op::FillRandom& args, const Launch& /*work*/) {
+  const Array& out = args.out;
+  Sampler sampler(args.random, out.dtype());
   const int64_t first_index =
-      work.inputs.empty() ? attributes.first_index : sampler.move_to(work.inputs[0].data<int64_t>());
-  const LoopPlan plan = plan_sampling(attributes, out);
+      args.place.defined() ? sampler.move_to(args.place.data<int64_t>()) : args.random.first_index;
+  const LoopPlan plan = plan_sampling(args.random, out);
   const int64_t stride = plan.strides[1][0];
   const auto fill_run = [&](const std::array<int64_t, 2>& offsets, int64_t count) {
     for (int64_t done = 0; done < count; done += batch) {
-      fill_batch(sampler, attributes.distribution, first_index + offsets[1] + done * stride, stride,
+      fill_batch(sampler, args.random.distribution, first_index + offsets[1] + done * stride, stride,
                  std::min(batch, count - done), out, offsets[0] + done);
     }
   };

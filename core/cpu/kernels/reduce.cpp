@@ -226,11 +226,11 @@ bool try_two_stages(const Array& x, const Array& out, double scale, Reduce reduc
 
 }  // namespace
 
-void run(const op::Reduce& attributes, const Launch& work) {
+void run(const op::Reduce& args, const Launch& /*work*/) {
   constexpr std::array kernels{reduce_as<Kind::sum>, reduce_as<Kind::max>, reduce_as<Kind::min>};
-  const auto kernel = kernels[static_cast<size_t>(attributes.kind)];
-  if (try_two_stages(work.inputs[0], work.outputs[0], attributes.scale, kernel)) return;
-  kernel(work.inputs[0], work.outputs[0], attributes.scale);
+  const auto kernel = kernels[static_cast<size_t>(args.kind)];
+  if (try_two_stages(args.x, args.out, args.scale, kernel)) return;
+  kernel(args.x, args.out, args.scale);
 }
 
 }  // namespace tessera::detail::cpu

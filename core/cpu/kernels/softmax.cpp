@@ -19,8 +19,8 @@ void softmax_row(const op::Softmax& how, const T* x, T* y, int64_t count) {
 }
 
 template <class T>
-void softmax_row_grad(const op::SoftmaxGrad& how, const T* dy, const T* y, T* dx, int64_t count) {
-  if (how.log) {
+void softmax_row_grad(const op::SoftmaxGrad& args, const T* dy, const T* y, T* dx, int64_t count) {
+  if (args.log) {
     const T total = row_sum(dy, count);
     for_each_vector<T>(count, [&](int64_t i, auto width) {
       store(dx + i, load(dy + i, width) - exp_lanes<T>(load(y + i, width)) * total, width);
@@ -32,35 +32,33 @@ void softmax_row_grad(const op::SoftmaxGrad& how, const T* dy, const T* y, T* dx
 }
 
 template <class T>
-void softmax(const op::Softmax& how, const Launch& work) {
-  const int64_t columns = work.inputs[0].size(1);
-  const T* x = work.inputs[0].data<T>();
-  T* y = work.outputs[0].data<T>();
-  parallel_for(work.inputs[0].size(0), row_grain(columns), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * columns; i < end * columns; i += columns) softmax_row(how, x + i, y + i, columns);
+void softmax(const op::Softmax& args) {
+  const int64_t columns = args.x.size(1);
+  const T* x = args.x.data<T>();
+  T* y = args.y.data<T>();
+  parallel_for(args.x.size(0), row_grain(columns), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * columns; i < end * columns; i += columns) softmax_row(args, x + i, y + i, columns);
   });
 }
 
 template <class T>
-void softmax_grad(const op::SoftmaxGrad& how, const Launch& work) {
-  const int64_t columns = work.inputs[0].size(1);
-  const T* dy = work.inputs[0].data<T>();
-  const T* y = work.inputs[1].data<T>();
-  T* dx = work.outputs[0].data<T>();
-  parallel_for(work.inputs[0].size(0), row_grain(columns), [&](int64_t begin, int64_t end) {
+void softmax_grad(const op::SoftmaxGrad& args) {
+  const int64_t columns = args.dy.size(1);
+  const T* dy = args.dy.data<T>();
+  const T* y = args.y.data<T>();
+  T* dx = args.dx.data<T>();
+  parallel_for(args.dy.size(0), row_grain(columns), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin * columns; i < end * columns; i += columns)
-      softmax_row_grad(how, dy + i, y + i, dx + i, columns);
+      softmax_row_grad(args, dy + i, y + i, dx + i, columns);
   });
 }
 
 }  // namespace
 
-void run(const op::Softmax& attributes, const Launch& work) {
-  run_widened(attributes, work, softmax<float>, softmax<double>);
-}
+void run(const op::Softmax& args, const Launch& /*work*/) { run_widened(args, softmax<float>, softmax<double>); }
 
-void run(const op::SoftmaxGrad& attributes, const Launch& work) {
-  run_widened(attributes, work, softmax_grad<float>, softmax_grad<double>);
+void run(const op::SoftmaxGrad& args, const Launch& /*work*/) {
+  run_widened(args, softmax_grad<float>, softmax_grad<double>);
 }
 
 }  // namespace tessera::detail::cpu

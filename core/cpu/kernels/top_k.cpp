@@ -31,10 +31,10 @@ void select_best(const T* row, int64_t columns, bool largest, int64_t* best, int
 }
 
 template <class T>
-void top_k(bool largest, const Launch& work) {
-  const Array& x = work.inputs[0];
+void top_k(const op::TopK& args) {
+  const Array& x = args.x;
   const int64_t columns = x.size(1);
-  const int64_t count = work.outputs[0].size(1);
+  const int64_t count = args.values.size(1);
   const size_t bytes = element_size(x.dtype());
   const CopyTile load_row = tile_copier(dtype_of<T>(), x.dtype());
   const int threads = threads_for(x.size(0), ceil_div(elements_per_thread, columns));
@@ -42,10 +42,10 @@ void top_k(bool largest, const Launch& work) {
   for_each_part(threads, x.size(0), [&](int part, int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       const std::byte* source = x.data<std::byte>() + row * columns * bytes;
-      std::byte* values = work.outputs[0].data<std::byte>() + row * count * bytes;
-      int64_t* indices = work.outputs[1].data<int64_t>() + row * count;
+      std::byte* values = args.values.data<std::byte>() + row * count * bytes;
+      int64_t* indices = args.indices.data<int64_t>() + row * count;
       load_row(rows[part], {}, source, {}, {1, columns});
-      select_best(rows[part], columns, largest, indices, count);
+      select_best(rows[part], columns, args.largest, indices, count);
       for (int64_t i = 0; i < count; ++i) std::copy_n(source + indices[i] * bytes, bytes, values + i * bytes);
     }
   });
@@ -53,8 +53,8 @@ void top_k(bool largest, const Launch& work) {
 
 }  // namespace
 
-void run(const op::TopK& attributes, const Launch& work) {
-  (is_floating_point(work.inputs[0].dtype()) ? top_k<double> : top_k<int64_t>)(attributes.largest, work);
+void run(const op::TopK& args, const Launch& /*work*/) {
+  (is_floating_point(args.x.dtype()) ? top_k<double> : top_k<int64_t>)(args);
 }
 
 }  // namespace tessera::detail::cpu

@@ -80,7 +80,7 @@ void update_chunk(const Attributes& attributes, double lr, const UpdatedParamete
   using Rule = UpdateRule<Attributes, T>;
   const Rule rule(attributes, lr, parameter);
   const int64_t end = chunk.begin + chunk.count;
-  if constexpr (std::is_same_v<Attributes, op::AdamUpdate>) {
+  if constexpr (std::is_same_v<Attributes, op::AdamRule>) {
     apply_rule<2, Rule, T>(rule, parameter, chunk.begin, end);
   } else if (parameter.first_moment != nullptr) {
     apply_rule<1, Rule, T>(rule, parameter, chunk.begin, end);
@@ -93,11 +93,11 @@ void update_chunk(const Attributes& attributes, double lr, const UpdatedParamete
 }
 
 template <class Attributes>
-void update(const Attributes& attributes, const Launch& work) {
-  const Array& skip = work.inputs[1];
+void update(const Attributes& attributes, const op::UpdateOperands& operands) {
+  const Array& skip = operands.skip;
   if (skip.defined() && *skip.data<bool>()) return;
-  const double lr = *work.inputs[0].data<double>();
-  const std::vector<UpdatedParameter> parameters = updated_parameters<Attributes>(work);
+  const double lr = *operands.lr.data<double>();
+  const std::vector<UpdatedParameter> parameters = updated_parameters(operands);
   std::vector<Chunk> chunks;
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (parameters[i].step != nullptr) ++*parameters[i].step;
@@ -115,21 +115,21 @@ void update(const Attributes& attributes, const Launch& work) {
 
 }  // namespace
 
-void run(const op::SquaredNorms& /*attributes*/, const Launch& work) {
+void run(const op::SquaredNorms& args, const Launch& /*work*/) {
   std::vector<Chunk> chunks;
-  for (size_t i = 0; i < work.inputs.size(); ++i) add_chunks(chunks, i, work.inputs[i].numel());
+  for (size_t i = 0; i < args.arrays.size(); ++i) add_chunks(chunks, i, args.arrays[i].numel());
   std::vector<double> sums(chunks.size());
   for_each_chunk(chunks, [&](int64_t number, const Chunk& chunk) {
-    const Array& array = work.inputs[chunk.array];
+    const Array& array = args.arrays[chunk.array];
     with_floating_element(
         array.dtype(), [&]<class T>() { sums[number] = sum_of_squares(array.data<T>() + chunk.begin, chunk.count); });
   });
-  auto* out = work.outputs[0].data<double>();
-  std::fill_n(out, work.inputs.size(), 0.0);
+  auto* out = args.out.data<double>();
+  std::fill_n(out, args.arrays.size(), 0.0);
   for (size_t i = 0; i < chunks.size(); ++i) out[chunks[i].array] += sums[i];
 }
 
-void run(const op::SgdUpdate& attributes, const Launch& work) { update(attributes, work); }
-void run(const op::AdamUpdate& attributes, const Launch& work) { update(attributes, work); }
+void run(const op::SgdUpdate& args, const Launch& /*work*/) { update(args.rule, args.operands); }
+void run(const op::AdamUpdate& args, const Launch& /*work*/) { update(args.rule, args.operands); }
 
 }  // namespace tessera::detail::cpu

@@ -6,6 +6,7 @@
 #include "core/cuda/runtime/libraries.h"
 #include "core/cuda/runtime/plan_cache.h"
 #include "core/cuda/runtime/steps.h"
+#include "core/cuda/runtime/tuning.h"
 #include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
 
@@ -16,8 +17,7 @@ namespace {
 constexpr int64_t batch_limit = 32768;
 
 /// The strides of dimensions of size 1 are arbitrary, and BLAS checks them.
-Array output_of(const Launch& work) {
-  const Array& given = work.outputs[0];
+Array with_blas_strides(const Array& given) {
   return given.as_strided(given.shape(), contiguous_strides(given.shape()), given.offset());
 }
 
@@ -29,19 +29,17 @@ bool decline(const Launch& work, const char* reason) {
   return false;
 }
 
-bool try_epilogue(const Launch& work, cublasLtEpilogue_t epilogue, const Array& vector, const Array& auxiliary,
-                  bool accumulate = false) {
-  const Array out = output_of(work);
-  if (out.dtype() == DType::f64)
+bool try_epilogue(const Launch& work, GemmCall call) {
+  call.out = with_blas_strides(call.out);
+  if (call.out.dtype() == DType::f64)
     return decline(work, "cuBLASLt has no such epilogue for f64; it runs as a separate pass");
-  if (!is_aligned(vector) || !is_aligned(auxiliary)) {
+  if (!is_aligned(call.vector) || !is_aligned(call.auxiliary)) {
     return decline(work, "the epilogue's arrays are not 16-byte aligned; it runs as a separate pass");
   }
-  if (auxiliary.defined() && out.size(2) % 8 != 0) {
+  if (call.auxiliary.defined() && call.out.size(2) % 8 != 0) {
     return decline(work, "the epilogue needs rows whose length is a multiple of 8; it runs as a separate pass");
   }
-  return try_gemm(work, {out, work.inputs[0], work.inputs[1], accumulate, epilogue, vector, auxiliary}) ||
-         decline(work, "cuBLASLt has no kernel with this epilogue; it runs as a separate pass");
+  return try_gemm(work, call) || decline(work, "cuBLASLt has no kernel with this epilogue; it runs as a separate pass");
 }
 
 bool try_bias_epilogue(const Launch& work, const GemmCall& call) {
@@ -82,44 +80,70 @@ void multiply(const Launch& work, const Array& out, const Array& a, const Array&
 
 }  // namespace
 
-void run(const op::Matmul& attributes, const Launch& work) {
-  const Array out = output_of(work);
+void run(const op::Matmul& args, const Launch& work) {
+  const Array out = with_blas_strides(args.out);
   for (int64_t first = 0; first < out.size(0); first += batch_limit) {
     const auto part = [&](const Array& array) {
       return array.narrow(0, first, std::min(batch_limit, out.size(0) - first));
     };
-    multiply(work, part(out), part(work.inputs[0]), part(work.inputs[1]), work.inputs[2], attributes.accumulate);
+    multiply(work, part(out), part(args.a), part(args.b), args.bias, args.accumulate);
   }
 }
 
 // cuBLASLt's ReLU is max(x, 0), which turns NaN into 0 and would hide a run that has diverged.
 bool has_epilogue(Fn activation) { return activation == Fn::gelu_tanh; }
 
-bool try_run(const op::MatmulActivation& attributes, const Launch& work) {
-  if (!has_epilogue(attributes.activation)) return false;
-  const Array& bias = work.inputs[2];
-  const Array& before = work.outputs[1];
-  cublasLtEpilogue_t epilogue = bias.defined() ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
-  if (before.defined()) epilogue = bias.defined() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
-  return try_epilogue(work, epilogue, bias, before);
+namespace {
+
+bool try_with_epilogue(const op::MatmulActivation& args, const Launch& work) {
+  if (!has_epilogue(args.activation)) return false;
+  const bool has_bias = args.bias.defined();
+  cublasLtEpilogue_t epilogue = has_bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+  if (args.before.defined()) epilogue = has_bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+  return try_epilogue(
+      work,
+      {.out = args.out, .a = args.a, .b = args.b, .epilogue = epilogue, .vector = args.bias, .auxiliary = args.before});
 }
 
-bool try_run(const op::MatmulGeluGrad& /*attributes*/, const Launch& work) {
-  const Array& before = work.inputs[2];
-  const Array& sums = work.outputs[1];
-  if (!sums.defined()) return try_epilogue(work, CUBLASLT_EPILOGUE_DGELU, {}, before);
+bool try_with_epilogue(const op::MatmulGeluGrad& args, const Launch& work) {
+  const Array& sums = args.sums;
+  const cublasLtEpilogue_t epilogue = sums.defined() ? CUBLASLT_EPILOGUE_DGELU_BGRAD : CUBLASLT_EPILOGUE_DGELU;
+  GemmCall call{
+      .out = args.out, .a = args.a, .b = args.b, .epilogue = epilogue, .vector = sums, .auxiliary = args.before};
   // Outside fp8 and integers, cuBLASLt writes a bias's gradient only in the product's type.
-  const DType dtype = work.outputs[0].dtype();
-  if (sums.dtype() == dtype) return try_epilogue(work, CUBLASLT_EPILOGUE_DGELU_BGRAD, sums, before);
-  const Array rounded = Array::empty(sums.shape(), dtype, sums.device());
-  if (!try_epilogue(work, CUBLASLT_EPILOGUE_DGELU_BGRAD, rounded, before)) return false;
-  copy_step(work, sums, rounded);
+  if (!sums.defined() || sums.dtype() == args.out.dtype()) return try_epilogue(work, call);
+  call.vector = Array::empty(sums.shape(), args.out.dtype(), sums.device());
+  if (!try_epilogue(work, call)) return false;
+  copy_step(work, sums, call.vector);
   return true;
 }
 
 // The operation's a is BLAS's B.
-bool try_run(const op::MatmulAndSums& attributes, const Launch& work) {
-  return try_epilogue(work, CUBLASLT_EPILOGUE_BGRADB, work.outputs[1], {}, attributes.accumulate);
+bool try_with_epilogue(const op::MatmulAndSums& args, const Launch& work) {
+  const op::Matmul& product = args.product;
+  return try_epilogue(work, {.out = product.out,
+                             .a = product.a,
+                             .b = product.b,
+                             .accumulate = product.accumulate,
+                             .epilogue = CUBLASLT_EPILOGUE_BGRADB,
+                             .vector = args.sums});
 }
 
+/// An epilogue can narrow cuBLASLt's choice to slower kernels, so tuning may prefer the parts. One that is refused has
+/// already noted why, so this runs the parts itself.
+template <class Fused>
+bool run_product(const Fused& args, const Launch& work) {
+  const auto fused = [](const Launch& trial) { return try_with_epilogue(trial.op.get<Fused>(), trial); };
+  const auto composed = [](const Launch& trial) {
+    run_without_kernel(backend_for(trial.stream.device()), trial);
+    return true;
+  };
+  return (!is_faster(composed, fused, work, settings_of(args)) && fused(work)) || composed(work);
+}
+
+const FusedKernel<op::MatmulActivation, run_product> fused_matmul_activation(kernels());
+const FusedKernel<op::MatmulGeluGrad, run_product> fused_matmul_gelu_grad(kernels());
+const FusedKernel<op::MatmulAndSums, run_product> fused_matmul_and_sums(kernels());
+
+}  // namespace
 }  // namespace tessera::detail::cuda

@@ -27,31 +27,31 @@ Array along_channels(const Array& vector) {
 
 }  // namespace
 
-bool run_on_cudnn(const op::Conv2d& attributes, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& bias = work.inputs[2];
-  const Array& y = work.outputs[0];
+bool run_on_cudnn(const op::Conv2d& args, const Launch& work) {
+  const Array& x = args.x;
+  const Array& bias = args.bias;
+  const Array& y = args.y;
   if (!has_engines(x)) return false;
-  const Array filter = filter_from(work, work.inputs[1]);
-  if (!try_convolve(work, ConvResult::y, attributes, x, filter, y)) return false;
+  const Array filter = filter_from(work, args.weight);
+  if (!try_convolve(work, ConvResult::y, args.geometry, x, filter, y)) return false;
   if (bias.defined()) add_step(work, y, along_channels(bias));
   return true;
 }
 
-bool run_on_cudnn(const op::Conv2dInputGrad& attributes, const Launch& work) {
-  const Array& dy = work.inputs[0];
+bool run_on_cudnn(const op::Conv2dInputGrad& args, const Launch& work) {
+  const Array& dy = args.dy;
   if (!has_engines(dy)) return false;
-  const Array filter = filter_from(work, work.inputs[1]);
-  return try_convolve(work, ConvResult::x, attributes, work.outputs[0], filter, dy);
+  const Array filter = filter_from(work, args.weight);
+  return try_convolve(work, ConvResult::x, args.geometry, args.dx, filter, dy);
 }
 
-bool run_on_cudnn(const op::Conv2dWeightGrad& attributes, const Launch& work) {
-  const Array& dy = work.inputs[0];
-  const Array& dweight = work.outputs[0];
-  const Array& dbias = work.outputs[1];
+bool run_on_cudnn(const op::Conv2dWeightGrad& args, const Launch& work) {
+  const Array& dy = args.dy;
+  const Array& dweight = args.dweight;
+  const Array& dbias = args.dbias;
   if (!has_engines(dy)) return false;
   const Array dfilter = filter_for(dweight, dy.dtype());
-  if (!try_convolve(work, ConvResult::filter, attributes, work.inputs[1], dfilter, dy)) return false;
+  if (!try_convolve(work, ConvResult::filter, args.geometry, args.x, dfilter, dy)) return false;
   if (dfilter.storage() != dweight.storage()) copy_step(work, dweight, dfilter);
   if (dbias.defined()) sum_step(work, along_channels(dbias), dy);
   return true;

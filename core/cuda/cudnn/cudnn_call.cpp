@@ -239,7 +239,7 @@ Refusal CudnnCall::execute(const Launch& work, const Descriptor& plan) {
   // Some engines find out only now that they cannot do the job. They say so before they start any kernel.
   const auto category = CUDNN_STATUS_CATEGORY(status);
   if (category != CUDNN_STATUS_NOT_SUPPORTED && category != CUDNN_STATUS_BAD_PARAM) {
-    check_cudnn(status, name_of(work.op).c_str());
+    check_cudnn(status, work.op.name().c_str());
   }
   return describe_failure(status);
 }

@@ -75,10 +75,10 @@ std::vector<cudnnBackendNumericalNote_t> numerical_notes(const Descriptor& confi
 bool is_ruled_out(cudnnBackendNumericalNote_t note, DType dtype, bool deterministic);
 
 // Each is empty where cuDNN's operation differs from the contract, or is not to be trusted with the case.
-std::optional<CudnnCall> pool_call(const op::Pool2d& pool, const Launch& work);
-std::optional<CudnnCall> pool_call(const op::Pool2dGrad& pool, const Launch& work);
-std::optional<CudnnCall> batch_norm_call(const op::BatchNorm& norm, const Launch& work);
-std::optional<CudnnCall> batch_norm_call(const op::BatchNormGrad& norm, const Launch& work);
+std::optional<CudnnCall> pool_call(const op::Pool2d& args);
+std::optional<CudnnCall> pool_call(const op::Pool2dGrad& args);
+std::optional<CudnnCall> batch_norm_call(const op::BatchNorm& args);
+std::optional<CudnnCall> batch_norm_call(const op::BatchNormGrad& args);
 
 /// All three are channels-last.
 CudnnCall conv_call(ConvResult result, const op::ConvGeometry& geometry, const Array& x, const Array& filter,

@@ -53,10 +53,10 @@ PlanKey key_of(const op::PoolGeometry& pool) {
 
 }  // namespace
 
-std::optional<CudnnCall> pool_call(const op::Pool2d& pool, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& y = work.outputs[0];
-  const auto regular = as_regular(pool, x, y);
+std::optional<CudnnCall> pool_call(const op::Pool2d& args) {
+  const Array& x = args.x;
+  const Array& y = args.y;
+  const auto regular = as_regular(args.geometry, x, y);
   if (!regular) return std::nullopt;
   const auto configure = [windows = *regular](Descriptor& operation) {
     operation.set(CUDNN_ATTR_OPERATION_RESAMPLE_FWD_DESC, describe_windows(windows))
@@ -68,12 +68,12 @@ std::optional<CudnnCall> pool_call(const op::Pool2d& pool, const Launch& work) {
   return call;
 }
 
-std::optional<CudnnCall> pool_call(const op::Pool2dGrad& pool, const Launch& work) {
+std::optional<CudnnCall> pool_call(const op::Pool2dGrad& args) {
   // cuDNN does not say which of equal maxima gets the gradient, and in 16 bits they are often equal.
-  if (pool.kind == Kind::max) return std::nullopt;
-  const Array& dy = work.inputs[0];
-  const Array& dx = work.outputs[0];
-  const auto regular = as_regular(pool, dx, dy);
+  if (args.geometry.kind == Kind::max) return std::nullopt;
+  const Array& dy = args.dy;
+  const Array& dx = args.dx;
+  const auto regular = as_regular(args.geometry, dx, dy);
   if (!regular) return std::nullopt;
   const auto configure = [windows = *regular](Descriptor& operation) {
     operation.set(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_DESC, describe_windows(windows))
@@ -82,19 +82,19 @@ std::optional<CudnnCall> pool_call(const op::Pool2dGrad& pool, const Launch& wor
   };
   CudnnCall call(CUDNN_BACKEND_OPERATION_RESAMPLE_BWD_DESCRIPTOR, key_of(*regular), configure);
   call.bind(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_DYDESC, dy)
-      .bind(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_XDESC, work.inputs[1])
-      .bind(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_YDESC, work.inputs[2])
+      .bind(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_XDESC, args.x)
+      .bind(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_YDESC, args.y)
       .bind(CUDNN_ATTR_OPERATION_RESAMPLE_BWD_DXDESC, dx);
   return call;
 }
 
-bool run_on_cudnn(const op::Pool2d& attributes, const Launch& work) {
-  auto call = pool_call(attributes, work);
+bool run_on_cudnn(const op::Pool2d& args, const Launch& work) {
+  auto call = pool_call(args);
   return call && call->is_vector_aligned() && call->try_run(work);
 }
 
-bool run_on_cudnn(const op::Pool2dGrad& attributes, const Launch& work) {
-  auto call = pool_call(attributes, work);
+bool run_on_cudnn(const op::Pool2dGrad& args, const Launch& work) {
+  auto call = pool_call(args);
   return call && call->is_vector_aligned() && call->try_run(work);
 }
 

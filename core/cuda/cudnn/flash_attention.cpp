@@ -76,15 +76,14 @@ void fill_spare_mask(const Launch& work, const FlashProblem& problem, const Arra
 
 void fill_spare_lengths(const Launch& work, const Array& lengths, int64_t length) {
   if (!acquire_spare(lengths)) return;
-  const op::Map fill{.compute = DType::i64, .constants = {length}};
-  run(fill, Launch{fill, {Array()}, {lengths}, work.stream, work.errors});
+  run_step(work, op::Map{.compute = DType::i64, .a = length, .out = lengths});
 }
 
-bool try_backward(FlashPlan& plan, const Launch& work, const FlashProblem& problem) {
+bool try_backward(FlashPlan& plan, const op::AttentionGrad& args, const Launch& work, const FlashProblem& problem) {
   if (!plan.is_usable()) return false;
   const auto& arrays = problem.arrays;
-  fill_spare_mask(work, problem, work.inputs[4]);
-  if (acquire_spare(arrays[flash_dout])) copy_step(work, arrays[flash_dout], work.inputs[0]);
+  fill_spare_mask(work, problem, args.in.mask);
+  if (acquire_spare(arrays[flash_dout])) copy_step(work, arrays[flash_dout], args.dout);
   fill_spare_lengths(work, arrays[flash_query_lengths], arrays[flash_q].size(2));
   fill_spare_lengths(work, arrays[flash_key_lengths], arrays[flash_k].size(2));
   for (const FlashArray gradient : {flash_dq, flash_dk, flash_dv}) acquire_spare(arrays[gradient]);
@@ -93,37 +92,39 @@ bool try_backward(FlashPlan& plan, const Launch& work, const FlashProblem& probl
 
 }  // namespace
 
-bool supports(const op::Attention& attributes, const Launch& work) {
-  const FlashPlan& plan = plan_for(work, forward_problem(attributes, work));
+bool supports(const op::Attention& args, const Launch& work) {
+  const FlashPlan& plan = plan_for(work, forward_problem(args));
   // A plan that was refused only at execution keeps its yes, or a step would differ from the one before it.
   if (!plan.has_compiled()) note_fallback(work, plan.fallback());
   return plan.has_compiled();
 }
 
-void run(const op::Attention& attributes, const Launch& work) {
-  const FlashProblem problem = forward_problem(attributes, work);
+void run(const op::Attention& args, const Launch& work) {
+  const FlashProblem problem = forward_problem(args);
   FlashPlan& plan = plan_for(work, problem);
-  if (plan.is_usable()) fill_spare_mask(work, problem, work.inputs[3]);
+  if (plan.is_usable()) fill_spare_mask(work, problem, args.in.mask);
   if (!plan.is_usable() || !plan.try_run(work, problem)) {
     note_fallback(work, plan.fallback());
-    run_composed(attributes, work);
+    run_composed(args, work);
   } else if (problem.arrays[flash_mask].defined()) {
     clear_masked_queries(work, problem);
   }
 }
 
-void run(const op::AttentionGrad& attributes, const Launch& work) {
-  const FlashProblem direct = backward_problem(attributes, work, cudnn_version());
-  if (try_backward(plan_for(work, direct), work, direct)) return;
+void run(const op::AttentionGrad& args, const Launch& work) {
+  const FlashProblem direct = backward_problem(args, cudnn_version());
+  if (try_backward(plan_for(work, direct), args, work, direct)) return;
 
   const FlashProblem spare = with_spare_gradients(direct);
   FlashPlan& plan = plan_for(work, spare);
-  if (try_backward(plan, work, spare)) {
+  if (try_backward(plan, args, work, spare)) {
     note_detour(work, "cuDNN cannot write gradients with these strides; they are copied into place");
-    for (size_t i = 0; i < 3; ++i) copy_step(work, work.outputs[i], spare.arrays[flash_dq + i]);
+    copy_step(work, args.dq, spare.arrays[flash_dq]);
+    copy_step(work, args.dk, spare.arrays[flash_dk]);
+    copy_step(work, args.dv, spare.arrays[flash_dv]);
   } else {
     note_fallback(work, plan.fallback());
-    run_composed(attributes, work);
+    run_composed(args, work);
   }
 }
 

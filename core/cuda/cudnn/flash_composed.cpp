@@ -1,12 +1,11 @@
 #include <cmath>
 #include <initializer_list>
-#include <utility>
-#include <vector>
 
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
 #include "core/cuda/cudnn/flash_steps.h"
 #include "core/cuda/kernels.h"
+#include "core/cuda/runtime/steps.h"
 
 namespace tessera::detail::cuda {
 namespace {
@@ -14,17 +13,16 @@ namespace {
 /// Every array that it makes is row-major, of rank 4, and in the compute type.
 class ComposedAttention {
  public:
-  /// `inputs` are q, k, v and the mask.
-  ComposedAttention(const op::AttentionRule& rule, const Launch& work, const Array* inputs)
+  ComposedAttention(const op::AttentionRule& rule, const Launch& work, const op::AttentionInputs& in)
       : rule_(rule),
         work_(work),
-        wide_(compute_type(inputs[0].dtype())),
-        groups_(inputs[1].size(0) * inputs[1].size(1)),
-        scaled_q_(mapped(Fn::mul, {inputs[0], rule.scale})),
-        k_(mapped(Fn::copy, {inputs[1]})),
-        v_(mapped(Fn::copy, {inputs[2]})),
-        mask_(inputs[3]),
-        kept_(kept_of(work)) {}
+        wide_(compute_type(in.q.dtype())),
+        groups_(in.k.size(0) * in.k.size(1)),
+        scaled_q_(mapped(Fn::mul, {in.q, rule.scale})),
+        k_(mapped(Fn::copy, {in.k})),
+        v_(mapped(Fn::copy, {in.v})),
+        mask_(in.mask),
+        kept_(in.kept) {}
 
   void forward(const Array& out, const Array& logsumexp) const {
     const Array scores = masked_scores();
@@ -37,17 +35,17 @@ class ComposedAttention {
     map(out, Fn::copy, {product(out.shape(), grouped(weights), grouped(v_))});
   }
 
-  void backward(const Array& given_dout, const std::vector<Array>& grads) const {
-    const Array dout = mapped(Fn::copy, {given_dout});
+  void backward(const op::AttentionGrad& args) const {
+    const Array dout = mapped(Fn::copy, {args.dout});
     const Array weights = softmax(masked_scores());
     const Array dweights = product(weights.shape(), grouped(dout), transposed(v_));
     drop(dweights);
     const Array dscores = empty(weights.shape());
-    step(op::SoftmaxGrad{}, {as_rows(dweights), as_rows(weights)}, as_rows(dscores));
+    run_step(work_, op::SoftmaxGrad{.dy = as_rows(dweights), .y = as_rows(weights), .dx = as_rows(dscores)});
     drop(weights);
-    map(grads[0], Fn::mul, {product(scaled_q_.shape(), grouped(dscores), grouped(k_)), rule_.scale});
-    map(grads[1], Fn::copy, {product(k_.shape(), transposed(dscores), grouped(scaled_q_))});
-    map(grads[2], Fn::copy, {product(v_.shape(), transposed(weights), grouped(dout))});
+    map(args.dq, Fn::mul, {product(scaled_q_.shape(), grouped(dscores), grouped(k_)), rule_.scale});
+    map(args.dk, Fn::copy, {product(k_.shape(), transposed(dscores), grouped(scaled_q_))});
+    map(args.dv, Fn::copy, {product(v_.shape(), transposed(weights), grouped(dout))});
   }
 
  private:
@@ -64,7 +62,7 @@ class ComposedAttention {
 
   Array softmax(const Array& scores) const {
     Array weights = empty(scores.shape());
-    step(op::Softmax{.zero_masked_rows = true}, {as_rows(scores)}, as_rows(weights));
+    run_step(work_, op::Softmax{.zero_masked_rows = true, .x = as_rows(scores), .y = as_rows(weights)});
     return weights;
   }
 
@@ -74,13 +72,13 @@ class ComposedAttention {
 
   Array positions(int64_t count) const {
     Array values = empty({count});
-    step(op::Arange{.start = 0, .step = 1}, {}, values);
+    run_step(work_, op::Arange{.start = 0, .step = 1, .out = values});
     return values;
   }
 
   Array row_maxima(const Array& values) const {
     Array maxima = empty(with_size(values.shape(), 3, 1));
-    step(op::Reduce{.kind = op::Reduce::Kind::max}, {values}, maxima);
+    run_step(work_, op::Reduce{.kind = op::Reduce::Kind::max, .x = values, .out = maxima});
     return maxima;
   }
 
@@ -98,7 +96,7 @@ class ComposedAttention {
 
   Array product(const Shape& shape, const Array& a, const Array& b) const {
     Array out = empty(shape);
-    step(op::Matmul{}, {a, b, {}}, grouped(out));
+    run_step(work_, op::Matmul{.a = a, .b = b, .out = grouped(out)});
     return out;
   }
 
@@ -109,18 +107,7 @@ class ComposedAttention {
   }
 
   void map(const Array& out, Fn fn, std::initializer_list<Operand> operands) const {
-    op::Map how{.fn = fn, .compute = wide_};
-    std::vector<Array> inputs;
-    for (const Operand& operand : operands) {
-      how.constants.at(inputs.size()) = operand.constant;
-      inputs.push_back(operand.array.defined() ? operand.array.expand(out.shape()) : Array());
-    }
-    step(how, std::move(inputs), out);
-  }
-
-  template <class Attributes>
-  void step(const Attributes& attributes, std::vector<Array> inputs, const Array& out) const {
-    run(attributes, Launch{attributes, std::move(inputs), {out}, work_.stream, work_.errors});
+    run_step(work_, op::broadcast_map(out, fn, operands, wide_));
   }
 
   Array empty(const Shape& shape) const { return Array::empty(shape, wide_, work_.stream.device()); }
@@ -138,12 +125,12 @@ class ComposedAttention {
 
 }  // namespace
 
-void run_composed(const op::Attention& attributes, const Launch& work) {
-  ComposedAttention(attributes, work, work.inputs.data()).forward(work.outputs[0], work.outputs[1]);
+void run_composed(const op::Attention& args, const Launch& work) {
+  ComposedAttention(args.rule, work, args.in).forward(args.out, args.logsumexp);
 }
 
-void run_composed(const op::AttentionGrad& attributes, const Launch& work) {
-  ComposedAttention(attributes, work, &work.inputs[1]).backward(work.inputs[0], work.outputs);
+void run_composed(const op::AttentionGrad& args, const Launch& work) {
+  ComposedAttention(args.rule, work, args.in).backward(args);
 }
 
 }  // namespace tessera::detail::cuda

@@ -32,25 +32,21 @@ Array mask_for_cudnn(const Array& mask) {
   return Array::unallocated(rows.shape(), rows.dtype(), rows.device());
 }
 
-/// `inputs` are q, k, v and the mask.
-FlashProblem problem_of(const op::AttentionRule& rule, const Array* inputs, const Array& out, const Array& logsumexp,
-                        const Array& kept) {
+FlashProblem problem_of(const op::AttentionRule& rule, const op::AttentionInputs& in, const Array& out,
+                        const Array& logsumexp) {
   FlashProblem problem{.rule = rule, .deterministic = is_deterministic()};
   auto& arrays = problem.arrays;
-  for (const FlashArray which : {flash_q, flash_k, flash_v}) arrays[which] = with_plain_strides(inputs[which]);
+  arrays[flash_q] = with_plain_strides(in.q);
+  arrays[flash_k] = with_plain_strides(in.k);
+  arrays[flash_v] = with_plain_strides(in.v);
   arrays[flash_out] = with_plain_strides(out);
   arrays[flash_logsumexp] = with_row_major_strides(logsumexp, with_size(out.shape(), 3, 1));
-  if (inputs[3].defined()) arrays[flash_mask] = mask_for_cudnn(inputs[3]);
-  if (kept.defined()) arrays[flash_kept] = with_row_major_strides(kept, kept.shape());
+  if (in.mask.defined()) arrays[flash_mask] = mask_for_cudnn(in.mask);
+  if (in.kept.defined()) arrays[flash_kept] = with_row_major_strides(in.kept, in.kept.shape());
   return problem;
 }
 
 }  // namespace
-
-Array kept_of(const Launch& work) {
-  const size_t place = holds_any_of<op::Attention>(work.op) ? 4 : 7;
-  return place < work.inputs.size() ? work.inputs[place] : Array();
-}
 
 Array distinct_rows(const Array& mask) {
   Array rows = mask;
@@ -60,18 +56,19 @@ Array distinct_rows(const Array& mask) {
   return rows;
 }
 
-FlashProblem forward_problem(const op::Attention& attributes, const Launch& work) {
-  return problem_of(attributes, work.inputs.data(), work.outputs[0], work.outputs[1], kept_of(work));
+FlashProblem forward_problem(const op::Attention& args) {
+  return problem_of(args.rule, args.in, args.out, args.logsumexp);
 }
 
-FlashProblem backward_problem(const op::AttentionGrad& attributes, const Launch& work, int64_t cudnn_version) {
-  const std::vector<Array>& in = work.inputs;
-  FlashProblem problem = problem_of(attributes, &in[1], in[5], in[6], kept_of(work));
+FlashProblem backward_problem(const op::AttentionGrad& args, int64_t cudnn_version) {
+  FlashProblem problem = problem_of(args.rule, args.in, args.out, args.logsumexp);
   auto& arrays = problem.arrays;
-  for (size_t i = 0; i < 3; ++i) arrays[flash_dq + i] = with_plain_strides(work.outputs[i]);
+  arrays[flash_dq] = with_plain_strides(args.dq);
+  arrays[flash_dk] = with_plain_strides(args.dk);
+  arrays[flash_dv] = with_plain_strides(args.dv);
 
   // Engines have required dout to be laid out as out is.
-  const Array dout = with_plain_strides(in[0]);
+  const Array dout = with_plain_strides(args.dout);
   const Array spare = spare_like(arrays[flash_out]);
   arrays[flash_dout] = dout.strides() == spare.strides() && fits_flash(dout) ? dout : spare;
 
@@ -86,7 +83,9 @@ FlashProblem backward_problem(const op::AttentionGrad& attributes, const Launch&
 }
 
 FlashProblem with_spare_gradients(FlashProblem problem) {
-  for (size_t i = 0; i < 3; ++i) problem.arrays[flash_dq + i] = spare_like(problem.arrays[flash_q + i]);
+  problem.arrays[flash_dq] = spare_like(problem.arrays[flash_q]);
+  problem.arrays[flash_dk] = spare_like(problem.arrays[flash_k]);
+  problem.arrays[flash_dv] = spare_like(problem.arrays[flash_v]);
   return problem;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 
 // Attention as cuDNN is given it. Nothing here runs work or needs a device.
 namespace tessera::detail::cuda {
@@ -35,17 +36,15 @@ struct FlashProblem {
   bool is_backward() const { return arrays[flash_dout].defined(); }
 };
 
-FlashProblem forward_problem(const op::Attention& attributes, const Launch& work);
+FlashProblem forward_problem(const op::Attention& args);
 /// `cudnn_version` is as cudnnGetVersion gives it.
-FlashProblem backward_problem(const op::AttentionGrad& attributes, const Launch& work, int64_t cudnn_version);
+FlashProblem backward_problem(const op::AttentionGrad& args, int64_t cudnn_version);
 /// With spares for dq, dk and dv, laid out as q, k and v are. Some engines take no others.
 FlashProblem with_spare_gradients(FlashProblem problem);
 
 /// Why cuDNN must not be given the problem, even if it has an engine. Null if it may.
 const char* obstacle_to(const FlashProblem& problem, int64_t cudnn_version);
 
-/// The launch's dropout mask, if it has one.
-Array kept_of(const Launch& work);
 /// The part of a launch's mask that `flash_mask` holds.
 Array distinct_rows(const Array& mask);
 

@@ -13,7 +13,7 @@ bool try_convolve(const Launch& /*work*/, ConvResult /*result*/, const op::ConvG
 }
 
 #define TESSERA_DECLINE(Name) \
-  bool run_on_cudnn(const op::Name& /*attributes*/, const Launch& /*work*/) { return false; }
+  bool run_on_cudnn(const op::Name& /*args*/, const Launch& /*work*/) { return false; }
 TESSERA_DECLINE(Pool2d)
 TESSERA_DECLINE(Pool2dGrad)
 TESSERA_DECLINE(BatchNorm)

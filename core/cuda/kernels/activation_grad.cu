@@ -2,6 +2,7 @@
 
 #include "core/cuda/kernels.h"
 #include "core/cuda/kernels/reduction.cuh"
+#include "core/graph/fusions/activation_grad_and_sums.h"
 
 namespace tessera::detail::cuda {
 namespace {
@@ -33,28 +34,29 @@ struct StoredGradients {
 };
 
 template <class T, Fn Slope>
-void store_and_sum(const Launch& work) {
-  const Array& dx = work.outputs[0];
-  const StoredGradients<T, Slope> problem{work.inputs[0].data<T>(), work.inputs[1].data<T>(), dx.data<T>(), dx.size(1)};
-  reduce(work, problem, {dx.size(1) / vector_width<T>, dx.size(0), false}, {work.outputs[1].data(), DType::f32});
+void store_and_sum(const op::ActivationGradAndSums& args, const Launch& work) {
+  const Array& dx = args.dx;
+  const StoredGradients<T, Slope> problem{args.dy.data<T>(), args.x.data<T>(), dx.data<T>(), dx.size(1)};
+  reduce(work, problem, {dx.size(1) / vector_width<T>, dx.size(0), false}, {args.sums.data(), DType::f32});
 }
 
-}  // namespace
-
-bool try_run(const op::ActivationGradAndSums& attributes, const Launch& work) {
-  const Array& dx = work.outputs[0];
+bool try_run(const op::ActivationGradAndSums& args, const Launch& work) {
+  const Array& dx = args.dx;
   bool has_run = false;
-  with_vectors(dx.dtype(), dx.size(1), {work.inputs[0].data(), work.inputs[1].data(), dx.data()},
-               [&]<class T, int Width>() {
-                 if constexpr (Width > 1 && !std::is_same_v<T, double>) {
-                   has_run = true;
-                   if (attributes.slope == Fn::relu_grad) return store_and_sum<T, Fn::relu_grad>(work);
-                   if (attributes.slope == Fn::gelu_grad) return store_and_sum<T, Fn::gelu_grad>(work);
-                   if (attributes.slope == Fn::silu_grad) return store_and_sum<T, Fn::silu_grad>(work);
-                   store_and_sum<T, Fn::gelu_tanh_grad>(work);
-                 }
-               });
+  with_vectors(dx.dtype(), dx.size(1), {args.dy.data(), args.x.data(), dx.data()}, [&]<class T, int Width>() {
+    if constexpr (Width > 1 && !std::is_same_v<T, double>) {
+      has_run = true;
+      if (args.slope == Fn::relu_grad) return store_and_sum<T, Fn::relu_grad>(args, work);
+      if (args.slope == Fn::gelu_grad) return store_and_sum<T, Fn::gelu_grad>(args, work);
+      if (args.slope == Fn::silu_grad) return store_and_sum<T, Fn::silu_grad>(args, work);
+      store_and_sum<T, Fn::gelu_tanh_grad>(args, work);
+    }
+  });
   return has_run;
 }
+
+const FusedKernel<op::ActivationGradAndSums, try_run> fused_activation_grad_and_sums(kernels());
+
+}  // namespace
 
 }  // namespace tessera::detail::cuda

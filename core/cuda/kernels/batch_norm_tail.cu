@@ -5,6 +5,7 @@
 #include "core/cuda/kernels/batch_statistics.h"
 #include "core/cuda/kernels/offsets.cuh"
 #include "core/cuda/kernels/reduction.cuh"
+#include "core/graph/fusions/batch_norm_tail.h"
 #include "core/portable/is_nan.h"
 
 namespace tessera::detail::cuda {
@@ -82,8 +83,8 @@ struct Tail {
   __device__ __forceinline__ Values normalised_at(int64_t offset, int64_t c) const {
     Values values = load<Width>(x + offset);
     const Values centres = load<Width>(mean + c);
-    const Values spreads = load<Width>(rstd + c);
-    for (int k = 0; k < Width; ++k) values[k] = (values[k] - centres[k]) * spreads[k];
+    const Values inverse_stds = load<Width>(rstd + c);
+    for (int k = 0; k < Width; ++k) values[k] = (values[k] - centres[k]) * inverse_stds[k];
     return values;
   }
 
@@ -197,7 +198,7 @@ __global__ void tail_grad_kernel(const __grid_constant__ Tail<T, Width, IsRelu> 
   const int64_t c = vectors.split<Width>(pixel);
   const auto best = tail.winners(pixel, c);
   const auto grads = tail.gradients(best, result_grad, pixel * tail.channels + c);
-  const auto spreads = load<Width>(tail.rstd + c);
+  const auto inverse_stds = load<Width>(tail.rstd + c);
   const auto scales = load_or<Width>(tail.weight, c, A(1));
   const auto dots = load<Width>(dweight + c);
   const auto sums = load<Width>(dbias + c);
@@ -208,7 +209,7 @@ __global__ void tail_grad_kernel(const __grid_constant__ Tail<T, Width, IsRelu> 
     auto values = tail.normalised_at(offset, c);
     for (int k = 0; k < Width; ++k) {
       const A grad = best.corner[k] == corner ? grads[k] : A(0);
-      values[k] = (grad - share * (sums[k] + values[k] * dots[k])) * spreads[k] * scales[k];
+      values[k] = (grad - share * (sums[k] + values[k] * dots[k])) * inverse_stds[k] * scales[k];
     }
     store(dx + offset, values);
   }
@@ -218,15 +219,13 @@ __global__ void tail_grad_kernel(const __grid_constant__ Tail<T, Width, IsRelu> 
 /// compiling: for f64, for channels that fill no whole vectors, and past 32-bit indices.
 template <class Body>
 bool with_tail(const op::NormTail& tail, const Array& x, const Launch& work, const Body& body) {
-  const auto are_aligned = [](const std::vector<Array>& arrays) {
-    return std::ranges::all_of(arrays, [](const Array& array) { return is_aligned(array.data()); });
-  };
+  bool are_aligned = true;
+  work.op.for_each_operand([&](const Array& array, Access /*access*/) { are_aligned &= is_aligned(array.data()); });
   bool has_run = false;
   with_floating_element(x.dtype(), [&]<class T>() {
     if constexpr (!std::is_same_v<T, double>) {
       constexpr int width = vector_width<T>;
-      has_run =
-          x.size(1) % width == 0 && x.numel() <= narrow_limit && are_aligned(work.inputs) && are_aligned(work.outputs);
+      has_run = x.size(1) % width == 0 && x.numel() <= narrow_limit && are_aligned;
       if (!has_run) return;
       tail.activation == Fn::relu ? body.template operator()<T, width, true>()
                                   : body.template operator()<T, width, false>();
@@ -235,37 +234,40 @@ bool with_tail(const op::NormTail& tail, const Array& x, const Launch& work, con
   return has_run;
 }
 
-}  // namespace
-
-bool try_run(const op::BatchNormTail& attributes, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& result = work.outputs[0];
-  return with_tail(attributes.tail, x, work, [&]<class T, int Width, bool IsRelu>() {
-    find_batch_statistics(attributes, work);
-    const Tail<T, Width, IsRelu> tail(attributes.tail, x, work.inputs[1], work.inputs[2], work.outputs[1],
-                                      work.outputs[2], work.inputs[5]);
+bool try_run(const op::BatchNormTail& args, const Launch& work) {
+  const Array& x = args.norm.x;
+  const Array& result = args.norm.y;
+  return with_tail(args.tail, x, work, [&]<class T, int Width, bool IsRelu>() {
+    find_batch_statistics(args.norm, work);
+    const Tail<T, Width, IsRelu> tail(args.tail, x, args.norm.weight, args.norm.bias, args.norm.mean, args.norm.rstd,
+                                      args.residual);
     const ResultVectors vectors(result, Width);
     launch_kernel(tail_kernel<T, Width, IsRelu>, grid_for(vectors.count), work, tail, vectors, result.data<T>());
   });
 }
 
-bool try_run(const op::BatchNormTailGrad& attributes, const Launch& work) {
-  const Array& grad = work.inputs[0];
-  const Array& x = work.inputs[1];
-  const Array& dweight = work.outputs[1];
-  const Array& dbias = work.outputs[2];
+bool try_run(const op::BatchNormTailGrad& args, const Launch& work) {
+  const Array& grad = args.grad.dy;
+  const Array& x = args.grad.x;
+  const Array& dweight = args.grad.dweight;
+  const Array& dbias = args.grad.dbias;
   const int64_t channels = x.size(1);
   const int64_t pixels = x.numel() / channels;
-  return with_tail(attributes, x, work, [&]<class T, int Width, bool IsRelu>() {
+  return with_tail(args.tail, x, work, [&]<class T, int Width, bool IsRelu>() {
     using A = Wide<T>;
-    const Tail<T, Width, IsRelu> tail(attributes, x, work.inputs[2], work.inputs[5], work.inputs[3], work.inputs[4],
-                                      work.inputs[6]);
+    const Tail<T, Width, IsRelu> tail(args.tail, x, args.grad.weight, args.bias, args.grad.mean, args.grad.rstd,
+                                      args.addend);
     reduce(work, TailSums<T, Width, IsRelu>{tail, grad.data<T>()}, {channels / Width, grad.numel() / channels, false},
            {.first = dweight.data(), .dtype = dtype_of<A>(), .second = dbias.data(), .boundary = channels});
     const ResultVectors vectors(grad, Width);
     launch_kernel(tail_grad_kernel<T, Width, IsRelu>, grid_for(vectors.count), work, tail, vectors, grad.data<T>(),
-                  dweight.data<A>(), dbias.data<A>(), 1 / static_cast<A>(pixels), work.outputs[0].data<T>());
+                  dweight.data<A>(), dbias.data<A>(), 1 / static_cast<A>(pixels), args.grad.dx.data<T>());
   });
 }
+
+const FusedKernel<op::BatchNormTail, try_run> fused_batch_norm_tail(kernels());
+const FusedKernel<op::BatchNormTailGrad, try_run> fused_batch_norm_tail_grad(kernels());
+
+}  // namespace
 
 }  // namespace tessera::detail::cuda

@@ -1,6 +1,7 @@
 #include "core/cuda/kernels.h"
 #include "core/cuda/kernels/array_table.cuh"
 #include "core/cuda/kernels/filter_layout.cuh"
+#include "core/graph/fusions/copy_filters.h"
 #include "core/portable/element.h"
 
 namespace tessera::detail::cuda {
@@ -25,15 +26,13 @@ __global__ void copy_filters_kernel(const __grid_constant__ CopyTable table) {
   }
 }
 
-}  // namespace
-
-bool try_run(const op::CopyFilters& /*attributes*/, const Launch& work) {
+bool try_run(const op::CopyFilters& args, const Launch& work) {
   std::vector<FilterCopy> copies;
-  for (size_t index = 0; index < work.inputs.size(); ++index) {
-    const Array& source = work.inputs[index];
+  for (const op::CopyFilters::Copy& copy : args.copies) {
+    const Array& source = copy.filter;
     if (source.numel() > narrow_limit) return false;
     copies.push_back(
-        {source.numel(), source.data(), work.outputs[index].data<float>(), ChannelsLastFilter(source), source.dtype()});
+        {source.numel(), source.data(), copy.rows.data<float>(), ChannelsLastFilter(source), source.dtype()});
   }
   for (size_t first = 0; first < copies.size(); first += CopyTable::capacity) {
     const CopyTable table(copies, first);
@@ -41,5 +40,9 @@ bool try_run(const op::CopyFilters& /*attributes*/, const Launch& work) {
   }
   return true;
 }
+
+const FusedKernel<op::CopyFilters, try_run> fused_copy_filters(kernels());
+
+}  // namespace
 
 }  // namespace tessera::detail::cuda

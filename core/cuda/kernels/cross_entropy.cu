@@ -73,31 +73,30 @@ __global__ void slope_kernel(RowTeams teams, Rule rule, const A* dloss, const T*
 
 }  // namespace
 
-void run(const op::CrossEntropy& attributes, const Launch& work) {
-  const Array& logits = work.inputs[0];
-  const auto* labels = work.inputs[1].data<int64_t>();
-  const Array& loss = work.outputs[0];
-  const bool per_row = attributes.reduction == Rule::Reduction::none;
+void run(const op::CrossEntropy& args, const Launch& work) {
+  const Array& logits = args.logits;
+  const auto* labels = args.labels.data<int64_t>();
+  const Array& loss = args.loss;
+  const bool per_row = args.rule.reduction == Rule::Reduction::none;
   const Array losses = per_row ? loss : scratch(work, {logits.size(0)}, loss.dtype());
   with_vectors(logits.dtype(), logits.size(1), {logits.data()}, [&]<class T, int Width>() {
     using A = Wide<T>;
     const RowTeams teams(logits, Width);
-    launch_kernel(row_loss_kernel<T, Width>, teams.grid(), work, teams, attributes, logits.data<T>(), labels,
-                  losses.data<A>(), work.outputs[1].data<A>(), work.errors, cross_entropy_label_subject);
-    launch_kernel(total_loss_kernel<A>, {1}, work, teams, attributes, labels, losses.data<A>(),
-                  per_row ? nullptr : loss.data<A>(), work.outputs[2].data<A>());
+    launch_kernel(row_loss_kernel<T, Width>, teams.grid(), work, teams, args.rule, logits.data<T>(), labels,
+                  losses.data<A>(), args.logsumexp.data<A>(), work.errors, cross_entropy_label_subject);
+    launch_kernel(total_loss_kernel<A>, {1}, work, teams, args.rule, labels, losses.data<A>(),
+                  per_row ? nullptr : loss.data<A>(), args.count.data<A>());
   });
 }
 
-void run(const op::CrossEntropyGrad& attributes, const Launch& work) {
-  const Array& logits = work.inputs[1];
-  const Array& dlogits = work.outputs[0];
+void run(const op::CrossEntropyGrad& args, const Launch& work) {
+  const Array& logits = args.logits;
+  const Array& dlogits = args.dlogits;
   with_vectors(logits.dtype(), logits.size(1), {logits.data(), dlogits.data()}, [&]<class T, int Width>() {
     using A = Wide<T>;
     const RowTeams teams(logits, Width);
-    launch_kernel(slope_kernel<T, Width>, teams.grid(), work, teams, attributes, work.inputs[0].data<A>(),
-                  logits.data<T>(), work.inputs[2].data<int64_t>(), work.inputs[3].data<A>(), work.inputs[4].data<A>(),
-                  dlogits.data<T>());
+    launch_kernel(slope_kernel<T, Width>, teams.grid(), work, teams, args.rule, args.dloss.data<A>(), logits.data<T>(),
+                  args.labels.data<int64_t>(), args.logsumexp.data<A>(), args.count.data<A>(), dlogits.data<T>());
   });
 }
 

@@ -72,7 +72,8 @@ struct ChannelMoments : Moments<A, 1> {
   const A* splits;  ///< Rows [splits, channels / group, 2 * group + 2].
   int64_t channels;
   int group;
-  op::BatchNorm norm;
+  double momentum;
+  double eps;
   A* mean;
   A* rstd;
   A* running_mean;
@@ -88,11 +89,11 @@ struct ChannelMoments : Moments<A, 1> {
   __device__ void finish(int64_t c, const Vector<A, 4>& total) const {
     const A squares = total[1];
     const A pixels = total[2];
-    const auto momentum = static_cast<A>(norm.momentum);
+    const auto share = static_cast<A>(momentum);
     mean[c] = total[0];
-    rstd[c] = 1 / math::sqrt(squares / pixels + static_cast<A>(norm.eps));
-    if (running_mean != nullptr) running_mean[c] = (1 - momentum) * running_mean[c] + momentum * mean[c];
-    if (running_var != nullptr) running_var[c] = (1 - momentum) * running_var[c] + momentum * squares / (pixels - 1);
+    rstd[c] = 1 / math::sqrt(squares / pixels + static_cast<A>(eps));
+    if (running_mean != nullptr) running_mean[c] = (1 - share) * running_mean[c] + share * mean[c];
+    if (running_var != nullptr) running_var[c] = (1 - share) * running_var[c] + share * squares / (pixels - 1);
   }
 };
 
@@ -110,10 +111,10 @@ __global__ void normalise_kernel(Pixels vectors, const T* x, const A* weight, co
   const int64_t c = vectors.at(i).c * Width;
   auto values = load<Width>(x + i * Width);
   const auto centres = load<Width>(mean + c);
-  const auto spreads = load<Width>(rstd + c);
+  const auto inverse_stds = load<Width>(rstd + c);
   const auto scales = load_or<Width>(weight, c, A(1));
   const auto shifts = load_or<Width>(bias, c, A(0));
-  for (int k = 0; k < Width; ++k) values[k] = (values[k] - centres[k]) * spreads[k] * scales[k] + shifts[k];
+  for (int k = 0; k < Width; ++k) values[k] = (values[k] - centres[k]) * inverse_stds[k] * scales[k] + shifts[k];
   store(y + i * Width, values);
 }
 
@@ -126,21 +127,21 @@ __global__ void input_grad_kernel(Pixels vectors, const T* dy, const T* x, const
   auto gradients = load<Width>(dy + i * Width);
   const auto values = load<Width>(x + i * Width);
   const auto centres = load<Width>(mean + c);
-  const auto spreads = load<Width>(rstd + c);
+  const auto inverse_stds = load<Width>(rstd + c);
   const auto scales = load_or<Width>(weight, c, A(1));
   const auto dots = load<Width>(dweight + c);
   const auto sums = load<Width>(dbias + c);
   for (int k = 0; k < Width; ++k) {
-    const A normalised = (values[k] - centres[k]) * spreads[k];
-    gradients[k] = (gradients[k] - share * (sums[k] + normalised * dots[k])) * spreads[k] * scales[k];
+    const A normalised = (values[k] - centres[k]) * inverse_stds[k];
+    gradients[k] = (gradients[k] - share * (sums[k] + normalised * dots[k])) * inverse_stds[k] * scales[k];
   }
   store(dx + i * Width, gradients);
 }
 
 }  // namespace
 
-void find_batch_statistics(const op::BatchNorm& norm, const Launch& work) {
-  const Array& x = work.inputs[0];
+void find_batch_statistics(const op::BatchNorm& args, const Launch& work) {
+  const Array& x = args.x;
   const int64_t channels = x.size(1);
   with_vectors(x.dtype(), channels, {x.data()}, [&]<class T, int Width>() {
     using A = Wide<T>;
@@ -150,29 +151,38 @@ void find_batch_statistics(const op::BatchNorm& norm, const Launch& work) {
     const Array splits = scratch(work, {tiling.splits, shape.slots, Problem::width}, dtype_of<A>());
     launch_kernel(reduction_kernel<Problem>, {tiling.blocks, tiling.splits}, work,
                   {{}, x.data<T>(), channels, splits.data<A>()}, shape, tiling.lanes, {});
-    const auto out = [&](size_t index) { return work.outputs[index].data<A>(); };
-    const ChannelMoments<A> merged{{}, splits.data<A>(), channels, Width, norm, out(1), out(2), out(3), out(4)};
+
+    const ChannelMoments<A> merged{{},
+                                   splits.data<A>(),
+                                   channels,
+                                   Width,
+                                   args.momentum,
+                                   args.eps,
+                                   args.mean.data<A>(),
+                                   args.rstd.data<A>(),
+                                   args.running_mean.data<A>(),
+                                   args.running_var.data<A>()};
     reduce_splits(work, merged, channels, tiling.splits, {});
   });
 }
 
-void run_direct(const op::BatchNorm& attributes, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& weight = work.inputs[1];
-  const Array& bias = work.inputs[2];
-  const Array& y = work.outputs[0];
+void run_direct(const op::BatchNorm& args, const Launch& work) {
+  const Array& x = args.x;
+  const Array& weight = args.weight;
+  const Array& bias = args.bias;
+  const Array& y = args.y;
   const int64_t channels = x.size(1);
-  const bool training = attributes.training;
-  const Array mean = training ? work.outputs[1] : work.inputs[3];
-  const Array rstd = training ? work.outputs[2] : scratch(work, {channels}, compute_type(x.dtype()));
-  if (training) find_batch_statistics(attributes, work);
+  const bool training = args.training;
+  const Array mean = training ? Array(args.mean) : Array(args.fixed_mean);
+  const Array rstd = training ? Array(args.rstd) : scratch(work, {channels}, compute_type(x.dtype()));
+  if (training) find_batch_statistics(args, work);
 
   const auto arrays = {x.data(), weight.data(), bias.data(), mean.data(), rstd.data(), y.data()};
   with_vectors(x.dtype(), channels, arrays, [&]<class T, int Width>() {
     using A = Wide<T>;
     if (!training) {
-      launch_kernel(rstd_kernel<A>, grid_for(channels), work, channels, work.inputs[4].data<A>(),
-                    static_cast<A>(attributes.eps), rstd.data<A>());
+      launch_kernel(rstd_kernel<A>, grid_for(channels), work, channels, args.fixed_var.data<A>(),
+                    static_cast<A>(args.eps), rstd.data<A>());
     }
     const Pixels vectors = channel_vectors(x, Width);
     launch_kernel(normalise_kernel<T, Width>, grid_for(vectors.count()), work, vectors, x.data<T>(), weight.data<A>(),
@@ -180,22 +190,22 @@ void run_direct(const op::BatchNorm& attributes, const Launch& work) {
   });
 }
 
-void run_direct(const op::BatchNormGrad& /*attributes*/, const Launch& work) {
-  const Array& dy = work.inputs[0];
-  const Array& x = work.inputs[1];
-  const Array& weight = work.inputs[2];
-  const Array& mean = work.inputs[3];
-  const Array& rstd = work.inputs[4];
-  const Array& dx = work.outputs[0];
-  const Array& dweight = work.outputs[1];
-  const Array& dbias = work.outputs[2];
+void run_direct(const op::BatchNormGrad& args, const Launch& work) {
+  const Array& dy = args.dy;
+  const Array& x = args.x;
+  const Array& weight = args.weight;
+  const Array& mean = args.mean;
+  const Array& rstd = args.rstd;
+  const Array& dx = args.dx;
+  const Array& dweight = args.dweight;
+  const Array& dbias = args.dbias;
   const int64_t count = x.numel() / x.size(1);
 
   const auto arrays = {dy.data(),   x.data(),  weight.data(),  mean.data(),
                        rstd.data(), dx.data(), dweight.data(), dbias.data()};
   with_vectors(x.dtype(), x.size(1), arrays, [&]<class T, int Width>() {
     using A = Wide<T>;
-    sum_affine_gradients<T, Width, false>(work);
+    sum_affine_gradients<T, Width, false>(args, work);
     const Pixels vectors = channel_vectors(x, Width);
     launch_kernel(input_grad_kernel<T, Width>, grid_for(vectors.count()), work, vectors, dy.data<T>(), x.data<T>(),
                   weight.data<A>(), mean.data<A>(), rstd.data<A>(), dweight.data<A>(), dbias.data<A>(),

@@ -140,40 +140,40 @@ struct WeightGradient {
 
 }  // namespace
 
-void run_direct(const op::Conv2d& attributes, const Launch& work) {
-  if (try_few_channels(attributes, work)) return;
-  const Array& x = work.inputs[0];
-  const Array& weight = work.inputs[1];
-  const Array& y = work.outputs[0];
+void run_direct(const op::Conv2d& args, const Launch& work) {
+  if (try_few_channels(args, work)) return;
+  const Array& x = args.x;
+  const Array& weight = args.weight;
+  const Array& y = args.y;
   with_floating_element(x.dtype(), [&]<class T>() {
-    launch_kernel(forward_kernel<T>, grid_for(y.numel()), work, channel_vectors(y, 1), {attributes, x, weight, y},
-                  x.data<T>(), weight.data<T>(), work.inputs[2].data<T>(), y.data<T>());
+    launch_kernel(forward_kernel<T>, grid_for(y.numel()), work, channel_vectors(y, 1), {args.geometry, x, weight, y},
+                  x.data<T>(), weight.data<T>(), args.bias.data<T>(), y.data<T>());
   });
 }
 
-void run_direct(const op::Conv2dInputGrad& attributes, const Launch& work) {
-  if (try_few_channels(attributes, work)) return;
-  const Array& dy = work.inputs[0];
-  const Array& weight = work.inputs[1];
-  const Array& dx = work.outputs[0];
+void run_direct(const op::Conv2dInputGrad& args, const Launch& work) {
+  if (try_few_channels(args, work)) return;
+  const Array& dy = args.dy;
+  const Array& weight = args.weight;
+  const Array& dx = args.dx;
   with_floating_element(dy.dtype(), [&]<class T>() {
     launch_kernel(input_grad_kernel<T>, grid_for(dx.numel()), work, channel_vectors(dx, 1),
-                  {attributes, dx, weight, dy}, dy.data<T>(), weight.data<T>(), dx.data<T>());
+                  {args.geometry, dx, weight, dy}, dy.data<T>(), weight.data<T>(), dx.data<T>());
   });
 }
 
-void run_direct(const op::Conv2dWeightGrad& attributes, const Launch& work) {
-  const Array& dy = work.inputs[0];
-  const Array& x = work.inputs[1];
-  const Array& dweight = work.outputs[0];
-  const Convolution conv(attributes, x, dweight, dy);
+void run_direct(const op::Conv2dWeightGrad& args, const Launch& work) {
+  const Array& dy = args.dy;
+  const Array& x = args.x;
+  const Array& dweight = args.dweight;
+  const Convolution conv(args.geometry, x, dweight, dy);
   const Pixels weights(dweight.transpose(0, 1).shape(), true);
   const Pixels outputs(dy.narrow(1, 0, 1).shape(), true);
   with_floating_element(dy.dtype(), [&]<class T>() {
     reduce(work, WeightGradient<T>{conv, weights, outputs, dy.data<T>(), x.data<T>()},
            {weights.count(), outputs.count(), false}, {dweight.data(), dweight.dtype()});
   });
-  if (work.outputs[1].defined()) sum_pixels(work, dy, work.outputs[1]);
+  if (args.dbias.defined()) sum_pixels(work, dy, args.dbias);
 }
 
 }  // namespace tessera::detail::cuda

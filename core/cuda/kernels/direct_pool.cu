@@ -98,24 +98,24 @@ __global__ void __launch_bounds__(block_size, 3)
 
 }  // namespace
 
-void run_direct(const op::Pool2d& attributes, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& y = work.outputs[0];
+void run_direct(const op::Pool2d& args, const Launch& work) {
+  const Array& x = args.x;
+  const Array& y = args.y;
   with_vectors(x.dtype(), x.size(1), {x.data(), y.data()}, [&]<class T, int Width>() {
     const Pixels vectors = channel_vectors(y, Width);
-    launch_kernel(pool_kernel<T, Width>, grid_for(vectors.count()), work, vectors, {attributes, x, y}, x.data<T>(),
+    launch_kernel(pool_kernel<T, Width>, grid_for(vectors.count()), work, vectors, {args.geometry, x, y}, x.data<T>(),
                   y.data<T>());
   });
 }
 
-void run_direct(const op::Pool2dGrad& attributes, const Launch& work) {
-  const Array& dy = work.inputs[0];
-  const Array& x = work.inputs[1];
-  const Array& y = work.inputs[2];
-  const Array& dx = work.outputs[0];
+void run_direct(const op::Pool2dGrad& args, const Launch& work) {
+  const Array& dy = args.dy;
+  const Array& x = args.x;
+  const Array& y = args.y;
+  const Array& dx = args.dx;
   with_vectors(dx.dtype(), dx.size(1), {dy.data(), x.data(), y.data(), dx.data()}, [&]<class T, int Width>() {
     const Pixels vectors = channel_vectors(dx, Width);
-    launch_kernel(pool_grad_kernel<T, Width>, grid_for(vectors.count()), work, vectors, {attributes, dx, dy},
+    launch_kernel(pool_grad_kernel<T, Width>, grid_for(vectors.count()), work, vectors, {args.geometry, dx, dy},
                   dy.data<T>(), x.data<T>(), y.data<T>(), dx.data<T>());
   });
 }

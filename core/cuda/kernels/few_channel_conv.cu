@@ -60,10 +60,8 @@ __global__ void __launch_bounds__(block_size)
   }
 }
 
-bool gather(const Launch& work, const op::ConvGeometry& geometry, bool is_gradient, const Array& bias) {
-  const Array& source = work.inputs[0];
-  const Array& weight = work.inputs[1];
-  const Array& target = work.outputs[0];
+bool gather(const Launch& work, const op::ConvGeometry& geometry, bool is_gradient, const Array& source,
+            const Array& weight, const Array& bias, const Array& target) {
   const int64_t taps = weight.size(2) * weight.size(3);
   const int64_t padded_targets = target.size(1) <= most_targets / 2 ? most_targets / 2 : most_targets;
   const auto fits = [](Size2 size) { return std::max(size.height, size.width) <= filter_capacity; };
@@ -103,12 +101,12 @@ bool gather(const Launch& work, const op::ConvGeometry& geometry, bool is_gradie
 
 }  // namespace
 
-bool try_few_channels(const op::Conv2d& attributes, const Launch& work) {
-  return gather(work, attributes, false, work.inputs[2]);
+bool try_few_channels(const op::Conv2d& args, const Launch& work) {
+  return gather(work, args.geometry, false, args.x, args.weight, args.bias, args.y);
 }
 
-bool try_few_channels(const op::Conv2dInputGrad& attributes, const Launch& work) {
-  return gather(work, attributes, true, {});
+bool try_few_channels(const op::Conv2dInputGrad& args, const Launch& work) {
+  return gather(work, args.geometry, true, args.dy, args.weight, {}, args.dx);
 }
 
 }  // namespace tessera::detail::cuda

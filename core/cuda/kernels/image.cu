@@ -40,29 +40,29 @@ __global__ void resize_kernel(Pixels pixels, ResizeAxis<A> vertical, ResizeAxis<
 }
 
 template <class A>
-void resize(op::Resize::Filter filter, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& y = work.outputs[0];
-  launch_kernel(resize_kernel<A>, grid_for(y.numel()), work, in_memory_order(y), {filter, x.size(2), y.size(2)},
-                {filter, x.size(3), y.size(3)}, x.data(), x.dtype(), ImageLayout(x), y.data(), y.dtype(),
+void resize(const op::Resize& args, const Launch& work) {
+  const Array& x = args.x;
+  const Array& y = args.y;
+  launch_kernel(resize_kernel<A>, grid_for(y.numel()), work, in_memory_order(y), {args.filter, x.size(2), y.size(2)},
+                {args.filter, x.size(3), y.size(3)}, x.data(), x.dtype(), ImageLayout(x), y.data(), y.dtype(),
                 ImageLayout(y));
 }
 
 }  // namespace
 
-void run(const op::Crop& attributes, const Launch& work) {
-  const Array& x = work.inputs[0];
-  const Array& y = work.outputs[0];
+void run(const op::Crop& args, const Launch& work) {
+  const Array& x = args.x;
+  const Array& y = args.y;
   with_element_bits(y.dtype(), [&]<class Bits>() {
     launch_kernel(crop_kernel<Bits>, grid_for(y.numel()), work, in_memory_order(y), x.data<Bits>(), ImageLayout(x),
-                  work.inputs[1].data<int64_t>(), attributes.reflect,
-                  static_cast<Bits>(element_bits(attributes.fill, y.dtype())), y.data<Bits>(), ImageLayout(y));
+                  args.windows.data<int64_t>(), args.reflect, static_cast<Bits>(element_bits(args.fill, y.dtype())),
+                  y.data<Bits>(), ImageLayout(y));
   });
 }
 
-void run(const op::Resize& attributes, const Launch& work) {
-  if (work.outputs[0].dtype() == DType::f64) return resize<double>(attributes.filter, work);
-  resize<float>(attributes.filter, work);
+void run(const op::Resize& args, const Launch& work) {
+  if (args.y.dtype() == DType::f64) return resize<double>(args, work);
+  resize<float>(args, work);
 }
 
 }  // namespace tessera::detail::cuda

@@ -65,8 +65,8 @@ __global__ void ordered_scatter_kernel(int64_t slices, Slice slice, uint64_t now
 }
 
 template <class A>
-void scatter_in_order(const Launch& work, const IndexedLoops& loops) {
-  const Array& source = work.inputs[0];
+void scatter_in_order(const op::ScatterAdd& args, const Launch& work, const IndexedLoops& loops) {
+  const Array& source = args.source;
   LoopPlan plan = loops.plan;
   Slice slice;
   if (plan.strides[IndexedLoops::index][0] == 0 && plan.strides[IndexedLoops::table][0] != 0) {
@@ -76,19 +76,19 @@ void scatter_in_order(const Launch& work, const IndexedLoops& loops) {
   const auto nowhere =
       static_cast<uint64_t>(last_offset(plan, IndexedLoops::table) + (loops.axis.size - 1) * loops.axis.stride + 1);
   Pairs routes(work, plan.numel);
-  launch_kernel(route_kernel, grid_for(plan.numel), work, Offsets<3>(plan), loops.axis, work.inputs[1].data<int64_t>(),
+  launch_kernel(route_kernel, grid_for(plan.numel), work, Offsets<3>(plan), loops.axis, args.index.data<int64_t>(),
                 nowhere, routes.key_data(), routes.value_data());
   routes.sort(work, static_cast<int>(std::bit_width(nowhere)));
   launch_kernel(ordered_scatter_kernel<A>, grid_for(loops.plan.numel), work, plan.numel, slice, nowhere,
-                routes.key_data(), routes.value_data(), source.data(), source.dtype(), work.outputs[0].data<A>());
+                routes.key_data(), routes.value_data(), source.data(), source.dtype(), args.out.data<A>());
 }
 
 template <class A>
-void scatter_add(const Launch& work, const IndexedLoops& loops) {
-  if (is_deterministic()) return scatter_in_order<A>(work, loops);
-  const Array& source = work.inputs[0];
+void scatter_add(const op::ScatterAdd& args, const Launch& work, const IndexedLoops& loops) {
+  if (is_deterministic()) return scatter_in_order<A>(args, work, loops);
+  const Array& source = args.source;
   launch_kernel(atomic_scatter_kernel<A>, grid_for(loops.plan.numel), work, Offsets<3>(loops.plan), loops.axis,
-                source.data(), source.dtype(), work.inputs[1].data<int64_t>(), work.outputs[0].data<A>());
+                source.data(), source.dtype(), args.index.data<int64_t>(), args.out.data<A>());
 }
 
 __global__ void arange_kernel(int64_t count, Progression progression, void* out, DType dtype) {
@@ -98,10 +98,10 @@ __global__ void arange_kernel(int64_t count, Progression progression, void* out,
 
 }  // namespace
 
-void run(const op::Gather& attributes, const Launch& work) {
-  const Array& source = work.inputs[0];
-  const Array& out = work.outputs[0];
-  const IndexedLoops loops = plan_indexing(attributes, work, out, source);
+void run(const op::Gather& args, const Launch& work) {
+  const Array& source = args.source;
+  const Array& out = args.out;
+  const IndexedLoops loops = plan_indexing(args, work, out, source);
   const int64_t width = widest_group(out.dtype(), [&](int64_t candidate) {
     return loops.moves_slices() && loops.axis.stride % candidate == 0 &&
            allows_groups(loops.plan, IndexedLoops::visited, out, candidate) &&
@@ -111,21 +111,20 @@ void run(const op::Gather& attributes, const Launch& work) {
   const Offsets<3> offsets(in_groups(loops.plan, width));
   with_word(width * size, [&]<class Word>() {
     launch_kernel(gather_kernel<Word>, grid_for(offsets.count()), work, offsets, loops.axis, size, source.data<char>(),
-                  work.inputs[1].data<int64_t>(), out.data<char>());
+                  args.index.data<int64_t>(), out.data<char>());
   });
 }
 
-void run(const op::ScatterAdd& attributes, const Launch& work) {
-  const Array& out = work.outputs[0];
-  const IndexedLoops loops = plan_indexing(attributes, work, work.inputs[0], out);
-  if (out.dtype() == DType::f64) return scatter_add<double>(work, loops);
-  scatter_add<float>(work, loops);
+void run(const op::ScatterAdd& args, const Launch& work) {
+  const Array& out = args.out;
+  const IndexedLoops loops = plan_indexing(args, work, args.source, out);
+  if (out.dtype() == DType::f64) return scatter_add<double>(args, work, loops);
+  scatter_add<float>(args, work, loops);
 }
 
-void run(const op::Arange& attributes, const Launch& work) {
-  const Array& out = work.outputs[0];
-  launch_kernel(arange_kernel, grid_for(out.numel()), work, out.numel(), Progression(attributes), out.data(),
-                out.dtype());
+void run(const op::Arange& args, const Launch& work) {
+  const Array& out = args.out;
+  launch_kernel(arange_kernel, grid_for(out.numel()), work, out.numel(), Progression(args), out.data(), out.dtype());
 }
 
 }  // namespace tessera::detail::cuda

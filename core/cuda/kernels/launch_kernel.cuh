@@ -41,7 +41,7 @@ void launch_kernel(void (*kernel)(Parameters...), Grid grid, const Launch& work,
   config.blockDim = dim3(block_size);
   config.stream = stream_of(work);
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (status != cudaSuccess) check(status, name_of(work.op).c_str());
+  if (status != cudaSuccess) check(status, work.op.name().c_str());
 }
 
 /// Temporary memory. The allocator hands it out again only to later work on the same stream.

@@ -2,6 +2,8 @@
 #include "core/cuda/kernels/norm_sums.cuh"
 #include "core/cuda/kernels/team.cuh"
 #include "core/cuda/runtime/steps.h"
+#include "core/graph/fusions/add_layer_norm.h"
+#include "core/graph/fusions/layer_norm_grad_add.h"
 
 namespace tessera::detail::cuda {
 namespace {
@@ -157,76 +159,83 @@ __global__ void __launch_bounds__(block_size, blocks_per_multiprocessor)
   }
 }
 
-void normalise(const op::LayerNorm& attributes, const Launch& work, const Array& residual, const Array& sums) {
-  const Array& x = work.inputs[0];
-  const Array& weight = work.inputs[1];
-  const Array& bias = work.inputs[2];
-  const Array& y = work.outputs[0];
+void normalise(const op::LayerNorm& args, const Launch& work, const Array& residual, const Array& sums) {
+  const Array& x = args.x;
+  const Array& weight = args.weight;
+  const Array& bias = args.bias;
+  const Array& y = args.y;
   with_vectors(x.dtype(), x.size(1), {x.data(), residual.data(), sums.data(), weight.data(), bias.data(), y.data()},
                [&]<class T, int Width>() {
                  using A = Wide<T>;
                  const RowTeams teams(x, Width);
                  launch_kernel(layer_norm_kernel<T, Width>, teams.grid(), work, teams, x.data<T>(), residual.data<T>(),
-                               sums.data<T>(), weight.data<A>(), bias.data<A>(), static_cast<A>(attributes.eps),
-                               y.data<T>(), work.outputs[1].data<A>(), work.outputs[2].data<A>());
+                               sums.data<T>(), weight.data<A>(), bias.data<A>(), static_cast<A>(args.eps), y.data<T>(),
+                               args.mean.data<A>(), args.rstd.data<A>());
                });
 }
 
 template <class T, int Width>
-void differentiate_in_one_pass(const Launch& work, const Array& addend, const Array& sums) {
+void differentiate_in_one_pass(const op::LayerNormGrad& args, const Launch& work, const Array& addend,
+                               const Array& sums) {
   using A = Wide<T>;
-  const Array& x = work.inputs[1];
+  const Array& x = args.x;
   const int64_t columns = x.size(1);
   const int lanes = power_of_two_for(columns / Width, block_size);
   const int64_t blocks =
       std::min(ceil_div(x.size(0), block_size / lanes), blocks_per_multiprocessor * multiprocessor_count());
-  const Destination destination{.first = work.outputs[1].data(),
+  const Destination destination{.first = args.dweight.data(),
                                 .dtype = dtype_of<A>(),
-                                .second = work.outputs[2].data(),
+                                .second = args.dbias.data(),
                                 .third = sums.data(),
                                 .boundary = columns};
   const Array partial = blocks > 1 ? scratch(work, {blocks, column_sums * columns}, dtype_of<A>()) : Array();
   launch_kernel(layer_norm_grad_and_sums_kernel<T, Width>, {blocks}, work, x.size(0), static_cast<int>(columns), lanes,
-                work.inputs[0].data<T>(), x.data<T>(), work.inputs[2].data<A>(), work.inputs[3].data<A>(),
-                work.inputs[4].data<A>(), addend.data<T>(), work.outputs[0].data<T>(),
+                args.dy.data<T>(), x.data<T>(), args.weight.data<A>(), args.mean.data<A>(), args.rstd.data<A>(),
+                addend.data<T>(), args.dx.data<T>(),
                 blocks > 1 ? Destination{partial.data(), partial.dtype()} : destination);
   if (blocks > 1) combine_splits(work, Fn::add, partial, destination);
 }
 
-void differentiate(const Launch& work, const Array& addend, const Array& sums) {
-  const Array& dy = work.inputs[0];
-  const Array& x = work.inputs[1];
-  const Array& weight = work.inputs[2];
-  const Array& dx = work.outputs[0];
-  const bool is_affine = work.outputs[1].defined() || work.outputs[2].defined();
-  with_vectors(x.dtype(), x.size(1), {dy.data(), x.data(), weight.data(), addend.data(), dx.data()},
-               [&]<class T, int Width>() {
-                 if ((is_affine || sums.defined()) && x.size(1) <= block_size * Width) {
-                   return differentiate_in_one_pass<T, Width>(work, addend, sums);
-                 }
-                 using A = Wide<T>;
-                 const RowTeams teams(x, Width);
-                 launch_kernel(layer_norm_grad_kernel<T, Width>, teams.grid(), work, teams, dy.data<T>(), x.data<T>(),
-                               weight.data<A>(), work.inputs[3].data<A>(), work.inputs[4].data<A>(), addend.data<T>(),
-                               dx.data<T>());
-                 if (is_affine) sum_affine_gradients<T, Width, true>(work);
-                 if (sums.defined()) sum_step(work, sums.unsqueeze(0), dx);
-               });
+void differentiate(const op::LayerNormGrad& args, const Launch& work, const Array& addend, const Array& sums) {
+  const Array& dy = args.dy;
+  const Array& x = args.x;
+  const Array& weight = args.weight;
+  const Array& dx = args.dx;
+  const bool is_affine = args.dweight.defined() || args.dbias.defined();
+  with_vectors(
+      x.dtype(), x.size(1), {dy.data(), x.data(), weight.data(), addend.data(), dx.data()}, [&]<class T, int Width>() {
+        if ((is_affine || sums.defined()) && x.size(1) <= block_size * Width) {
+          return differentiate_in_one_pass<T, Width>(args, work, addend, sums);
+        }
+        using A = Wide<T>;
+        const RowTeams teams(x, Width);
+        launch_kernel(layer_norm_grad_kernel<T, Width>, teams.grid(), work, teams, dy.data<T>(), x.data<T>(),
+                      weight.data<A>(), args.mean.data<A>(), args.rstd.data<A>(), addend.data<T>(), dx.data<T>());
+        if (is_affine) sum_affine_gradients<T, Width, true>(args, work);
+        if (sums.defined()) sum_step(work, sums.unsqueeze(0), dx);
+      });
 }
 
 }  // namespace
 
-void run(const op::LayerNorm& attributes, const Launch& work) { normalise(attributes, work, {}, {}); }
-void run(const op::LayerNormGrad& /*attributes*/, const Launch& work) { differentiate(work, {}, {}); }
+void run(const op::LayerNorm& args, const Launch& work) { normalise(args, work, {}, {}); }
+void run(const op::LayerNormGrad& args, const Launch& work) { differentiate(args, work, {}, {}); }
 
-bool try_run(const op::AddLayerNorm& attributes, const Launch& work) {
-  normalise(attributes, work, work.inputs[3], work.outputs[3]);
+namespace {
+
+bool try_run(const op::AddLayerNorm& args, const Launch& work) {
+  normalise(args.norm_of(args.x), work, args.residual, args.sum);
   return true;
 }
 
-bool try_run(const op::LayerNormGradAdd& /*attributes*/, const Launch& work) {
-  differentiate(work, work.inputs[5], work.outputs[3]);
+bool try_run(const op::LayerNormGradAdd& args, const Launch& work) {
+  differentiate(args.grad_into(args.dx), work, args.addend, args.sums);
   return true;
 }
+
+const FusedKernel<op::AddLayerNorm, try_run> fused_add_layer_norm(kernels());
+const FusedKernel<op::LayerNormGradAdd, try_run> fused_layer_norm_grad_add(kernels());
+
+}  // namespace
 
 }  // namespace tessera::detail::cuda

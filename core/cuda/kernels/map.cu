@@ -59,14 +59,15 @@ __global__ void copy_kernel(char* out, const char* source, Word constant, int el
 }
 
 /// A fill, or a copy between equal dtypes, in the widest words that the layout allows.
-void copy_bits(const op::Map& map, const Launch& work, const LoopPlan& plan, const Array& source) {
-  const Array& out = work.outputs[0];
+void copy_bits(const op::Map& map, const Launch& work, const LoopPlan& plan) {
+  const Array& source = map.a.array;
+  const Array& out = map.out;
   const auto size = static_cast<int>(element_size(out.dtype()));
   const int64_t width = widest_group(out.dtype(), [&](int64_t candidate) {
     return allows_groups(plan, 0, out, candidate) && (!source.defined() || allows_groups(plan, 1, source, candidate));
   });
   uint64_t bits = 0;
-  with_compute_type(map.compute, [&]<class T>() { bits = element_bits(map.constants[0].to<T>(), out.dtype()); });
+  with_compute_type(map.compute, [&]<class T>() { bits = element_bits(map.a.constant.to<T>(), out.dtype()); });
   const Offsets<2> offsets(in_groups(plan, width));
   with_word(width * size, [&]<class Word>() {
     Word constant{};
@@ -78,22 +79,19 @@ void copy_bits(const op::Map& map, const Launch& work, const LoopPlan& plan, con
 
 }  // namespace
 
-void run(const op::Map& attributes, const Launch& work) {
-  std::array<Array, max_operands + 1> arrays{work.outputs[0]};
-  std::copy(work.inputs.begin(), work.inputs.end(), arrays.begin() + 1);
-  const LoopPlan plan = plan_loops(arrays);
-  if (attributes.fn == Fn::copy && (!arrays[1].defined() || arrays[1].dtype() == arrays[0].dtype())) {
-    return copy_bits(attributes, work, plan, arrays[1]);
+void run(const op::Map& args, const Launch& work) {
+  const LoopPlan plan = plan_loops(args.arrays());
+  if (args.fn == Fn::copy && (!args.a.array.defined() || args.a.array.dtype() == args.out.dtype())) {
+    return copy_bits(args, work, plan);
   }
-
-  const int64_t done = map_packed(attributes, work, plan);
+  const int64_t done = map_packed(args, work, plan);
   if (done == plan.numel) return;
   LoopPlan rest = plan;
   rest.numel -= done;
   rest.sizes[0] -= done;
-  with_compute_type(attributes.compute, [&]<class T>() {
-    launch_kernel(map_kernel<T>, grid_for(rest.numel), work, attributes.fn,
-                  MapOperands<T>(attributes, work, plan, done), Offsets<max_operands + 1>(rest));
+  with_compute_type(args.compute, [&]<class T>() {
+    launch_kernel(map_kernel<T>, grid_for(rest.numel), work, args.fn, MapOperands<T>(args, plan, done),
+                  Offsets<max_operands + 1>(rest));
   });
 }
 

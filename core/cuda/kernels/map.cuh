@@ -2,6 +2,7 @@
 
 #include "core/cuda/kernels/offsets.cuh"
 #include "core/dispatch/launch.h"
+#include "core/ops/map.h"
 
 namespace tessera::detail::cuda {
 
@@ -16,14 +17,15 @@ struct MapOperands {
   };
 
   /// Starts `skipped` steps into the innermost loop.
-  MapOperands(const op::Map& map, const Launch& work, const LoopPlan& plan, int64_t skipped = 0)
-      : out(address(work.outputs[0], skipped * plan.strides[0][0])), out_dtype(work.outputs[0].dtype()) {
+  MapOperands(const op::Map& map, const LoopPlan& plan, int64_t skipped = 0)
+      : out(address(map.out, skipped * plan.strides[0][0])), out_dtype(map.out.dtype()) {
     for (int i = 0; i < info(map.fn).operands; ++i) {
       const int64_t stride = plan.strides[i + 1][0];
-      if (i < static_cast<int>(work.inputs.size()) && work.inputs[i].defined()) {
-        inputs[i] = {address(work.inputs[i], skipped * stride), 0, work.inputs[i].dtype(), stride == 0};
+      const op::MapOperand& operand = *map.operands()[i];
+      if (operand.array.defined()) {
+        inputs[i] = {address(operand.array, skipped * stride), 0, operand.array.dtype(), stride == 0};
       } else {
-        inputs[i].constant = map.constants[i].template to<T>();
+        inputs[i].constant = operand.constant.to<T>();
       }
     }
   }

@@ -99,17 +99,17 @@ bool has_packed_form(DType dtype) {
   return dtype == DType::f32 || is_16_bit(dtype) || dtype == DType::u8 || dtype == DType::boolean;
 }
 
-bool is_packable(const op::Map& map, const Launch& work, const LoopPlan& plan) {
-  const Array& out = work.outputs[0];
+bool is_packable(const op::Map& map, const LoopPlan& plan) {
+  const Array& out = map.out;
   if (!has_packed_form(out.dtype()) || out.dtype() == DType::u8 || !allows_groups(plan, 0, out, width)) return false;
-  for (size_t i = 0; i < work.inputs.size(); ++i) {
-    const Array& input = work.inputs[i];
-    const auto array = static_cast<int>(i + 1);
+  for (int i = 0; i < info(map.fn).operands; ++i) {
+    const Array& input = map.operands()[i]->array;
+    const int array = i + 1;
     if (plan.strides[array][0] == 0) continue;
     if (!has_packed_form(input.dtype()) || !allows_groups(plan, array, input, width)) return false;
   }
   // Bytes are cast by way of i64, which gives the same as by way of float.
-  return map.compute == DType::f32 || (map.fn == Fn::copy && element_size(work.inputs[0].dtype()) == 1);
+  return map.compute == DType::f32 || (map.fn == Fn::copy && element_size(map.a.array.dtype()) == 1);
 }
 
 }  // namespace
@@ -119,9 +119,9 @@ int64_t map_packed(const op::Map& map, const Launch& work, const LoopPlan& plan)
   constexpr int64_t long_array = 1 << 16;
   LoopPlan whole = plan;
   if (plan.rank == 1 && plan.numel >= long_array) whole.sizes[0] = whole.numel = plan.numel - plan.numel % width;
-  if (!is_packable(map, work, whole)) return 0;
+  if (!is_packable(map, whole)) return 0;
 
-  const MapOperands<float> operands(map, work, whole);
+  const MapOperands<float> operands(map, whole);
   const LoopPlan packs = in_groups(whole, width);
   switch (map.fn) {
 #define TESSERA_CASE(name, count, domain, expression)      \

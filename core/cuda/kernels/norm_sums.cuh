@@ -37,16 +37,15 @@ struct AffineGradients {
 };
 
 /// For the launch of a LayerNormGrad or a BatchNormGrad, whose arrays are in the same order.
-template <class T, int Width, bool PerRow>
-void sum_affine_gradients(const Launch& work) {
+template <class T, int Width, bool PerRow, class NormGrad>
+void sum_affine_gradients(const NormGrad& args, const Launch& work) {
   using A = Wide<T>;
-  const Array& x = work.inputs[1];
+  const Array& x = args.x;
   const int64_t columns = x.size(1);
-  const AffineGradients<T, Width, PerRow> problem{work.inputs[0].data<T>(), x.data<T>(), work.inputs[3].data<A>(),
-                                                  work.inputs[4].data<A>(), columns};
-  reduce(
-      work, problem, {columns / Width, x.numel() / columns, false},
-      {.first = work.outputs[1].data(), .dtype = dtype_of<A>(), .second = work.outputs[2].data(), .boundary = columns});
+  const AffineGradients<T, Width, PerRow> problem{args.dy.template data<T>(), x.data<T>(), args.mean.template data<A>(),
+                                                  args.rstd.template data<A>(), columns};
+  reduce(work, problem, {columns / Width, x.numel() / columns, false},
+         {.first = args.dweight.data(), .dtype = dtype_of<A>(), .second = args.dbias.data(), .boundary = columns});
 }
 
 }  // namespace tessera::detail::cuda

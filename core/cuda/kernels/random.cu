@@ -52,11 +52,11 @@ auto kernel_for(Distribution distribution) {
 
 }  // namespace
 
-void run(const op::Random& attributes, const Launch& work) {
-  const Array& out = work.outputs[0];
-  launch_kernel(kernel_for(attributes.distribution), grid_for(ceil_div(out.numel(), words_per_block)), work,
-                Offsets<2>(plan_sampling(attributes, out)), Sampler(attributes, out.dtype()), attributes.first_index,
-                work.inputs.empty() ? nullptr : work.inputs[0].data<int64_t>(), out.data(), out.dtype());
+void run(const op::FillRandom& args, const Launch& work) {
+  const Array& out = args.out;
+  launch_kernel(kernel_for(args.random.distribution), grid_for(ceil_div(out.numel(), words_per_block)), work,
+                Offsets<2>(plan_sampling(args.random, out)), Sampler(args.random, out.dtype()), args.random.first_index,
+                args.place.data<int64_t>(), out.data(), out.dtype());
 }
 
 }  // namespace tessera::detail::cuda

@@ -150,11 +150,10 @@ void sum_pixels(const Launch& work, const Array& images, const Array& out) {
   reduce_array(work, Fn::add, 1, images, out.as_strided({1, out.numel(), 1, 1}, {1, 1, 1, 1}, out.offset()));
 }
 
-void run(const op::Reduce& attributes, const Launch& work) {
+void run(const op::Reduce& args, const Launch& work) {
   using Kind = op::Reduce::Kind;
-  if (attributes.kind == Kind::sum)
-    return reduce_array(work, Fn::add, attributes.scale, work.inputs[0], work.outputs[0]);
-  reduce_array(work, attributes.kind == Kind::max ? Fn::maximum : Fn::minimum, 1, work.inputs[0], work.outputs[0]);
+  if (args.kind == Kind::sum) return reduce_array(work, Fn::add, args.scale, args.x, args.out);
+  reduce_array(work, args.kind == Kind::max ? Fn::maximum : Fn::minimum, 1, args.x, args.out);
 }
 
 }  // namespace tessera::detail::cuda

@@ -102,13 +102,13 @@ void select_by_sorting(const Launch& work, const Selection& selection, int64_t r
 
 }  // namespace
 
-void run(const op::TopK& attributes, const Launch& work) {
+void run(const op::TopK& args, const Launch& work) {
   constexpr int64_t most_passes = 32;
-  const Array& x = work.inputs[0];
-  const Array& values = work.outputs[0];
-  const Selection selection{x.data<char>(),    values.data<char>(), work.outputs[1].data<int64_t>(),
-                            x.size(1),         values.size(1),      x.dtype(),
-                            attributes.largest};
+  const Array& x = args.x;
+  const Array& values = args.values;
+  const Selection selection{x.data<char>(), values.data<char>(), args.indices.data<int64_t>(),
+                            x.size(1),      values.size(1),      x.dtype(),
+                            args.largest};
   if (selection.k > most_passes) return select_by_sorting(work, selection, x.size(0));
   const RowTeams teams(x, 1);
   launch_kernel(select_kernel, teams.grid(), work, teams, selection);

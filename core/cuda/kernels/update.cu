@@ -67,28 +67,29 @@ __global__ void __launch_bounds__(block_size) update_kernel(const __grid_constan
 }
 
 template <class T, class Attributes>
-void update_those_of_type(const Attributes& attributes, const Launch& work, std::vector<Parameter> parameters) {
+void update_those_of_type(const Attributes& attributes, const op::UpdateOperands& operands, const Launch& work,
+                          std::vector<Parameter> parameters) {
   std::erase_if(parameters, [](const Parameter& parameter) { return parameter.dtype != dtype_of<T>(); });
-  const bool* skip = work.inputs[1].data<bool>();
+  const bool* skip = operands.skip.data<bool>();
   for (size_t first = 0; first < parameters.size(); first += ParameterTable::capacity) {
     const ParameterTable table(parameters, first);
     if (table.entries[0].step != nullptr) launch_kernel(advance_steps_kernel, grid_for(table.count), work, table, skip);
     if (table.chunks() == 0) continue;
-    launch_kernel(update_kernel<Attributes, T>, {table.chunks()}, work, table, attributes,
-                  work.inputs[0].data<double>(), skip);
+    launch_kernel(update_kernel<Attributes, T>, {table.chunks()}, work, table, attributes, operands.lr.data<double>(),
+                  skip);
   }
 }
 
 template <class Attributes>
-void update(const Attributes& attributes, const Launch& work) {
+void update(const Attributes& attributes, const op::UpdateOperands& operands, const Launch& work) {
   std::vector<Parameter> parameters;
-  for (const UpdatedParameter& parameter : updated_parameters<Attributes>(work)) {
-    const Array& copy = work.outputs[parameters.size() * Attributes::outputs_per_parameter + 1];
+  for (const UpdatedParameter& parameter : updated_parameters(operands)) {
+    const Array& copy = operands.parameters[parameters.size()].copy;
     const bool is_filter = copy.defined() && !copy.is_contiguous();
     parameters.push_back({parameter, is_filter ? ChannelsLastFilter(copy) : ChannelsLastFilter()});
   }
-  update_those_of_type<float>(attributes, work, parameters);
-  update_those_of_type<double>(attributes, work, parameters);
+  update_those_of_type<float>(attributes, operands, work, parameters);
+  update_those_of_type<double>(attributes, operands, work, parameters);
 }
 
 struct MeasuredArray {
@@ -138,20 +139,20 @@ __global__ void array_squares_kernel(const __grid_constant__ NormTable table, co
 
 }  // namespace
 
-void run(const op::SquaredNorms& /*attributes*/, const Launch& work) {
+void run(const op::SquaredNorms& args, const Launch& work) {
   std::vector<MeasuredArray> arrays;
-  arrays.reserve(work.inputs.size());
-  for (const Array& array : work.inputs) arrays.push_back({array.numel(), array.data(), array.dtype()});
+  arrays.reserve(args.arrays.size());
+  for (const Array& array : args.arrays) arrays.push_back({array.numel(), array.data(), array.dtype()});
   for (size_t first = 0; first < arrays.size(); first += NormTable::capacity) {
     const NormTable table(arrays, first);
     const Array of_chunk = scratch(work, {table.chunks()}, DType::f64);
     if (table.chunks() > 0) launch_kernel(chunk_squares_kernel, {table.chunks()}, work, table, of_chunk.data<double>());
     launch_kernel(array_squares_kernel, {table.count}, work, table, of_chunk.data<double>(),
-                  work.outputs[0].data<double>() + first);
+                  args.out.data<double>() + first);
   }
 }
 
-void run(const op::SgdUpdate& attributes, const Launch& work) { update(attributes, work); }
-void run(const op::AdamUpdate& attributes, const Launch& work) { update(attributes, work); }
+void run(const op::SgdUpdate& args, const Launch& work) { update(args.rule, args.operands, work); }
+void run(const op::AdamUpdate& args, const Launch& work) { update(args.rule, args.operands, work); }
 
 }  // namespace tessera::detail::cuda

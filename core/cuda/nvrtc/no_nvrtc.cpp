@@ -8,8 +8,8 @@ std::string describe_nvrtc() { return "not in this build, so graph mode leaves e
 
 bool can_compile_maps() { return false; }
 
-void run(const op::FusedMap& /*attributes*/, const Launch& work) {
-  fail("{}: launched without asking whether the device supports it", name_of(work.op));
+void run(const op::FusedMap& /*args*/, const Launch& work) {
+  fail("{}: launched without asking whether the device supports it", work.op.name());
 }
 
 }  // namespace tessera::detail::cuda

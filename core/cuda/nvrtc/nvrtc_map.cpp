@@ -39,12 +39,10 @@ cudaKernel_t kernel_for(const std::string& source) {
 
 bool can_compile_maps() { return true; }
 
-void run(const op::FusedMap& attributes, const Launch& work) {
-  const graphs::MapSource source = graphs::map_source(attributes, work);
+void run(const op::FusedMap& args, const Launch& work) {
+  const graphs::MapSource source = graphs::map_source(args);
   std::vector<void*> addresses;
-  for (const auto* arrays : {&work.outputs, &work.inputs}) {
-    for (const Array& array : *arrays) addresses.push_back(array.data());
-  }
+  for (const Array& array : args.arrays()) addresses.push_back(array.data());
   std::vector<void*> arguments(addresses.size());
   std::ranges::transform(addresses, arguments.begin(), [](void*& address) { return static_cast<void*>(&address); });
   const dim3 grid(static_cast<unsigned>((source.threads + block_size - 1) / block_size));

@@ -2,21 +2,18 @@
 
 #include <nvtx3/nvToolsExt.h>
 
-#include <concepts>
 #include <cstring>
 #include <mutex>
 #include <set>
-#include <variant>
 
 #include "core/cuda/kernels.h"
 #include "core/cuda/runtime/capture.h"
 #include "core/cuda/runtime/libraries.h"
 #include "core/cuda/runtime/runtime.h"
 #include "core/cuda/runtime/staging_pool.h"
-#include "core/cuda/runtime/tuning.h"
 #include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
-#include "core/graph/composed.h"
+#include "core/graph/fusions/matmul_activation.h"
 #include "core/settings.h"
 
 namespace tessera::detail::cuda {
@@ -176,23 +173,29 @@ class CudaBackend final : public Backend {
   }
 
   bool supports(const Launch& work) override {
-    if (const auto* attention = std::get_if<op::Attention>(&work.op)) {
+    if (const auto* attention = work.op.as<op::Attention>()) {
       use_device(work.stream.device().index());
       return cuda::supports(*attention, work);
     }
     // Fused kernels may round otherwise than their parts, and which steps are replayed depends on where a run resumed.
     if (is_deterministic()) return false;
-    if (const auto* product = std::get_if<op::MatmulActivation>(&work.op)) return has_epilogue(product->activation);
-    if (!holds_any_of<op::FusedMap>(work.op) || can_compile_maps()) return true;
+    if (const auto* product = work.op.as<op::MatmulActivation>()) return has_epilogue(product->activation);
+    if (!work.op.is<op::FusedMap>() || can_compile_maps()) return true;
     note_fallback("FusedMap", "all", "NVRTC is not in this build; elementwise operations run one by one");
     return false;
   }
 
   void run(const Launch& work) override {
     use_device(work.stream.device().index());
-    std::visit([&](const auto& attributes) { this->dispatch(attributes, work); }, work.op);
+    const KernelTable::Kernel kernel = kernels().find(work.op);
+    if (kernel == nullptr) {
+      run_without_kernel(*this, work);
+    } else if (!kernel(work)) {
+      note_fallback(work, "the fused kernel does not take these dtypes, sizes or alignments; its parts run instead");
+      run_without_kernel(*this, work);
+    }
     const cudaError_t status = cudaGetLastError();
-    if (status != cudaSuccess) check(status, name_of(work.op).c_str());
+    if (status != cudaSuccess) check(status, work.op.name().c_str());
   }
 
   std::unique_ptr<Capture> capture(std::span<const Launch> launches) override {
@@ -203,64 +206,40 @@ class CudaBackend final : public Backend {
   void begin_range(const char* name) override { nvtxRangePushA(name); }
   void end_range() override { nvtxRangePop(); }
 
+  void transfer(const op::Transfer& args, const Launch& work) {
+    if (args.source.device().is_cpu()) {
+      upload(args, work);
+    } else if (args.target.device().is_cpu()) {
+      download(args, work);
+    } else {
+      copy_between_gpus(args, work);
+    }
+  }
+
  private:
-  template <class Attributes>
-  void dispatch(const Attributes& attributes, const Launch& work) {
-    if constexpr (graphs::Composable<Attributes>) {
-      const auto fused = [&](const Launch& trial) { return cuda::try_run(attributes, trial); };
-      const auto composed = [this](const Launch& trial) {
-        graphs::run_composed(*this, trial);
-        return true;
-      };
-      if constexpr (std::derived_from<Attributes, op::Matmul> || std::same_as<Attributes, op::MatmulActivation> ||
-                    std::same_as<Attributes, op::MatmulGeluGrad>) {
-        // An epilogue can narrow cuBLASLt's choice to slower kernels. One that is refused has noted why.
-        if (is_faster(composed, fused, work, settings_of(attributes)) || !fused(work)) composed(work);
-      } else if (!fused(work)) {
-        note_fallback(work, "the fused kernel does not take these dtypes, sizes or alignments; its parts run instead");
-        composed(work);
-      }
-    } else {
-      cuda::run(attributes, work);
-    }
-  }
-
-  static void dispatch(const op::Custom& custom, const Launch& work) { custom.run(work); }
-
-  void dispatch(const op::Transfer& transfer, const Launch& work) {
-    if (work.inputs[0].device().is_cpu()) {
-      upload(work);
-    } else if (work.outputs[0].device().is_cpu()) {
-      download(transfer, work);
-    } else {
-      copy_between_gpus(work);
-    }
-  }
-
-  void upload(const Launch& work) {
-    const Array& target = work.outputs[0];
+  void upload(const op::Transfer& args, const Launch& work) {
+    const Array& target = args.target;
     const int device = target.device().index();
     const auto queue_copy = [&](size_t offset, const void* staged, size_t bytes) {
       use_device(device);  // The pool may have turned to another one, to destroy its events.
       check(cudaMemcpyAsync(target.data<std::byte>() + offset, staged, bytes, cudaMemcpyHostToDevice, stream_of(work)),
             "copying to the GPU");
     };
-    staging_.send(device, stream_of(work), work.inputs[0].data(), target.nbytes(), queue_copy);
+    staging_.send(device, stream_of(work), args.source.data(), target.nbytes(), queue_copy);
   }
 
-  static void download(const op::Transfer& transfer, const Launch& work) {
-    const Array& source = work.inputs[0];
+  static void download(const op::Transfer& args, const Launch& work) {
+    const Array& source = args.source;
     const char* const what = "copying from the GPU";
-    check(cudaMemcpyAsync(work.outputs[0].data(), source.data(), source.nbytes(), cudaMemcpyDeviceToHost,
-                          stream_of(work)),
+    check(cudaMemcpyAsync(args.target.data(), source.data(), source.nbytes(), cudaMemcpyDeviceToHost, stream_of(work)),
           what);
-    if (!transfer.is_pinned) check(cudaStreamSynchronize(stream_of(work)), what);
+    if (!args.is_pinned) check(cudaStreamSynchronize(stream_of(work)), what);
   }
 
   /// The caller orders the source's stream with this one.
-  void copy_between_gpus(const Launch& work) {
-    const Array& source = work.inputs[0];
-    const Array& target = work.outputs[0];
+  void copy_between_gpus(const op::Transfer& args, const Launch& work) {
+    const Array& source = args.source;
+    const Array& target = args.target;
     enable_peer_access(target.device().index(), source.device().index());
     check(cudaMemcpyPeerAsync(target.data(), target.device().index(), source.data(), source.device().index(),
                               source.nbytes(), stream_of(work)),
@@ -314,6 +293,21 @@ int count_usable_devices() {
 }
 
 }  // namespace
+
+KernelTable& kernels() {
+  static KernelTable& table = *[] {
+    auto* made = new KernelTable;
+#define TESSERA_ADD_KERNEL(Name) made->add<op::Name, run>();
+    TESSERA_KERNEL_OPS(TESSERA_ADD_KERNEL)
+#undef TESSERA_ADD_KERNEL
+    return made;
+  }();
+  return table;
+}
+
+void run(const op::Transfer& args, const Launch& work) {
+  static_cast<CudaBackend&>(backend_for(work.stream.device())).transfer(args, work);
+}
 
 extern "C" Backend* tessera_open_backend(std::string* why_not) {
   try {

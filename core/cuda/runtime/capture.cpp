@@ -86,7 +86,7 @@ class CudaGraph final : public Capture {
         fail(
             "graph: {} cannot be part of a CUDA graph ({}); a custom kernel must only queue work on the stream that it "
             "is given, or else GraphOptions::capture must be off",
-            name_of(work.op), error.what());
+            work.op.name(), error.what());
       }
     }
     cudaGraphExec_t executable = nullptr;

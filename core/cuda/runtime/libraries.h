@@ -3,6 +3,7 @@
 #include <string>
 
 #include "core/dispatch/launch.h"
+#include "core/ops/ops.h"
 
 // What the backend asks of NVIDIA's libraries. The build picks a no_*.cpp file for an absent one.
 namespace tessera::detail::cuda {
@@ -25,7 +26,7 @@ bool can_compile_maps();
   X(Conv2d) X(Conv2dInputGrad) X(Conv2dWeightGrad) X(Pool2d) X(Pool2dGrad) X(BatchNorm) X(BatchNormGrad)
 
 // These return false, having written no output, where cuDNN has no engine that keeps the contract of core/ops/ops.h.
-#define TESSERA_DECLARE_ON_CUDNN(Name) bool run_on_cudnn(const op::Name& attributes, const Launch& work);
+#define TESSERA_DECLARE_ON_CUDNN(Name) bool run_on_cudnn(const op::Name& args, const Launch& work);
 TESSERA_CUDNN_OPS(TESSERA_DECLARE_ON_CUDNN)
 #undef TESSERA_DECLARE_ON_CUDNN
 
@@ -36,6 +37,6 @@ bool try_convolve(const Launch& work, ConvResult result, const op::ConvGeometry&
                   const Array& filter, const Array& y);
 
 /// Whether flash attention can run this forward pass. Its gradient can then be launched too, with any strides.
-bool supports(const op::Attention& attributes, const Launch& work);
+bool supports(const op::Attention& args, const Launch& work);
 
 }  // namespace tessera::detail::cuda

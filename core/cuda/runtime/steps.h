@@ -2,10 +2,16 @@
 
 #include <cstddef>
 
+#include "core/cuda/kernels.h"
 #include "core/dispatch/launch.h"
 
 // Small steps around a library call. They run on the stream of `work`, as part of that launch.
 namespace tessera::detail::cuda {
+
+template <Operation T>
+void run_step(const Launch& work, const T& op) {
+  run(op, work.part(op));
+}
 
 /// out = source, broadcast and cast. Both are floating.
 void copy_step(const Launch& work, const Array& out, const Array& source);

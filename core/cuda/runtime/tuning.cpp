@@ -20,18 +20,16 @@ size_t fastest_kernel(const Launch& work, const std::string& libraries, const Pl
 
 bool is_faster(const Way& other, const Way& usual, const Launch& work, PlanKey settings) {
   if (!should_tune()) return false;
-  for (const auto* arrays : {&work.inputs, &work.outputs}) {
-    for (const Array& array : *arrays) settings.add(array);
-  }
+  work.op.for_each_operand([&](const Array& array, Access /*access*/) { settings.add(array); });
   auto& verdicts = per_thread<PlanCache<bool>>(work.stream.device().index());
-  return *verdicts.find_or_build(settings.add(work.op.index()), [&] {
+  return *verdicts.find_or_build(settings.add(std::hash<std::string_view>()(work.op.type().name)), [&] {
     Launch trial = work;
-    for (Array& output : trial.outputs) {
-      if (output.defined())
-        output = Array::empty_strided(output.shape(), output.strides(), output.dtype(), output.device());
-    }
+    trial.op.edit_operands([](Array& array, Access access) {
+      if (!is_output(access) || !array.defined()) return;
+      array = Array::empty_strided(array.shape(), array.strides(), array.dtype(), array.device());
+    });
     const std::string libraries =
-        text("{}, cuBLASLt {}, cuDNN {}", name_of(work.op), describe_cublas(), describe_cudnn());
+        text("{}, cuBLASLt {}, cuDNN {}", work.op.name(), describe_cublas(), describe_cudnn());
     const auto run = [&](size_t candidate) { return (candidate == 0 ? usual : other)(trial); };
     return std::make_unique<bool>(fastest_kernel(work, libraries, settings, 2, run) == 1);
   });

@@ -2,10 +2,13 @@
 
 #include <functional>
 #include <string>
-#include <type_traits>
 
 #include "core/cuda/runtime/plan_cache.h"
 #include "core/dispatch/launch.h"
+#include "core/graph/fusions/matmul_activation.h"
+#include "core/graph/fusions/matmul_and_sums.h"
+#include "core/graph/fusions/matmul_gelu_grad.h"
+#include "core/ops/ops.h"
 
 // core/dispatch/tuner.h, for this backend. All of it is for the current device.
 namespace tessera::detail::cuda {
@@ -24,15 +27,17 @@ inline PlanKey settings_of(const op::ConvGeometry& how) {
 inline PlanKey settings_of(const op::PoolGeometry& how) {
   return PlanKey().add(how.kind, how.adaptive, how.kernel, how.stride, how.padding, how.count_include_pad);
 }
-inline PlanKey settings_of(const op::BatchNorm& how) { return PlanKey().add(how.training); }
-inline PlanKey settings_of(const op::Matmul& how) { return PlanKey().add(how.accumulate); }
-inline PlanKey settings_of(const op::MatmulActivation& how) { return PlanKey().add(how.activation); }
-template <class Attributes>
-  requires std::is_empty_v<Attributes>
-PlanKey settings_of(const Attributes& /*how*/) {
-  return {};
+inline PlanKey settings_of(const op::BatchNorm& args) { return PlanKey().add(args.training); }
+inline PlanKey settings_of(const op::BatchNormGrad& /*args*/) { return {}; }
+inline PlanKey settings_of(const op::MatmulActivation& args) { return PlanKey().add(args.activation); }
+inline PlanKey settings_of(const op::MatmulGeluGrad& /*args*/) { return {}; }
+inline PlanKey settings_of(const op::MatmulAndSums& how) { return PlanKey().add(how.product.accumulate); }
+template <Operation T>
+auto settings_of(const T& how) -> decltype(settings_of(how.geometry)) {
+  return settings_of(how.geometry);
 }
 
+/// One way to run a launch. It must take its operands from the launch that it is given.
 using Way = std::function<bool(const Launch&)>;
 /// Whether tuning is on and finds `other` faster than `usual` for launches like this one. They are timed on outputs of
 /// their own, which must be dense, so a trial leaves running statistics and accumulated gradients alone.

@@ -1,30 +1,36 @@
 #include "core/graph/passes/carried_copies.h"
 
+#include <algorithm>
+#include <functional>
 #include <limits>
 #include <utility>
 
 #include "core/array/array_ops.h"
 #include "core/graph/passes/rewrite.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail::graphs {
 namespace {
 
-/// The place of the weight among the outputs of an update. Its copy comes next.
-std::optional<size_t> place_in_update(const Dataflow& flow, size_t step, const Array& weight) {
-  const Launch& update = flow[step];
-  if (!holds_any_of<op::SgdUpdate, op::AdamUpdate>(update.op)) return std::nullopt;
-  const size_t stride = holds_any_of<op::SgdUpdate>(update.op) ? op::SgdUpdate::outputs_per_parameter
-                                                               : op::AdamUpdate::outputs_per_parameter;
-  for (const size_t place : flow.outputs_in(weight, step)) {
-    if (place % stride == 0 && is_same_memory(update.outputs[place], weight)) return place;
+/// The weight's part in a step, if that is an optimizer's update.
+const op::ParameterUpdate* update_of(const Dataflow& flow, size_t step, const Array& weight) {
+  const auto* sgd = flow.as<op::SgdUpdate>(step);
+  const auto* adam = flow.as<op::AdamUpdate>(step);
+  if (sgd == nullptr && adam == nullptr) return nullptr;
+  const auto& parameters = (sgd != nullptr ? sgd->operands : adam->operands).parameters;
+  // An update can have thousands of parameters, so the one that holds an output is found by its address.
+  const auto weight_of = [](const op::ParameterUpdate& parameter) -> const Array* { return &parameter.weight; };
+  for (const Array* output : flow.outputs_in(weight, step)) {
+    const auto found = std::ranges::lower_bound(parameters, output, std::less(), weight_of);
+    if (found != parameters.end() && weight_of(*found) == output && is_same_memory(*output, weight)) return &*found;
   }
-  return std::nullopt;
+  return nullptr;
 }
 
 /// The output of a copy of a weight, as an update must be given it. Undefined if no update can write it.
-Array as_update_output(const Launch& copy, const Array& updated) {
-  const Array& weight = copy.inputs[0];
-  const Array& out = copy.outputs[0];
+Array as_update_output(const op::Map& copy, const Array& updated) {
+  const Array& weight = copy.a.array;
+  const Array& out = copy.out;
   if (same_strides(weight, out)) return is_16_bit(out.dtype()) ? laid_out_like(out, updated) : Array();
   const bool is_filter = out.device().is_cuda() && out.rank() == 4 && out.is_channels_last() &&
                          weight.is_contiguous() && out.numel() <= std::numeric_limits<int32_t>::max();
@@ -34,20 +40,20 @@ Array as_update_output(const Launch& copy, const Array& updated) {
 /// Has the steps that use one buffer use another of the same size.
 void redirect(Dataflow& flow, const Array& from, const Array& to) {
   for (const size_t user : flow.users(from)) {
-    Launch work = flow[user];
-    for (Array& array : work.inputs) {
-      if (array.storage() != from.storage()) continue;
+    Op op = flow[user].op;
+    op.edit_operands([&](Array& array, Access access) {
+      if (is_output(access) || array.storage() != from.storage()) return;
       array = {to.storage(), array.dtype(), array.shape(), array.strides(), array.offset()};
-    }
-    flow.replace(user, std::move(work.op), std::move(work.inputs), std::move(work.outputs));
+    });
+    flow.replace(user, std::move(op));
   }
 }
 
 void carry(Dataflow& flow, size_t step) {
   Trace& trace = flow.trace();
-  const Launch copy = flow[step];
-  const Array& weight = copy.inputs[0];
-  const Array& out = copy.outputs[0];
+  const auto& copy = flow[step].op.get<op::Map>();
+  const Array& weight = copy.a.array;
+  const Array& out = copy.out;
   if (!weight.defined() || weight.dtype() != DType::f32 || trace.buffer_of(weight).role != Buffer::Role::outside ||
       trace.buffer_of(out).role != Buffer::Role::temporary || !is_whole(out) || flow.writers(out).size() != 1) {
     return;
@@ -55,17 +61,17 @@ void carry(Dataflow& flow, size_t step) {
   const std::vector<size_t> writers = flow.writers(weight);
   // A copy that is read after the update must still have the old values.
   if (writers.size() != 1 || (step < writers[0] && flow.users(out).back() >= writers[0])) return;
-  const Launch& update = flow[writers[0]];
-  const std::optional<size_t> place = place_in_update(flow, writers[0], weight);
-  const Array wanted = place ? as_update_output(copy, update.outputs[*place]) : Array();
-  if (!place || !wanted.defined()) return;
+  const op::ParameterUpdate* update = update_of(flow, writers[0], weight);
+  if (update == nullptr) return;
+  const Array wanted = as_update_output(copy, update->weight);
+  if (!wanted.defined()) return;
 
-  const Array given = update.outputs[*place + 1];
+  const Array given = update->copy;
   if (!given.defined()) {
     trace.buffers[trace.index_of(out)].role = Buffer::Role::carried;
     trace.refreshes.push_back(trace.steps[step]);
     flow.remove(step);
-    flow.add_output(writers[0], *place + 1, wanted);
+    flow.add_output(writers[0], update->copy, wanted);
   } else if (trace.buffer_of(given).role == Buffer::Role::carried && given.dtype() == wanted.dtype() &&
              given.shape() == wanted.shape() && same_strides(given, wanted)) {
     // The same copy again, as for another micro-batch.
@@ -85,7 +91,8 @@ void carry_copies(Dataflow& flow) {
 
 CarriedCopies::CarriedCopies(const Trace& trace) {
   for (const Step& step : trace.refreshes) {
-    Launch& work = copies_.emplace_back(Copy{step.launch, trace.buffer_of(step.launch.inputs[0]).source}).work;
+    const Array& weight = step.launch.op.get<op::Map>().a.array;
+    Launch& work = copies_.emplace_back(Copy{step.launch, trace.buffer_of(weight).source}).work;
     work.origin = &step.origin;
     if (!work.stream.device().is_cuda()) work.errors = &host_errors_;
   }

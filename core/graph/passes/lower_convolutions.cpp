@@ -6,7 +6,9 @@
 
 #include "core/array/geometry.h"
 #include "core/dispatch/backend.h"
+#include "core/graph/fusions/copy_filters.h"
 #include "core/graph/passes/rewrite.h"
+#include "core/ops/ops.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -46,43 +48,56 @@ class Lowering {
   };
 
   bool lower(const Launch& work) {
-    const Device device = work.stream.device();
-    if (!holds_any_of<op::Conv2d, op::Conv2dInputGrad, op::Conv2dWeightGrad>(work.op) || !device.is_cuda() ||
-        work.inputs[0].dtype() == DType::f64 ||
-        !backend_for(device).supports({.op = op::CopyFilters{}, .inputs = {}, .outputs = {}, .stream = work.stream})) {
-      return false;
+    if (const auto* conv = work.op.as<op::Conv2d>()) return lower_if_possible(*conv, conv->x);
+    if (const auto* grad = work.op.as<op::Conv2dInputGrad>()) return lower_if_possible(*grad, grad->dy);
+    if (const auto* grad = work.op.as<op::Conv2dWeightGrad>()) return lower_if_possible(*grad, grad->dy);
+    return false;
+  }
+
+  template <class Pass>
+  bool lower_if_possible(const Pass& pass, const Array& images) {
+    const Stream& stream = flow_[step_].stream;
+    const bool is_possible = stream.device().is_cuda() && images.dtype() != DType::f64 &&
+                             backend_for(stream.device()).supports({.op = op::CopyFilters{}, .stream = stream});
+    if (is_possible) add_steps_of(pass);
+    return is_possible;
+  }
+
+  void add_steps_of(op::Conv2d conv) {
+    if (is_patchwise(conv.geometry, conv.weight)) {
+      const Array patches = patches_of(conv.x, conv.y, conv.geometry.stride);
+      return add(op::Matmul{.a = patches,
+                            .b = as_matrix(conv.weight, patches.size(2)).transpose(1, 2),
+                            .bias = conv.bias,
+                            .out = as_matrix(conv.y, conv.y.size(1))});
     }
-    const std::vector<Array>& in = work.inputs;
-    const std::vector<Array>& out = work.outputs;
-    if (const auto* gradient = std::get_if<op::Conv2dWeightGrad>(&work.op)) {
-      is_patchwise(*gradient, out[0]) ? multiply_for_weight(*gradient, in[0], in[1], out) : convolve_for_weight(work);
-    } else if (const auto* conv = std::get_if<op::Conv2d>(&work.op); conv != nullptr && is_patchwise(*conv, in[1])) {
-      const Array patches = patches_of(in[0], out[0], conv->stride);
-      add(op::Matmul{}, {patches, as_matrix(in[1], patches.size(2)).transpose(1, 2), in[2]},
-          {as_matrix(out[0], out[0].size(1))});
+    conv.weight = filter_of(conv.weight);
+    add(conv);
+  }
+
+  void add_steps_of(op::Conv2dInputGrad grad) {
+    grad.weight = filter_of(grad.weight);
+    add(grad);
+  }
+
+  void add_steps_of(op::Conv2dWeightGrad grad) {
+    const Array dweight = grad.dweight;
+    if (is_patchwise(grad.geometry, dweight)) {
+      const Array patches = patches_of(grad.x, grad.dy, grad.geometry.stride);
+      const Array rows = as_matrix(grad.dy, grad.dy.size(1));
+      add(op::Matmul{.a = rows.transpose(1, 2), .b = patches, .out = as_matrix(dweight, patches.size(2))});
+      if (grad.dbias.defined()) add(op::Reduce{.x = rows.select(0, 0), .out = grad.dbias.unsqueeze(0)});
+    } else if (dweight.dtype() == grad.dy.dtype() && dweight.is_channels_last()) {
+      add(grad);
     } else {
-      std::vector<Array> inputs = in;
-      if (!in[1].is_channels_last()) inputs[1] = copy_of(in[1], std::identity(), channels_last_strides(in[1].shape()));
-      add(work.op, std::move(inputs), out);
+      grad.dweight = temporary(dweight.shape(), channels_last_strides(dweight.shape()), grad.dy.dtype());
+      add(grad);
+      add(op::Map{.a = grad.dweight, .out = dweight});
     }
-    return true;
   }
 
-  void multiply_for_weight(const op::ConvGeometry& geometry, const Array& dy, const Array& x,
-                           const std::vector<Array>& gradients) {
-    const Array patches = patches_of(x, dy, geometry.stride);
-    const Array rows = as_matrix(dy, dy.size(1));
-    add(op::Matmul{}, {rows.transpose(1, 2), patches, {}}, {as_matrix(gradients[0], patches.size(2))});
-    if (gradients[1].defined()) add(op::Reduce{}, {rows.select(0, 0)}, {gradients[1].unsqueeze(0)});
-  }
-
-  void convolve_for_weight(const Launch& work) {
-    const Array& dweight = work.outputs[0];
-    const DType dtype = work.inputs[0].dtype();
-    if (dweight.dtype() == dtype && dweight.is_channels_last()) return add(work.op, work.inputs, work.outputs);
-    const Array dfilter = temporary(dweight.shape(), channels_last_strides(dweight.shape()), dtype);
-    add(work.op, work.inputs, {dfilter, work.outputs[1]});
-    add(op::Map{}, {dfilter}, {dweight});
+  Array filter_of(const Array& weight) {
+    return weight.is_channels_last() ? weight : copy_of(weight, std::identity(), channels_last_strides(weight.shape()));
   }
 
   /// A row for each pixel of y, in the order of the weight's elements.
@@ -107,9 +122,10 @@ class Lowering {
 
     Array out = temporary(view.shape(), strides, view.dtype());
     if (writer && is_still_a_copy(array, *writer)) {
-      add(flow_[*writer].op, {view_of(flow_[*writer].inputs[0])}, {out});
+      const auto& cast = flow_[*writer].op.get<op::Map>();
+      add(op::Map{.compute = cast.compute, .a = view_of(cast.a.array), .out = out});
     } else {
-      add(op::Map{}, {view}, {out});
+      add(op::Map{.a = view, .out = out});
     }
     copies_.push_back({view, writer, out});
     return out;
@@ -118,21 +134,15 @@ class Lowering {
   bool is_still_a_copy(const Array& array, size_t writer) const {
     const auto* map = flow_.as<op::Map>(writer);
     if (map == nullptr || map->fn != Fn::copy) return false;
-    const Array& source = flow_[writer].inputs[0];
-    return source.defined() && is_same_view(flow_[writer].outputs[0], array) &&
-           flow_.is_unchanged(source, writer, step_);
+    const Array& source = map->a.array;
+    return source.defined() && is_same_view(map->out, array) && flow_.is_unchanged(source, writer, step_);
   }
 
   Array temporary(const Shape& shape, const Shape& strides, DType dtype) const {
     return flow_.trace().add_temporary(shape, strides, dtype, flow_[step_].stream.device());
   }
 
-  void add(Op op, std::vector<Array> inputs, std::vector<Array> outputs) {
-    Launch& work = steps_.emplace_back(flow_.trace().steps[step_]).launch;
-    work.op = std::move(op);
-    work.inputs = std::move(inputs);
-    work.outputs = std::move(outputs);
-  }
+  void add(Op op) { steps_.emplace_back(flow_.trace().steps[step_]).launch.op = std::move(op); }
 
   const Dataflow& flow_;
   size_t step_ = 0;
@@ -140,35 +150,11 @@ class Lowering {
   std::vector<Copy> copies_;
 };
 
-bool copies_filter_gradient(const Dataflow& flow, size_t step) {
-  const auto* map = flow.as<op::Map>(step);
-  if (map == nullptr || map->fn != Fn::copy || !flow[step].stream.device().is_cuda()) return false;
-  const Array& source = flow[step].inputs[0];
-  const Array& out = flow[step].outputs[0];
-  return flow.as<op::Conv2dWeightGrad>(flow.writer(source, step)) != nullptr && source.dtype() != DType::f64 &&
-         source.rank() == 4 && source.is_channels_last() && out.dtype() == DType::f32 && out.is_contiguous();
-}
-
 }  // namespace
 
 void lower_convolutions(Trace& trace) {
   std::vector<Step> steps = Lowering(Dataflow(trace)).run();
   trace.steps = std::move(steps);
-}
-
-void batch_filter_copies(Dataflow& flow) {
-  std::optional<size_t> batch;
-  for (size_t step = 0; step < flow.size(); ++step) {
-    if (!copies_filter_gradient(flow, step)) continue;
-    std::optional<size_t> place;
-    if (batch && flow[*batch].stream == flow[step].stream) {
-      Launch joined = flow[*batch];
-      joined.inputs.push_back(flow[step].inputs[0]);
-      joined.outputs.push_back(flow[step].outputs[0]);
-      place = flow.merge({*batch, step}, op::CopyFilters{}, joined.inputs, joined.outputs);
-    }
-    batch = place.value_or(step);
-  }
 }
 
 }  // namespace tessera::detail::graphs

@@ -1,6 +1,13 @@
 #include "core/graph/passes/rewrite.h"
-
-#include <algorithm>
+#include <initializer_list>
+#include "core/graph/fusions/activation_grad_and_sums.h"
+#include "core/graph/fusions/add_layer_norm.h"
+#include "core/graph/fusions/batch_norm_tail.h"
+#include "core/graph/fusions/copy_filters.h"
+#include "core/graph/fusions/layer_norm_grad_add.h"
+#include "core/graph/fusions/matmul_activation.h"
+#include "core/graph/fusions/matmul_and_sums.h"
+#include "core/graph/fusions/matmul_gelu_grad.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -8,25 +15,59 @@ namespace {
 /// Kernels are slower for outputs that are less aligned.
 constexpr int64_t kernel_alignment = 16;
 
-void drop_copy(Dataflow& flow, size_t copy) {
-  const Array source = flow[copy].inputs[0];
-  const Array target = flow[copy].outputs[0];
-  const std::optional<size_t> maker = flow.writer(source, copy);
-  if (!maker || reads_outputs(flow[*maker].op) || !flow.is_read_only_by(source, *maker, {copy}) ||
-      !flow.is_unused(target, *maker, copy) ||
+void drop_dead_work(Trace& trace) {
+  std::vector<bool> is_needed(trace.buffers.size());
+  std::vector<Step> kept;
+  for (auto step = trace.steps.rbegin(); step != trace.steps.rend(); ++step) {
+    const Launch& work = step->launch;
+    bool matters = work.op.runs_itself();
+    for_each_array(work, [&](const Array& array, Access access) {
+      if (!is_output(access)) return;
+      const size_t buffer = trace.index_of(array);
+      matters |= is_needed[buffer] || trace.buffers[buffer].role == Buffer::Role::outside;
+      if (!is_read(access) && is_whole(array)) is_needed[buffer] = false;
+    });
+    if (!matters) continue;
+    for_each_array(work, [&](const Array& array, Access access) {
+      if (is_read(access)) is_needed[trace.index_of(array)] = true;
+    });
+    kept.push_back(std::move(*step));
+  }
+  trace.steps.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+}
+
+/// Has a kernel write straight to where its output was going to be copied.
+void drop_copy(Dataflow& flow, size_t step) {
+  const op::Map* copy = flow.plain_map(step, Fn::copy);
+  if (copy == nullptr) return;
+  const Array& source = copy->a.array;
+  const Array& target = copy->out;
+  const std::optional<size_t> maker = flow.writer(source, step);
+
+  if (!maker || flow.use_by(*maker, source).reads || !flow.is_read_only_by(source, *maker, {step}) ||
+      !flow.is_unused(target, *maker, step) ||
       target.offset() * static_cast<int64_t>(element_size(target.dtype())) % kernel_alignment != 0) {
     return;
   }
-  Launch work = flow[*maker];
+  Op op = flow[*maker].op;
   bool is_in_the_way = false;
-  for_each_array(work, [&](const Array& array, bool is_output) {
-    is_in_the_way |= overlap(array, target) || (!is_output && overlap(array, source));
+  bool is_redirected = false;
+  op.edit_operands([&](Array& array, Access access) {
+    is_in_the_way |= overlap(array, target);
+    if (is_redirected || !is_output(access) || !is_same_memory(array, source)) return;
+    array = laid_out_like(target, array);
+    is_redirected = true;
   });
-  const auto output = std::ranges::find_if(work.outputs, [&](const Array& out) { return is_same_memory(out, source); });
-  if (is_in_the_way || output == work.outputs.end()) return;
-  *output = laid_out_like(target, *output);
-  flow.replace(*maker, work.op, work.inputs, work.outputs);
-  flow.remove(copy);
+  if (is_in_the_way || !is_redirected) return;
+  flow.replace(*maker, std::move(op));
+  flow.remove(step);
+}
+
+/// Tries each pattern at each step, in order.
+void match(Dataflow& flow, std::initializer_list<void (*)(Dataflow&, size_t)> patterns) {
+  for (size_t step = 0; step < flow.size(); ++step) {
+    for (const auto pattern : patterns) pattern(flow, step);
+  }
 }
 
 }  // namespace
@@ -35,41 +76,19 @@ void optimize(Trace& trace, bool fuses) {
   if (fuses) lower_convolutions(trace);
   drop_dead_work(trace);
   Dataflow flow(trace);
-  drop_copies(flow);
+  match(flow, {drop_copy});
   if (!fuses) return;
   carry_copies(flow);
-  fuse_norms(flow);
-  pool_before_relu(flow);
-  fuse_products(flow);
+  // Backward comes first, as that frees the forward pass from keeping what lies between its parts.
+  match(flow, {fuse_batch_norm_tail_grad, fuse_layer_norm_grad_add});
+  match(flow, {fuse_batch_norm_tail, fuse_add_layer_norm});
+  match(flow, {pool_before_relu});
+  match(flow, {fuse_matmul_activation, fuse_matmul_gelu_grad});
+  // An epilogue saves a write and a read, whereas a sum in the kernel that makes its terms saves only a read.
+  match(flow, {fuse_activation_grad_and_sums, fuse_sums_into_matmul_gelu_grad, fuse_sums_into_layer_norm_grad});
+  match(flow, {fuse_matmul_and_sums});
   fuse_maps(flow);
   batch_filter_copies(flow);
-}
-
-void drop_dead_work(Trace& trace) {
-  std::vector<bool> is_needed(trace.buffers.size());
-  std::vector<Step> kept;
-  for (auto step = trace.steps.rbegin(); step != trace.steps.rend(); ++step) {
-    const Launch& work = step->launch;
-    bool matters = std::holds_alternative<op::Custom>(work.op);
-    for_each_array(work, [&](const Array& array, bool is_output) {
-      if (!is_output) return;
-      const size_t buffer = trace.index_of(array);
-      matters |= is_needed[buffer] || trace.buffers[buffer].role == Buffer::Role::outside;
-      if (!reads_outputs(work.op) && is_whole(array)) is_needed[buffer] = false;
-    });
-    if (!matters) continue;
-    for_each_array(work, [&](const Array& array, bool is_output) {
-      if (!is_output || reads_outputs(work.op)) is_needed[trace.index_of(array)] = true;
-    });
-    kept.push_back(std::move(*step));
-  }
-  trace.steps.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
-}
-
-void drop_copies(Dataflow& flow) {
-  for (size_t step = 0; step < flow.size(); ++step) {
-    if (flow.plain_map(step) == Fn::copy) drop_copy(flow, step);
-  }
 }
 
 }  // namespace tessera::detail::graphs

@@ -56,22 +56,20 @@ class MpiCommunicator final : public Communicator {
 
   std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work) override {
     if (call.count == 0) return nullptr;
-    const auto transfer = std::make_shared<Transfer>(Transfer{.channel = ticket.channel,
-                                                              .call = call,
-                                                              .arrays = {work.inputs.front(), work.outputs.front()},
-                                                              .alarm = &tracker().alarm()});
-    switch (call.operation) {
-      case Operation::send:
+    const auto transfer = std::make_shared<Transfer>(
+        Transfer{.channel = ticket.channel, .call = call, .arrays = operands_of(work), .alarm = &tracker().alarm()});
+    switch (call.kind) {
+      case CollectiveKind::send:
         transfer->first_round = {to(call.peer, message_tag, call.input, call.bytes())};
         break;
-      case Operation::recv:
+      case CollectiveKind::recv:
         transfer->first_round = {from(call.peer, message_tag, call.output, call.bytes())};
         break;
-      case Operation::all_gather:
-      case Operation::all_to_all:
+      case CollectiveKind::all_gather:
+      case CollectiveKind::all_to_all:
         plan_exchange(call, *transfer);
         break;
-      case Operation::broadcast:
+      case CollectiveKind::broadcast:
         plan_broadcast(call, *transfer);
         break;
       default:
@@ -89,7 +87,7 @@ class MpiCommunicator final : public Communicator {
 
   /// The part of the data that a member reduces or passes on.
   Share share_of(const Call& call, int member) const {
-    if (call.operation == Operation::reduce_scatter) return {member * call.bytes(), call.bytes()};
+    if (call.kind == CollectiveKind::reduce_scatter) return {member * call.bytes(), call.bytes()};
     const auto start = [&](int index) { return call.count * index / size() * element_size(call.dtype); };
     return {start(member), start(member + 1) - start(member)};
   }
@@ -104,7 +102,7 @@ class MpiCommunicator final : public Communicator {
   void plan_exchange(const Call& call, Transfer& transfer) const {
     const size_t bytes = call.bytes();
     const auto input_for = [&](int member) {
-      return call.input + (call.operation == Operation::all_to_all ? member * bytes : 0);
+      return call.input + (call.kind == CollectiveKind::all_to_all ? member * bytes : 0);
     };
     for (const int other : others_) {
       transfer.first_round.push_back(from(other, first_round_tag, call.output + other * bytes, bytes));
@@ -139,7 +137,7 @@ class MpiCommunicator final : public Communicator {
     transfer.scratch.reset(new std::byte[own.bytes * (size() - 1)]);
     std::vector<const std::byte*> terms(size(), call.input + own.offset);
     std::byte* result = transfer.scratch.get();
-    if (call.output != nullptr) result = call.output + (call.operation == Operation::reduce_scatter ? 0 : own.offset);
+    if (call.output != nullptr) result = call.output + (call.kind == CollectiveKind::reduce_scatter ? 0 : own.offset);
 
     std::byte* term = transfer.scratch.get();
     for (const int other : others_) {
@@ -148,11 +146,11 @@ class MpiCommunicator final : public Communicator {
       transfer.first_round.push_back(from(other, first_round_tag, term, own.bytes));
       transfer.first_round.push_back(to(other, first_round_tag, call.input + theirs.offset, theirs.bytes));
       term += own.bytes;
-      if (call.operation == Operation::reduce_scatter) continue;
+      if (call.kind == CollectiveKind::reduce_scatter) continue;
       if (call.output != nullptr) {
         transfer.second_round.push_back(from(other, second_round_tag, call.output + theirs.offset, theirs.bytes));
       }
-      if (call.operation == Operation::all_reduce || other == call.peer) {
+      if (call.kind == CollectiveKind::all_reduce || other == call.peer) {
         transfer.second_round.push_back(to(other, second_round_tag, result, own.bytes));
       }
     }

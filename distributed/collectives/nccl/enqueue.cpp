@@ -47,20 +47,20 @@ ncclResult_t enqueue(const Call& call, int size, ncclComm_t communicator, cudaSt
   const auto count = static_cast<size_t>(call.count);
   // A rooted call has one array on each rank. Passing it twice makes the call in place, which leaves it as it is.
   void* only = call.output != nullptr ? call.output : const_cast<std::byte*>(call.input);
-  switch (call.operation) {
-    case Operation::all_reduce:
+  switch (call.kind) {
+    case CollectiveKind::all_reduce:
       return ncclAllReduce(call.input, call.output, count, type, reduction, communicator, stream);
-    case Operation::reduce:
+    case CollectiveKind::reduce:
       return ncclReduce(only, only, count, type, reduction, call.peer, communicator, stream);
-    case Operation::broadcast:
+    case CollectiveKind::broadcast:
       return ncclBroadcast(only, only, count, type, call.peer, communicator, stream);
-    case Operation::all_gather:
+    case CollectiveKind::all_gather:
       return ncclAllGather(call.input, call.output, count, type, communicator, stream);
-    case Operation::reduce_scatter:
+    case CollectiveKind::reduce_scatter:
       return ncclReduceScatter(call.input, call.output, count, type, reduction, communicator, stream);
-    case Operation::all_to_all:
+    case CollectiveKind::all_to_all:
       return exchange(call, size, communicator, stream);
-    case Operation::send:
+    case CollectiveKind::send:
       return ncclSend(call.input, count, type, 1, communicator, stream);
     default:
       return ncclRecv(call.output, count, type, 0, communicator, stream);

@@ -39,7 +39,7 @@ class Lanes {
 class NcclRequest final : public Request {
  public:
   NcclRequest(std::shared_ptr<Lane> lane, std::shared_ptr<Lane::Step> step, const Launch& work)
-      : lane_(std::move(lane)), step_(std::move(step)), arrays_{work.inputs.front(), work.outputs.front()} {}
+      : lane_(std::move(lane)), step_(std::move(step)), arrays_(operands_of(work)) {}
   ~NcclRequest() override { lane_->abandon(*step_, std::move(arrays_)); }
 
   bool wait(Clock::time_point deadline) override {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "core/cuda/cudnn/cudnn_call.h"
 #include "core/cuda/runtime/libraries.h"
 #include "core/errors/fail.h"
+#include "core/ops/host.h"
 #include "tests/core/against_cpu.h"
 #include "tests/core/cudnn/gpus.h"
 #include "tests/support/test.h"
@@ -60,23 +60,21 @@ struct ConvArrays {
   Array x, weight, y;
 };
 
-Launch pooling(const op::PoolGeometry& geometry, int64_t channels, int64_t from, int64_t to, DType dtype) {
-  return {op::Pool2d{geometry}, {images(channels, from, dtype)}, {images(channels, to, dtype)}};
+op::Pool2d pooling(const op::PoolGeometry& geometry, int64_t channels, int64_t from, int64_t to, DType dtype) {
+  return op::Pool2d{.geometry = geometry, .x = images(channels, from, dtype), .y = images(channels, to, dtype)};
 }
 
-Launch gradient_of(const Launch& pool) {
-  const Array& x = pool.inputs[0];
-  const Array& y = pool.outputs[0];
-  return {op::Pool2dGrad{std::get<op::Pool2d>(pool.op)}, {y, x, y}, {clone(x)}};
+op::Pool2dGrad gradient_of(const op::Pool2d& pool) {
+  return {.geometry = pool.geometry, .dy = pool.y, .x = pool.x, .y = pool.y, .dx = clone(pool.x)};
 }
 
 /// The poolings and BatchNorms of resnet9, and the averages.
-std::vector<Launch> pools_and_norms(DType dtype) {
+std::vector<Op> pools_and_norms(DType dtype) {
   constexpr auto average = op::PoolGeometry::Kind::average;
-  std::vector<Launch> cases = {pooling({.kernel = 2, .stride = 2}, 128, 32, 16, dtype),
-                               pooling({.kernel = 4, .stride = 4}, 512, 4, 1, dtype),
-                               pooling({.kernel = 3, .stride = 2, .padding = 1}, 16, 9, 5, dtype)};
-  for (const Launch& pool :
+  std::vector<Op> cases = {pooling({.kernel = 2, .stride = 2}, 128, 32, 16, dtype),
+                           pooling({.kernel = 4, .stride = 4}, 512, 4, 1, dtype),
+                           pooling({.kernel = 3, .stride = 2, .padding = 1}, 16, 9, 5, dtype)};
+  for (const op::Pool2d& pool :
        {pooling({.kind = average, .adaptive = true}, 16, 8, 2, dtype),
         pooling({.kind = average, .kernel = 3, .padding = 1}, 16, 8, 8, dtype),
         pooling({.kind = average, .kernel = 3, .padding = 1, .count_include_pad = false}, 16, 8, 8, dtype)}) {
@@ -89,38 +87,50 @@ std::vector<Launch> pools_and_norms(DType dtype) {
     const auto image = [dtype, size = channels, length = side] { return images(size, length, dtype); };
     const Array mean = vector();
     const Array variance = vector();
-    cases.push_back({op::BatchNorm{},
-                     {image(), vector(), vector(), mean, variance},
-                     {image(), vector(), vector(), mean, variance}});
-    cases.push_back({op::BatchNorm{}, {image(), vector(), vector(), {}, {}}, {image(), vector(), vector(), {}, {}}});
-    cases.push_back(
-        {op::BatchNormGrad{}, {image(), image(), vector(), vector(), vector()}, {image(), vector(), vector()}});
+    cases.push_back(op::BatchNorm{.x = image(),
+                                  .weight = vector(),
+                                  .bias = vector(),
+                                  .y = image(),
+                                  .mean = vector(),
+                                  .rstd = vector(),
+                                  .running_mean = mean,
+                                  .running_var = variance});
+    cases.push_back(op::BatchNorm{
+        .x = image(), .weight = vector(), .bias = vector(), .y = image(), .mean = vector(), .rstd = vector()});
+    cases.push_back(op::BatchNormGrad{.dy = image(),
+                                      .x = image(),
+                                      .weight = vector(),
+                                      .mean = vector(),
+                                      .rstd = vector(),
+                                      .dx = image(),
+                                      .dweight = vector(),
+                                      .dbias = vector()});
   }
   return cases;
 }
 
-std::optional<CudnnCall> call_for(const Launch& work) {
-  if (const auto* pool = std::get_if<op::Pool2d>(&work.op)) return pool_call(*pool, work);
-  if (const auto* pool = std::get_if<op::Pool2dGrad>(&work.op)) return pool_call(*pool, work);
-  if (const auto* norm = std::get_if<op::BatchNorm>(&work.op)) return batch_norm_call(*norm, work);
-  return batch_norm_call(std::get<op::BatchNormGrad>(work.op), work);
+std::optional<CudnnCall> call_for(const Op& op) {
+  if (const auto* pool = op.as<op::Pool2d>()) return pool_call(*pool);
+  if (const auto* pool = op.as<op::Pool2dGrad>()) return pool_call(*pool);
+  if (const auto* norm = op.as<op::BatchNorm>()) return batch_norm_call(*norm);
+  return batch_norm_call(op.get<op::BatchNormGrad>());
 }
 
-std::string label(const Launch& work) {
-  return text("{} of {} {}", name_of(work.op), work.inputs[0].dtype(), work.inputs[0].shape());
+std::string label(const Op& op) {
+  return text("{} of {} {}", op.name(), test::leading_input(op).dtype(), test::leading_input(op).shape());
 }
 
-void require_on_cudnn(const Launch& work) {
-  INFO(label(work));
-  test::require_as_on_cpu(work, [](const Launch& copy) {
+void require_on_cudnn(const Op& op) {
+  INFO(label(op));
+  test::require_as_on_cpu(op, [](const Op& copy) {
     bool ran = false;
-    const auto run = [&](const Launch& arrays) {
+    const auto run = [&](const op::Custom& /*custom*/, const Launch& work) {
 #define TESSERA_TRY(Name) \
-  if (const auto* attributes = std::get_if<op::Name>(&copy.op)) ran = run_on_cudnn(*attributes, arrays);
+  if (const auto* args = copy.as<op::Name>()) ran = run_on_cudnn(*args, work);
       TESSERA_CUDNN_OPS(TESSERA_TRY)
 #undef TESSERA_TRY
     };
-    launch(op::Custom{name_of(copy.op), run}, copy.inputs, copy.outputs);
+    launch(op::Custom{.name = copy.name(), .function = run, .inputs = {test::leading_input(copy)}});
     REQUIRE(ran);
   });
 }
@@ -128,9 +138,9 @@ void require_on_cudnn(const Launch& work) {
 TEST_CASE("cuDNN has engines for the bundled models' pooling and BatchNorm on an H100") {
   prepare_to_plan_without_gpu();
   const DType dtype = GENERATE(DType::f32, DType::bf16);
-  for (const Launch& work : pools_and_norms(dtype)) {
-    INFO(label(work));
-    const std::optional<CudnnCall> call = call_for(work);
+  for (const Op& op : pools_and_norms(dtype)) {
+    INFO(label(op));
+    const std::optional<CudnnCall> call = call_for(op);
     CHECK((call && call->is_vector_aligned() && !call->engines(test::h100.target(), /*deterministic=*/true).empty()));
   }
 }
@@ -179,17 +189,20 @@ TEST_CASE("cuDNN runs the bundled models' convolutions, and equals the CPU", "[c
   const DType dtype = GENERATE(DType::f32, DType::f16, DType::bf16);
   for (const ConvLayer& layer : conv_layers()) {
     const auto [x, weight, y] = ConvArrays(layer, dtype);
-    require_on_cudnn({op::Conv2d{layer.geometry}, {x, weight, random_array({layer.outputs}, dtype)}, {y}});
-    require_on_cudnn({op::Conv2dInputGrad{layer.geometry}, {y, weight}, {x}});
-    require_on_cudnn({op::Conv2dWeightGrad{layer.geometry},
-                      {y, x},
-                      {cast(weight, DType::f32), random_array({layer.outputs}, DType::f32)}});
+    require_on_cudnn(op::Conv2d{
+        .geometry = layer.geometry, .x = x, .weight = weight, .bias = random_array({layer.outputs}, dtype), .y = y});
+    require_on_cudnn(op::Conv2dInputGrad{.geometry = layer.geometry, .dy = y, .weight = weight, .dx = x});
+    require_on_cudnn(op::Conv2dWeightGrad{.geometry = layer.geometry,
+                                          .dy = y,
+                                          .x = x,
+                                          .dweight = cast(weight, DType::f32),
+                                          .dbias = random_array({layer.outputs}, DType::f32)});
   }
 }
 
 TEST_CASE("cuDNN runs the bundled models' pooling and BatchNorm, and equals the CPU", "[cuda]") {
   const DType dtype = GENERATE(DType::f32, DType::f16, DType::bf16);
-  for (const Launch& work : pools_and_norms(dtype)) require_on_cudnn(work);
+  for (const Op& op : pools_and_norms(dtype)) require_on_cudnn(op);
 }
 
 }  // namespace

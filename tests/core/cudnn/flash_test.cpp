@@ -1,7 +1,5 @@
 // What the real cuDNN says to attention, as the backend would put it.
 
-#include <variant>
-
 #include "core/cuda/cudnn/flash_graph.h"
 #include "core/settings.h"
 #include "tests/core/cudnn/gpus.h"
@@ -15,8 +13,8 @@ test::Launches attention_of(const std::function<void()>& body) {
 }
 
 FlashProblem problem_of(const Launch& work, int64_t version = cudnn_version()) {
-  if (const auto* forward = std::get_if<op::Attention>(&work.op)) return forward_problem(*forward, work);
-  return backward_problem(std::get<op::AttentionGrad>(work.op), work, version);
+  if (const auto* forward = work.op.as<op::Attention>()) return forward_problem(*forward);
+  return backward_problem(work.op.get<op::AttentionGrad>(), version);
 }
 
 /// Empty if cuDNN has an engine.

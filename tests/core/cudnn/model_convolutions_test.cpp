@@ -1,7 +1,6 @@
 // What the real cuDNN would run for the convolutions that the bundled models launch.
 
 #include <algorithm>
-#include <variant>
 
 #include "tests/core/cudnn/gpus.h"
 #include "tests/core/cudnn/model_launches.h"
@@ -15,14 +14,15 @@ test::Launches convolutions_of(const std::string& model, DType dtype) {
 }
 
 CudnnCall call_for(const Launch& work) {
-  const std::vector<Array>& in = work.inputs;
-  const Array& out = work.outputs[0];
-  if (const auto* how = std::get_if<op::Conv2d>(&work.op)) return conv_call(ConvResult::y, *how, in[0], in[1], out);
-  if (const auto* how = std::get_if<op::Conv2dInputGrad>(&work.op)) {
-    return conv_call(ConvResult::x, *how, out, in[1], in[0]);
+  if (const auto* conv = work.op.as<op::Conv2d>()) {
+    return conv_call(ConvResult::y, conv->geometry, conv->x, conv->weight, conv->y);
   }
-  const Array filter = Array::empty_channels_last(out.shape(), in[0].dtype(), out.device());
-  return conv_call(ConvResult::filter, std::get<op::Conv2dWeightGrad>(work.op), in[1], filter, in[0]);
+  if (const auto* grad = work.op.as<op::Conv2dInputGrad>()) {
+    return conv_call(ConvResult::x, grad->geometry, grad->dx, grad->weight, grad->dy);
+  }
+  const auto& grad = work.op.get<op::Conv2dWeightGrad>();
+  const Array filter = Array::empty_channels_last(grad.dweight.shape(), grad.dy.dtype(), grad.dy.device());
+  return conv_call(ConvResult::filter, grad.geometry, grad.x, filter, grad.dy);
 }
 
 TEST_CASE("cuDNN has a ready-made direct engine for every convolution of the bundled models, on five architectures") {

@@ -24,13 +24,11 @@ Launches launches_of(const std::function<void()>& body) {
   struct Collector : detail::LaunchObserver {
     void on_launch(const detail::Launch& work) override {
       proceed(work);
-      if (!detail::holds_any_of<Kinds...>(work.op)) return;
-      std::string label = detail::name_of(work.op);
-      for (const auto* arrays : {&work.inputs, &work.outputs}) {
-        for (const detail::Array& array : *arrays) {
-          if (array.defined()) label += detail::text(" {} {}", array.dtype(), array.shape());
-        }
-      }
+      if (!work.op.is<Kinds...>()) return;
+      std::string label = work.op.name();
+      work.op.for_each_operand([&](const detail::Array& array, detail::Access /*access*/) {
+        if (array.defined()) label += detail::text(" {} {}", array.dtype(), array.shape());
+      });
       launches.emplace(label, work);
     }
 

@@ -12,9 +12,9 @@ TEST_CASE_METHOD(FusedMapTest, "NVRTC compiles every function and dtype, and the
   const auto files = [&] { return std::distance(std::filesystem::directory_iterator(folder.path()), {}); };
   std::string source;
   std::string code;
-  const std::vector<Launch> all = cases();
-  for (const Launch& work : all) {
-    source = graphs::map_source(std::get<op::FusedMap>(work.op), work).text;
+  const std::vector<op::FusedMap> all = cases();
+  for (const op::FusedMap& fused : all) {
+    source = graphs::map_source(fused).text;
     code = cuda::compile_map(source, 90, cache);
     REQUIRE(code.starts_with("\177ELF"));
   }

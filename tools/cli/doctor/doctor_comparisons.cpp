@@ -8,6 +8,7 @@
 #include "core/dispatch/fallbacks.h"
 #include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/ops/map.h"
 #include "tools/cli/options/words.h"
 
 namespace tessera::cli {
@@ -25,7 +26,7 @@ std::string followed_by(const std::string& detail, const std::string& facts) {
 class OperationNames : public detail::LaunchObserver {
  public:
   void on_launch(const detail::Launch& work) override {
-    names.insert(std::holds_alternative<detail::op::FusedMap>(work.op) ? "FusedMap" : detail::name_of(work.op));
+    names.insert(work.op.is<detail::op::FusedMap>() ? "FusedMap" : work.op.name());
     proceed(work);
   }
 
