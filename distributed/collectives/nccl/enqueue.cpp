@@ -1,6 +1,6 @@
 #include <array>
 
-#include "distributed/collectives/nccl/lane.h"
+#include "distributed/collectives/nccl/connection.h"
 
 namespace tessera::detail::nccl {
 namespace {

@@ -4,46 +4,46 @@
 #include "core/array/storage.h"
 #include "core/errors/fail.h"
 #include "distributed/collectives/libraries.h"
-#include "distributed/collectives/nccl/lane.h"
+#include "distributed/collectives/nccl/connection.h"
 
 namespace tessera::detail::nccl {
 namespace {
 
-/// A rank's lanes. They open on first use and stay until the job ends, when no rank can be left waiting for one.
-class Lanes {
+/// A rank's connections. They open on first use and stay until the job ends, when no rank can be left waiting for one.
+class Connections {
  public:
-  explicit Lanes(Monitor& monitor) : monitor_(monitor) {}
+  explicit Connections(Monitor& monitor) : monitor_(monitor) {}
 
-  std::shared_ptr<Lane> of(const Channel& channel, int place, const Membership& members) {
+  std::shared_ptr<Connection> of(const Channel& channel, int place, const Membership& members) {
     const std::lock_guard lock(mutex_);
-    std::shared_ptr<Lane>& lane = lanes_[&channel];
-    if (lane == nullptr) lane = std::make_shared<Lane>(channel, place, members.device, monitor_, members.tracker);
-    return lane;
+    std::shared_ptr<Connection>& connection = connections_[&channel];
+    if (connection == nullptr) connection = std::make_shared<Connection>(channel, place, members.device, monitor_, members.tracker);
+    return connection;
   }
 
   void close() {
     const std::lock_guard lock(mutex_);
-    for (const auto& [channel, lane] : lanes_) {
-      if (lane != nullptr) lane->stop();
+    for (const auto& [channel, connection] : connections_) {
+      if (connection != nullptr) connection->stop();
     }
-    lanes_.clear();
+    connections_.clear();
   }
 
  private:
   Monitor& monitor_;
   std::mutex mutex_;
-  std::map<const Channel*, std::shared_ptr<Lane>> lanes_;
+  std::map<const Channel*, std::shared_ptr<Connection>> connections_;
 };
 
-/// Holds the arrays until the waiting stream is ordered after the lane's, so their memory needs no other guard.
+/// Holds the arrays until the waiting stream is ordered after the connection's, so their memory needs no other guard.
 class NcclRequest final : public Request {
  public:
-  NcclRequest(std::shared_ptr<Lane> lane, std::shared_ptr<Lane::Step> step, const Launch& work)
-      : lane_(std::move(lane)), step_(std::move(step)), arrays_(operands_of(work)) {}
-  ~NcclRequest() override { lane_->abandon(*step_, std::move(arrays_)); }
+  NcclRequest(std::shared_ptr<Connection> connection, std::shared_ptr<Connection::Step> step, const Launch& work)
+      : connection_(std::move(connection)), step_(std::move(step)), arrays_(operands_of(work)) {}
+  ~NcclRequest() override { connection_->abandon(*step_, std::move(arrays_)); }
 
   bool wait(Clock::time_point deadline) override {
-    if (!lane_->await_launch(*step_, deadline) || !step_->done) return false;
+    if (!connection_->await_launch(*step_, deadline) || !step_->done) return false;
     const Stream stream = Stream::current(step_->ready.device());
     stream.wait(*step_->done);
     for (const Array& array : std::exchange(arrays_, {})) {
@@ -53,33 +53,33 @@ class NcclRequest final : public Request {
   }
 
  private:
-  std::shared_ptr<Lane> lane_;
-  std::shared_ptr<Lane::Step> step_;
+  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Connection::Step> step_;
   std::vector<Array> arrays_;
 };
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(std::shared_ptr<Lanes> lanes, Membership members)
-      : Communicator(std::move(members)), lanes_(std::move(lanes)) {}
+  NcclCommunicator(std::shared_ptr<Connections> connections, Membership members)
+      : Communicator(std::move(members)), connections_(std::move(connections)) {}
 
   std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work) override {
     if (call.count == 0) return nullptr;
-    const std::shared_ptr<Lane> lane = lanes_->of(*ticket.channel, place_in_channel(call), members());
-    const auto step = std::make_shared<Lane::Step>(
-        Lane::Step{.call = call, .ticket = ticket, .ready = Event::without_timing(work.stream)});
-    lane->submit(step);
-    return std::make_unique<NcclRequest>(lane, step, work);
+    const std::shared_ptr<Connection> connection = connections_->of(*ticket.channel, place_in_channel(call), members());
+    const auto step = std::make_shared<Connection::Step>(
+        Connection::Step{.call = call, .ticket = ticket, .ready = Event::without_timing(work.stream)});
+    connection->submit(step);
+    return std::make_unique<NcclRequest>(connection, step, work);
   }
 
   std::shared_ptr<Communicator> open_subgroup(Membership members) override {
-    return std::make_shared<NcclCommunicator>(lanes_, std::move(members));
+    return std::make_shared<NcclCommunicator>(connections_, std::move(members));
   }
 
-  void close() override { lanes_->close(); }
+  void close() override { connections_->close(); }
 
  private:
-  std::shared_ptr<Lanes> lanes_;
+  std::shared_ptr<Connections> connections_;
 };
 
 class Library final : public NcclLibrary {
@@ -93,7 +93,7 @@ class Library final : public NcclLibrary {
   std::shared_ptr<Communicator> open_world(Monitor& monitor, Membership members) override {
     // It would give all communicators one id. Ranks hand each other their ids, and have no use for it.
     unsetenv("NCCL_COMM_ID");
-    return std::make_shared<NcclCommunicator>(std::make_shared<Lanes>(monitor), std::move(members));
+    return std::make_shared<NcclCommunicator>(std::make_shared<Connections>(monitor), std::move(members));
   }
 };
 

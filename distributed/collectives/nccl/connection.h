@@ -15,21 +15,21 @@ namespace tessera::detail::nccl {
 /// between two ranks has its own: a send that waits for its receiver then holds up no other message.
 ///
 /// Its thread connects, watches the work on the stream, and aborts the communicator when the job fails or ends.
-class Lane {
+class Connection {
  public:
   struct Step {
     Call call;
     Ticket ticket;
     std::vector<Array> arrays;    ///< Kept here only while no handle keeps them.
     Event ready;                  ///< On the caller's stream.
-    std::optional<Event> done{};  ///< Set once it is on the lane's stream.
+    std::optional<Event> done{};  ///< Set once it is on the connection's stream.
   };
 
   /// `place` is this rank's among the channel's.
-  Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker);
-  ~Lane();
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
+  Connection(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker);
+  ~Connection();
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
 
   /// Connecting waits for the peers. A collective does so here, because all ranks must launch those of different
   /// communicators in one order; a message leaves it to the thread.
@@ -38,7 +38,7 @@ class Lane {
   bool await_launch(const Step& step, Clock::time_point deadline);
   /// Keeps the arrays of a step that nobody waits for until it is over.
   void abandon(Step& step, std::vector<Array> arrays);
-  /// Makes the thread end. All lanes are told before any is destroyed, as aborting one may wait for the others'
+  /// Makes the thread end. All connections are told before any is destroyed, as aborting one may wait for the others'
   /// kernels.
   void stop();
 

@@ -1,4 +1,4 @@
-#include "distributed/collectives/nccl/lane.h"
+#include "distributed/collectives/nccl/connection.h"
 
 #include <cstring>
 #include <utility>
@@ -16,7 +16,7 @@ constexpr int polls_before_sleeping = 2000;
 
 }  // namespace
 
-Lane::Lane(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker)
+Connection::Connection(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker)
     : channel_(channel),
       place_(place),
       stream_(device),
@@ -24,25 +24,25 @@ Lane::Lane(const Channel& channel, int place, Device device, Monitor& monitor, s
       tracker_(std::move(tracker)),
       thread_([this] { run(); }) {}
 
-Lane::~Lane() {
+Connection::~Connection() {
   stop();
   thread_.join();
 }
 
-void Lane::stop() {
+void Connection::stop() {
   const std::lock_guard lock(mutex_);
   is_stopping_ = true;
   changed_.notify_all();
 }
 
-bool Lane::is_in_progress(const char* what, ncclResult_t result) {
+bool Connection::is_in_progress(const char* what, ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return result == ncclInProgress;
   fail<dist::CommunicationError>("{} among {}: NCCL reports {}: {}; NCCL_DEBUG=WARN shows more", what,
                                  name_ranks(channel_.ranks), ncclGetErrorString(result),
                                  ncclGetLastError(communicator_));
 }
 
-void Lane::complete(const char* what, const std::function<ncclResult_t()>& call) {
+void Connection::complete(const char* what, const std::function<ncclResult_t()>& call) {
   const std::lock_guard lock(nccl_mutex_);
   // The thread aborts only under this lock, and after the alarm.
   tracker_->alarm().check();
@@ -54,7 +54,7 @@ void Lane::complete(const char* what, const std::function<ncclResult_t()>& call)
   }
 }
 
-void Lane::connect() {
+void Connection::connect() {
   if (const cudaError_t status = cudaSetDevice(stream_.device().index()); status != cudaSuccess) {
     fail("cudaSetDevice: {}", cudaGetErrorString(status));
   }
@@ -74,7 +74,7 @@ void Lane::connect() {
   });
 }
 
-void Lane::launch(const std::shared_ptr<Step>& step) {
+void Connection::launch(const std::shared_ptr<Step>& step) {
   stream_.wait(step->ready);
   complete(step->call.name.c_str(), [&] {
     return enqueue(step->call, static_cast<int>(channel_.ranks.size()), communicator_,
@@ -89,7 +89,7 @@ void Lane::launch(const std::shared_ptr<Step>& step) {
   if (std::exchange(is_idle_, false) || step->call.is_message()) changed_.notify_all();
 }
 
-void Lane::submit(const std::shared_ptr<Step>& step) {
+void Connection::submit(const std::shared_ptr<Step>& step) {
   std::unique_lock lock(mutex_);
   if (step->call.is_message() && (!has_launched_ || !queued_.empty())) {
     queued_.push_back(step);
@@ -102,7 +102,7 @@ void Lane::submit(const std::shared_ptr<Step>& step) {
   launch(step);
 }
 
-bool Lane::await_launch(const Step& step, Clock::time_point deadline) {
+bool Connection::await_launch(const Step& step, Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   while (!step.done && !tracker_->alarm().has_rung() && Clock::now() < deadline) {
     changed_.wait_for(lock, watching_interval);
@@ -110,12 +110,12 @@ bool Lane::await_launch(const Step& step, Clock::time_point deadline) {
   return step.done && !tracker_->alarm().has_rung();
 }
 
-void Lane::abandon(Step& step, std::vector<Array> arrays) {
+void Connection::abandon(Step& step, std::vector<Array> arrays) {
   const std::lock_guard lock(mutex_);
   step.arrays = std::move(arrays);
 }
 
-void Lane::serve() {
+void Connection::serve() {
   // The host does not wait for a GPU's collectives, so the oldest unfinished one is what this rank waits in.
   std::optional<CallTracker::Waiting> waiting;
   std::unique_lock lock(mutex_);
@@ -131,19 +131,19 @@ void Lane::serve() {
     if (next != nullptr) {
       launch(next);
     } else if (is_busy) {
-      // An idle lane is not asked: at the end of a job, its peers may have gone already.
+      // An idle connection is not asked: at the end of a job, its peers may have gone already.
       complete("communication", [] { return ncclInProgress; });
     }
     lock.lock();
     const auto is_called = [&] { return is_stopping_ || !queued_.empty(); };
-    // A job can have hundreds of lanes, so one with nothing to watch sleeps until the next launch.
+    // A job can have hundreds of connections, so one with nothing to watch sleeps until the next launch.
     is_idle_ = running_.empty();
     if (is_idle_) changed_.wait(lock, [&] { return is_called() || !is_idle_; });
     changed_.wait_for(lock, watching_interval, is_called);
   }
 }
 
-void Lane::run() {
+void Connection::run() {
   try {
     connect();
     serve();
