@@ -119,6 +119,8 @@ if(PROJECT_IS_TOP_LEVEL AND NOT TESSERA_SANITIZE)
   set_tests_properties(package.install release.headers PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
 endif()
 
+add_test(NAME compile_errors.operation
+         COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/operation.sh ${CMAKE_CXX_COMPILER})
 add_test(NAME compile_errors.dtype
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/dtype.sh ${CMAKE_CXX_COMPILER} -DFMT_DEPRECATED_HEAVY_CORE
                  "-I$<JOIN:$<TARGET_PROPERTY:tessera_internal,INTERFACE_INCLUDE_DIRECTORIES>,;-I>" COMMAND_EXPAND_LISTS)

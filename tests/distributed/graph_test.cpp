@@ -154,6 +154,11 @@ TEST_CASE("graph: what keeps a parallel step from being replayed is named", "[ra
                        "all_reduce is still under way");
     pending.wait();
     RANK_REQUIRE_ERROR(repeat([&] { group.all_gather_bytes("x"); }), "all_gather_bytes");
+    int calls = 0;
+    const auto reduction = [&] { return ++calls % 2 == 0 ? dist::ReduceOp::max : dist::ReduceOp::min; };
+    RANK_REQUIRE_ERROR(repeat([&] { group.all_reduce(x, reduction()); }), "all_reduce", "its reduction");
+    const dist::ProcessGroup copy = group.subgroup({0, 1});
+    RANK_REQUIRE_ERROR(repeat([&] { (++calls % 2 == 0 ? group : copy).all_reduce(x); }), "all_reduce", "its group");
 
     const auto net = test::zero::make_net();
     const dist::Parallel offloaded = dist::parallelize(*net, dist::Mesh(group), {.zero_stage = 1, .offload = true});
