@@ -16,7 +16,8 @@ constexpr int polls_before_sleeping = 2000;
 
 }  // namespace
 
-Connection::Connection(const Channel& channel, int place, Device device, Monitor& monitor, std::shared_ptr<CallTracker> tracker)
+Connection::Connection(const Channel& channel, int place, Device device, Monitor& monitor,
+                       std::shared_ptr<CallTracker> tracker)
     : channel_(channel),
       place_(place),
       stream_(device),

@@ -17,7 +17,8 @@ class Connections {
   std::shared_ptr<Connection> of(const Channel& channel, int place, const Membership& members) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<Connection>& connection = connections_[&channel];
-    if (connection == nullptr) connection = std::make_shared<Connection>(channel, place, members.device, monitor_, members.tracker);
+    if (connection == nullptr)
+      connection = std::make_shared<Connection>(channel, place, members.device, monitor_, members.tracker);
     return connection;
   }
 
