@@ -26,8 +26,8 @@ constexpr Slope zero_slope{[](const Array& grad, const Operand&, const Operand&)
 }};
 
 Tensor binary(std::string_view op, Fn fn, const Operands& operands, Slope for_a, Slope for_b) {
-  const Operand& a = operands.values[0];
-  const Operand& b = operands.values[1];
+  const Operand& a = operands.a;
+  const Operand& b = operands.b;
   Array out = map(fn, {a, b}, operands.dtype, operands.dtype);
   const bool tracks_a = tracks(operands.tensors[0]);
   const bool tracks_b = tracks(operands.tensors[1]);
@@ -123,7 +123,7 @@ Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent) {
   }
   if (power && power->to<double>() == 2 && !base.scalar()) {
     // The commonest power is a product, which is many times faster than the general function.
-    const Array& x = operands.values[0].array;
+    const Array& x = operands.a.array;
     return record("pow", {base.tensor()}, map(Fn::mul, {x, x}, operands.dtype, operands.dtype), {x},
                   [](Backward& pass) {
                     pass.set(0, like_grad(pass.grad(), Fn::scaled_difference, {pass.grad(), pass.saved(0), 0, 2}));
@@ -166,7 +166,7 @@ Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
   const TensorOrScalar from(start);
   const TensorOrScalar to(end);
   const Operands operands = prepare_operands("lerp", {&from, &to});
-  Array out = map(Fn::lerp, {operands.values[0], operands.values[1], weight}, operands.dtype, operands.dtype);
+  Array out = map(Fn::lerp, {operands.a, operands.b, weight}, operands.dtype, operands.dtype);
   return record("lerp", operands.tensors, std::move(out), {}, [weight](Backward& pass) {
     if (pass.needs(0)) pass.set(0, map(Fn::mul, {pass.grad(), 1 - weight}));
     if (pass.needs(1)) pass.set(1, map(Fn::mul, {pass.grad(), weight}));
@@ -179,12 +179,12 @@ Tensor where(const Tensor& condition, const TensorOrScalar& a, const TensorOrSca
   }
   const TensorOrScalar chooser(condition);
   const Operands operands = prepare_operands("where", {&chooser, &a, &b}, 1);
-  const std::vector<Operand>& values = operands.values;
-  Array out = map(Fn::where, {values[0], values[1], values[2]}, operands.dtype, operands.dtype);
+
+  Array out = map(Fn::where, {operands.a, operands.b, operands.c}, operands.dtype, operands.dtype);
   // Masking with an infinity is no anomaly.
-  const bool masks = std::isinf(values[1].constant.to<double>()) || std::isinf(values[2].constant.to<double>());
+  const bool masks = std::isinf(operands.b.constant.to<double>()) || std::isinf(operands.c.constant.to<double>());
   const ScopedValue checking(context().detect_anomalies, context().detect_anomalies && !masks);
-  return record("where", operands.tensors, std::move(out), {values[0].array}, [](Backward& pass) {
+  return record("where", operands.tensors, std::move(out), {operands.a.array}, [](Backward& pass) {
     if (pass.needs(1)) pass.set(1, map(Fn::where, {pass.saved(0), pass.grad(), 0}));
     if (pass.needs(2)) pass.set(2, map(Fn::where, {pass.saved(0), 0, pass.grad()}));
   });

@@ -11,13 +11,14 @@ Tensor test(std::string_view op, Fn fn, const TensorOrScalar& a, const TensorOrS
   Operands operands = prepare_operands(op, {&a, &b});
   if (is_low_precision(operands.dtype)) {
     // Both sides are rounded first, so that an f16 0.1 equals 0.1.
-    const Device device = operands.values[a.scalar() ? 1 : 0].array.device();
-    for (Operand& value : operands.values) {
+    const Device device = (a.scalar() ? operands.b : operands.a).array.device();
+    for (Operand* operand : {&operands.a, &operands.b}) {
+      Operand& value = *operand;
       value.array = value.array.defined() ? cast(value.array, operands.dtype)
                                           : full_array({}, value.constant, operands.dtype, device);
     }
   }
-  return wrap(map(fn, {operands.values[0], operands.values[1]}, DType::boolean, operands.dtype));
+  return wrap(map(fn, {operands.a, operands.b}, DType::boolean, operands.dtype));
 }
 
 }  // namespace

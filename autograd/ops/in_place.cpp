@@ -62,10 +62,10 @@ Tensor update(std::string_view op, const Tensor& target, Fn fn, const TensorOrSc
          dtype);
   }
   const Array& out = array_of(target);
-  if (operands.values[0].array.device() != out.device()) require_same_device(op, {target, other.tensor()});
+  if (operands.a.array.device() != out.device()) require_same_device(op, {target, other.tensor()});
   if (begin_edit(op, target, other.tensor())) return assign(target, recorded());
 
-  Operand& second = operands.values[1];
+  Operand& second = operands.b;
   if (second.array.defined() && partly_overlaps(out, second.array)) second.array = clone(second.array);
   const std::vector<Array> sources =
       context().detect_anomalies ? std::vector<Array>{clone(out), second.array} : std::vector<Array>();

@@ -74,14 +74,15 @@ DType wide_under_autocast(DType dtype) { return is_low_precision(dtype) && conte
 Operands prepare_operands(std::string_view op, std::initializer_list<const TensorOrScalar*> arguments, size_t untyped) {
   Operands operands;
   operands.tensors.reserve(arguments.size());
-  operands.values.reserve(arguments.size());
+  const std::array values{&operands.a, &operands.b, &operands.c};
   std::array<std::optional<DType>, 3> by_priority;  // Tensors with dimensions, scalar tensors, numbers.
   Shape shape;
   Tensor placed;
   for (const TensorOrScalar* argument : arguments) {
     const Tensor& tensor = operands.tensors.emplace_back(argument->tensor());
     const std::optional<Scalar>& number = argument->scalar();
-    const Operand& value = operands.values.emplace_back(number ? Operand(*number) : Operand(array_of(tensor, op)));
+    Operand& value = *values.at(operands.tensors.size() - 1);
+    value = number ? Operand(*number) : Operand(array_of(tensor, op));
     size_t priority = 2;
     DType dtype = value.constant.dtype() == DType::f64 ? DType::f32 : value.constant.dtype();
     if (!number) {
@@ -94,10 +95,10 @@ Operands prepare_operands(std::string_view op, std::initializer_list<const Tenso
       }
     }
     std::optional<DType>& promoted = by_priority.at(priority);
-    if (operands.values.size() > untyped) promoted = promote_types(promoted.value_or(dtype), dtype);
+    if (operands.tensors.size() > untyped) promoted = promote_types(promoted.value_or(dtype), dtype);
   }
   if (placed.defined()) {
-    for (Operand& value : operands.values) value.array = to_device(value.array, placed.device());
+    for (Operand* value : values) value->array = to_device(value->array, placed.device());
   }
   operands.dtype = combine_by_priority(by_priority[0], combine_by_priority(by_priority[1], by_priority[2])).value();
   return operands;

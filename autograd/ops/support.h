@@ -32,8 +32,8 @@ DType wide_under_autocast(DType dtype);
 /// The operands of an elementwise operation, and the tensors that they came from (undefined for numbers).
 struct Operands {
   std::vector<Tensor> tensors;
-  std::vector<Operand> values;  ///< On one device.
-  DType dtype;                  ///< By PyTorch's promotion rules.
+  Operand a, b, c;  ///< On one device, and named as in core/ops/elementwise_table.h.
+  DType dtype;      ///< By PyTorch's promotion rules.
 };
 /// Checks that the arguments broadcast and share a device. The first `untyped` ones do not affect the dtype.
 Operands prepare_operands(std::string_view op, std::initializer_list<const TensorOrScalar*> arguments,
