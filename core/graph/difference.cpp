@@ -2,9 +2,10 @@
 //
 // Invariant: when `first_difference` is empty, the two calls made the same operations in the same order, with equal
 // attributes, on the same views of corresponding buffers, and those buffers that outlive a call are the same memory.
-// Attributes come from each operation's own list of fields, so none can be missed. Two things are not compared:
+// Attributes come from each operation's own list of fields, so none can be missed. These are not compared:
 // - A draw's key, which the recorder has replaced by a Draw, the recipe for it.
 // - Opaque fields, such as a custom kernel's function. StepCache takes those from the latest recording.
+// - In the first call of an epoch, the attributes of host steps, such as a collective's reduction, for the same reason.
 
 #include <algorithm>
 
@@ -14,18 +15,24 @@
 namespace tessera::detail::graphs {
 namespace {
 
-std::string attribute_difference(const Attribute& before, const Attribute& now) {
-  if (now.is_number) {
-    return text("used the number {} where it had used {} (its {}); pass a number that changes as a tensor", now.value,
-                before.value, now.field);
+std::string attribute_difference(const Op& earlier, const Op& later) {
+  const std::vector<Attribute> had = earlier.attributes();
+  const std::vector<Attribute> has = later.attributes();
+  if (had.size() != has.size()) return "had other attributes than before";
+  const auto [before, now] = std::ranges::mismatch(had, has);
+  if (before == had.end()) return "";
+  if (now->is_number) {
+    return text("used the number {} where it had used {} (its {}); pass a number that changes as a tensor", now->value,
+                before->value, now->field);
   }
-  return text("had {} as its {} where it had had {}; that must not change between calls with like arguments", now.value,
-              now.field, before.value);
+  return text("had {} as its {} where it had had {}; that must not change between calls with like arguments",
+              now->value, now->field, before->value);
 }
 
 class Comparison {
  public:
-  Comparison(const Trace& earlier, const Trace& later) : earlier_(earlier), later_(later) {}
+  Comparison(const Trace& earlier, const Trace& later, bool adopts_host_steps)
+      : earlier_(earlier), later_(later), adopts_host_steps_(adopts_host_steps) {}
 
   std::string of_steps(const Step& before, const Step& now) const {
     const Op& old = before.launch.op;
@@ -46,13 +53,9 @@ class Comparison {
           "whose position it takes",
           describe(now));
     }
-    const std::vector<Attribute> had = old.attributes();
-    const std::vector<Attribute> has = op.attributes();
-    if (had.size() != has.size()) return text("{} had other attributes than before", describe(now));
-    if (const auto [first, changed] = std::ranges::mismatch(had, has); first != had.end()) {
-      return text("{} {}", describe(now), attribute_difference(*first, *changed));
-    }
-    return of_operands.empty() ? "" : text("{} {}", describe(now), of_operands);
+    std::string difference = now.is_on_host && adopts_host_steps_ ? "" : attribute_difference(old, op);
+    if (difference.empty()) difference = of_operands;
+    return difference.empty() ? "" : text("{} {}", describe(now), difference);
   }
 
  private:
@@ -76,12 +79,13 @@ class Comparison {
 
   const Trace& earlier_;
   const Trace& later_;
+  bool adopts_host_steps_;
 };
 
 }  // namespace
 
-std::string first_difference(const Trace& earlier, const Trace& later) {
-  const Comparison comparison(earlier, later);
+std::string first_difference(const Trace& earlier, const Trace& later, bool adopts_host_steps) {
+  const Comparison comparison(earlier, later, adopts_host_steps);
   // Both end in the step that holds the results, so a difference in length shows as one between steps.
   for (size_t index = 0; index < std::min(earlier.steps.size(), later.steps.size()); ++index) {
     std::string difference = comparison.of_steps(earlier.steps[index], later.steps[index]);

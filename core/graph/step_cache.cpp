@@ -178,7 +178,7 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
 
   const Trace& earlier = recording.record.trace;
   // A step that takes a new turn may set things up there, which is then not the cause.
-  const std::string difference = first_difference(earlier, latest.trace);
+  const std::string difference = first_difference(earlier, latest.trace, reason == Reason::new_epoch);
   const bool blames_obstacle = !latest.trace.obstacle.empty() && (!is_check || difference.empty());
   const std::string& problem = blames_obstacle ? latest.trace.obstacle : difference;
   recording.is_confirmed = problem.empty() && !earlier.steps.empty();

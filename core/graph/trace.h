@@ -76,7 +76,8 @@ struct Trace {
 };
 
 /// The first thing in which two calls differed, in a user's words; empty if a replay of either stands for the other.
-std::string first_difference(const Trace& earlier, const Trace& later);
+/// If `adopts_host_steps`, the attributes of host steps may differ, as a plan will take those of `later`.
+std::string first_difference(const Trace& earlier, const Trace& later, bool adopts_host_steps);
 
 /// Calls `visit(array, access)` for each operand of a launch that has elements.
 template <class Visit>
