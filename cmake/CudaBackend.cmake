@@ -102,3 +102,4 @@ set_target_properties(tessera_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQ
 target_compile_options(tessera_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--extended-lambda>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TESSERA_WERROR}>>:--Werror=all-warnings>")
+tessera_compile_in_batches(tessera_cuda)

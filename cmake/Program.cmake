@@ -18,8 +18,7 @@ if(TARGET tessera_cuda)
   add_dependencies(tessera_cli tessera_cuda)
   set(cuda_build "built")
 endif()
-set_property(SOURCE tools/cli/main.cpp tools/cli/commands/info.cpp PROPERTY COMPILE_DEFINITIONS
-             TESSERA_VERSION="${PROJECT_VERSION}")
-set_property(SOURCE tools/cli/commands/info.cpp APPEND PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
+target_compile_definitions(tessera_cli PRIVATE TESSERA_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE tools/cli/commands/info.cpp PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
              TESSERA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 tessera_compile_in_batches(tessera_cli)

@@ -16,6 +16,7 @@ target_link_libraries(simulated_cudart PUBLIC tessera_internal ${CMAKE_DL_LIBS})
 target_link_options(simulated_cudart PRIVATE LINKER:--default-symver)
 # Fibers jump between stacks, which a shadow stack would forbid.
 target_compile_options(simulated_cudart PRIVATE -fcf-protection=none)
+tessera_compile_in_batches(simulated_cudart)
 
 if(TARGET tessera_nccl)
   tessera_glob(sources tests/simulated_gpu/nccl/*.cpp)
@@ -23,6 +24,7 @@ if(TARGET tessera_nccl)
   set_target_properties(simulated_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
   target_include_directories(simulated_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
   target_link_libraries(simulated_nccl PRIVATE simulated_cudart)
+  tessera_compile_in_batches(simulated_nccl)
 endif()
 
 # The backend's own sources, but for those that call cuBLASLt and cuDNN. The host's compiler takes the kernels too.
@@ -39,6 +41,12 @@ target_compile_options(simulated_backend PRIVATE -O1 -fno-math-errno)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   target_compile_options(simulated_backend PRIVATE -mmemcpy-strategy=vector_loop:512:noalign,libcall:-1:noalign)
 endif()
+tessera_compile_in_batches(simulated_backend)
+set_target_properties(simulated_backend PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+get_target_property(sources simulated_backend SOURCES)
+set(kernels ${sources})
+list(FILTER sources INCLUDE REGEX "\\.cpp$")
+list(FILTER kernels INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-include;tests/simulated_gpu/describe_launches.h")
 # A misaligned access faults on a GPU, so it traps here.
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
@@ -49,6 +57,7 @@ set_target_properties(simulated_gpu PROPERTIES OUTPUT_NAME tessera_cuda)
 target_link_libraries(simulated_gpu PRIVATE tessera simulated_backend simulated_cudart)
 target_compile_options(simulated_gpu PRIVATE -O1)
 target_link_options(simulated_gpu PRIVATE LINKER:--no-undefined)
+tessera_compile_in_batches(simulated_gpu)
 if(TARGET simulated_nccl)
   # Loaded ahead of libtessera_nccl, whose own search path might find the real one.
   target_link_options(simulated_gpu PRIVATE LINKER:--no-as-needed)

@@ -12,6 +12,7 @@ set_target_properties(simulated_job PROPERTIES ENABLE_EXPORTS ON)
 tessera_glob(sources tests/simulated_gpu/checks/*_test.cpp)
 add_executable(test_simulator ${sources} tools/sandbox.cpp)
 target_link_libraries(test_simulator PRIVATE tessera_test_support simulated_cudart)
+tessera_compile_in_batches(test_simulator)
 add_dependencies(test_simulator simulated_gpu simulated_job tessera_cli)
 
 # `make test` runs the quick cases of each kind, and `make test-slow` the rest.

@@ -18,6 +18,8 @@
 #include "tests/tools/sandbox.h"
 #include "tools/trainer/trainer.h"
 
+namespace backend_test {
+
 using namespace tessera;
 using test::simulated::counts;
 
@@ -160,3 +162,5 @@ TEST_CASE("Offloading downloads to pinned memory, and waits once in a step") {
   CHECK(counts().pageable_bytes == pageable);
   CHECK(counts().host_waits == waits + 1);
 }
+
+}  // namespace backend_test

@@ -8,6 +8,8 @@
 #include "tests/support/test.h"
 #include "tests/tools/sandbox.h"
 
+namespace planted_test {
+
 using namespace tessera;
 
 namespace {
@@ -99,3 +101,5 @@ TEST_CASE("planted: a stale captured address faults") {
 TEST_CASE("planted: a deadlock is reported") { require_crash("wait-before-sending", "deadlock"); }
 
 TEST_CASE("memory that nothing has written is NaN") { REQUIRE(std::isnan(empty({4}, on_gpu)[3].item<float>())); }
+
+}  // namespace planted_test

@@ -5,6 +5,8 @@
 #include "tests/support/test.h"
 #include "tests/tools/sandbox.h"
 
+namespace step_cost_test {
+
 using namespace tessera::test;
 
 TEST_CASE("A replayed bf16 step takes no more launches and bytes than it did") {
@@ -21,3 +23,5 @@ TEST_CASE("A replayed bf16 step takes no more launches and bytes than it did") {
   CHECK(std::stoll(found->str(1)) <= launches);
   CHECK(std::stoll(found->str(2)) <= bytes);
 }
+
+}  // namespace step_cost_test

@@ -2,6 +2,8 @@
 
 #include "tests/tools/reference_run.h"
 
+namespace training_test {
+
 using namespace tessera::test;
 
 namespace {
@@ -29,3 +31,5 @@ TEST_CASE("Training carries on when the device is full at first and the allocato
     cpu.require_match("--device cuda " + layout, in_fp32, "env TESSERA_SIMULATED_FAIL_EVERY=2");
   }
 }
+
+}  // namespace training_test

@@ -38,7 +38,7 @@ ResumePoint scheduler;
 const std::function<void()>* current_kernel = nullptr;
 bool is_without_fibers = false;
 
-Fiber& running() { return fibers[position.thread.x]; }
+Fiber& running_fiber() { return fibers[position.thread.x]; }
 
 // swapcontext would make a system call for every switch, so ucontext only starts a fiber. The compiler's own jumps
 // are in turn several times faster than the C library's, and must lie in another function than their targets.
@@ -46,8 +46,8 @@ Fiber& running() { return fibers[position.thread.x]; }
 
 [[gnu::noinline]] void suspend(Stop reason) {
   if (is_without_fibers) fatal(divergent_warp);
-  running().stop = reason;
-  if (__builtin_setjmp(running().resume_point) == 0) jump_to(scheduler);
+  running_fiber().stop = reason;
+  if (__builtin_setjmp(running_fiber().resume_point) == 0) jump_to(scheduler);
 }
 
 [[noreturn]] void fiber_main() {
@@ -69,8 +69,8 @@ Fiber& running() { return fibers[position.thread.x]; }
 [[gnu::noinline]] void resume(unsigned thread) {
   position.thread.x = thread;
   if (__builtin_setjmp(scheduler) != 0) return;
-  if (running().stack == nullptr) start(running());
-  jump_to(running().resume_point);
+  if (running_fiber().stack == nullptr) start(running_fiber());
+  jump_to(running_fiber().resume_point);
 }
 
 bool stopped_alike(std::span<const Fiber> threads) {
@@ -83,12 +83,12 @@ void run_warp(unsigned warp, bool backwards, bool is_starting) {
   const auto thread = [&](unsigned turn) { return warp * warp_size + (backwards ? warp_size - 1 - turn : turn); };
   resume(thread(0));
   // Where the first thread has met no barrier or shuffle the others must not either, and so need no fibers.
-  if (is_starting && running().stop == Stop::finished) {
+  if (is_starting && running_fiber().stop == Stop::finished) {
     is_without_fibers = true;
     for (unsigned turn = 1; turn < warp_size; ++turn) {
       position.thread.x = thread(turn);
       (*current_kernel)();
-      running().stop = Stop::finished;
+      running_fiber().stop = Stop::finished;
     }
     is_without_fibers = false;
     return;
@@ -133,10 +133,10 @@ void run_grid(dim3 grid, unsigned block_size, const std::function<void()>& kerne
 void barrier() { suspend(Stop::at_barrier); }
 
 uint64_t exchange(uint64_t value, unsigned lane) {
-  running().sent = value;
-  running().source_lane = lane;
+  running_fiber().sent = value;
+  running_fiber().source_lane = lane;
   suspend(Stop::at_exchange);
-  return running().received;
+  return running_fiber().received;
 }
 
 }  // namespace tessera::test::simulated
