@@ -136,6 +136,11 @@ add_library(manual_code OBJECT docs/manual_code.cpp)
 target_link_libraries(manual_code PRIVATE tessera::tessera)
 target_compile_options(manual_code PRIVATE -O0 -Wno-unused)
 
+# `make test-oracle` builds this, and compares it with PyTorch.
+add_executable(opinfo_runner EXCLUDE_FROM_ALL oracle/opinfo/runner.cpp)
+target_link_libraries(opinfo_runner PRIVATE tessera::tessera nlohmann_json::nlohmann_json)
+target_compile_options(opinfo_runner PRIVATE -O0)
+
 find_program(PYTHON_PROGRAM python3)
 if(PYTHON_PROGRAM)
   add_test(NAME tools.dev COMMAND ${PYTHON_PROGRAM} -B -m unittest discover ${CMAKE_CURRENT_SOURCE_DIR}/tools/dev)

@@ -1,0 +1,114 @@
+#pragma once
+
+#include "table.h"
+
+// Reductions, views, indexing and creation.
+namespace opinfo::tensors_table {
+
+inline bool is_floor(Args& a) {
+  return !a["rounding_mode"].value.is_null() && !a["rounding_mode"].choose<int>({"floor"});
+}
+
+inline Tensor item(const Tensor& x) {
+  if (is_floating_point(x.dtype())) return full({}, x.item<double>(), {.dtype = DType::f64});
+  return x.dtype() == DType::boolean ? full({}, x.item<bool>()) : full({}, x.item<int64_t>());
+}
+
+inline Tensor call_arange(Args& a) {
+  if (a["end"].value.is_null()) return arange(a["start"].as<Scalar>(), options(a));
+  return arange(a["start"].as<Scalar>(), a["end"].as<Scalar>(), a["step"].as<Scalar>(), options(a));
+}
+
+inline Tensor call_randint(Args& a) {
+  if (a["size"].value.is_null()) return randint(0, a["low"], a["high"], options(a));
+  return randint(a["low"], a["high"], a["size"], options(a));
+}
+
+inline Tensor call_norm(Args& a, const std::string& order) {
+  if (a[order].value != 2 && a[order].value != "fro") a[order].reject();
+  return a.x().norm(a["dim"], a["keepdim"]);
+}
+
+#define REDUCE(f) OP(#f, "input dim=null keepdim=false", a.x().f(a["dim"], a["keepdim"]))
+#define VARIANCE " keepdim=false correction=null"
+
+// clang-format off
+inline const Table rows = {
+    OP("div", "input other rounding_mode=null", is_floor(a) ? floor_divide(lhs(a), rhs(a)) : lhs(a) / rhs(a)),
+    OP("clamp", "input min=null max=null", clamp(a.x(), a["min"].optional<Scalar>(), a["max"].optional<Scalar>())),
+    OP("clamp_", "input min=null max=null", a.x().clamp_(a["min"].optional<Scalar>(), a["max"].optional<Scalar>())),
+    STAND_IN("clamp_min", "input min", clamp(a.x(), a["min"].as<Scalar>())),
+    STAND_IN("clamp_max", "input max", clamp(a.x(), {}, a["max"].as<Scalar>())),
+
+    REDUCE(sum), REDUCE(mean), REDUCE(logsumexp), REDUCE(amax), REDUCE(amin), REDUCE(any), REDUCE(all),
+    OP("var", "input dim=null unbiased=true" VARIANCE, a.x().var(a["dim"], variance(a))),
+    OP("std", "input dim=null unbiased=true" VARIANCE, a.x().std(a["dim"], variance(a))),
+    OP("var.unbiased", "input unbiased" VARIANCE, a.x().var({}, variance(a))),
+    OP("std.unbiased", "input unbiased" VARIANCE, a.x().std({}, variance(a))),
+    OP("norm", "input p=2 dim=null keepdim=false", call_norm(a, "p")),
+    OP("max.reduction_no_dim", "input", a.x().max()), OP("min.reduction_no_dim", "input", a.x().min()),
+    OP("max.reduction_with_dim", "input dim keepdim=false", a.x().max(a["dim"], a["keepdim"])),
+    OP("min.reduction_with_dim", "input dim keepdim=false", a.x().min(a["dim"], a["keepdim"])),
+    OP("argmax", "input dim=null keepdim=false", a.x().argmax(a["dim"].optional<int64_t>(), a["keepdim"])),
+    OP("argmin", "input dim=null keepdim=false", a.x().argmin(a["dim"].optional<int64_t>(), a["keepdim"])),
+    OP("topk", "input k dim=-1 largest=true sorted=true", a.x().topk(a["k"], a["dim"], a["largest"])),
+    OP("sort", "input dim=-1 descending=false stable=true", a["stable"], a.x().sort(a["dim"], a["descending"])),
+    OP("argsort", "input dim=-1 descending=false stable=true", a["stable"], a.x().argsort(a["dim"], a["descending"])),
+    OP("cumsum", "input dim", a.x().cumsum(a["dim"])),
+
+    OP("item", "input", item(a.x())),
+    OP("to", "input dtype non_blocking=false copy=false", a.x().to(a["dtype"].as<DType>())),
+    OP("clone", "input", a.x().clone()), OP("contiguous", "input", a.x().contiguous()), OP("t", "input", a.x().t()),
+    OP("view", "input shape", a.x().view(a["shape"])),
+    OP("reshape", "input shape", a.x().reshape(a["shape"])),
+    OP("expand", "input shape", a.x().expand(a["shape"])),
+    OP("flatten", "input start_dim=0 end_dim=-1", a.x().flatten(a["start_dim"], a["end_dim"])),
+    OP("unflatten", "input dim sizes", a.x().unflatten(a["dim"], a["sizes"])),
+    OP("squeeze", "input dim=null", a.x().squeeze(a["dim"])),
+    OP("unsqueeze", "input dim", a.x().unsqueeze(a["dim"])),
+    OP("transpose", "input dim0 dim1", a.x().transpose(a["dim0"], a["dim1"])),
+    OP("permute", "input dims", a.x().permute(a["dims"])),
+    OP("narrow", "input dim start length", a.x().narrow(a["dim"], a["start"], a["length"])),
+    OP("slice", "input dim=0 start=null end=null step=1",
+       a.x().slice(a["dim"], a["start"].optional<int64_t>(), a["end"].optional<int64_t>(), a["step"])),
+    OP("select", "input dim index", a.x().select(a["dim"], a["index"])),
+    OP("__getitem__", "input index", a.x()[a["index"]]),
+    OP("split", "input size dim=0", a.x().split(a["size"], a["dim"])),
+    OP("split_with_sizes", "input sizes dim=0", a.x().split_with_sizes(a["sizes"], a["dim"])),
+    OP("chunk", "input chunks dim=0", a.x().chunk(a["chunks"], a["dim"])),
+    OP("unbind", "input dim=0", a.x().unbind(a["dim"])),
+
+    OP("gather", "input dim index", a.x().gather(a["dim"], a["index"])),
+    OP("index_select", "input dim index", a.x().index_select(a["dim"], a["index"])),
+    OP("scatter_add", "input dim index src", a.x().scatter_add(a["dim"], a["index"], a["src"])),
+    OP("masked_fill", "input mask value", a.x().masked_fill(a["mask"], a["value"])),
+    OP("flip", "input dims", a.x().flip(a["dims"])),
+    OP("tril", "input diagonal=0", tril(a.x(), a["diagonal"])),
+    OP("triu", "input diagonal=0", triu(a.x(), a["diagonal"])),
+    OP("cat", "input dim=0", cat(a["input"], a["dim"])),
+    OP("stack", "input dim=0", stack(a["input"], a["dim"])),
+
+    OP("empty", "size" MAKE, empty(a["size"], options(a))),
+    OP("zeros", "size" MAKE, zeros(a["size"], options(a))),
+    OP("ones", "size" MAKE, ones(a["size"], options(a))),
+    OP("randn", "size" MAKE, randn(a["size"], options(a))),
+    OP("full", "size value" MAKE, full(a["size"], a["value"], options(a))),
+    OP("eye", "n m=null" MAKE, eye(a["n"], options(a))),
+    OP("arange", "start=0 end=null step=1" MAKE, call_arange(a)),
+    OP("randint", "low high size=null" MAKE, call_randint(a)),
+    OP("empty_like", "input" MAKE, empty_like(a.x())),
+    OP("zeros_like", "input" MAKE, zeros_like(a.x())),
+    OP("ones_like", "input" MAKE, ones_like(a.x())),
+    OP("full_like", "input value" MAKE, full_like(a.x(), a["value"])),
+    OP("multinomial", "input num_samples replacement=false", multinomial(a.x(), a["num_samples"], a["replacement"])),
+    OP("uniform_", "input from=0 to=1", nn::init::uniform_(a.x(), a["from"], a["to"])),
+    OP("normal.in_place_", "input mean=0 std=1", nn::init::normal_(a.x(), a["mean"], a["std"])),
+
+    STAND_IN("bmm", "input other", matmul(a.x(), a["other"])),
+    STAND_IN("linalg.vector_norm", "input ord=2 dim=null keepdim=false", call_norm(a, "ord")),
+    STAND_IN("rand_like", "input" MAKE, rand(a.x().shape(), options(a, a.x().dtype()))),
+    STAND_IN("randn_like", "input" MAKE, randn(a.x().shape(), options(a, a.x().dtype()))),
+};
+// clang-format on
+
+}  // namespace opinfo::tensors_table
