@@ -60,7 +60,7 @@ Edge edge_for_hook(std::string_view op, const Tensor& tensor) {
 
 /// A copy whose gradient the engine converts back.
 Tensor record_copy(std::string_view name, const Tensor& source, Array copy) {
-  return record(name, {source}, std::move(copy), {}, [](Backward& pass) { pass.set(0, pass.grad()); });
+  return record(name, {source}, std::move(copy), {}, [](Backward& pass) { pass.set(pass.grad()); });
 }
 
 }  // namespace

@@ -384,13 +384,13 @@ class BackwardPass {
   std::vector<std::pair<const Node*, Array>> staged_;
 };
 
-Array Backward::saved(size_t index) const {
+Array Backward::saved(Position index) const {
   return unpack((deferred_ != nullptr ? deferred_->saved : node_.saved)[index], [this] { return node_.describe(); });
 }
 
 bool Backward::is_deferred(size_t input) const { return std::ranges::count(deferred_->inputs, input) > 0; }
 
-bool Backward::defer(std::initializer_list<size_t> inputs, std::initializer_list<size_t> saved) {
+bool Backward::defer(std::initializer_list<Position> inputs, std::initializer_list<Position> saved) {
   if (!pass_.is_deferring()) return false;
   Deferred deferred{.inputs = {}, .saved = {}, .grads = grads_, .function = node_.backward};
   for (const size_t input : inputs) {
@@ -407,11 +407,11 @@ bool Backward::defer(std::initializer_list<size_t> inputs, std::initializer_list
   return true;
 }
 
-void Backward::set(size_t input, Array grad) {
+void Backward::set(Position input, Array grad) {
   if (needs(input) && grad.defined()) pass_.pass_on(node_, node_.inputs[input], std::move(grad), grads_);
 }
 
-std::optional<GradientSink::Buffer> Backward::destination(size_t input) {
+std::optional<GradientSink::Buffer> Backward::destination(Position input) {
   return pass_.destination(node_, *node_.inputs[input].node);
 }
 

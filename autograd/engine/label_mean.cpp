@@ -48,7 +48,7 @@ Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights&
     return map(Fn::where, {counted, value, 0}, value.dtype());
   };
   mean = record(op, {mean}, if_counted(array_of(count), array_of(mean)), {array_of(count)},
-                [if_counted](Backward& pass) { pass.set(0, if_counted(pass.saved(0), pass.grad())); });
+                [if_counted](Backward& pass) { pass.set(if_counted(pass.saved(), pass.grad())); });
 
   const Array by_sample = observer->view_by_sample(array_of(labels));
   observer->scalars_[key_of(array_of(mean))] = {

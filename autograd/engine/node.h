@@ -5,6 +5,8 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "autograd/engine/saved.h"
@@ -58,7 +60,20 @@ class Node {
   bool spent = false;     ///< A pass has freed what this node needs.
 };
 
-/// What a backward function works with.
+/// A place in a node's list of inputs or of saved arrays. An operation names the places with enums of its own, in the
+/// order of the lists that it passes to `record`. A loop may use a `size_t`, but a bare number does not compile.
+class Position {
+ public:
+  template <class T>
+    requires std::is_enum_v<T> || std::is_same_v<T, size_t>
+  constexpr Position(T place) : index_(static_cast<size_t>(place)) {}
+  constexpr operator size_t() const { return index_; }
+
+ private:
+  size_t index_;
+};
+
+/// What a backward function works with. The forms without a Position are for a node's only input or saved array.
 class Backward {
  public:
   /// What a node keeps for its second run, which computes the gradients that the first one deferred.
@@ -76,24 +91,28 @@ class Backward {
   /// Of the output's shape and dtype, with any strides. Among several outputs, some may be undefined.
   const Array& grad(size_t output = 0) const { return grads_[output]; }
   const Node::Output& output(size_t index) const { return node_.outputs[index]; }
-  bool needs(size_t input) const {
+  bool needs(Position input) const {
     return deferred_ != nullptr ? is_deferred(input) : node_.inputs[input].node != nullptr;
   }
   /// Throws if the array has been edited since it was saved.
-  Array saved(size_t index) const;
+  Array saved(Position index) const;
+  Array saved() const { return saved(only); }
 
   /// Passes on an input's gradient, if it is needed. The engine undoes broadcasting, and converts dtype and device.
-  void set(size_t input, Array grad);
+  void set(Position input, Array grad);
+  void set(Array grad) { set(only, std::move(grad)); }
 
   /// A leaf's own row-major gradient, if the caller may write there instead of calling `set`. It then must.
-  std::optional<GradientSink::Buffer> destination(size_t input);
+  std::optional<GradientSink::Buffer> destination(Position input);
 
   /// Offers to compute the gradients of `inputs` later, from the saved arrays `saved`. If this returns true, the caller
   /// skips them, and is called again when the pass completes, with `needs` true for those inputs alone. That happens
   /// only in a pass with `BackwardOptions::deferred`, and only for leaves.
-  bool defer(std::initializer_list<size_t> inputs, std::initializer_list<size_t> saved);
+  bool defer(std::initializer_list<Position> inputs, std::initializer_list<Position> saved);
 
  private:
+  static constexpr size_t only = 0;
+
   bool is_deferred(size_t input) const;
 
   BackwardPass& pass_;

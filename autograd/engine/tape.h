@@ -21,6 +21,7 @@ inline Array keep_if(bool needed, const Array& value) { return needed ? value : 
 
 /// Wraps an operation's result, and records `backward` if any input tracks gradients. Inputs and saved arrays may be
 /// undefined. `backward` must not capture arrays or tensors that the forward pass made: it gets them by `saved`.
+/// It refers to the entries of both lists by name; see Position.
 Tensor record(std::string_view name, const std::vector<Tensor>& inputs, Array output, const std::vector<Array>& saved,
               BackwardFunction backward);
 std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>& inputs, std::vector<Array> outputs,

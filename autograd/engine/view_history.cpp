@@ -60,7 +60,7 @@ void derive_history_from_base(TensorImpl& view) {
     Array whole = window.zeros(pass.grad());
     const Array part = window.in(whole);
     copy_into(part, sum_to(pass.grad(), part.shape(), part.dtype()));
-    pass.set(0, std::move(whole));
+    pass.set(std::move(whole));
   });
   view.history = impl_of(derived).history;
   view.edits = view.base->edits;
@@ -72,16 +72,17 @@ void rewrite_history(const Tensor& target, const Tensor& result) {
   const ScopedValue computes_nothing(context().detect_anomalies, false);
   if (root == impl) {
     // Through a node of its own, as `result` may be a leaf or have other users.
-    replace_history(root, record("copy_", {result}, root->value, {}, [](Backward& pass) { pass.set(0, pass.grad()); }));
+    replace_history(root, record("copy_", {result}, root->value, {}, [](Backward& pass) { pass.set(pass.grad()); }));
   } else {
+    enum class Input : uint8_t { base, values };
     const Window window(root->value, impl->value);
     replace_history(root,
                     record("copy_", {TensorAccess::handle(root), result}, root->value, {}, [window](Backward& pass) {
                       Array whole = window.zeros(pass.grad());
                       copy_into(whole, pass.grad());
-                      if (pass.needs(1)) pass.set(1, clone(window.in(whole)));
+                      if (pass.needs(Input::values)) pass.set(Input::values, clone(window.in(whole)));
                       fill(window.in(whole), 0);
-                      pass.set(0, std::move(whole));
+                      pass.set(Input::base, std::move(whole));
                     }));
   }
   ++root->edits;

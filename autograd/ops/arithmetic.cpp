@@ -31,16 +31,18 @@ Tensor binary(std::string_view op, Fn fn, const Operands& operands, Slope for_a,
   Array out = map(fn, {a, b}, operands.dtype, operands.dtype);
   const bool tracks_a = tracks(operands.tensors[0]);
   const bool tracks_b = tracks(operands.tensors[1]);
+  enum class Input : uint8_t { a, b };
+  enum class Saved : uint8_t { a, b };
   return record(op, operands.tensors, std::move(out),
                 {keep_if((tracks_a && for_a.uses_a) || (tracks_b && for_b.uses_a), a.array),
                  keep_if((tracks_a && for_a.uses_b) || (tracks_b && for_b.uses_b), b.array)},
                 [for_a, for_b, constant_a = a.constant, constant_b = b.constant](Backward& pass) {
                   Operand first(constant_a);
                   Operand second(constant_b);
-                  first.array = pass.saved(0);
-                  second.array = pass.saved(1);
-                  if (pass.needs(0)) pass.set(0, for_a.of(pass.grad(), first, second));
-                  if (pass.needs(1)) pass.set(1, for_b.of(pass.grad(), first, second));
+                  first.array = pass.saved(Saved::a);
+                  second.array = pass.saved(Saved::b);
+                  if (pass.needs(Input::a)) pass.set(Input::a, for_a.of(pass.grad(), first, second));
+                  if (pass.needs(Input::b)) pass.set(Input::b, for_b.of(pass.grad(), first, second));
                 });
 }
 
@@ -126,7 +128,7 @@ Tensor pow(const TensorOrScalar& base, const TensorOrScalar& exponent) {
     const Array& x = operands.a.array;
     return record("pow", {base.tensor()}, map(Fn::mul, {x, x}, operands.dtype, operands.dtype), {x},
                   [](Backward& pass) {
-                    pass.set(0, like_grad(pass.grad(), Fn::scaled_difference, {pass.grad(), pass.saved(0), 0, 2}));
+                    pass.set(like_grad(pass.grad(), Fn::scaled_difference, {pass.grad(), pass.saved(), 0, 2}));
                   });
   }
   return binary("pow", Fn::pow, operands,
@@ -156,9 +158,8 @@ Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> m
   const DType dtype = prepare_operands("clamp", {&input, &one_bound, &other_bound}).dtype;
   const Scalar low = min.value_or(is_floating_point(dtype) ? Scalar(-HUGE_VAL) : Scalar(INT64_MIN));
   const Scalar high = max.value_or(is_floating_point(dtype) ? Scalar(HUGE_VAL) : Scalar(INT64_MAX));
-  return record(
-      "clamp", {x}, map(Fn::clamp, {array_of(x), low, high}, dtype, dtype), {array_of(x)},
-      [low, high](Backward& pass) { pass.set(0, map(Fn::clamp_grad, {pass.grad(), pass.saved(0), low, high})); });
+  return record("clamp", {x}, map(Fn::clamp, {array_of(x), low, high}, dtype, dtype), {array_of(x)},
+                [low, high](Backward& pass) { pass.set(map(Fn::clamp_grad, {pass.grad(), pass.saved(), low, high})); });
 }
 
 Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
@@ -167,9 +168,10 @@ Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
   const TensorOrScalar to(end);
   const Operands operands = prepare_operands("lerp", {&from, &to});
   Array out = map(Fn::lerp, {operands.a, operands.b, weight}, operands.dtype, operands.dtype);
+  enum class Input : uint8_t { start, end };
   return record("lerp", operands.tensors, std::move(out), {}, [weight](Backward& pass) {
-    if (pass.needs(0)) pass.set(0, map(Fn::mul, {pass.grad(), 1 - weight}));
-    if (pass.needs(1)) pass.set(1, map(Fn::mul, {pass.grad(), weight}));
+    if (pass.needs(Input::start)) pass.set(Input::start, map(Fn::mul, {pass.grad(), 1 - weight}));
+    if (pass.needs(Input::end)) pass.set(Input::end, map(Fn::mul, {pass.grad(), weight}));
   });
 }
 
@@ -184,9 +186,10 @@ Tensor where(const Tensor& condition, const TensorOrScalar& a, const TensorOrSca
   // Masking with an infinity is no anomaly.
   const bool masks = std::isinf(operands.b.constant.to<double>()) || std::isinf(operands.c.constant.to<double>());
   const ScopedValue checking(context().detect_anomalies, context().detect_anomalies && !masks);
+  enum class Input : uint8_t { condition, a, b };
   return record("where", operands.tensors, std::move(out), {operands.a.array}, [](Backward& pass) {
-    if (pass.needs(1)) pass.set(1, map(Fn::where, {pass.saved(0), pass.grad(), 0}));
-    if (pass.needs(2)) pass.set(2, map(Fn::where, {pass.saved(0), 0, pass.grad()}));
+    if (pass.needs(Input::a)) pass.set(Input::a, map(Fn::where, {pass.saved(), pass.grad(), 0}));
+    if (pass.needs(Input::b)) pass.set(Input::b, map(Fn::where, {pass.saved(), 0, pass.grad()}));
   });
 }
 

@@ -90,23 +90,25 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
     fill_dropout_mask(kept, dropout_p, sharding_of_result({query, key, mask}).tensor_rank);
   }
   launch(attention);
+  enum class Input : uint8_t { query, key, value };
+  enum class Saved : uint8_t { q, k, v, mask, kept, out, logsumexp };
   return record(name, {query, key, value}, attention.out,
                 {in.q, in.k, in.v, in.mask, kept, attention.out, attention.logsumexp}, [rule](Backward& pass) {
                   op::AttentionGrad grad{
                       .rule = rule,
                       .dout = pass.grad().is_broadcast() ? contiguous(pass.grad()) : with_unit_last_stride(pass.grad()),
-                      .in = {.q = pass.saved(0),
-                             .k = pass.saved(1),
-                             .v = pass.saved(2),
-                             .mask = pass.saved(3),
-                             .kept = pass.saved(4)},
-                      .out = pass.saved(5),
-                      .logsumexp = pass.saved(6)};
+                      .in = {.q = pass.saved(Saved::q),
+                             .k = pass.saved(Saved::k),
+                             .v = pass.saved(Saved::v),
+                             .mask = pass.saved(Saved::mask),
+                             .kept = pass.saved(Saved::kept)},
+                      .out = pass.saved(Saved::out),
+                      .logsumexp = pass.saved(Saved::logsumexp)};
                   allocate_grads(grad);
                   launch(grad);
-                  pass.set(0, grad.dq);
-                  pass.set(1, grad.dk);
-                  pass.set(2, grad.dv);
+                  pass.set(Input::query, grad.dq);
+                  pass.set(Input::key, grad.dk);
+                  pass.set(Input::value, grad.dv);
                 });
 }
 

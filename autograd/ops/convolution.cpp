@@ -62,6 +62,9 @@ Shape convolution_shape(const Shape& x, const Shape& weight, const ConvOptions& 
 }
 
 struct ConvolutionBackward {
+  enum class Input : uint8_t { x, weight, bias };
+  enum class Saved : uint8_t { images, filters };
+
   op::ConvGeometry geometry;
   Shape input_shape;
   Shape weight_shape;
@@ -69,24 +72,29 @@ struct ConvolutionBackward {
   void operator()(Backward& pass) const {
     const Array grad = channels_last(pass.grad());
     const DType wide = compute_type(grad.dtype());
-    if (pass.needs(0)) {
+    if (pass.needs(Input::x)) {
       Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
       if (grad.numel() > 0)
-        launch(op::Conv2dInputGrad{.geometry = geometry, .dy = grad, .weight = pass.saved(1), .dx = input_grad});
-      pass.set(0, std::move(input_grad));
+        launch(op::Conv2dInputGrad{
+            .geometry = geometry, .dy = grad, .weight = pass.saved(Saved::filters), .dx = input_grad});
+      pass.set(Input::x, std::move(input_grad));
     }
-    if (pass.needs(1) && grad.numel() > 0) {
-      if (pass.defer({1, 2}, {0})) return;
+    if (pass.needs(Input::weight) && grad.numel() > 0) {
+      if (pass.defer({Input::weight, Input::bias}, {Saved::images})) return;
       Array weight_grad = Array::empty(weight_shape, wide, grad.device());
-      Array bias_grad = pass.needs(2) ? Array::empty({grad.size(1)}, wide, grad.device()) : Array();
-      launch(op::Conv2dWeightGrad{
-          .geometry = geometry, .dy = grad, .x = pass.saved(0), .dweight = weight_grad, .dbias = bias_grad});
-      pass.set(1, std::move(weight_grad));
-      pass.set(2, std::move(bias_grad));
+      Array bias_grad = pass.needs(Input::bias) ? Array::empty({grad.size(1)}, wide, grad.device()) : Array();
+      launch(op::Conv2dWeightGrad{.geometry = geometry,
+                                  .dy = grad,
+                                  .x = pass.saved(Saved::images),
+                                  .dweight = weight_grad,
+                                  .dbias = bias_grad});
+      pass.set(Input::weight, std::move(weight_grad));
+      pass.set(Input::bias, std::move(bias_grad));
       return;
     }
-    if (pass.needs(1)) pass.set(1, full_array(weight_shape, 0, wide, grad.device()));
-    if (pass.needs(2)) pass.set(2, reshape(sum_to(grad, {grad.size(1), 1, 1}, wide), {grad.size(1)}));
+    if (pass.needs(Input::weight)) pass.set(Input::weight, full_array(weight_shape, 0, wide, grad.device()));
+    if (pass.needs(Input::bias))
+      pass.set(Input::bias, reshape(sum_to(grad, {grad.size(1), 1, 1}, wide), {grad.size(1)}));
   }
 };
 
@@ -116,26 +124,30 @@ Shape transposed_shape(const Shape& x, const Shape& weight, const ConvTransposeO
 
 /// The kernels of a convolution, with its input and output exchanged.
 struct TransposedBackward {
+  enum class Input : uint8_t { x, weight };
+  enum class Saved : uint8_t { images, filters };
+
   op::ConvGeometry geometry;
   Shape input_shape;
   Shape weight_shape;
 
   void operator()(Backward& pass) const {
     const Array grad = channels_last(pass.grad());
-    if (pass.needs(0)) {
+    if (pass.needs(Input::x)) {
       Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
       if (grad.numel() > 0)
-        launch(op::Conv2d{.geometry = geometry, .x = grad, .weight = pass.saved(1), .y = input_grad});
-      pass.set(0, std::move(input_grad));
+        launch(op::Conv2d{.geometry = geometry, .x = grad, .weight = pass.saved(Saved::filters), .y = input_grad});
+      pass.set(Input::x, std::move(input_grad));
     }
-    if (!pass.needs(1) || pass.defer({1}, {0})) return;
+    if (!pass.needs(Input::weight) || pass.defer({Input::weight}, {Saved::images})) return;
     Array weight_grad = Array::empty(weight_shape, compute_type(grad.dtype()), grad.device());
     if (grad.numel() > 0) {
-      launch(op::Conv2dWeightGrad{.geometry = geometry, .dy = pass.saved(0), .x = grad, .dweight = weight_grad});
+      launch(op::Conv2dWeightGrad{
+          .geometry = geometry, .dy = pass.saved(Saved::images), .x = grad, .dweight = weight_grad});
     } else {
       fill(weight_grad, 0);
     }
-    pass.set(1, std::move(weight_grad));
+    pass.set(Input::weight, std::move(weight_grad));
   }
 };
 
@@ -144,13 +156,14 @@ Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geomet
   const Array images = channels_last(array_of(x));
   const Array out = Array::empty_channels_last({x.size(0), x.size(1), size.height, size.width}, x.dtype(), x.device());
   if (out.numel() > 0) launch(op::Pool2d{.geometry = geometry, .x = images, .y = out});
+  enum class Saved : uint8_t { images, out };
   return record(op, {x}, out, {images, out}, [geometry](Backward& pass) {
-    const Array input = pass.saved(0);
+    const Array input = pass.saved(Saved::images);
     Array grad = Array::empty_channels_last(input.shape(), input.dtype(), input.device());
     if (grad.numel() > 0)
       launch(op::Pool2dGrad{
-          .geometry = geometry, .dy = channels_last(pass.grad()), .x = input, .y = pass.saved(1), .dx = grad});
-    pass.set(0, std::move(grad));
+          .geometry = geometry, .dy = channels_last(pass.grad()), .x = input, .y = pass.saved(Saved::out), .dx = grad});
+    pass.set(std::move(grad));
   });
 }
 

@@ -24,7 +24,7 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool 
     return map(Fn::mul_ratio, {values, mask, rate});
   };
   return record(op, {x}, apply(input, kept), {kept},
-                [apply](Backward& pass) { pass.set(0, apply(pass.grad(), pass.saved(0))); });
+                [apply](Backward& pass) { pass.set(apply(pass.grad(), pass.saved())); });
 }
 
 }  // namespace

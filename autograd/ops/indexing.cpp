@@ -26,18 +26,20 @@ Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int d
     launch(
         op::Gather{.dim = dim, .subject = subject, .source = covered(source, index, dim), .index = index, .out = out});
   }
+  enum class Input : uint8_t { x };
+  enum class Saved : uint8_t { index };
   return record(op, {x}, std::move(out), {index}, [dim, subject, frozen, shape = source.shape()](Backward& pass) {
-    if (pass.defer({0}, {0})) return;
+    if (pass.defer({Input::x}, {Saved::index})) return;
     const Array& grad = pass.grad();
-    const Array picked = pass.saved(0);
-    const auto own = frozen ? std::nullopt : pass.destination(0);
+    const Array picked = pass.saved(Saved::index);
+    const auto own = frozen ? std::nullopt : pass.destination(Input::x);
     Array sums = own ? own->grad : Array::empty(shape, compute_type(grad.dtype()), grad.device());
     if (!own || !own->accumulate) fill(sums, 0);
     if (grad.numel() > 0)
       launch(op::ScatterAdd{
           .dim = dim, .subject = subject, .source = grad, .index = picked, .out = covered(sums, picked, dim)});
     if (frozen) fill(sums.select(dim, *frozen), 0);
-    if (!own) pass.set(0, std::move(sums));
+    if (!own) pass.set(Input::x, std::move(sums));
   });
 }
 
@@ -112,17 +114,18 @@ Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& sourc
                           .index = positions,
                           .out = covered(sums, positions, axis)});
   }
+  enum class Input : uint8_t { self, added };
   return record("scatter_add", {*this, added}, cast(sums, dtype()), {positions}, [axis](Backward& pass) {
     const Array& grad = pass.grad();
-    const Array picked = pass.saved(0);
-    if (pass.needs(1)) {
+    const Array picked = pass.saved();
+    if (pass.needs(Input::added)) {
       Array out = Array::empty(picked.shape(), grad.dtype(), grad.device());
       if (out.numel() > 0)
         launch(op::Gather{
             .dim = axis, .subject = subject, .source = covered(grad, picked, axis), .index = picked, .out = out});
-      pass.set(1, std::move(out));
+      pass.set(Input::added, std::move(out));
     }
-    pass.set(0, grad);
+    pass.set(Input::self, grad);
   });
 }
 

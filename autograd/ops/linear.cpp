@@ -17,7 +17,7 @@ Array product(const Array& a, const Array& b, DType dtype, const Array& bias = {
 Array transposed(const Array& matrices) { return matrices.transpose(matrices.rank() - 2, matrices.rank() - 1); }
 
 /// Passes on a b as an input's gradient. A leaf's is accumulated by the product itself, in full precision.
-void set_product(Backward& pass, size_t input, const Array& a, const Array& b, DType dtype) {
+void set_product(Backward& pass, Position input, const Array& a, const Array& b, DType dtype) {
   if (const auto own = pass.destination(input)) {
     matmul_into(reshape(own->grad, with_size(a.shape(), a.rank() - 1, b.size(-1))), a, b, {}, own->accumulate);
   } else {
@@ -36,11 +36,15 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType dtype) {
   const auto grad_type = [dtype](const Tensor& operand) {
     return operand.dtype() == dtype ? dtype : compute_type(dtype);
   };
+  enum class Input : uint8_t { a, b };
+  enum class Saved : uint8_t { left, right };
   return record("matmul", {a, b}, product(left, right, dtype), {keep_if(tracks(b), left), keep_if(tracks(a), right)},
                 [a_type = grad_type(a), b_type = grad_type(b)](Backward& pass) {
                   const Array grad = product_operand(pass.grad());
-                  if (pass.needs(0)) set_product(pass, 0, grad, transposed(pass.saved(1)), a_type);
-                  if (pass.needs(1)) set_product(pass, 1, transposed(pass.saved(0)), grad, b_type);
+                  if (pass.needs(Input::a))
+                    set_product(pass, Input::a, grad, transposed(pass.saved(Saved::right)), a_type);
+                  if (pass.needs(Input::b))
+                    set_product(pass, Input::b, transposed(pass.saved(Saved::left)), grad, b_type);
                 });
 }
 
@@ -87,14 +91,17 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const Array matrix = cast(array_of(weight), dtype);
   Array out = reshape(product(rows, transposed(matrix), dtype, cast(array_or_none(bias), dtype)),
                       with_size(shape, last, outputs));
+  enum class Input : uint8_t { x, weight, bias };
+  enum class Saved : uint8_t { rows, matrix };
   return record("linear", {x, weight, bias}, std::move(out),
                 {keep_if(tracks(weight), rows), keep_if(tracks(x), matrix)},
                 [shape, count, outputs, dtype](Backward& pass) {
                   const Array grad = product_operand(reshape(pass.grad(), {count, outputs}));
-                  if (pass.needs(0)) pass.set(0, reshape(product(grad, pass.saved(1), dtype), shape));
-                  if (pass.needs(1) && !pass.defer({1}, {0}))
-                    set_product(pass, 1, transposed(grad), pass.saved(0), compute_type(dtype));
-                  if (pass.needs(2)) pass.set(2, sum_to(grad, {outputs}, compute_type(dtype)));
+                  if (pass.needs(Input::x))
+                    pass.set(Input::x, reshape(product(grad, pass.saved(Saved::matrix), dtype), shape));
+                  if (pass.needs(Input::weight) && !pass.defer({Input::weight}, {Saved::rows}))
+                    set_product(pass, Input::weight, transposed(grad), pass.saved(Saved::rows), compute_type(dtype));
+                  if (pass.needs(Input::bias)) pass.set(Input::bias, sum_to(grad, {outputs}, compute_type(dtype)));
                 });
 }
 

@@ -66,21 +66,22 @@ Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class
     fill(loss, options.reduction == Reduction::mean ? std::nan("") : 0.0);
   }
 
+  enum class Saved : uint8_t { rows, labels, logsumexp, counted };
   return record("cross_entropy", {by_row}, per_row ? reshape(loss, target.shape()) : loss,
                 {rows, labels, logsumexp, counted},
                 [rule, loss_shape = loss.shape(), shape = by_row.shape()](Backward& pass) {
-                  const Array scores = pass.saved(0);
+                  const Array scores = pass.saved(Saved::rows);
                   const Array grad = Array::empty(scores.shape(), scores.dtype(), scores.device());
                   if (grad.numel() > 0) {
                     launch(op::CrossEntropyGrad{.rule = rule,
                                                 .dloss = reshape(contiguous(pass.grad()), loss_shape),
                                                 .logits = scores,
-                                                .labels = pass.saved(1),
-                                                .logsumexp = pass.saved(2),
-                                                .count = pass.saved(3),
+                                                .labels = pass.saved(Saved::labels),
+                                                .logsumexp = pass.saved(Saved::logsumexp),
+                                                .count = pass.saved(Saved::counted),
                                                 .dlogits = grad});
                   }
-                  pass.set(0, reshape(grad, shape));
+                  pass.set(reshape(grad, shape));
                 });
 }
 
@@ -159,12 +160,14 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& op
   const DType dtype = loss_type("mse_loss", input, target);
   const Array& a = array_of(input);
   const Array& b = array_of(target);
+  enum class Input : uint8_t { input, target };
+  enum class Saved : uint8_t { input, target };
   const Tensor losses =
       record("mse_loss", {input, target}, map(Fn::squared_difference, {a, b}, dtype), {a, b}, [](Backward& pass) {
-        for (const size_t side : {0U, 1U}) {
-          if (!pass.needs(side)) continue;
-          pass.set(side, map(Fn::scaled_difference, {pass.grad(), pass.saved(side), pass.saved(1 - side), 2}));
-        }
+        const Array x = pass.saved(Saved::input);
+        const Array y = pass.saved(Saved::target);
+        if (pass.needs(Input::input)) pass.set(Input::input, map(Fn::scaled_difference, {pass.grad(), x, y, 2}));
+        if (pass.needs(Input::target)) pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), y, x, 2}));
       });
   return reduced(losses, options.reduction);
 }
@@ -179,10 +182,15 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   const DType dtype = loss_type(op, logits, target);
   const Array& a = array_of(logits);
   const Array& b = array_of(target);
+  enum class Input : uint8_t { logits, target };
+  enum class Saved : uint8_t { logits, target };
   const Tensor losses =
       record(op, {logits, target}, map(Fn::bce_with_logits, {a, b}, dtype), {a, b}, [](Backward& pass) {
-        if (pass.needs(0)) pass.set(0, map(Fn::bce_with_logits_grad, {pass.grad(), pass.saved(0), pass.saved(1)}));
-        if (pass.needs(1)) pass.set(1, map(Fn::scaled_difference, {pass.grad(), 0, pass.saved(0), 1}));
+        if (pass.needs(Input::logits))
+          pass.set(Input::logits,
+                   map(Fn::bce_with_logits_grad, {pass.grad(), pass.saved(Saved::logits), pass.saved(Saved::target)}));
+        if (pass.needs(Input::target))
+          pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), 0, pass.saved(Saved::logits), 1}));
       });
   return reduced(losses, options.reduction);
 }

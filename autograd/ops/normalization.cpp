@@ -21,11 +21,11 @@ Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, op::Soft
   if (out.numel() > 0)
     launch(op::Softmax{.log = how.log, .zero_masked_rows = how.zero_masked_rows, .x = rows, .y = out});
   return record(op, {x}, from_rows(out, input.shape(), axis), {out}, [axis, log = how.log](Backward& pass) {
-    const Array result = pass.saved(0);
+    const Array result = pass.saved();
     const Array grad = Array::empty(result.shape(), result.dtype(), result.device());
     if (grad.numel() > 0)
       launch(op::SoftmaxGrad{.log = log, .dy = rows_along(pass.grad(), axis), .y = result, .dx = grad});
-    pass.set(0, from_rows(grad, pass.grad().shape(), axis));
+    pass.set(from_rows(grad, pass.grad().shape(), axis));
   });
 }
 
@@ -71,24 +71,27 @@ Array as_images(const Array& x) {
   return channels_last(reshape(x, {x.size(0), x.size(1), Shape(x.shape().begin() + 2, x.shape().end()).numel(), 1}));
 }
 
+enum class NormInput : uint8_t { x, weight, bias };
+enum class NormSaved : uint8_t { x, gain, mean, rstd };
+
 void batch_norm_backward(Backward& pass) {
-  const Array images = pass.saved(0);
+  const Array images = pass.saved(NormSaved::x);
   const Array grad = Array::empty_channels_last(images.shape(), images.dtype(), images.device());
   Array weight_grad = feature_sums(images.size(1), images);
   Array bias_grad = feature_sums(images.size(1), images);
   if (images.numel() > 0) {
     launch(op::BatchNormGrad{.dy = as_images(pass.grad()),
                              .x = images,
-                             .weight = pass.saved(1),
-                             .mean = pass.saved(2),
-                             .rstd = pass.saved(3),
+                             .weight = pass.saved(NormSaved::gain),
+                             .mean = pass.saved(NormSaved::mean),
+                             .rstd = pass.saved(NormSaved::rstd),
                              .dx = grad,
                              .dweight = weight_grad,
                              .dbias = bias_grad});
   }
-  pass.set(0, reshape(grad, pass.grad().shape()));
-  pass.set(1, std::move(weight_grad));
-  pass.set(2, std::move(bias_grad));
+  pass.set(NormInput::x, reshape(grad, pass.grad().shape()));
+  pass.set(NormInput::weight, std::move(weight_grad));
+  pass.set(NormInput::bias, std::move(bias_grad));
 }
 
 /// With fixed statistics the operation is affine in each channel.
@@ -97,17 +100,18 @@ void frozen_batch_norm_backward(Backward& pass) {
   const int64_t channels = grad.size(1);
   const Shape column{channels, 1, 1};
   const DType wide = compute_type(grad.dtype());
-  const Array weight = reshape(pass.saved(1), column);
-  const Array rstd = reshape(pass.saved(3), column);
-  if (pass.needs(0)) {
+  const Array weight = reshape(pass.saved(NormSaved::gain), column);
+  const Array rstd = reshape(pass.saved(NormSaved::rstd), column);
+  if (pass.needs(NormInput::x)) {
     const Array gain = weight.defined() ? map(Fn::mul, {weight, rstd}) : rstd;
-    pass.set(0, reshape(map(Fn::mul, {grad, gain}, grad.dtype()), pass.grad().shape()));
+    pass.set(NormInput::x, reshape(map(Fn::mul, {grad, gain}, grad.dtype()), pass.grad().shape()));
   }
-  if (pass.needs(1)) {
-    const Array terms = map(Fn::scaled_difference, {grad, pass.saved(0), reshape(pass.saved(2), column), rstd});
-    pass.set(1, reshape(sum_to(terms, column, wide), {channels}));
+  if (pass.needs(NormInput::weight)) {
+    const Array terms = map(Fn::scaled_difference,
+                            {grad, pass.saved(NormSaved::x), reshape(pass.saved(NormSaved::mean), column), rstd});
+    pass.set(NormInput::weight, reshape(sum_to(terms, column, wide), {channels}));
   }
-  if (pass.needs(2)) pass.set(2, reshape(sum_to(grad, column, wide), {channels}));
+  if (pass.needs(NormInput::bias)) pass.set(NormInput::bias, reshape(sum_to(grad, column, wide), {channels}));
 }
 
 }  // namespace
@@ -136,23 +140,24 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
 
   return record("layer_norm", {x, weight, bias}, reshape(out, shape), {rows, gain, mean, rstd},
                 [normalized_shape](Backward& pass) {
-                  const Array values = pass.saved(0);
+                  const Array values = pass.saved(NormSaved::x);
                   const Array grad = Array::empty(values.shape(), values.dtype(), values.device());
-                  const Array weight_grad = pass.needs(1) ? feature_sums(values.size(1), values) : Array();
-                  const Array bias_grad = pass.needs(2) ? feature_sums(values.size(1), values) : Array();
+                  const Array weight_grad =
+                      pass.needs(NormInput::weight) ? feature_sums(values.size(1), values) : Array();
+                  const Array bias_grad = pass.needs(NormInput::bias) ? feature_sums(values.size(1), values) : Array();
                   if (values.numel() > 0) {
                     launch(op::LayerNormGrad{.dy = reshape(contiguous(pass.grad()), values.shape()),
                                              .x = values,
-                                             .weight = pass.saved(1),
-                                             .mean = pass.saved(2),
-                                             .rstd = pass.saved(3),
+                                             .weight = pass.saved(NormSaved::gain),
+                                             .mean = pass.saved(NormSaved::mean),
+                                             .rstd = pass.saved(NormSaved::rstd),
                                              .dx = grad,
                                              .dweight = weight_grad,
                                              .dbias = bias_grad});
                   }
-                  pass.set(0, reshape(grad, pass.grad().shape()));
-                  pass.set(1, reshape(weight_grad, normalized_shape));
-                  pass.set(2, reshape(bias_grad, normalized_shape));
+                  pass.set(NormInput::x, reshape(grad, pass.grad().shape()));
+                  pass.set(NormInput::weight, reshape(weight_grad, normalized_shape));
+                  pass.set(NormInput::bias, reshape(bias_grad, normalized_shape));
                 });
 }
 

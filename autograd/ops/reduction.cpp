@@ -34,7 +34,7 @@ Tensor scaled_sum(std::string_view op, const Tensor& x, const Axes& axes, double
   return record(op, {x}, std::move(out), {}, [axes, scale](Backward& pass) {
     Array grad = reshape(pass.grad(), axes.kept);
     if (scale != 1) grad = map(Fn::mul, {grad, scale});
-    pass.set(0, grad.expand(axes.input));
+    pass.set(grad.expand(axes.input));
   });
 }
 
@@ -43,10 +43,11 @@ Tensor extreme(std::string_view op, Kind kind, const Tensor& x, const Dims& dims
   const Axes axes(op, x, dims, keepdim);
   if (axes.count == 0) fail("{}: shape {} has no elements in the reduced dimensions", op, axes.input);
   const Array best = reduce({.kind = kind}, array_of(x), axes.mask, x.dtype());
+  enum class Saved : uint8_t { x, best };
   return record(op, {x}, reshape(best, axes.output), {array_of(x), best}, [axes](Backward& pass) {
-    const Array hits = map(Fn::eq, {pass.saved(0), pass.saved(1)}, DType::boolean);
+    const Array hits = map(Fn::eq, {pass.saved(Saved::x), pass.saved(Saved::best)}, DType::boolean);
     const Array ties = reduce({}, hits, axes.mask, DType::i64);
-    pass.set(0, map(Fn::mul_ratio, {reshape(pass.grad(), axes.kept), hits, ties}));
+    pass.set(map(Fn::mul_ratio, {reshape(pass.grad(), axes.kept), hits, ties}));
   });
 }
 
@@ -54,8 +55,8 @@ Tensor extreme(std::string_view op, Kind kind, const Tensor& x, const Dims& dims
 Tensor root_of(std::string_view op, const Tensor& x) {
   const Array out = map(Fn::sqrt, {array_of(x)});
   return record(op, {x}, out, {out}, [](Backward& pass) {
-    const Array root = pass.saved(0);
-    pass.set(0, map(Fn::where, {root, map(Fn::sqrt_grad, {pass.grad(), root}), 0}));
+    const Array root = pass.saved();
+    pass.set(map(Fn::where, {root, map(Fn::sqrt_grad, {pass.grad(), root}), 0}));
   });
 }
 
@@ -210,7 +211,7 @@ Tensor Tensor::cumsum(int64_t dim) const {
   if (this->dim() == 0) return unsqueeze(0).cumsum(0).squeeze(0);
   const DType result = is_floating_point(dtype()) ? wide_under_autocast(dtype()) : DType::i64;
   return record("cumsum", {*this}, running_sums(array_of(*this), axis, false, result), {},
-                [axis, result](Backward& pass) { pass.set(0, running_sums(pass.grad(), axis, true, result)); });
+                [axis, result](Backward& pass) { pass.set(running_sums(pass.grad(), axis, true, result)); });
 }
 
 }  // namespace tessera

@@ -43,7 +43,7 @@ std::vector<Tensor> cut_into(std::string_view op, const Tensor& x, const Cut& cu
     if (const Array& first = pass.grad(0); first.defined()) {
       Array whole = first.as_strided(shape, strides, first.offset());
       if (lie_in_place(pass, cut.parts_of(whole))) {
-        pass.set(0, std::move(whole));
+        pass.set(std::move(whole));
         return;
       }
     }
@@ -53,7 +53,7 @@ std::vector<Tensor> cut_into(std::string_view op, const Tensor& x, const Cut& cu
       const Array& grad = pass.grad(index++);
       map_into(part, Fn::copy, {grad.defined() ? Operand(grad) : Operand(0)});
     }
-    pass.set(0, std::move(whole));
+    pass.set(std::move(whole));
   });
 }
 

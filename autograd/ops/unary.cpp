@@ -13,7 +13,7 @@ Tensor unary(Fn fn, const Tensor& x, DType dtype, Fn slope, From from) {
   const Array& input = array_of(x);
   const Array out = map(fn, {input}, dtype, dtype);
   return record(info(fn).name, {x}, out, {from == From::input ? input : out},
-                [slope](Backward& pass) { pass.set(0, map(slope, {pass.grad(), pass.saved(0)})); });
+                [slope](Backward& pass) { pass.set(map(slope, {pass.grad(), pass.saved()})); });
 }
 
 DType real_type(std::string_view op, const Tensor& x) {
@@ -40,7 +40,7 @@ Tensor wide(Fn fn, const Tensor& x, Fn slope, From from) {
 Tensor stepwise(std::string_view op, Fn fn, const Tensor& x) {
   const bool applies = is_floating_point(numeric_type(op, x)) || info(fn).domain == Domain::any;
   return record(op, {x}, map(applies ? fn : Fn::copy, {array_of(x)}), {}, [](Backward& pass) {
-    pass.set(0, full_array(pass.grad().shape(), 0, pass.grad().dtype(), pass.grad().device()));
+    pass.set(full_array(pass.grad().shape(), 0, pass.grad().dtype(), pass.grad().device()));
   });
 }
 
@@ -49,7 +49,7 @@ Tensor stepwise(std::string_view op, Fn fn, const Tensor& x) {
 Tensor operator-(const Tensor& x) {
   numeric_type("neg", x);
   return record("neg", {x}, map(Fn::neg, {array_of(x)}), {},
-                [](Backward& pass) { pass.set(0, map(Fn::neg, {pass.grad()})); });
+                [](Backward& pass) { pass.set(map(Fn::neg, {pass.grad()})); });
 }
 
 Tensor abs(const Tensor& x) { return unary(Fn::abs, x, numeric_type("abs", x), Fn::abs_grad, From::input); }

@@ -25,7 +25,7 @@ Shape infer_shape(std::string_view op, const Shape& from, const Shape& wanted) {
 
 Tensor reshaped(std::string_view op, const Tensor& x, const Shape& shape) {
   const Array& input = array_of(x);
-  const auto backward = [from = input.shape()](Backward& pass) { pass.set(0, reshape(pass.grad(), from)); };
+  const auto backward = [from = input.shape()](Backward& pass) { pass.set(reshape(pass.grad(), from)); };
   if (auto view = input.try_view(shape)) return record_view(op, x, *std::move(view), backward);
   return record(op, {x}, reshape(input, shape), {}, backward);
 }
@@ -39,7 +39,7 @@ Tensor part_of(std::string_view op, const Tensor& x, const Pick& pick) {
     Array whole = Array::empty_strided(shape, strides, pass.grad().dtype(), pass.grad().device());
     fill(whole, 0);
     copy_into(pick(whole), pass.grad());
-    pass.set(0, std::move(whole));
+    pass.set(std::move(whole));
   });
 }
 
@@ -102,7 +102,7 @@ Tensor Tensor::transpose(int64_t dim0, int64_t dim1) const {
   const int first = wrap_dim("transpose", dim0, input.shape());
   const int second = wrap_dim("transpose", dim1, input.shape());
   return record_view("transpose", *this, input.transpose(first, second),
-                     [first, second](Backward& pass) { pass.set(0, pass.grad().transpose(first, second)); });
+                     [first, second](Backward& pass) { pass.set(pass.grad().transpose(first, second)); });
 }
 
 Tensor Tensor::t() const {
@@ -122,7 +122,7 @@ Tensor Tensor::permute(const Dims& order) const {
     inverse[forward.back()] = forward.size() - 1;
   }
   return record_view("permute", *this, input.permute(forward),
-                     [inverse](Backward& pass) { pass.set(0, pass.grad().permute(inverse)); });
+                     [inverse](Backward& pass) { pass.set(pass.grad().permute(inverse)); });
 }
 
 Tensor Tensor::expand(const Shape& shape) const {
@@ -137,7 +137,7 @@ Tensor Tensor::expand(const Shape& shape) const {
     fail("expand: shape {} cannot expand to {}; only sizes of 1 can grow", input.shape(), shape);
   }
   if (target == input.shape()) return *this;
-  return record_view("expand", *this, input.expand(target), [](Backward& pass) { pass.set(0, pass.grad()); });
+  return record_view("expand", *this, input.expand(target), [](Backward& pass) { pass.set(pass.grad()); });
 }
 
 Tensor Tensor::narrow(int64_t dim, int64_t start, int64_t length) const {

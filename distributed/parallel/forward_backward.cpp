@@ -105,9 +105,10 @@ void silence_if_weightless(const Tensor& output, const Tensor& weight) {
 Tensor loss_of_nothing(const Tensor& loss, const Tensor& output) {
   const Array zero = full_array({}, 0, loss.dtype(), loss.device());
   if (!tracks(output)) return record("empty_batch", {loss}, zero, {}, [](Backward&) {});
+  enum class Input : uint8_t { loss, output };
   return record("empty_batch", {loss, output}, zero, {},
                 [shape = output.shape(), dtype = output.dtype(), device = output.device()](Backward& pass) {
-                  pass.set(1, full_array(shape, 0, dtype, device));
+                  pass.set(Input::output, full_array(shape, 0, dtype, device));
                 });
 }
 

@@ -55,10 +55,12 @@ void add_bias(const Array& sum, const Tensor& bias) {
   if (bias.defined()) map_into(sum, Fn::add, {sum, cast(array_of(bias), sum.dtype())});
 }
 
+enum class SumInput : uint8_t { term, bias };
+
 /// In full precision, as in `linear`: a 16-bit sum over all the rows could overflow.
 void set_bias_gradient(Backward& pass) {
   const Array& grad = pass.grad();
-  if (pass.needs(1)) pass.set(1, sum_to(grad, {grad.size(-1)}, compute_type(grad.dtype())));
+  if (pass.needs(SumInput::bias)) pass.set(SumInput::bias, sum_to(grad, {grad.size(-1)}, compute_type(grad.dtype())));
 }
 
 }  // namespace
@@ -75,7 +77,7 @@ Tensor sum_gradient(const Tensor& whole, const ProcessGroup& group) {
     Array sum = Array::empty(grad.shape(), grad.dtype(), grad.device());
     copy_into(sum, grad);
     all_reduce(sum, group);
-    pass.set(0, std::move(sum));
+    pass.set(std::move(sum));
   });
 }
 
@@ -85,7 +87,7 @@ Tensor sum_terms(const Tensor& term, const Tensor& bias, const ProcessGroup& gro
   add_bias(sum, bias);
   const auto backward = [](Backward& pass) {
     set_bias_gradient(pass);
-    pass.set(0, pass.grad());
+    pass.set(SumInput::term, pass.grad());
   };
   return with_sharding(record("all_reduce", {term, bias}, sum, {}, backward), {});
 }
@@ -96,21 +98,20 @@ Tensor sum_terms_to_part(const Tensor& term, const Tensor& bias, int dim, const 
   add_bias(sum, bias);
   return record("reduce_scatter", {term, bias}, sum, {}, [dim, partition, group](Backward& pass) {
     set_bias_gradient(pass);
-    if (pass.needs(0)) pass.set(0, all_gather(pass.grad(), dim, partition, group));
+    if (pass.needs(SumInput::term)) pass.set(SumInput::term, all_gather(pass.grad(), dim, partition, group));
   });
 }
 
 Tensor take_part(const Tensor& whole, int dim, const Partition& partition, const ProcessGroup& group) {
-  return record(
-      "take_part", {whole}, partition.take(array_of(whole), dim, group.rank()), {},
-      [dim, partition, group](Backward& pass) { pass.set(0, all_gather(pass.grad(), dim, partition, group)); });
+  return record("take_part", {whole}, partition.take(array_of(whole), dim, group.rank()), {},
+                [dim, partition, group](Backward& pass) { pass.set(all_gather(pass.grad(), dim, partition, group)); });
 }
 
 Tensor gather_parts(const Tensor& part, int dim, const Partition& partition, const ProcessGroup& group,
                     Gradient gradient) {
   const auto backward = [dim, partition, group, gradient](Backward& pass) {
-    pass.set(0, gradient == Gradient::partial ? reduce_scatter(pass.grad(), dim, partition, group)
-                                              : partition.take(pass.grad(), dim, group.rank()));
+    pass.set(gradient == Gradient::partial ? reduce_scatter(pass.grad(), dim, partition, group)
+                                           : partition.take(pass.grad(), dim, group.rank()));
   };
   return with_sharding(record("all_gather", {part}, all_gather(array_of(part), dim, partition, group), {}, backward),
                        {});
