@@ -17,10 +17,14 @@
   X(floor, 1, real, math::floor(a))                                                                           \
   X(ceil, 1, real, math::ceil(a))                                                                             \
   X(round, 1, real, math::rint(a))                                                                            \
+  X(trunc, 1, real, math::trunc(a))                                                                           \
   X(exp, 1, real, math::exp(a))                                                                               \
+  X(exp2, 1, real, math::exp2(a))                                                                             \
   X(expm1, 1, real, math::expm1(a))                                                                           \
   X(expm1_grad, 2, real, a * (b + 1))                                                                         \
   X(log, 1, real, math::log(a))                                                                               \
+  X(log2, 1, real, math::log2(a))                                                                             \
+  X(log10, 1, real, math::log10(a))                                                                           \
   X(log1p, 1, real, math::log1p(a))                                                                           \
   X(log1p_grad, 2, real, a / (b + 1))                                                                         \
   X(sqrt, 1, real, math::sqrt(a))                                                                             \
@@ -31,10 +35,25 @@
   X(sin_grad, 2, real, a * math::cos(b))                                                                      \
   X(cos, 1, real, math::cos(a))                                                                               \
   X(cos_grad, 2, real, -a * math::sin(b))                                                                     \
+  X(tan, 1, real, math::tan(a))                                                                               \
+  X(asin, 1, real, math::asin(a))                                                                             \
+  X(acos, 1, real, math::acos(a))                                                                             \
+  X(atan, 1, real, math::atan(a))                                                                             \
+  X(atan2, 2, real, math::atan2(a, b))                                                                        \
+  X(sinh, 1, real, math::sinh(a))                                                                             \
+  X(cosh, 1, real, math::cosh(a))                                                                             \
+  X(asinh, 1, real, math::asinh(a))                                                                           \
+  X(acosh, 1, real, math::acosh(a))                                                                           \
+  X(atanh, 1, real, math::atanh(a))                                                                           \
   X(tanh, 1, real, math::tanh(a))                                                                             \
   X(tanh_grad, 2, real, a * (1 - b * b))                                                                      \
   X(erf, 1, real, math::erf(a))                                                                               \
   X(erf_grad, 2, real, a * T(1.1283791670955126) * math::exp(-b * b))                                         \
+  X(erfc, 1, real, math::erfc(a))                                                                             \
+  X(erfinv, 1, real, math::erfinv(a))                                                                         \
+  X(lgamma, 1, real, math::lgamma(a))                                                                         \
+  X(digamma, 1, real, math::digamma(a))                                                                       \
+  X(zeta, 2, real, math::zeta(a, b))                                                                          \
   X(sigmoid, 1, real, math::sigmoid(a))                                                                       \
   X(sigmoid_grad, 2, real, a * b * (1 - b))                                                                   \
   X(relu, 1, any, a < 0 ? T(0) : a)                                                                           \
@@ -54,6 +73,10 @@
   X(divisor_grad, 3, real, -a * (b / c) / c)                                                                  \
   X(floor_divide, 2, any, math::floor_divide(a, b))                                                           \
   X(remainder, 2, any, math::remainder(a, b))                                                                 \
+  X(trunc_divide, 2, any, math::trunc_divide(a, b))                                                           \
+  X(fmod, 2, any, math::fmod(a, b))                                                                           \
+  X(hypot, 2, real, math::hypot(a, b))                                                                        \
+  X(copysign, 2, real, math::copysign(a, b))                                                                  \
   X(pow, 2, any, math::pow(a, b))                                                                             \
   X(pow_base_grad, 3, real, c == 0 ? T(0) : a * c * math::pow(b, c - 1))                                      \
   X(pow_exponent_grad, 3, real, b == 0 && c >= 0 ? T(0) : a * math::pow(b, c) * math::log(b))                 \
@@ -61,20 +84,26 @@
   X(minimum, 2, any, a < b || a != a ? a : b)                                                                 \
   X(greater_grad, 3, real, b == c ? a / 2 : (b < c ? T(0) : a))                                               \
   X(eq, 2, any, a == b)                                                                                       \
+  X(eq_or_both_nan, 2, any, a == b || (a != a && b != b))                                                     \
   X(ne, 2, any, a != b)                                                                                       \
   X(lt, 2, any, a < b)                                                                                        \
   X(le, 2, any, a <= b)                                                                                       \
   X(logical_and, 2, any, a != 0 && b != 0)                                                                    \
   X(logical_or, 2, any, a != 0 || b != 0)                                                                     \
+  X(bitwise_and, 2, any, math::bits(a) & math::bits(b))                                                       \
+  X(bitwise_or, 2, any, math::bits(a) | math::bits(b))                                                        \
+  X(bitwise_xor, 2, any, math::bits(a) ^ math::bits(b))                                                       \
+  X(shift_left, 2, any, math::shift_left(math::bits(a), math::bits(b)))                                       \
+  X(shift_right, 2, any, math::shift_right(math::bits(a), math::bits(b)))                                     \
   X(where, 3, any, a != 0 ? b : c)                                                                            \
-  X(clamp, 3, any, (a < b ? b : a) > c ? c : (a < b ? b : a))                                                 \
+  X(clamp, 3, any, math::clamp(a, b, c))                                                                      \
   X(clamp_grad, 4, real, b >= c && b <= d ? a : T(0))                                                         \
   X(add_product, 3, any, a + b * c)                                                                           \
   X(mul_ratio, 3, real, a * (b / c))                                                                          \
   X(lerp, 3, real, c < T(0.5) ? a + c * (b - a) : b - (b - a) * (1 - c))                                      \
   X(squared_difference, 2, real, (a - b) * (a - b))                                                           \
   X(scaled_difference, 4, real, a * (b - c) * d)                                                              \
-  X(bce_with_logits, 2, real, (a < 0 ? T(0) : a) - a * b + math::log1p(math::exp(a < 0 ? a : -a)))            \
+  X(bce_with_logits, 2, real, a * (T(a >= 0) - b) + math::log1p(math::exp(a < 0 ? a : -a)))                   \
   X(bce_with_logits_grad, 3, real, a * (math::sigmoid(b) - c))
 // clang-format on
 

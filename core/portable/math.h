@@ -9,17 +9,34 @@
 // The functions that elementwise expressions may call.
 namespace tessera::detail::math {
 
+using std::acos;
+using std::acosh;
+using std::asin;
+using std::asinh;
+using std::atan;
+using std::atan2;
+using std::atanh;
 using std::ceil;
+using std::copysign;
 using std::cos;
+using std::cosh;
 using std::erf;
+using std::erfc;
+using std::exp2;
 using std::expm1;
 using std::floor;
+using std::hypot;
 using std::log;
+using std::log10;
 using std::log1p;
+using std::log2;
 using std::rint;
 using std::sin;
+using std::sinh;
 using std::sqrt;
+using std::tan;
 using std::tanh;
+using std::trunc;
 
 template <class T>
 TESSERA_HOST_DEVICE T exp(T x) {
@@ -49,6 +66,82 @@ TESSERA_HOST_DEVICE float exp(float x) {
   return series * __builtin_bit_cast(float, half << 23U) * __builtin_bit_cast(float, (exponents - half) << 23U);
 }
 #endif
+
+#ifdef __CUDACC__
+using std::lgamma;
+#else
+// std::lgamma writes the sign to a global variable, which threads would race for.
+inline double lgamma(double x) {
+  int sign = 0;
+  return ::lgamma_r(x, &sign);
+}
+
+inline float lgamma(float x) { return static_cast<float>(lgamma(static_cast<double>(x))); }
+#endif
+
+/// The derivative of lgamma.
+template <class T>
+TESSERA_HOST_DEVICE T digamma(T x) {
+  if (x == 0) return -1 / x;
+  T sum = 0;
+  if (x < 0) {
+    // The reflection formula. The logarithm gives NaN at the poles, which are the integers.
+    const T pi = 4 * atan(T(1));
+    const T fraction = x - rint(x);
+    if (fraction == 0) return log(x);
+    sum = -pi / tan(pi * fraction);
+    x = 1 - x;
+  }
+  // The recurrence leads to where the asymptotic series is exact in double precision.
+  while (x < 10) {
+    sum -= 1 / x;
+    x += 1;
+  }
+  const T z = 1 / (x * x);
+  const T tail = T(1.0 / 240) - z * (T(1.0 / 132) - z * (T(691.0 / 32760) - z / 12));
+  return sum + log(x) - T(0.5) / x - z * (T(1.0 / 12) - z * (T(1.0 / 120) - z * (T(1.0 / 252) - z * tail)));
+}
+
+/// The sum of (q + k)^-s over k from 0, for s > 1 and q > 0, by the Euler-Maclaurin formula. The derivatives of digamma
+/// are multiples of it.
+template <class T>
+TESSERA_HOST_DEVICE T zeta(T s, T q) {
+  if (!(s > 1 && q > 0)) return log(T(-1));
+  T sum = 0;
+  while (q < 16) {
+    sum += std::pow(q, -s);
+    q += 1;
+  }
+  // Each term is the one before times these factors and a ratio of Bernoulli numbers over factorials.
+  const auto factors = [&](T k) { return (s + k) * (s + k + 1) / (q * q); };
+  const T tail = 1 - factors(7) * T(5.0 / 198) * (1 - factors(9) * T(691.0 / 27300));
+  const T series = 1 - factors(1) / 60 * (1 - factors(3) / 42 * (1 - factors(5) / 40 * tail));
+  return sum + std::pow(q, 1 - s) * (1 / (s - 1) + (T(0.5) + s / (12 * q) * series) / q);
+}
+
+/// Winitzki's approximation, which is within 0.2%, and then three steps of Halley's method.
+template <class T>
+TESSERA_HOST_DEVICE T erfinv(T y) {
+  const T size = y < 0 ? -y : y;
+  if (!(size < 1)) return atanh(y);  // Infinite at -1 and 1, and NaN beyond.
+  const T logarithm = log1p(-size * size);
+  const T half = T(4.3307) + logarithm / 2;
+  const T product = -logarithm / T(0.147);
+  T x = sqrt(product / (sqrt(half * half + product) + half));
+  for (int step = 0; step < 3; ++step) {
+    // Near 1, only erfc has the digits that matter.
+    const T error = size < T(0.5) ? erf(x) - size : (1 - size) - erfc(x);
+    x -= error / (T(1.1283791670955126) * exp(-x * x) + x * error);
+  }
+  return copysign(x, y);
+}
+
+/// NaN in any operand gives NaN.
+template <class T>
+TESSERA_HOST_DEVICE T clamp(T x, T low, T high) {
+  const T raised = x < low || low != low ? low : x;
+  return raised > high || high != high ? high : raised;
+}
 
 template <class T>
 TESSERA_HOST_DEVICE T sigmoid(T x) {
@@ -107,6 +200,17 @@ TESSERA_HOST_DEVICE T floor_divide(T a, T b) {
   return rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
 }
 
+/// Takes the dividend's sign.
+template <class T>
+TESSERA_HOST_DEVICE T fmod(T a, T b) {
+  return std::fmod(a, b);
+}
+
+template <class T>
+TESSERA_HOST_DEVICE T trunc_divide(T a, T b) {
+  return trunc(a / b);
+}
+
 // The hardware traps on a divisor of 0, and of -1 with the lowest dividend.
 TESSERA_HOST_DEVICE int64_t remainder(int64_t a, int64_t b) {
   if (b == 0 || b == -1) return 0;
@@ -118,6 +222,27 @@ TESSERA_HOST_DEVICE int64_t floor_divide(int64_t a, int64_t b) {
   if (b == 0) return 0;
   if (b == -1) return static_cast<int64_t>(0 - static_cast<uint64_t>(a));
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+}
+
+TESSERA_HOST_DEVICE int64_t fmod(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+TESSERA_HOST_DEVICE int64_t trunc_divide(int64_t a, int64_t b) {
+  return b == 0 || b == -1 ? floor_divide(a, b) : a / b;
+}
+
+/// Bitwise operations are only launched on integers, but every row of the table is compiled for floating types too.
+template <class T>
+TESSERA_HOST_DEVICE int64_t bits(T x) {
+  return static_cast<int64_t>(x);
+}
+
+// As in PyTorch, a negative count shifts all bits out.
+TESSERA_HOST_DEVICE int64_t shift_left(int64_t a, int64_t count) {
+  return count < 0 || count > 63 ? 0 : static_cast<int64_t>(static_cast<uint64_t>(a) << count);
+}
+
+TESSERA_HOST_DEVICE int64_t shift_right(int64_t a, int64_t count) {
+  return a >> (count < 0 || count > 63 ? 63 : count);
 }
 
 }  // namespace tessera::detail::math

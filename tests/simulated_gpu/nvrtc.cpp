@@ -39,8 +39,10 @@ constexpr std::string_view prelude = R"(
                   inline double name(double x) { return __builtin_##name(x); }
 #define TWO(name) inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
                   inline double name(double x, double y) { return __builtin_##name(x, y); }
-ONE(ceil) ONE(cos) ONE(erf) ONE(exp) ONE(expm1) ONE(floor) ONE(log) ONE(log1p) ONE(rint) ONE(sin) ONE(sqrt) ONE(tanh)
-TWO(fmod) TWO(pow)
+ONE(acos) ONE(acosh) ONE(asin) ONE(asinh) ONE(atan) ONE(atanh) ONE(ceil) ONE(cos) ONE(cosh) ONE(erf)
+ONE(erfc) ONE(exp) ONE(exp2) ONE(expm1) ONE(floor) ONE(lgamma) ONE(log) ONE(log10) ONE(log1p) ONE(log2)
+ONE(rint) ONE(sin) ONE(sinh) ONE(sqrt) ONE(tan) ONE(tanh) ONE(trunc)
+TWO(atan2) TWO(copysign) TWO(fmod) TWO(hypot) TWO(pow)
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 inline float cvt(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short cvt(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }

@@ -24,7 +24,9 @@ using uint64_t = unsigned long long;
 #define TESSERA_HOST_DEVICE __device__ __forceinline__
 
 namespace std {
-using ::ceil, ::cos, ::erf, ::exp, ::expm1, ::floor, ::fmod, ::log, ::log1p, ::pow, ::rint, ::sin, ::sqrt, ::tanh;
+using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::ceil, ::copysign, ::cos, ::cosh;
+using ::erf, ::erfc, ::exp, ::exp2, ::expm1, ::floor, ::fmod, ::hypot, ::lgamma, ::log, ::log10;
+using ::log1p, ::log2, ::pow, ::rint, ::sin, ::sinh, ::sqrt, ::tan, ::tanh, ::trunc;
 }
 
 TESSERA_HOST_DEVICE float widen_f16(uint16_t bits) {
