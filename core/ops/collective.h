@@ -70,7 +70,7 @@ struct Collective {
   InOut output;
 
   TESSERA_OPERATION(Collective, call, group, state, input, output)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   std::string label() const { return call.name; }
   void run(const Launch& work) const { group->enqueue(*this, work); }
 };
@@ -82,7 +82,7 @@ struct StartCollective {
   Collective collective;
 
   TESSERA_OPERATION(StartCollective, collective)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   std::string label() const { return collective.label(); }
   void run(const Launch& /*work*/) const { collective.group->start(collective); }
 };
@@ -91,8 +91,8 @@ struct WaitForCollective {
   Collective collective;
 
   TESSERA_OPERATION(WaitForCollective, collective)
-  double flops() const { return 0; }
-  std::string label() const { return "wait"; }
+  static double flops() { return 0; }
+  static std::string label() { return "wait"; }
   void run(const Launch& /*work*/) const { collective.group->wait(collective); }
 };
 

@@ -92,7 +92,7 @@ void add_attributes_in(Attributes& all, std::string_view name, Field& field) {
 template <class T>
 constexpr OpType describe_operation() {
   static_assert(Operation<T>, "an operation must name itself and list its fields with TESSERA_OPERATION");
-  static_assert(CountsItsFlops<T>, "an operation must count its FLOPs: give it `double flops() const`");
+  static_assert(CountsItsFlops<T>, "an operation must count its FLOPs: give it `double flops()`");
   OpType type{};
   type.name = T::type_name;
   type.copy = [](const void* op) -> void* { return new T(*static_cast<const T*>(op)); };

@@ -16,7 +16,7 @@ struct Custom {
   ArrayList<Access::in_out> outputs;
 
   TESSERA_OPERATION(Custom, name, function, inputs, outputs)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   std::string label() const { return name; }
   void run(const Launch& work) const { function(*this, work); }
 };
@@ -28,7 +28,7 @@ struct HostCheck {
   In values;
 
   TESSERA_OPERATION(HostCheck, name, check, values)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   std::string label() const { return name; }
   void run(const Launch& /*work*/) const { check(values); }
 };

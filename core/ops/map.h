@@ -41,7 +41,7 @@ struct Map {
   ReusingOut out;
 
   TESSERA_OPERATION(Map, fn, compute, a, b, c, d, out)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   std::string label() const { return info(fn).name; }
 
   /// For code that handles any function.
@@ -77,7 +77,7 @@ struct FusedMap {
   ArrayList<Access::reusing_out> outputs;
 
   TESSERA_OPERATION(FusedMap, instructions, stored, inputs, outputs)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   std::string label() const;
 
   /// Loops follow the memory order of this output, and all arrays have its shape.
@@ -97,7 +97,7 @@ struct Reduce {
   Out out;           ///< Dense, of any dtype and of x's rank.
 
   TESSERA_OPERATION(Reduce, kind, scale, x, out)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 }  // namespace tessera::detail::op

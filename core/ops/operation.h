@@ -16,7 +16,7 @@
 //     Out y;
 //
 //     TESSERA_OPERATION(Scale, factor, x, y)
-//     double flops() const { return 0; }
+//     static double flops() { return 0; }
 //   };
 //
 //   launch(op::Scale{.factor = 2, .x = input, .y = output});

@@ -7,6 +7,7 @@
 namespace tessera::detail {
 
 /// Groups are compared by name.
+// NOLINTNEXTLINE(misc-use-internal-linkage): argument-dependent lookup would not find it in an unnamed namespace.
 void add_attribute(Attributes& all, std::string_view field, const std::shared_ptr<CollectiveGroup>& group) {
   add_attribute(all, field, group->name());
 }

@@ -28,7 +28,7 @@ struct Transfer {
   Out target;
 
   TESSERA_OPERATION(Transfer, is_pinned, source, target)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// The best K of each row, best first. NaN is the largest value, and of equal values the lower index comes first. With
@@ -40,7 +40,7 @@ struct TopK {
   Out indices;  ///< Rows i64 [R, K].
 
   TESSERA_OPERATION(TopK, largest, x, values, indices)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// out[.., i, ..] = source[.., index[.., i, ..], ..] along `dim`, for arrays of one rank with any strides. A bad index
@@ -53,7 +53,7 @@ struct Gather {
   Out out;
 
   TESSERA_OPERATION(Gather, dim, subject, source, index, out)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// The adjoint of Gather, which adds to `out`. Bad indices are skipped and reported.
@@ -65,7 +65,7 @@ struct ScatterAdd {
   InOut out;  ///< A.
 
   TESSERA_OPERATION(ScatterAdd, dim, subject, source, index, out)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// out[i] = start + i * step, exactly when both are integers.
@@ -75,7 +75,7 @@ struct Arange {
   Out out;  ///< Dense, with one dimension, of any dtype.
 
   TESSERA_OPERATION(Arange, start, step, out)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// The FLOPs of a product whose left factor is `a`.
@@ -159,7 +159,7 @@ struct Pool2d {
   Out y;
 
   TESSERA_OPERATION(Pool2d, geometry, x, y)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// A window's gradient goes to its first maximum in row-major order.
@@ -169,7 +169,7 @@ struct Pool2dGrad {
   Out dx;
 
   TESSERA_OPERATION(Pool2dGrad, geometry, dy, x, y, dx)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// Training normalises by the batch, which has N H W > 1, and otherwise it normalises by the fixed statistics. x and y
@@ -188,7 +188,7 @@ struct BatchNorm {
 
   TESSERA_OPERATION(BatchNorm, training, momentum, eps, x, weight, bias, fixed_mean, fixed_var, y, mean, rstd,
                     running_mean, running_var)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// The gradient of a BatchNorm in training.
@@ -199,7 +199,7 @@ struct BatchNormGrad {
   Out dx, dweight, dbias;
 
   TESSERA_OPERATION(BatchNormGrad, dy, x, weight, mean, rstd, dx, dweight, dbias)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 struct LayerNorm {
@@ -210,7 +210,7 @@ struct LayerNorm {
   Out mean, rstd;  ///< A [R].
 
   TESSERA_OPERATION(LayerNorm, eps, x, weight, bias, y, mean, rstd)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 struct LayerNormGrad {
@@ -221,7 +221,7 @@ struct LayerNormGrad {
   Out dweight, dbias;  ///< Optional, A [C].
 
   TESSERA_OPERATION(LayerNormGrad, dy, x, weight, mean, rstd, dx, dweight, dbias)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// A row of -inf gives NaN, or zeros under `zero_masked_rows`.
@@ -232,7 +232,7 @@ struct Softmax {
   Out y;  ///< Rows, T or A.
 
   TESSERA_OPERATION(Softmax, log, zero_masked_rows, x, y)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// All three operands are rows of one type.
@@ -242,7 +242,7 @@ struct SoftmaxGrad {
   Out dx;
 
   TESSERA_OPERATION(SoftmaxGrad, log, dy, y, dx)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 struct CrossEntropyRule {
@@ -265,7 +265,7 @@ struct CrossEntropy {
   Out count;      ///< A scalar of type A: the number of rows that are not ignored.
 
   TESSERA_OPERATION(CrossEntropy, rule, logits, labels, loss, logsumexp, count)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 struct CrossEntropyGrad {
@@ -275,7 +275,7 @@ struct CrossEntropyGrad {
   Out dlogits;  ///< Rows. Ignored rows get zeros.
 
   TESSERA_OPERATION(CrossEntropyGrad, rule, dloss, logits, labels, logsumexp, count, dlogits)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 struct AttentionRule {
@@ -333,7 +333,7 @@ struct Crop {
   Out y;       ///< [N, C, h, w], of x's dtype and any strides.
 
   TESSERA_OPERATION(Crop, reflect, fill, x, windows, y)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// Equals PyTorch's `interpolate` with align_corners off and antialias on (PIL's filters); nearest is its
@@ -346,7 +346,7 @@ struct Resize {
   Out y;  ///< [N, C, h, w], floating, with any strides.
 
   TESSERA_OPERATION(Resize, filter, x, y)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// The sum of squares of each array. For f32 and narrower, a sum is finite exactly when every element is.
@@ -355,7 +355,7 @@ struct SquaredNorms {
   Out out;                       ///< Dense f64, with an element for each array.
 
   TESSERA_OPERATION(SquaredNorms, arrays, out)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 /// One parameter in an optimizer's update. The gradient, the weight and the moments are rows of one size and of one
@@ -396,7 +396,7 @@ struct SgdUpdate {
   UpdateOperands operands;
 
   TESSERA_OPERATION(SgdUpdate, rule, operands)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 struct AdamRule {
@@ -416,7 +416,7 @@ struct AdamUpdate {
   UpdateOperands operands;
 
   TESSERA_OPERATION(AdamUpdate, rule, operands)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 };
 
 }  // namespace tessera::detail::op

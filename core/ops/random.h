@@ -41,8 +41,8 @@ struct FillRandom {
   Out out;  ///< Row-major, of any dtype.
 
   TESSERA_OPERATION(FillRandom, random, place, out)
-  double flops() const { return 0; }
-  std::string label() const { return "Random"; }
+  static double flops() { return 0; }
+  static std::string label() { return "Random"; }
 };
 
 }  // namespace tessera::detail::op

@@ -29,7 +29,7 @@ struct Scale {
   static const OpType& type();
 #endif
 #ifndef UNCOUNTED_FLOPS
-  double flops() const { return 0; }
+  static double flops() { return 0; }
 #endif
 };
 

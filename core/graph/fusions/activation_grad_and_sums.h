@@ -15,7 +15,7 @@ struct ActivationGradAndSums {
   Out sums;  ///< A [C].
 
   TESSERA_OPERATION(ActivationGradAndSums, slope, dy, x, dx, sums)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   void compose(const Composer& parts) const;
 };
 

@@ -16,7 +16,7 @@ struct AddLayerNorm {
   ReusingOut sum;
 
   TESSERA_OPERATION(AddLayerNorm, eps, x, residual, weight, bias, y, mean, rstd, sum)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   void compose(const Composer& parts) const;
 
   LayerNorm norm_of(const Array& input) const {

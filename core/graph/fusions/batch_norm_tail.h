@@ -38,7 +38,7 @@ struct BatchNormTail {
   In residual;     ///< Optional, and added to that result.
 
   TESSERA_OPERATION(BatchNormTail, tail, norm, residual)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   void compose(const Composer& parts) const;
 };
 
@@ -50,7 +50,7 @@ struct BatchNormTailGrad {
   In addend;           ///< Optional, and added to `dy` first.
 
   TESSERA_OPERATION(BatchNormTailGrad, tail, grad, bias, addend)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   void compose(const Composer& parts) const;
 };
 

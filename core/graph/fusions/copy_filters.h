@@ -19,7 +19,7 @@ struct CopyFilters {
   std::vector<Copy> copies;
 
   TESSERA_OPERATION(CopyFilters, copies)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   void compose(const Composer& parts) const;
 };
 

@@ -16,7 +16,7 @@ struct LayerNormGradAdd {
   Out sums;  ///< Optional, A [C]: the sums of the columns of dx.
 
   TESSERA_OPERATION(LayerNormGradAdd, dy, x, weight, mean, rstd, addend, dx, dweight, dbias, sums)
-  double flops() const { return 0; }
+  static double flops() { return 0; }
   void compose(const Composer& parts) const;
 
   LayerNormGrad grad_into(const Array& target) const {
