@@ -74,9 +74,10 @@ struct ConvolutionBackward {
     const DType wide = compute_type(grad.dtype());
     if (pass.needs(Input::x)) {
       Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
-      if (grad.numel() > 0)
+      if (grad.numel() > 0) {
         launch(op::Conv2dInputGrad{
             .geometry = geometry, .dy = grad, .weight = pass.saved(Saved::filters), .dx = input_grad});
+      }
       pass.set(Input::x, std::move(input_grad));
     }
     if (pass.needs(Input::weight) && grad.numel() > 0) {
@@ -160,9 +161,10 @@ Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geomet
   return record(op, {x}, out, {images, out}, [geometry](Backward& pass) {
     const Array input = pass.saved(Saved::images);
     Array grad = Array::empty_channels_last(input.shape(), input.dtype(), input.device());
-    if (grad.numel() > 0)
+    if (grad.numel() > 0) {
       launch(op::Pool2dGrad{
           .geometry = geometry, .dy = channels_last(pass.grad()), .x = input, .y = pass.saved(Saved::out), .dx = grad});
+    }
     pass.set(std::move(grad));
   });
 }
@@ -210,12 +212,13 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   const Array images = channels_last(array_of(x), dtype);
   const Array filters = contiguous(array_of(weight), dtype);
   Array out = Array::empty_channels_last(shape, dtype, x.device());
-  if (out.numel() > 0)
+  if (out.numel() > 0) {
     launch(op::Conv2d{.geometry = geometry,
                       .x = images,
                       .weight = filters,
                       .bias = contiguous(array_or_none(bias), dtype),
                       .y = out});
+  }
   return record("conv2d", {x, weight, bias}, std::move(out),
                 {keep_if(tracks(weight), images), keep_if(tracks(x), filters)},
                 ConvolutionBackward{geometry, x.shape(), weight.shape()});

@@ -35,9 +35,10 @@ Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int d
     const auto own = frozen ? std::nullopt : pass.destination(Input::x);
     Array sums = own ? own->grad : Array::empty(shape, compute_type(grad.dtype()), grad.device());
     if (!own || !own->accumulate) fill(sums, 0);
-    if (grad.numel() > 0)
+    if (grad.numel() > 0) {
       launch(op::ScatterAdd{
           .dim = dim, .subject = subject, .source = grad, .index = picked, .out = covered(sums, picked, dim)});
+    }
     if (frozen) fill(sums.select(dim, *frozen), 0);
     if (!own) pass.set(Input::x, std::move(sums));
   });
@@ -120,9 +121,10 @@ Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& sourc
     const Array picked = pass.saved();
     if (pass.needs(Input::added)) {
       Array out = Array::empty(picked.shape(), grad.dtype(), grad.device());
-      if (out.numel() > 0)
+      if (out.numel() > 0) {
         launch(op::Gather{
             .dim = axis, .subject = subject, .source = covered(grad, picked, axis), .index = picked, .out = out});
+      }
       pass.set(Input::added, std::move(out));
     }
     pass.set(Input::self, grad);

@@ -12,7 +12,7 @@ using namespace detail;
 
 namespace {
 
-Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, op::Softmax how) {
+Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, const op::Softmax& how) {
   const Array& input = floating_array(op, x);
   const int axis = wrap_dim(op, dim, input.shape());
   if (input.rank() == 0) return softmax_along(op, x.unsqueeze(0), 0, how).squeeze(0);

@@ -71,6 +71,7 @@ void CheckpointReader::require(const std::string& name, std::string_view kind) c
   const auto found = manifest_.kinds.find(name);
   if (found == manifest_.kinds.end()) {
     std::vector<std::string> names;
+    names.reserve(manifest_.kinds.size());
     for (const auto& entry : manifest_.kinds) names.push_back(shown(entry.first));
     fail<InputError>("{} is missing; the checkpoint holds {:.1000}", where(name),
                      fmt::to_string(fmt::join(names, ", ")));

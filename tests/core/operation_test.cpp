@@ -8,8 +8,8 @@
 #include "core/ops/ops.h"
 #include "tests/support/test.h"
 
-namespace tessera::detail {
-namespace operation_test {
+namespace tessera::detail::operation_test {
+namespace {
 
 /// Told apart by its size.
 Array array_of_size(int64_t size) { return Array::unallocated({size}, DType::f32, Device::cpu()); }
@@ -68,5 +68,5 @@ TEST_CASE("A copy of a borrowed operation owns its fields") {
   REQUIRE_ERROR(copy.get<op::SoftmaxGrad>(), "Softmax", "not a SoftmaxGrad");
 }
 
-}  // namespace operation_test
-}  // namespace tessera::detail
+}  // namespace
+}  // namespace tessera::detail::operation_test

@@ -78,33 +78,33 @@ std::vector<Op> pools_and_norms(DType dtype) {
        {pooling({.kind = average, .adaptive = true}, 16, 8, 2, dtype),
         pooling({.kind = average, .kernel = 3, .padding = 1}, 16, 8, 8, dtype),
         pooling({.kind = average, .kernel = 3, .padding = 1, .count_include_pad = false}, 16, 8, 8, dtype)}) {
-    cases.push_back(pool);
+    cases.emplace_back(pool);
     // cuDNN has no acceptable engine for it in f32.
-    if (is_16_bit(dtype)) cases.push_back(gradient_of(pool));
+    if (is_16_bit(dtype)) cases.emplace_back(gradient_of(pool));
   }
   for (const auto& [channels, side] : {std::pair{64, 32}, std::pair{512, 4}}) {
     const auto vector = [size = channels] { return random_array({size}, DType::f32, 0.5, 1.5); };
     const auto image = [dtype, size = channels, length = side] { return images(size, length, dtype); };
     const Array mean = vector();
     const Array variance = vector();
-    cases.push_back(op::BatchNorm{.x = image(),
-                                  .weight = vector(),
-                                  .bias = vector(),
-                                  .y = image(),
-                                  .mean = vector(),
-                                  .rstd = vector(),
-                                  .running_mean = mean,
-                                  .running_var = variance});
-    cases.push_back(op::BatchNorm{
+    cases.emplace_back(op::BatchNorm{.x = image(),
+                                     .weight = vector(),
+                                     .bias = vector(),
+                                     .y = image(),
+                                     .mean = vector(),
+                                     .rstd = vector(),
+                                     .running_mean = mean,
+                                     .running_var = variance});
+    cases.emplace_back(op::BatchNorm{
         .x = image(), .weight = vector(), .bias = vector(), .y = image(), .mean = vector(), .rstd = vector()});
-    cases.push_back(op::BatchNormGrad{.dy = image(),
-                                      .x = image(),
-                                      .weight = vector(),
-                                      .mean = vector(),
-                                      .rstd = vector(),
-                                      .dx = image(),
-                                      .dweight = vector(),
-                                      .dbias = vector()});
+    cases.emplace_back(op::BatchNormGrad{.dy = image(),
+                                         .x = image(),
+                                         .weight = vector(),
+                                         .mean = vector(),
+                                         .rstd = vector(),
+                                         .dx = image(),
+                                         .dweight = vector(),
+                                         .dbias = vector()});
   }
   return cases;
 }
