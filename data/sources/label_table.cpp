@@ -167,7 +167,10 @@ std::string class_name(const std::string& label) {
 class TableReader {
  public:
   TableReader(const fs::path& table, const TableImages& images)
-      : table_(table), images_(images), rows_(read_csv(table)), index_(images, fs::absolute(table).parent_path()) {}
+      : table_(table),
+        images_(images),
+        rows_(read_csv_rows(table)),
+        index_(images, fs::absolute(table).parent_path()) {}
 
   std::optional<TableLabels> read(const ExpectedLabels& expected) {
     if (!find_file_column()) return {};

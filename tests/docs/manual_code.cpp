@@ -340,6 +340,18 @@ void side_by_side(nn::Module& model, Device device, const Tensor& x, const Tenso
   save_safetensors(model.state_dict(), path);
 }
 
+// data.md, on files
+
+void tables() {
+  const data::Table table = data::read_csv("weather.csv", {.columns = {"pressure", "wind", "rain"}});
+  const data::TensorDataset days({table.values.slice(1, 0, 2), table.column("rain")});
+
+  const StateDict arrays = data::load_npz("mnist.npz");
+  data::save_npy(arrays.at("x_test") / 255, "images.npy");
+  data::save_npz({{"labels", arrays.at("y_test")}}, "labels.npz", {.compressed = true});
+  const Tensor images = data::load_npy("images.npy");
+}
+
 // graphs.md
 
 void graphs(nn::Module& model, optim::Optimizer& optimizer, optim::LRScheduler& scheduler, data::DataLoader& loader) {

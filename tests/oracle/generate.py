@@ -7,6 +7,7 @@ import torch
 
 NAMES = ["ops_elementwise", "ops_shapes", "ops_reductions", "ops_layers", "ops_products", "layers", "models", "optim"]
 NAMES += ["ops_composed", "muon"]
+NAMES += ["numpy_files"]
 NAMES += ["augment", "images"]  # These need Pillow.
 NAMES += ["published"]  # This needs timm and transformers.
 
