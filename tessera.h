@@ -34,6 +34,7 @@
 #include "nn/containers.h"
 #include "nn/convert_weights.h"
 #include "nn/convolution.h"
+#include "nn/distributions.h"
 #include "nn/init.h"
 #include "nn/linear.h"
 #include "nn/models/classifiers.h"

@@ -121,6 +121,7 @@ endif()
 
 add_test(NAME compile_errors.operation
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/operation.sh ${CMAKE_CXX_COMPILER})
+add_test(NAME compile_errors.norm COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/norm.sh ${CMAKE_CXX_COMPILER})
 add_test(NAME compile_errors.dtype
          COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/compile_errors/dtype.sh ${CMAKE_CXX_COMPILER} -DFMT_DEPRECATED_HEAVY_CORE
                  "-I$<JOIN:$<TARGET_PROPERTY:tessera_internal,INTERFACE_INCLUDE_DIRECTORIES>,;-I>" COMMAND_EXPAND_LISTS)

@@ -1,3 +1,5 @@
+#include "autograd/ops/in_place.h"
+
 #include <cmath>
 
 #include "autograd/engine/anomaly.h"
@@ -93,16 +95,19 @@ Tensor add_multiple(std::string_view op, const Tensor& target, const TensorOrSca
 
 }  // namespace
 
-Tensor Tensor::copy_(const Tensor& source) const {
-  const Array& values = array_of(source, "copy_");
-  if (begin_edit("copy_", *this, source)) return assign(*this, source);
-  copy_into(array_of(*this), values);
-  if (context().detect_anomalies) check_forward("copy_", array_of(*this), {values});
-  return *this;
+Tensor detail::overwrite(std::string_view op, const Tensor& target, const Tensor& source) {
+  const Array& values = array_of(source, op);
+  if (begin_edit(op, target, source)) return assign(target, source);
+  copy_into(array_of(target), values);
+  if (context().detect_anomalies) check_forward(op, array_of(target), {values});
+  return target;
 }
 
+Tensor Tensor::copy_(const Tensor& source) const { return overwrite("copy_", *this, source); }
+
 Tensor Tensor::fill_(Scalar value) const {
-  if (begin_edit("fill_", *this)) return assign(*this, where(full({}, true, {.device = device()}), value, *this));
+  if (begin_edit("fill_", *this))
+    return assign(*this, tessera::where(full({}, true, {.device = device()}), value, *this));
   fill(array_of(*this), value);
   return *this;
 }
@@ -127,7 +132,7 @@ Tensor Tensor::div_(const TensorOrScalar& other) const {
 }
 
 Tensor Tensor::lerp_(const Tensor& end, double weight) const {
-  return update("lerp_", *this, Fn::lerp, end, weight, [&] { return lerp(*this, end, weight); });
+  return update("lerp_", *this, Fn::lerp, end, weight, [&] { return lerp(end, weight); });
 }
 
 Tensor Tensor::clamp_(std::optional<Scalar> min, std::optional<Scalar> max) const {
@@ -135,7 +140,7 @@ Tensor Tensor::clamp_(std::optional<Scalar> min, std::optional<Scalar> max) cons
   const bool floating = is_floating_point(array_of(*this, "clamp_").dtype());
   return update("clamp_", *this, Fn::clamp, min.value_or(floating ? Scalar(-HUGE_VAL) : Scalar(INT64_MIN)),
                 max.value_or(floating ? Scalar(HUGE_VAL) : Scalar(INT64_MAX)),
-                [&] { return clamp(clone(), min, max); });
+                [&] { return tessera::clamp(clone(), min, max); });
 }
 
 }  // namespace tessera

@@ -147,17 +147,17 @@ Tensor Tensor::std(const Dims& dims, const VarianceOptions& options) const {
 Tensor Tensor::norm(const Dims& dims, bool keepdim) const {
   const Axes axes("norm", *this, dims, keepdim);
   return in_compute_type("norm", *this, [&](const Tensor& x) {
-    return root_of("norm", scaled_sum("norm", square(x), axes, 1, x.dtype()));
+    return root_of("norm", scaled_sum("norm", x.square(), axes, 1, x.dtype()));
   });
 }
 
 Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
   const Axes axes("logsumexp", *this, dims, keepdim);
   return in_compute_type("logsumexp", *this, [&](const Tensor& x) {
-    if (axes.count == 0) return log(x.sum(dims, keepdim));
+    if (axes.count == 0) return x.sum(dims, keepdim).log();
     const Tensor peak = x.detach().amax(dims, true);
-    const Tensor shift = where(isinf(peak), 0, peak);
-    return (log(exp(x - shift).sum(dims, true)) + shift).reshape(axes.output);
+    const Tensor shift = tessera::where(peak.isinf(), 0, peak);
+    return ((x - shift).exp().sum(dims, true).log() + shift).reshape(axes.output);
   });
 }
 

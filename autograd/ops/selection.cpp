@@ -1,10 +1,10 @@
 #include "autograd/ops/selection.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "autograd/ops/creation.h"
+#include "autograd/ops/search.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -30,17 +30,6 @@ void check_weights(const Tensor& weights, int64_t positive_needed) {
   }
 }
 
-/// How many of each row's ascending `bounds` are at most each target, by bisection. The last is above every target.
-Tensor count_at_most(const Tensor& bounds, const Tensor& targets) {
-  const int64_t size = bounds.size(-1);
-  Tensor count = zeros(targets.shape(), {.dtype = DType::i64, .device = targets.device()});
-  for (auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))); step > 0; step /= 2) {
-    const Tensor tried = minimum(count + step, size);
-    count = where(bounds.gather(-1, tried - 1) <= targets, tried, count);
-  }
-  return count;
-}
-
 }  // namespace
 
 Tensor tril(const Tensor& x, int64_t diagonal) { return x.masked_fill(diagonal_numbers("tril", x) > diagonal, false); }
@@ -53,7 +42,7 @@ Tensor Tensor::masked_fill(const Tensor& mask, Scalar value) const {
   }
   require_same_device("masked_fill", {*this, mask});
   broadcast_shapes("masked_fill", input.shape(), mask.shape());
-  return where(mask, full({}, value, options()), *this);
+  return tessera::where(mask, full({}, value, options()), *this);
 }
 
 Tensor multinomial(const Tensor& weights, int64_t num_samples, bool replacement, Generator& generator) {
@@ -71,7 +60,7 @@ Tensor multinomial(const Tensor& weights, int64_t num_samples, bool replacement,
   }
   const Tensor sums = (wide / wide.amax(-1, true)).cumsum(-1);
   const Tensor targets = rand(with_size(shape, shape.size() - 1, num_samples), wide.options(), generator);
-  return count_at_most(sums / sums.slice(-1, -1), targets);
+  return searchsorted(sums / sums.slice(-1, -1), targets, {.right = true});
 }
 
 }  // namespace tessera

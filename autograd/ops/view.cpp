@@ -171,4 +171,25 @@ Tensor Tensor::select(int64_t dim, int64_t index) const {
   return part_of("select", *this, [=](const Array& whole) { return whole.select(axis, position); });
 }
 
+Tensor Tensor::diagonal(int64_t offset, int64_t dim1, int64_t dim2) const {
+  const int rows = existing_dim("diagonal", dim1, *this);
+  const int columns = existing_dim("diagonal", dim2, *this);
+  if (rows == columns) fail("diagonal: {} and {} name the same dimension of shape {}", dim1, dim2, shape());
+  const int64_t shift = std::clamp(offset, -size(rows), size(columns));
+  const int64_t top = std::max<int64_t>(-shift, 0);
+  const int64_t left = std::max<int64_t>(shift, 0);
+  const int64_t length = std::min(size(rows) - top, size(columns) - left);
+  const auto replaced = [=](const Shape& sizes, int64_t last) {
+    Shape kept = with_erased(with_erased(sizes, std::max(rows, columns)), std::min(rows, columns));
+    kept.push_back(last);
+    return kept;
+  };
+  return part_of("diagonal", *this, [=](const Array& whole) {
+    const int64_t start = length == 0 ? 0 : top * whole.stride(rows) + left * whole.stride(columns);
+    return whole.as_strided(replaced(whole.shape(), length),
+                            replaced(whole.strides(), whole.stride(rows) + whole.stride(columns)),
+                            whole.offset() + start);
+  });
+}
+
 }  // namespace tessera

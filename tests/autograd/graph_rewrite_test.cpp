@@ -48,7 +48,8 @@ Names replayed(const std::vector<Tensor>& leaves, const std::function<Tensor()>&
 /// Random programs of elementwise operations, views, edits in place, reductions and layers, over a few shapes.
 class Expression {
  public:
-  explicit Expression(uint64_t seed) : dice_(seed) {}
+  /// With `indexes`, about half of the operations index, scatter or rearrange.
+  Expression(uint64_t seed, bool indexes) : dice_(seed), indexes_(indexes) {}
 
   std::vector<Tensor> run(const std::vector<Tensor>& inputs, const std::vector<Tensor>& state) {
     pool_ = inputs;
@@ -131,9 +132,44 @@ class Expression {
     }
   }
 
+  Tensor indexed(const Tensor& a, const Tensor& b) {
+    using namespace indexing;
+    const int dim = 1 + below(3);
+    // Positions from -6 to 5 that depend on the data, with repeats.
+    const Tensor picks =
+        remainder((b[0][0][0] * 100).nan_to_num(0, 0, 0).clamp(-1e4, 1e4).to(DType::i64), 2 * side) - side;
+    switch (below(10)) {
+      case 0:
+        return a.index({Slice(), picks.unsqueeze(1), Slice(), picks}).permute({2, 0, 3, 1});
+      case 1:
+        return (a * 1).index_put_({b > 0}, 0.5);
+      case 2:
+        return (a * 1).index_put_({Ellipsis, picks}, b, below(2) == 0);
+      case 3:
+        return a.scatter(dim, b.argsort(dim), b.to(a.dtype()));
+      case 4:
+        return a.masked_scatter(b.narrow(3, 0, 1) > 0, b.to(a.dtype()));
+      case 5:
+        return a.narrow(dim, 0, 3).repeat_interleave(2, dim).roll(below(9), below(4));
+      case 6:
+        return tanh(a).cumprod(dim) + b.cummax(dim).values;
+      case 7:
+        return einsum("nabc,ncdd->nadb", {tanh(a).to(DType::f32), tanh(b).to(DType::f32)});
+      case 8: {
+        Tensor copy = a.clone();
+        copy.diagonal(below(3) - 1, 1, 3).mul_(b.median(dim).values.narrow(2, 0, 1));
+        return copy;
+      }
+      default:
+        return bucketize(a, linspace(-1, 1, 5, {.device = a.device()})) *
+               one_hot(picks + side, 2 * side).t().slice(0, side).to(b.dtype());
+    }
+  }
+
   Tensor next() {
     const Tensor a = view_of(any());
     const Tensor b = view_of(any());
+    if (indexes_ && below(2) == 0) return indexed(a, b);
     constexpr std::array dtypes{DType::f64, DType::f32, DType::f16, DType::bf16};
     switch (below(13)) {
       case 0:
@@ -163,19 +199,20 @@ class Expression {
   }
 
   std::mt19937_64 dice_;
+  bool indexes_;
   std::vector<Tensor> pool_;
 };
 
 /// Returns how many launches were saved.
-int64_t check_expression(uint64_t seed) {
+int64_t check_expression(uint64_t seed, bool indexes = false) {
   INFO("seed " << seed);
   const std::vector<Tensor> own{noise(Expression::shape), noise(Expression::shape, DType::bf16)};
   const std::vector<Tensor> twin{own[0].clone(), own[1].clone()};
-  auto step = graph([&](const std::vector<Tensor>& inputs) { return Expression(seed).run(inputs, own); });
+  auto step = graph([&](const std::vector<Tensor>& inputs) { return Expression(seed, indexes).run(inputs, own); });
   for (int call = 0; call < 4; ++call) {
     const std::vector<Tensor> inputs{noise(Expression::shape), noise({2, 6, 6, 6}).permute({0, 3, 1, 2})};
     const std::vector<Tensor> actual = step(inputs);
-    const std::vector<Tensor> expected = Expression(seed).run(inputs, twin);
+    const std::vector<Tensor> expected = Expression(seed, indexes).run(inputs, twin);
     // A GPU's last bits can flip a comparison or a 16-bit rounding.
     for (size_t index = 0; index < actual.size(); ++index) REQUIRE_AS_EAGER(actual[index], expected[index], 0.1);
     REQUIRE_AS_EAGER(own[0], twin[0], 0.1);
@@ -191,6 +228,11 @@ TEST_CASE("graph: random expressions give their eager results", "[device][math][
   int64_t saved = 0;
   for (uint64_t seed = 0; seed < 300; ++seed) saved += check_expression(seed);
   CHECK(saved > 3000);
+}
+
+// Only on the CPU, where replays are exact. Elsewhere one last bit could change an index.
+TEST_CASE("graph: random expressions with indexing give their eager results", "[math]") {
+  for (uint64_t seed = 0; seed < 60; ++seed) check_expression(seed, true);
 }
 
 TEST_CASE("graph: 20,000 more random expressions give their eager results", "[.slow]") {

@@ -52,7 +52,8 @@ Sample read_sample(std::istream& words, const std::vector<Tensor>& tensors) {
           .smooth = has("smooth"),
           .edits = has("edits"),
           .typed = has("typed"),
-          .widens = has("widens")};
+          .widens = has("widens"),
+          .reads = has("reads")};
 }
 
 }  // namespace

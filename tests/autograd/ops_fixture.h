@@ -20,6 +20,7 @@ struct Sample {
   bool edits = false;   ///< It changes an input.
   bool typed = false;   ///< It holds only for these dtypes. Otherwise f64 stands for any floating dtype.
   bool widens = false;  ///< 16-bit inputs give f32.
+  bool reads = false;   ///< Its shapes depend on the data, so it cannot run on meta.
 };
 
 /// Reads what tests/oracle/cases.py writes, onto the CPU.

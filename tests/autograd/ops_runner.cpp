@@ -206,11 +206,11 @@ void check_sample(Operation operation, const Sample& sample) {
 
   for (const DType dtype : dtypes) {
     for (const Layout layout : layouts) check_against_pytorch(operation, sample, {dtype, layout, device()});
-    check_against_pytorch(operation, sample, {dtype, Layout::contiguous, Device::meta()});
+    if (!sample.reads) check_against_pytorch(operation, sample, {dtype, Layout::contiguous, Device::meta()});
   }
   if (!sample.smooth) return;
   for (const Layout layout : {Layout::contiguous, Layout::gapped}) check_against_differences(operation, sample, layout);
-  if (sample.edits) return;
+  if (sample.edits || sample.reads) return;
   for (const DType dtype : {DType::f64, DType::f32}) check_zero_strides(operation, sample, dtype);
 }
 

@@ -112,7 +112,8 @@ class Table:
         self.lines: list[str] = []
 
     def op(self, name: str, function: Operation, samples: Iterable[Sample], flags: str = "") -> None:
-        """Flags: "widens" if 16-bit inputs give f32, and "typed" if the samples must keep their dtypes."""
+        """Flags: "widens" if 16-bit inputs give f32, "typed" if the samples must keep their dtypes, and "reads" if
+        shapes depend on the data."""
         self.lines.append(f"op {name}")
         verdicts = [self.add_sample(function, sample, flags.split()) for sample in samples]
         if not any(verdicts):

@@ -8,6 +8,7 @@ import torch
 NAMES = ["ops_elementwise", "ops_shapes", "ops_reductions", "ops_layers", "ops_products", "layers", "models", "optim"]
 NAMES += ["ops_composed", "muon"]
 NAMES += ["numpy_files"]
+NAMES += ["ops_indexing", "ops_tensors"]
 NAMES += ["augment", "images"]  # These need Pillow.
 NAMES += ["published"]  # This needs timm and transformers.
 

@@ -38,7 +38,7 @@ TOLERANCES = {  # (relative, absolute)
 }  # fmt: skip
 FAULTS = {"wrong": "(a) wrong", "crash": "(b) crashes", "refused": "(c) refused", "accepted": "(d) accepted"}
 APART = {"inexpressible": "(e) inexpressible", "documented": "documented differences"}
-RANDOM = re.compile(r"(new_)?empty(_like)?|rand(n|int)?(_like)?|multinomial|uniform|normal")
+RANDOM = re.compile(r"(new_)?empty(_like)?|rand(n|int)?(_like)?|multinomial|uniform|normal|bernoulli|exponential")
 
 # Patterns over "op dtype kind: detail", each with the words of the documentation that allow it.
 DOCUMENTED = {

@@ -17,7 +17,9 @@
 #include OPINFO_TABLE
 #else
 #include "table_arrangement.h"
+#include "table_composed.h"
 #include "table_elementwise.h"
+#include "table_indexing.h"
 #include "table_layers.h"
 #include "table_linalg.h"
 #include "table_tensors.h"

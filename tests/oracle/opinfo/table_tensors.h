@@ -24,28 +24,18 @@ inline Tensor call_randint(Args& a) {
   return randint(a["low"], a["high"], a["size"], options(a));
 }
 
-inline Tensor call_norm(Args& a, const std::string& order) {
-  if (a[order].value != 2 && a[order].value != "fro") a[order].reject();
-  return a.x().norm(a["dim"], a["keepdim"]);
-}
-
 #define REDUCE(f) OP(#f, "input dim=null keepdim=false", a.x().f(a["dim"], a["keepdim"]))
 #define VARIANCE " keepdim=false correction=null"
 
 // clang-format off
 inline const Table rows = {
     OP("div", "input other rounding_mode=null", is_floor(a) ? floor_divide(lhs(a), rhs(a)) : lhs(a) / rhs(a)),
-    OP("clamp", "input min=null max=null", clamp(a.x(), a["min"].optional<Scalar>(), a["max"].optional<Scalar>())),
-    OP("clamp_", "input min=null max=null", a.x().clamp_(a["min"].optional<Scalar>(), a["max"].optional<Scalar>())),
-    STAND_IN("clamp_min", "input min", clamp(a.x(), a["min"].as<Scalar>())),
-    STAND_IN("clamp_max", "input max", clamp(a.x(), {}, a["max"].as<Scalar>())),
 
     REDUCE(sum), REDUCE(mean), REDUCE(logsumexp), REDUCE(amax), REDUCE(amin), REDUCE(any), REDUCE(all),
     OP("var", "input dim=null unbiased=true" VARIANCE, a.x().var(a["dim"], variance(a))),
     OP("std", "input dim=null unbiased=true" VARIANCE, a.x().std(a["dim"], variance(a))),
     OP("var.unbiased", "input unbiased" VARIANCE, a.x().var({}, variance(a))),
     OP("std.unbiased", "input unbiased" VARIANCE, a.x().std({}, variance(a))),
-    OP("norm", "input p=2 dim=null keepdim=false", call_norm(a, "p")),
     OP("max.reduction_no_dim", "input", a.x().max()), OP("min.reduction_no_dim", "input", a.x().min()),
     OP("max.reduction_with_dim", "input dim keepdim=false", a.x().max(a["dim"], a["keepdim"])),
     OP("min.reduction_with_dim", "input dim keepdim=false", a.x().min(a["dim"], a["keepdim"])),
@@ -72,7 +62,6 @@ inline const Table rows = {
     OP("slice", "input dim=0 start=null end=null step=1",
        a.x().slice(a["dim"], a["start"].optional<int64_t>(), a["end"].optional<int64_t>(), a["step"])),
     OP("select", "input dim index", a.x().select(a["dim"], a["index"])),
-    OP("__getitem__", "input index", a.x()[a["index"]]),
     OP("split", "input size dim=0", a.x().split(a["size"], a["dim"])),
     OP("split_with_sizes", "input sizes dim=0", a.x().split_with_sizes(a["sizes"], a["dim"])),
     OP("chunk", "input chunks dim=0", a.x().chunk(a["chunks"], a["dim"])),
@@ -81,7 +70,6 @@ inline const Table rows = {
     OP("gather", "input dim index", a.x().gather(a["dim"], a["index"])),
     OP("index_select", "input dim index", a.x().index_select(a["dim"], a["index"])),
     OP("scatter_add", "input dim index src", a.x().scatter_add(a["dim"], a["index"], a["src"])),
-    OP("masked_fill", "input mask value", a.x().masked_fill(a["mask"], a["value"])),
     OP("flip", "input dims", a.x().flip(a["dims"])),
     OP("tril", "input diagonal=0", tril(a.x(), a["diagonal"])),
     OP("triu", "input diagonal=0", triu(a.x(), a["diagonal"])),
@@ -93,7 +81,6 @@ inline const Table rows = {
     OP("ones", "size" MAKE, ones(a["size"], options(a))),
     OP("randn", "size" MAKE, randn(a["size"], options(a))),
     OP("full", "size value" MAKE, full(a["size"], a["value"], options(a))),
-    OP("eye", "n m=null" MAKE, eye(a["n"], options(a))),
     OP("arange", "start=0 end=null step=1" MAKE, call_arange(a)),
     OP("randint", "low high size=null" MAKE, call_randint(a)),
     OP("empty_like", "input" MAKE, empty_like(a.x())),
@@ -101,13 +88,6 @@ inline const Table rows = {
     OP("ones_like", "input" MAKE, ones_like(a.x())),
     OP("full_like", "input value" MAKE, full_like(a.x(), a["value"])),
     OP("multinomial", "input num_samples replacement=false", multinomial(a.x(), a["num_samples"], a["replacement"])),
-    OP("uniform_", "input from=0 to=1", nn::init::uniform_(a.x(), a["from"], a["to"])),
-    OP("normal.in_place_", "input mean=0 std=1", nn::init::normal_(a.x(), a["mean"], a["std"])),
-
-    STAND_IN("bmm", "input other", matmul(a.x(), a["other"])),
-    STAND_IN("linalg.vector_norm", "input ord=2 dim=null keepdim=false", call_norm(a, "ord")),
-    STAND_IN("rand_like", "input" MAKE, rand(a.x().shape(), options(a, a.x().dtype()))),
-    STAND_IN("randn_like", "input" MAKE, randn(a.x().shape(), options(a, a.x().dtype()))),
 };
 // clang-format on
 
