@@ -342,7 +342,7 @@ class Tensor {
   Tensor tril(int64_t diagonal = 0) const;
   Tensor triu(int64_t diagonal = 0) const;
 
-  // Random draws. No gradient flows through them.
+  // Random draws
 
   /// Draws 1 with each element's probability, and otherwise 0, in this tensor's dtype.
   Tensor bernoulli(Generator& generator = default_generator()) const;

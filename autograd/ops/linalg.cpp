@@ -29,7 +29,7 @@ Tensor unbroadcast_product(std::string_view op, const Tensor& a, const Tensor& b
 Tensor power_norm(const Tensor& x, double ord, const Dims& dims, bool keepdim) {
   const Tensor is_zero = x == 0;
   const Tensor sums = where(is_zero, 0, pow(where(is_zero, 1, abs(x)), ord)).sum(dims, keepdim);
-  const Tensor vanishes = ord > 0 ? sums == 0 : is_zero.any(dims, keepdim);
+  const Tensor vanishes = ord > 0 ? sums == 0 : logical_and(is_zero.any(dims, keepdim), logical_not(isnan(sums)));
   return where(vanishes, 0, pow(where(vanishes, 1, sums), 1 / ord));
 }
 
@@ -86,7 +86,7 @@ Tensor vector_norm(const Tensor& x, double ord, const Dims& dims, bool keepdim) 
   const Tensor wide = x.to(compute_type(x.dtype()));
   Tensor norms;
   if (ord == 0) {
-    norms = where(isnan(wide), 1, abs(sign(wide))).sum(dims, keepdim);
+    norms = (wide != 0).sum(dims, keepdim);
   } else if (ord == 1) {
     norms = abs(wide).sum(dims, keepdim);
   } else if (std::isinf(ord)) {

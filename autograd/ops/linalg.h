@@ -11,8 +11,8 @@ namespace tessera {
 /// broadcast, and "..." stands for any dimensions. Among three or more operands, the cheapest product is taken first.
 Tensor einsum(std::string_view equation, const std::vector<Tensor>& operands);
 
-/// Returns the norm of order `ord` over `dims`, as `torch.linalg.vector_norm` does. The order may be 0, negative or
-/// infinite.
+/// Returns the norm of order `ord` over `dims`, as `torch.linalg.vector_norm` does. The order may be negative or
+/// infinite. Order 0 counts the elements that are not 0, and has no gradient.
 Tensor vector_norm(const Tensor& x, double ord = 2, const Dims& dims = {}, bool keepdim = false);
 
 struct SolveTriangularOptions {

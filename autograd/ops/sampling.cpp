@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "autograd/modes.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/in_place.h"
 #include "autograd/ops/positions.h"
@@ -35,6 +34,12 @@ Tensor redraw(std::string_view op, const Tensor& x, op::Random how, Generator& g
   return overwrite(op, x, wrap(values));
 }
 
+/// As in PyTorch, a draw stays in the autograd graph, and gives its parameter a gradient of 0.
+Tensor with_zero_gradient(const Tensor& draw, const Tensor& parameter) {
+  if (!tracks(parameter)) return draw;
+  return where(full({}, true, {.device = draw.device()}), draw, parameter.type_as(draw));
+}
+
 }  // namespace
 
 Tensor rand_like(const Tensor& other, const LikeOptions& options, Generator& generator) {
@@ -55,7 +60,6 @@ Tensor randint_like(const Tensor& other, int64_t low, int64_t high, const LikeOp
 Tensor randint_like(const Tensor& other, int64_t high) { return randint_like(other, 0, high); }
 
 Tensor normal(const TensorOrScalar& mean, const TensorOrScalar& std, Generator& generator) {
-  const NoGradGuard no_grad;
   const Operands operands = prepare_operands("normal", {&mean, &std});
   if (mean.scalar() && std.scalar()) fail("normal: at least one operand must be a tensor; for numbers, use normal_");
   const DType dtype = floating_array("normal", (mean.scalar() ? std : mean).tensor()).dtype();
@@ -67,7 +71,8 @@ Tensor normal(const TensorOrScalar& mean, const TensorOrScalar& std, Generator& 
   } else {
     noise = noise + checked_none("normal: std must be 0 or more; the violation count", logical_not(std >= 0));
   }
-  return (mean + std * noise).to(dtype);
+  const Tensor draw = (mean + std * noise).to(dtype).detach();
+  return with_zero_gradient(with_zero_gradient(draw, mean.tensor()), std.tensor());
 }
 
 Tensor Tensor::bernoulli(Generator& generator) const {
@@ -75,7 +80,7 @@ Tensor Tensor::bernoulli(Generator& generator) const {
   const Tensor zero = checked_none("bernoulli: each probability must be from 0 to 1; the violation count",
                                    ge(0).logical_and(le(1)).logical_not());
   // f32 draws are multiples of 2^-24, which would overstate smaller probabilities.
-  return gt(rand(shape(), {DType::f64, device()}, generator) + zero).to(dtype());
+  return with_zero_gradient(gt(rand(shape(), {DType::f64, device()}, generator) + zero).to(dtype()), *this);
 }
 
 Tensor Tensor::uniform_(double from, double to, Generator& generator) const {

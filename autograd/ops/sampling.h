@@ -22,8 +22,8 @@ Tensor randint_like(const Tensor& other, int64_t low, int64_t high, const LikeOp
                     Generator& generator = default_generator());
 Tensor randint_like(const Tensor& other, int64_t high);
 
-/// Draws from a normal distribution for each element of `mean` and `std`, which broadcast. No gradient flows through
-/// the draw; for one, write `mean + std * randn_like(mean)`.
+/// Draws from a normal distribution for each element of `mean` and `std`, which broadcast. Their gradients are 0;
+/// for a differentiable draw, write `mean + std * randn_like(mean)`.
 Tensor normal(const TensorOrScalar& mean, const TensorOrScalar& std, Generator& generator = default_generator());
 
 }  // namespace tessera

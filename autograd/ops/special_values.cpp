@@ -78,7 +78,9 @@ Tensor Tensor::clamp(const std::optional<TensorOrScalar>& min, const std::option
   const TensorOrScalar input(*this);
   const DType result = prepare_operands("clamp", {&input, min ? &*min : &*max, max ? &*max : &*min}).dtype;
   const Tensor raised = min ? to(result).maximum(*min) : to(result);
-  return (max ? raised.minimum(*max) : raised).to(result);
+  const Tensor clamped = (max ? raised.minimum(*max) : raised).to(result);
+  // As in PyTorch, a NaN lies on no side of two bounds, so nothing gets its gradient.
+  return min && max && tracks(clamped) ? clamped.detach().where(clamped.isnan(), clamped) : clamped;
 }
 
 Tensor Tensor::clamp(const std::optional<TensorOrScalar>& min) const { return clamp(min, std::nullopt); }

@@ -28,7 +28,7 @@ test::Outputs both(const ValuesAndIndices& first, const ValuesAndIndices& second
   return {first.values, first.indices, second.values, second.indices};
 }
 
-constexpr std::array<double, 8> orders{0, 1, 2, 3, 0.5, -1, HUGE_VAL, -HUGE_VAL};
+constexpr std::array<double, 8> orders{1, 2, 3, 0.5, -1, HUGE_VAL, -HUGE_VAL, 0};
 
 #define EINSUM(equation, ...) OP("einsum " equation, einsum(equation, {__VA_ARGS__}))
 
@@ -179,7 +179,8 @@ TEST_CASE("draws have the moments of their distributions", "[device]") {
 
   const Tensor like = randn_like(x.to(DType::i64), {.dtype = DType::f64, .requires_grad = true});
   CHECK((like.dtype() == DType::f64 && like.device() == x.device() && like.requires_grad()));
-  CHECK_FALSE(normal(like, 1).requires_grad());
+  (normal(like, like.abs()) + like.sigmoid().bernoulli()).sum().backward();
+  test::require_close(like.grad(), zeros_like(x));
   Generator first(3);
   Generator second(3);
   CHECK(equal(x.normal_(0, 1, first), randn(x.shape(), x.options(), second)));

@@ -18,7 +18,7 @@ EQUATIONS = {
     "ij,j->": [(2, 0), (0,)],
     ",i->i": [(), (3,)],
 }
-ORDERS = [0, 1, 2, 3, 0.5, -1, INF, -INF]
+ORDERS = [1, 2, 3, 0.5, -1, INF, -INF, 0]
 
 
 def add_rearranging(table: Table) -> None:
@@ -125,8 +125,9 @@ def add_products(table: Table) -> None:
     table.op(
         "vector_norm",
         lambda a, order, *dims: torch.linalg.vector_norm(a, ORDERS[order], dims or None, bool(dims)),
-        [[a, order, *dims] for order in range(8) for a, dims in ((x(2, 3), []), (x(2, 3, 2), [0, 2]), (x(2, 0), [1]))]
-        + [[given([[0, 0], [0, -2]]), order, 1] for order in range(5)],
+        [[a, order, *dims] for order in range(7) for a, dims in ((x(2, 3), []), (x(2, 3, 2), [0, 2]), (x(2, 0), [1]))]
+        + [[given([[0, 0], [0, -2]]), order, 1] for order in range(4)]
+        + [[given([[0, NAN, 3], [0, -2, 0]]).constant(), order, 1] for order in (4, 7)],
     )
 
 

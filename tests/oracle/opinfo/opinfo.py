@@ -44,6 +44,10 @@ RANDOM = re.compile(r"(new_)?empty(_like)?|rand(n|int)?(_like)?|multinomial|unif
 DOCUMENTED = {
     r"(_loss|entropy\w*) b?f16 wrong: output 0 has dtype f32": "from-pytorch.md: 16-bit tensors' losses are f32",
     r"refused: matmul: .* must be floating": "api.md: matmul takes floating tensors only",
+    r"refused: (b?mm|baddbmm|einsum): .* must be floating": "tensor.h, linalg.h: products of floating-point tensors",
+    r"^xlogy \w+ wrong: gradient .* not (nan|-?inf) at \[-?0\.0,": "from-pytorch.md: xlogy's gradients are finite at 0",
+    r"refused: (randn_like|bernoulli): .*floating": "from-pytorch.md: floating draws refuse integers, even if empty",
+    r"one_hot i32 accepted": "from-pytorch.md: indices may be i32 everywhere",
     r"refused: interpolate: .* must be floating": "interpolate.h: resamples floating images",
     r"refused: gather: the indices are u8": "tensor.h: picked by i64 or i32 indices",
     r"^F.silu \w+ accepted: .* not implemented": "elementwise.h: these give f32 for integers",
@@ -320,6 +324,8 @@ def is_arbitrary(batch: Batch, call: Call, role: str) -> bool:
     if name in ("topk", "sort", "argsort") and not call.kwargs.get("stable"):
         has_ties = call.tensors[0].unique().numel() < call.tensors[0].numel()
         return has_ties and (role != "output 0" or name == "argsort")
+    if name == "index_copy" and role == "gradient 2":  # Of the source, where a slice is written twice.
+        return bool(call.tensors[1].unique().numel() < call.tensors[1].numel())
     if batch.in_place and not (target := call.tensors[0]).is_contiguous():
         places = torch.arange(memory_of(target).numel()).as_strided(target.shape, target.stride())
         if places.unique().numel() < places.numel():
