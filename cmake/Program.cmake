@@ -22,3 +22,8 @@ target_compile_definitions(tessera_cli PRIVATE TESSERA_VERSION="${PROJECT_VERSIO
 set_property(SOURCE tools/cli/commands/info.cpp PROPERTY COMPILE_DEFINITIONS TESSERA_CUDA_BUILD="${cuda_build}"
              TESSERA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 tessera_compile_in_batches(tessera_cli)
+
+if(TESSERA_TESTS)
+  add_executable(bench_lstm tools/bench/lstm.cpp)
+  target_link_libraries(bench_lstm PRIVATE tessera tessera_internal)
+endif()

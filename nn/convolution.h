@@ -2,6 +2,7 @@
 
 #include "../autograd/ops/convolution.h"
 #include "../autograd/ops/interpolate.h"
+#include "../autograd/ops/join.h"
 #include "module.h"
 
 namespace tessera::nn {
@@ -12,6 +13,8 @@ struct Conv2dOptions {
   Size2 dilation = 1;
   int64_t groups = 1;
   bool bias = true;
+  PadMode padding_mode = PadMode::constant;  ///< The default pads with zeros.
+  bool same_padding = false;                 ///< PyTorch's padding="same". It needs a stride of 1.
 };
 
 class Conv2d : public Module {

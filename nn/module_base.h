@@ -18,6 +18,7 @@ namespace detail {
 
 struct ModuleState;
 struct ModuleAccess;
+struct WeightNorm;
 
 /// Whether a call passes M's options. Such calls go to overloads that also accept them in braces.
 template <class M, class... Args>
@@ -150,6 +151,7 @@ class ModuleBase {
 
  private:
   friend struct detail::ModuleAccess;
+  friend struct detail::WeightNorm;
 
   void add_child(const std::string& name, std::shared_ptr<ModuleBase> child);
 

@@ -37,6 +37,7 @@ class BatchNorm : public Module {
 
 using BatchNorm1d = BatchNorm;
 using BatchNorm2d = BatchNorm;
+using BatchNorm3d = BatchNorm;
 
 struct LayerNormOptions {
   double eps = 1e-5;

@@ -146,6 +146,8 @@ find_program(PYTHON_PROGRAM python3)
 if(PYTHON_PROGRAM)
   add_test(NAME tools.dev COMMAND ${PYTHON_PROGRAM} -B -m unittest discover ${CMAKE_CURRENT_SOURCE_DIR}/tools/dev)
   set_tests_properties(tools.dev PROPERTIES ENVIRONMENT "TESSERA_OFFLINE=1;PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/dev")
+  add_test(NAME examples.forecaster COMMAND ${PYTHON_PROGRAM} -B ${CMAKE_CURRENT_SOURCE_DIR}/examples/forecaster_test.py
+                                            $<TARGET_FILE:forecaster>)
   add_test(NAME examples.resumable_training
            COMMAND ${PYTHON_PROGRAM} -B ${CMAKE_CURRENT_SOURCE_DIR}/distributed/kill_and_resume.py --kills 12 --in-save 3
                    -- $<TARGET_FILE:resumable_training> {out} 2 60)

@@ -4,7 +4,9 @@
 #include <tuple>
 
 #include "autograd/ops/join.h"
+#include "autograd/ops/pooling.h"
 #include "autograd/ops/support.h"
+#include "autograd/ops/windows.h"
 
 namespace tessera {
 
@@ -152,6 +154,16 @@ struct TransposedBackward {
   }
 };
 
+Tensor same_size_conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
+  const SlidingWindows windows{last_sides(weight.shape(), 2), sides(options.stride), sides(options.padding),
+                               sides(options.dilation)};
+  const std::vector<int64_t> amounts = same_padding("conv2d", windows);
+  // The kernels pad both sides alike, so only an odd remainder needs a copy.
+  const Size2 odd(amounts[3] - amounts[2], amounts[1] - amounts[0]);
+  return conv2d(odd == 0 ? x : pad(x, {0, odd.width, 0, odd.height}), weight, bias,
+                {.padding = {amounts[2], amounts[0]}, .dilation = options.dilation, .groups = options.groups});
+}
+
 Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geometry, Size2 size) {
   if (x.dim() == 3) return pool(op, x.unsqueeze(0), geometry, size).squeeze(0);
   const Array images = channels_last(array_of(x));
@@ -202,6 +214,7 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   require_images("conv2d", x);
   impl_of(weight, "conv2d");
   if (x.dim() == 3) return conv2d(x.unsqueeze(0), weight, bias, options).squeeze(0);
+  if (options.same_padding && weight.dim() == 4) return same_size_conv2d(x, weight, bias, options);
   const DType dtype = product_type("conv2d", {x, weight, bias});
   const Shape shape = convolution_shape(x.shape(), weight.shape(), options);
   if (bias.defined() && bias.shape() != Shape{shape[1]}) {
@@ -252,6 +265,9 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
 }
 
 Tensor max_pool2d(const Tensor& x, Size2 kernel_size, const MaxPoolOptions& options) {
+  if (options.dilation != 1 || !is_floating_point(array_of(x, "max_pool2d").dtype())) {
+    return max_pool2d_with_indices(x, kernel_size, options).values;
+  }
   return windowed_pool("max_pool2d", x,
                        {.kind = PoolKind::max,
                         .kernel = kernel_size,
@@ -261,6 +277,7 @@ Tensor max_pool2d(const Tensor& x, Size2 kernel_size, const MaxPoolOptions& opti
 }
 
 Tensor avg_pool2d(const Tensor& x, Size2 kernel_size, const AvgPoolOptions& options) {
+  if (options.divisor_override) return divided_pool2d(x, kernel_size, options);
   return windowed_pool("avg_pool2d", x,
                        {.kind = PoolKind::average,
                         .kernel = kernel_size,

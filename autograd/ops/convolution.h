@@ -12,6 +12,7 @@ struct ConvOptions {
   Size2 padding = 0;
   Size2 dilation = 1;
   int64_t groups = 1;
+  bool same_padding = false;  ///< PyTorch's padding="same". It needs a stride of 1.
 };
 
 /// Applies a 2-D convolution. `weight` is [out, C / groups, KH, KW], and `bias` is [out].
@@ -33,6 +34,7 @@ struct MaxPoolOptions {
   std::optional<Size2> stride{};  ///< The default is the kernel size.
   Size2 padding = 0;
   bool ceil_mode = false;
+  Size2 dilation = 1;
 };
 
 struct AvgPoolOptions {
@@ -40,6 +42,7 @@ struct AvgPoolOptions {
   Size2 padding = 0;
   bool ceil_mode = false;
   bool count_include_pad = true;
+  std::optional<int64_t> divisor_override{};  ///< Divides each window's sum, in place of its size.
 };
 
 Tensor max_pool2d(const Tensor& x, Size2 kernel_size, const MaxPoolOptions& options = {});

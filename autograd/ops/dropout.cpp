@@ -9,22 +9,33 @@ using namespace detail;
 
 namespace {
 
-Tensor drop(std::string_view op, const Tensor& x, double p, bool training, bool whole_samples) {
+/// The mask has the first `mask_rank` dimensions of x, and is broadcast over the others.
+Tensor drop(std::string_view op, const Tensor& x, double p, bool training, int mask_rank) {
   const Array& input = floating_array(op, x);
   require_probability(op, "p", p);
   if (!training || p == 0) return x;
 
   Shape shape = input.shape();
-  for (int dim = 1; whole_samples && dim < shape.size(); ++dim) shape[dim] = 1;
+  for (int dim = mask_rank; dim < shape.size(); ++dim) shape[dim] = 1;
   const Array kept = Array::empty(shape, DType::boolean, input.device());
   // A weight's rows are not samples, so every data rank draws the same mask for it.
   const bool is_weight = impl_of(x).leaf != nullptr && impl_of(x).leaf->is_parameter;
-  fill_dropout_mask(kept, p, whole_samples ? std::nullopt : sharding_of(impl_of(x)).tensor_rank, is_weight);
+  fill_dropout_mask(kept, p, mask_rank == 1 ? std::nullopt : sharding_of(impl_of(x)).tensor_rank, is_weight);
   const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
     return map(Fn::mul_ratio, {values, mask, rate});
   };
   return record(op, {x}, apply(input, kept), {kept},
                 [apply](Backward& pass) { pass.set(apply(pass.grad(), pass.saved())); });
+}
+
+Tensor drop_channels(std::string_view op, const Tensor& x, double p, bool training, int spatial_rank) {
+  const int rank = array_of(x, op).rank();
+  if (rank == spatial_rank + 1) return drop(op, x.unsqueeze(0), p, training, 2).squeeze(0);
+  if (rank != spatial_rank + 2) {
+    fail("{}: the input has shape {}; it must be [N, C, ...] or [C, ...], with {} more dimensions", op, x.shape(),
+         spatial_rank);
+  }
+  return drop(op, x, p, training, 2);
 }
 
 }  // namespace
@@ -40,7 +51,16 @@ void detail::fill_dropout_mask(const Array& kept, double p, std::optional<int> t
                   is_weight);
 }
 
-Tensor dropout(const Tensor& x, double p, bool training) { return drop("dropout", x, p, training, false); }
-Tensor drop_path(const Tensor& x, double p, bool training) { return drop("drop_path", x, p, training, true); }
+Tensor dropout(const Tensor& x, double p, bool training) { return drop("dropout", x, p, training, Shape::max_rank); }
+Tensor drop_path(const Tensor& x, double p, bool training) { return drop("drop_path", x, p, training, 1); }
+
+Tensor dropout1d(const Tensor& x, double p, bool training) { return drop_channels("dropout1d", x, p, training, 1); }
+Tensor dropout3d(const Tensor& x, double p, bool training) { return drop_channels("dropout3d", x, p, training, 3); }
+
+Tensor dropout2d(const Tensor& x, double p, bool training) {
+  if (array_of(x, "dropout2d").rank() < 2)
+    fail("dropout2d: the input has shape {}; it must be [N, C, H, W]", x.shape());
+  return drop("dropout2d", x, p, training, 2);
+}
 
 }  // namespace tessera

@@ -56,6 +56,22 @@ Tensor pad_dimension(const Tensor& x, int dim, int64_t before, int64_t after, co
     return concatenate("pad", {border(before), kept, border(after)}, dim);
   }
 
+  if (options.mode == PadMode::circular) {
+    // Negative amounts crop before the rest wraps around.
+    const Tensor kept = std::min(before, after) < 0
+                            ? pad_dimension(x, dim, std::min<int64_t>(before, 0), std::min<int64_t>(after, 0), {})
+                            : x;
+    const int64_t length = kept.size(dim);
+    if (std::max(before, after) > length) {
+      fail("pad: amounts {} and {} would wrap around dimension {} of shape {} more than once", before, after, dim,
+           x.shape());
+    }
+    return concatenate(
+        "pad",
+        {kept.slice(dim, length - std::max<int64_t>(before, 0)), kept, kept.slice(dim, 0, std::max<int64_t>(after, 0))},
+        dim);
+  }
+
   if (size == 0 || (options.mode == PadMode::reflect && std::max(before, after) >= size)) {
     fail("pad: dimension {} of shape {} is too short to give {} and {} elements of padding", dim, x.shape(), before,
          after);

@@ -10,7 +10,7 @@ namespace tessera {
 Tensor cat(const std::vector<Tensor>& tensors, int64_t dim = 0);
 Tensor stack(const std::vector<Tensor>& tensors, int64_t dim = 0);
 
-enum class PadMode : uint8_t { constant, reflect, replicate };
+enum class PadMode : uint8_t { constant, reflect, replicate, circular };
 
 struct PadOptions {
   PadMode mode = PadMode::constant;

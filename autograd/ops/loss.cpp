@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "autograd/engine/label_mean.h"
+#include "autograd/ops/activation.h"
+#include "autograd/ops/creation.h"
 #include "autograd/ops/normalization.h"
 #include "autograd/ops/support.h"
 
@@ -91,6 +93,12 @@ Tensor along_classes(const Tensor& weight, const Tensor& logits, int class_dim) 
       .reshape(with_size(filled_shape(logits.dim(), 1), class_dim, weight.numel()));
 }
 
+/// With nothing to count the mean is NaN, and its gradient must still be zeros.
+Tensor mean_by_weight(const Tensor& losses, const Tensor& weights) {
+  const Tensor total = weights.sum();
+  return where(total != 0, losses.sum() / where(total != 0, total, 1), std::nan(""));
+}
+
 Tensor weighted_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
                               const CrossEntropyOptions& options) {
   const Tensor plain = class_cross_entropy(logits, target, class_dim,
@@ -108,10 +116,7 @@ Tensor weighted_cross_entropy(const Tensor& logits, const Tensor& target, int cl
     const Tensor spread = -(weight * log_softmax(logits.to(weight.dtype()), class_dim)).mean(class_dim);
     losses = losses * (1 - smoothing) + where(counts, spread, 0) * smoothing;
   }
-  if (options.reduction != Reduction::mean) return reduced(losses, options.reduction);
-  // With nothing to count the mean is NaN, and its gradient must still be zeros.
-  const Tensor total = weights.sum();
-  return where(total != 0, losses.sum() / where(total != 0, total, 1), std::nan(""));
+  return options.reduction == Reduction::mean ? mean_by_weight(losses, weights) : reduced(losses, options.reduction);
 }
 
 Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
@@ -129,6 +134,51 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_
   }
   if (options.weight.defined()) weights = weights * along_classes(options.weight, logits, class_dim);
   return reduced(-(weights * log_softmax(logits.to(dtype), class_dim)).sum(class_dim), options.reduction);
+}
+
+Tensor times_weight(std::string_view op, const Tensor& terms, const Tensor& weight) {
+  if (!weight.defined()) return terms;
+  require_same_device(op, {terms, weight});
+  if (!broadcasts_to(weight.shape(), terms.shape())) {
+    fail("{}: weight {} does not broadcast to the input's shape {}", op, weight.shape(), terms.shape());
+  }
+  return terms * weight.to(terms.dtype());
+}
+
+Tensor weighted_distance(std::string_view op, const Tensor& losses, const LossOptions& options) {
+  if (options.pos_weight.defined()) fail("{}: pos_weight applies only to binary_cross_entropy_with_logits", op);
+  const Tensor terms = times_weight(op, losses, options.weight);
+  if (!options.weight.defined() || options.reduction != Reduction::mean) return reduced(terms, options.reduction);
+  return terms.sum() / options.weight.to(terms.dtype()).expand(terms.shape()).sum();
+}
+
+Tensor smoothed_distance(std::string_view op, const Tensor& input, const Tensor& target, double beta) {
+  const DType dtype = loss_type(op, input, target);
+  const Tensor difference = input.to(dtype) - target.to(dtype);
+  const Tensor distance = abs(difference);
+  if (beta == 0) return distance;
+  const Tensor is_near = distance < beta;
+  return where(is_near, square(where(is_near, difference, 0)) / (2 * beta), distance - beta / 2);
+}
+
+Tensor picked_likelihoods(const Tensor& input, const Tensor& labels, int class_dim, const NLLLossOptions& options) {
+  const TensorOptions wide{.dtype = compute_type(input.dtype()), .device = input.device()};
+  const int64_t classes = input.size(class_dim);
+  const Tensor counts = labels != options.ignore_index;
+  const Tensor chosen = where(counts, labels, 0);
+  // This look-up reports a label that is out of range.
+  const Tensor table = options.weight.defined() ? options.weight.detach().to(*wide.dtype) : ones({classes}, wide);
+  const Tensor found = empty({labels.numel()}, wide);
+  if (found.numel() > 0) {
+    launch(op::Gather{.subject = "nll_loss: label",
+                      .source = array_of(table),
+                      .index = array_of(chosen.flatten()),
+                      .out = array_of(found)});
+  }
+  const Tensor weights = where(counts, found.view(labels.shape()), 0);
+  const Tensor picked = input.gather(class_dim, clamp(chosen, 0, classes - 1).unsqueeze(class_dim)).squeeze(class_dim);
+  const Tensor losses = where(counts, -picked.to(*wide.dtype) * weights, 0);
+  return options.reduction == Reduction::mean ? mean_by_weight(losses, weights) : reduced(losses, options.reduction);
 }
 
 }  // namespace
@@ -169,17 +219,23 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& op
         if (pass.needs(Input::input)) pass.set(Input::input, map(Fn::scaled_difference, {pass.grad(), x, y, 2}));
         if (pass.needs(Input::target)) pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), y, x, 2}));
       });
-  return reduced(losses, options.reduction);
+  return weighted_distance("mse_loss", losses, options);
 }
 
 Tensor l1_loss(const Tensor& input, const Tensor& target, const LossOptions& options) {
   const DType dtype = loss_type("l1_loss", input, target);
-  return reduced(abs(input.to(dtype) - target.to(dtype)), options.reduction);
+  return weighted_distance("l1_loss", abs(input.to(dtype) - target.to(dtype)), options);
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target, const LossOptions& options) {
   constexpr std::string_view op = "binary_cross_entropy_with_logits";
   const DType dtype = loss_type(op, logits, target);
+  if (options.pos_weight.defined()) {
+    const Tensor x = logits.to(dtype);
+    const Tensor y = target.to(dtype);
+    const Tensor losses = (y - 1) * logsigmoid(-x) - times_weight(op, y, options.pos_weight) * logsigmoid(x);
+    return reduced(times_weight(op, losses, options.weight), options.reduction);
+  }
   const Array& a = array_of(logits);
   const Array& b = array_of(target);
   enum class Input : uint8_t { logits, target };
@@ -192,7 +248,48 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
         if (pass.needs(Input::target))
           pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), 0, pass.saved(Saved::logits), 1}));
       });
-  return reduced(losses, options.reduction);
+  return reduced(times_weight(op, losses, options.weight), options.reduction);
+}
+
+Tensor smooth_l1_loss(const Tensor& input, const Tensor& target, const SmoothL1LossOptions& options) {
+  const double beta = require_non_negative("smooth_l1_loss", "beta", options.beta);
+  return reduced(smoothed_distance("smooth_l1_loss", input, target, beta), options.reduction);
+}
+
+Tensor huber_loss(const Tensor& input, const Tensor& target, const HuberLossOptions& options) {
+  const double delta = require_positive("huber_loss", "delta", options.delta);
+  return reduced(smoothed_distance("huber_loss", input, target, delta) * delta, options.reduction);
+}
+
+Tensor nll_loss(const Tensor& input, const Tensor& target, const NLLLossOptions& options) {
+  const Shape shape = floating_array("nll_loss", input).shape();
+  const DType target_type = array_of(target, "nll_loss").dtype();
+  require_same_device("nll_loss", {input, target, options.weight});
+  const int class_dim = shape.size() > 1 ? 1 : 0;
+  if (shape.empty() || shape[class_dim] == 0) {
+    fail("nll_loss: the input has shape {}; it must be [N, C, ...] or [C], with C above 0", shape);
+  }
+  if (is_floating_point(target_type) || target_type == DType::boolean ||
+      target.shape() != with_erased(shape, class_dim)) {
+    fail("nll_loss: {} targets of shape {} do not fit input {}; classes must be integers of shape {}", target_type,
+         target.shape(), shape, with_erased(shape, class_dim));
+  }
+  if (options.weight.defined() && floating_array("nll_loss", options.weight).shape() != Shape{shape[class_dim]}) {
+    fail("nll_loss: weight {} does not fit input {}; it must be [{}]", options.weight.shape(), shape, shape[class_dim]);
+  }
+  const auto loss = [&] { return picked_likelihoods(input, target.to(DType::i64), class_dim, options); };
+  if (options.reduction != Reduction::mean) return loss();
+  return label_mean("nll_loss", target, {options.ignore_index, options.weight}, loss);
+}
+
+Tensor kl_div(const Tensor& input, const Tensor& target, const KLDivOptions& options) {
+  const DType dtype = loss_type("kl_div", input, target);
+  const Tensor x = input.to(dtype);
+  const Tensor y = target.to(dtype);
+  const Tensor losses = options.log_target ? exp(y) * (y - x) : y * (log(where(y == 0, 1, y)) - x);
+  if (options.reduction == KLDivReduction::none) return losses;
+  if (options.reduction == KLDivReduction::mean) return losses.mean();
+  return options.reduction == KLDivReduction::batchmean && x.dim() > 0 ? losses.sum() / x.size(0) : losses.sum();
 }
 
 }  // namespace tessera

@@ -4,8 +4,13 @@
 #include "nn/activation.h"
 #include "nn/containers.h"
 #include "nn/convolution.h"
+#include "nn/convolution_nd.h"
 #include "nn/init.h"
+#include "nn/loss.h"
+#include "nn/patches.h"
+#include "nn/pooling.h"
 #include "nn/transformer.h"
+#include "nn/weight_norm.h"
 #include "tests/nn/parity.h"
 
 namespace layers_parity {
@@ -51,6 +56,74 @@ StateDict record(nn::ModuleBase& module, const Tensors& inputs, DType dtype) {
   }
   for (const auto& [name, buffer] : module.named_buffers()) results[name] = buffer;
   return results;
+}
+
+template <class... Modules>
+std::unique_ptr<nn::Sequential> in_sequence(const std::shared_ptr<Modules>&... modules) {
+  auto sequence = std::make_unique<nn::Sequential>();
+  (sequence->push_back(modules), ...);
+  return sequence;
+}
+
+nn::ModuleBase&& with_weight_norm(nn::ModuleBase&& module, std::optional<int64_t> dim) {
+  nn::utils::weight_norm(module, "weight", dim);
+  return std::move(module);
+}
+
+std::map<std::string, StateDict> record_signal_and_volume_layers(DType dtype) {
+  using std::make_shared;
+  const Tensor signals = test::noise({2, 2, 6}, 107);
+  const Tensor images = test::noise({1, 2, 4, 4}, 108);
+  const Tensor volumes = test::noise({1, 2, 3, 2, 4}, 109);
+  const Tensor scores = test::noise({3, 4}, 110);
+  const Tensor other = test::noise({3, 4}, 111);
+  const Tensor classes = tensor({3, 0, 1}).to(test::device());
+  const Tensor weight = tensor({1.0, 2.0, 0.5, 4.0});
+
+  std::map<std::string, StateDict> records;
+  const auto add = [&](const std::string& name, auto&& module, const Tensors& inputs) {
+    INFO(name);
+    records[name] = record(module, inputs, dtype);
+  };
+  add("Conv1d", nn::Conv1d(2, 4, 3, {.stride = 2, .padding = 2, .groups = 2, .padding_mode = PadMode::circular}),
+      {signals});
+  add("Conv1d with weight norm", with_weight_norm(nn::Conv1d(2, 3, 2, {.same_padding = true}), 0), {signals});
+  add("Conv2d reflecting", nn::Conv2d(2, 1, {2, 3}, {.padding_mode = PadMode::reflect, .same_padding = true}),
+      {images});
+  add("Conv3d", nn::Conv3d(2, 2, {2, 1, 3}, {.stride = {1, 1, 2}, .padding = {1, 0, 0}, .bias = false}), {volumes});
+  add("ConvTranspose1d",
+      with_weight_norm(nn::ConvTranspose1d(2, 1, 3, {.stride = 2, .padding = 1, .output_padding = 1}), std::nullopt),
+      {signals});
+  add("ConvTranspose3d", nn::ConvTranspose3d(2, 1, {2, 1, 1}, {.stride = {2, 1, 1}}), {volumes});
+  add("1-D pools",
+      *in_sequence(make_shared<nn::MaxPool1d>(2, nn::MaxPool1d::Options{.stride = 1}),
+                   make_shared<nn::AvgPool1d>(2, nn::AvgPool1d::Options{.stride = 1}),
+                   make_shared<nn::AdaptiveMaxPool1d>(3), make_shared<nn::AdaptiveAvgPool1d>(2)),
+      {signals});
+  add("3-D pools",
+      *in_sequence(make_shared<nn::AvgPool3d>(2, nn::AvgPool3d::Options{.stride = 1, .padding = 1}),
+                   make_shared<nn::MaxPool3d>(2, nn::MaxPool3d::Options{.stride = 1}),
+                   make_shared<nn::AdaptiveAvgPool3d>(3), make_shared<nn::AdaptiveMaxPool3d>(2)),
+      {volumes});
+  add("patches",
+      *in_sequence(make_shared<nn::PixelUnshuffle>(2), make_shared<nn::Unfold>(2, UnfoldOptions{.padding = 1}),
+                   make_shared<nn::Fold>(4, 2), make_shared<nn::PixelShuffle>(2)),
+      {images});
+  add("more activations",
+      *in_sequence(make_shared<nn::ELU>(0.5), make_shared<nn::Hardswish>(), make_shared<nn::LeakyReLU>(0.2),
+                   make_shared<nn::GLU>(0), make_shared<nn::Softplus>(2, 1), make_shared<nn::ReLU6>(),
+                   make_shared<nn::LogSigmoid>()),
+      {signals});
+  add("CosineSimilarity", nn::CosineSimilarity(0), {scores, other});
+  add("MSELoss", nn::MSELoss({.reduction = Reduction::sum}), {scores, other});
+  add("L1Loss", nn::L1Loss(), {scores, other});
+  add("SmoothL1Loss", nn::SmoothL1Loss({.beta = 0.5}), {scores, other});
+  add("HuberLoss", nn::HuberLoss({.delta = 0.5}), {scores, other});
+  add("KLDivLoss", nn::KLDivLoss({.reduction = KLDivReduction::batchmean, .log_target = true}), {scores, other});
+  add("CrossEntropyLoss", nn::CrossEntropyLoss({.weight = weight}), {scores, classes});
+  add("NLLLoss", nn::NLLLoss({.weight = weight, .ignore_index = 0}), {scores, classes});
+  add("BCEWithLogitsLoss", nn::BCEWithLogitsLoss({.pos_weight = weight}), {scores, other});
+  return records;
 }
 
 std::map<std::string, StateDict> record_layers(DType dtype) {
@@ -117,6 +190,7 @@ std::map<std::string, StateDict> record_layers(DType dtype) {
       nn::TransformerBlock(4, 2,
                            {.mlp_ratio = 1.5, .gelu = GeluForm::tanh, .eps = 0.01, .bias = false, .is_causal = true}),
       {tokens});
+  records.merge(record_signal_and_volume_layers(dtype));
   return records;
 }
 

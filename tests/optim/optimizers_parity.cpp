@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "optim/adam.h"
+#include "optim/rmsprop.h"
 #include "optim/schedule.h"
 #include "optim/sgd.h"
 #include "tests/nn/parity.h"
@@ -72,6 +73,10 @@ const std::map<std::string, Case> cases = {
     {"SGD clipped", {grouped<SGD>({.lr = 0.1, .momentum = 0.9, .weight_decay = 0.2}), clip_all}},
     {"SGD clipped by group", {grouped<SGD>({.lr = 0.1, .momentum = 0.9}), clip_groups}},
     {"SGD clip_grad_norm_", {plain<SGD>({.lr = 0.1}), clip_first}},
+    {"RMSprop", {plain<RMSprop>()}},
+    {"RMSprop options",
+     {grouped<RMSprop>({.lr = 0.02, .alpha = 0.9, .eps = 0.01, .weight_decay = 0.1, .momentum = 0.5, .centered = true}),
+      clip_all}},
     {"Adam", {plain<Adam>()}},
     {"Adam options", {plain<Adam>({.lr = 0.05, .betas = {0.8, 0.95}, .eps = 0.01, .weight_decay = 0.1})}},
     {"AdamW", {plain<AdamW>()}},

@@ -9,6 +9,7 @@ NAMES = ["ops_elementwise", "ops_shapes", "ops_reductions", "ops_layers", "ops_p
 NAMES += ["ops_composed", "muon"]
 NAMES += ["numpy_files"]
 NAMES += ["ops_indexing", "ops_tensors"]
+NAMES += ["ops_functional", "recurrent", "lbfgs", "forecaster"]
 NAMES += ["augment", "images"]  # These need Pillow.
 NAMES += ["published"]  # This needs timm and transformers.
 

@@ -129,6 +129,45 @@ def layers() -> dict[str, tuple[nn.Module, list[Tensor]]]:
     }
 
 
+def signal_and_volume_layers() -> dict[str, tuple[nn.Module, list[Tensor]]]:
+    signals, images, volumes = noise((2, 2, 6), 107), noise((1, 2, 4, 4), 108), noise((1, 2, 3, 2, 4), 109)
+    scores, other, classes = noise((3, 4), 110), noise((3, 4), 111), torch.tensor([3, 0, 1])
+    weight = torch.tensor([1.0, 2.0, 0.5, 4.0])
+    activations = nn.Sequential(
+        nn.ELU(0.5), nn.Hardswish(), nn.LeakyReLU(0.2), nn.GLU(0), nn.Softplus(2, 1), nn.ReLU6(), nn.LogSigmoid()
+    )
+    return {
+        "Conv1d": (nn.Conv1d(2, 4, 3, 2, 2, groups=2, padding_mode="circular"), [signals]),
+        "Conv1d with weight norm": (nn.utils.weight_norm(nn.Conv1d(2, 3, 2, padding="same")), [signals]),
+        "Conv2d reflecting": (nn.Conv2d(2, 1, (2, 3), padding="same", padding_mode="reflect"), [images]),
+        "Conv3d": (nn.Conv3d(2, 2, (2, 1, 3), (1, 1, 2), (1, 0, 0), bias=False), [volumes]),
+        "ConvTranspose1d": (nn.utils.weight_norm(nn.ConvTranspose1d(2, 1, 3, 2, 1, 1), dim=None), [signals]),
+        "ConvTranspose3d": (nn.ConvTranspose3d(2, 1, (2, 1, 1), (2, 1, 1)), [volumes]),
+        "1-D pools": (
+            nn.Sequential(nn.MaxPool1d(2, 1), nn.AvgPool1d(2, 1), nn.AdaptiveMaxPool1d(3), nn.AdaptiveAvgPool1d(2)),
+            [signals],
+        ),
+        "3-D pools": (
+            nn.Sequential(nn.AvgPool3d(2, 1, 1), nn.MaxPool3d(2, 1), nn.AdaptiveAvgPool3d(3), nn.AdaptiveMaxPool3d(2)),
+            [volumes],
+        ),
+        "patches": (
+            nn.Sequential(nn.PixelUnshuffle(2), nn.Unfold(2, 1, 1), nn.Fold(4, 2), nn.PixelShuffle(2)),
+            [images],
+        ),
+        "more activations": (activations, [signals]),
+        "CosineSimilarity": (nn.CosineSimilarity(0), [scores, other]),
+        "MSELoss": (nn.MSELoss(reduction="sum"), [scores, other]),
+        "L1Loss": (nn.L1Loss(), [scores, other]),
+        "SmoothL1Loss": (nn.SmoothL1Loss(beta=0.5), [scores, other]),
+        "HuberLoss": (nn.HuberLoss(delta=0.5), [scores, other]),
+        "KLDivLoss": (nn.KLDivLoss(reduction="batchmean", log_target=True), [scores, other]),
+        "CrossEntropyLoss": (nn.CrossEntropyLoss(weight), [scores, classes]),
+        "NLLLoss": (nn.NLLLoss(weight, ignore_index=0), [scores, classes]),
+        "BCEWithLogitsLoss": (nn.BCEWithLogitsLoss(pos_weight=weight), [scores, other]),
+    }
+
+
 def initial_values() -> dict[str, Tensor]:
     def filled(initialiser: Callable[..., Tensor], *arguments: object) -> Tensor:
         return initialiser(torch.empty(300, 40, 2, 2), *arguments)
@@ -161,4 +200,6 @@ def write() -> None:
         tensors |= {f"layer/{name}/{key}": value for key, value in record(module, inputs).items()}
     levels = torch.tensor([0.02, 0.16, 0.5, 0.84, 0.98])
     tensors |= {f"quantiles/{name}": values.quantile(levels) for name, values in initial_values().items()}
+    for name, (module, inputs) in signal_and_volume_layers().items():
+        tensors |= {f"layer/{name}/{key}": value for key, value in record(module, inputs).items()}
     save_fixture("layers", tensors)

@@ -7,7 +7,7 @@ import torch
 from fixtures import noise, save_fixture
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 from torch.optim import lr_scheduler as schedulers
 
 STEPS = 8
@@ -86,6 +86,8 @@ def write() -> None:
         "SGD clipped": trajectory(lambda p: SGD(groups(p), 0.1, 0.9, weight_decay=0.2), clip_all),
         "SGD clipped by group": trajectory(lambda p: SGD(groups(p), 0.1, 0.9), clip_groups),
         "SGD clip_grad_norm_": trajectory(lambda p: SGD(p, 0.1), clip_all),
+        "RMSprop": trajectory(RMSprop),
+        "RMSprop options": trajectory(lambda p: RMSprop(groups(p), 0.02, 0.9, 0.01, 0.1, 0.5, True), clip_all),
         "Adam": trajectory(Adam),
         "Adam options": trajectory(lambda p: Adam(p, 0.05, (0.8, 0.95), 0.01, 0.1)),
         "AdamW": trajectory(AdamW),

@@ -42,13 +42,14 @@ RANDOM = re.compile(r"(new_)?empty(_like)?|rand(n|int)?(_like)?|multinomial|unif
 
 # Patterns over "op dtype kind: detail", each with the words of the documentation that allow it.
 DOCUMENTED = {
-    r"(_loss|entropy\w*) b?f16 wrong: output 0 has dtype f32": "from-pytorch.md: 16-bit tensors' losses are f32",
+    r"(_loss|kl_div|entropy\w*) b?f16 wrong: output 0 has dtype f32": "from-pytorch.md: 16-bit tensors' losses are f32",
     r"refused: matmul: .* must be floating": "api.md: matmul takes floating tensors only",
     r"refused: (b?mm|baddbmm|einsum): .* must be floating": "tensor.h, linalg.h: products of floating-point tensors",
     r"^xlogy \w+ wrong: gradient .* not (nan|-?inf) at \[-?0\.0,": "from-pytorch.md: xlogy's gradients are finite at 0",
     r"refused: (randn_like|bernoulli): .*floating": "from-pytorch.md: floating draws refuse integers, even if empty",
     r"one_hot i32 accepted": "from-pytorch.md: indices may be i32 everywhere",
     r"refused: interpolate: .* must be floating": "interpolate.h: resamples floating images",
+    r"refused: (conv|\w*avg_pool|dropout)\w*: .* must be floating": "from-pytorch.md: these take floating tensors only",
     r"refused: gather: the indices are u8": "tensor.h: picked by i64 or i32 indices",
     r"^F.silu \w+ accepted: .* not implemented": "elementwise.h: these give f32 for integers",
     r"accepted: \w+\(\).*(got \(int, Tensor\)|must be Tensor, not int)": "elementwise.h: either side may be a number",
@@ -131,11 +132,6 @@ def simplified(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[list
 
     if name.startswith("clamp"):
         return [args[0], *map(number, args[1:])], kwargs
-    if name.endswith(".avg_pool2d") and len(args) == 7:
-        return args[:6], kwargs
-    if "adaptive" in name and isinstance(args[1], tuple) and None in args[1]:
-        sizes = [size or whole for size, whole in zip(args[1], args[0].shape[-2:], strict=True)]
-        return [args[0], sizes, *args[2:]], kwargs
     if name == "to" or "memory_format" in kwargs:
         return args[:2], {}
     return None
@@ -319,7 +315,7 @@ def difference(
 def is_arbitrary(batch: Batch, call: Call, role: str) -> bool:
     """Whether PyTorch leaves these values open: random ones, the order of ties, or edits of overlapping elements."""
     name = batch.op.name
-    if name.endswith("dropout"):
+    if name.endswith(("dropout", "dropout2d", "dropout3d")):
         return call.kwargs.get("training", True) and 0 < call.kwargs.get("p", 0.5) < 1
     if name in ("topk", "sort", "argsort") and not call.kwargs.get("stable"):
         has_ties = call.tensors[0].unique().numel() < call.tensors[0].numel()

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "../tensor.h"
+
+// Activations that are composed of other operations. They compute 16-bit inputs in f32, and round once.
+namespace tessera {
+
+/// Computes log(1 + exp(beta x)) / beta, or x where beta x is above the threshold.
+Tensor softplus(const Tensor& x, double beta = 1, double threshold = 20);
+Tensor logsigmoid(const Tensor& x);
+Tensor elu(const Tensor& x, double alpha = 1);
+Tensor leaky_relu(const Tensor& x, double negative_slope = 0.01);
+Tensor relu6(const Tensor& x);
+Tensor hardsigmoid(const Tensor& x);
+Tensor hardswish(const Tensor& x);
+/// Multiplies the first half of `dim` by the sigmoid of the second half.
+Tensor glu(const Tensor& x, int64_t dim = -1);
+
+struct GumbelSoftmaxOptions {
+  double tau = 1;
+  bool hard = false;  ///< Returns one-hot samples, which have the gradient of the soft ones.
+  int64_t dim = -1;
+};
+
+/// Samples from the Gumbel-softmax distribution. Dimension 0 is the batch, as for `rand_per_sample`.
+Tensor gumbel_softmax(const Tensor& logits, const GumbelSoftmaxOptions& options = {});
+
+}  // namespace tessera
