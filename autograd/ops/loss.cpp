@@ -155,7 +155,7 @@ Tensor weighted_distance(std::string_view op, const Tensor& losses, const LossOp
 Tensor smoothed_distance(std::string_view op, const Tensor& input, const Tensor& target, double beta) {
   const DType dtype = loss_type(op, input, target);
   const Tensor difference = input.to(dtype) - target.to(dtype);
-  const Tensor distance = abs(difference);
+  Tensor distance = abs(difference);
   if (beta == 0) return distance;
   const Tensor is_near = distance < beta;
   return where(is_near, square(where(is_near, difference, 0)) / (2 * beta), distance - beta / 2);
@@ -286,7 +286,7 @@ Tensor kl_div(const Tensor& input, const Tensor& target, const KLDivOptions& opt
   const DType dtype = loss_type("kl_div", input, target);
   const Tensor x = input.to(dtype);
   const Tensor y = target.to(dtype);
-  const Tensor losses = options.log_target ? exp(y) * (y - x) : y * (log(where(y == 0, 1, y)) - x);
+  Tensor losses = options.log_target ? exp(y) * (y - x) : y * (log(where(y == 0, 1, y)) - x);
   if (options.reduction == KLDivReduction::none) return losses;
   if (options.reduction == KLDivReduction::mean) return losses.mean();
   return options.reduction == KLDivReduction::batchmean && x.dim() > 0 ? losses.sum() / x.size(0) : losses.sum();

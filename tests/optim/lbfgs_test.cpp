@@ -83,7 +83,7 @@ TEST_CASE("L-BFGS says what it cannot do") {
   REQUIRE_ERROR(LBFGS({x}, {.history_size = 0}), "LBFGS", "history_size");
 
   LBFGS optimizer({x});
-  REQUIRE_ERROR(optimizer.step([&] { return x; }), "LBFGS", "single element");
+  REQUIRE_ERROR(optimizer.step([&] { return 2 * x; }), "LBFGS", "single element");
   REQUIRE_INPUT_ERROR(optimizer.load_state_dict(LBFGS({ones({2})}).state_dict()), "history.moves", "[0, 3]");
   REQUIRE_INPUT_ERROR(optimizer.load_state_dict({}), "'lr' is missing");
   auto step = graph([&](const Tensor& target) { return optimizer.step([&] { return mse_loss(x, target); }); });

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from cases import I32, I64, INF, Sample, Table, each, fractions, given, indices, positive, x
+from cases import I32, I64, INF, Operation, Sample, Table, each, fractions, given, indices, positive, x
 from torch import Tensor
 
 REDUCTIONS = ["none", "mean", "sum", "batchmean"]
@@ -65,7 +65,7 @@ def add_convolutions(table: Table) -> None:
     )
 
 
-def both_ways(pool: object, *arguments: object) -> tuple[Tensor, ...]:
+def both_ways(pool: Operation, *arguments: object) -> tuple[Tensor, ...]:
     return (pool(*arguments), *pool(*arguments, return_indices=True))
 
 

@@ -9,12 +9,14 @@ LENGTHS = [2, 4, 1]
 
 
 def results_of(module: nn.Module, leaves: list[Tensor], outputs: list[Tensor]) -> dict[str, Tensor]:
-    sum((output * noise(tuple(output.shape), 50 + number)).sum() for number, output in enumerate(outputs)).backward()
+    torch.autograd.backward(outputs, [noise(tuple(y.shape), 50 + number) for number, y in enumerate(outputs)])
     named = [*((f"input {i}", leaf) for i, leaf in enumerate(leaves)), *module.named_parameters()]
     return {f"output {i}": y for i, y in enumerate(outputs)} | {f"gradient of {n}": t.grad for n, t in named}
 
 
-def record(module: nn.Module, shape: tuple[int, ...], state_shape: tuple[int, ...] = (), packs: bool = False) -> dict:
+def record(
+    module: nn.Module, shape: tuple[int, ...], state_shape: tuple[int, ...] = (), packs: bool = False
+) -> dict[str, Tensor]:
     fill_parameters(module.double())
     is_lstm = isinstance(module, nn.LSTM | nn.LSTMCell)
     x = noise(shape, 100).requires_grad_()
@@ -29,7 +31,7 @@ def record(module: nn.Module, shape: tuple[int, ...], state_shape: tuple[int, ..
 
 
 def write() -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for kind, layer, cell in (("LSTM", nn.LSTM, nn.LSTMCell), ("GRU", nn.GRU, nn.GRUCell)):
         records = {
             "plain": record(layer(2, 3), (4, 3, 2)),
