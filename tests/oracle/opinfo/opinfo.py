@@ -50,6 +50,8 @@ DOCUMENTED = {
     r"one_hot i32 accepted": "from-pytorch.md: indices may be i32 everywhere",
     r"refused: interpolate: .* must be floating": "interpolate.h: resamples floating images",
     r"refused: (conv|\w*avg_pool|dropout)\w*: .* must be floating": "from-pytorch.md: these take floating tensors only",
+    r"^F.(elu|relu6) \w+ wrong: gradient .* at \[nan\]": "from-pytorch.md: PyTorch's loops disagree on the gradient at NaN",
+    r"^F.hardsigmoid f64 wrong: gradient": "from-pytorch.md: PyTorch's slope is 1/6 in single precision",
     r"refused: gather: the indices are u8": "tensor.h: picked by i64 or i32 indices",
     r"^F.silu \w+ accepted: .* not implemented": "elementwise.h: these give f32 for integers",
     r"accepted: \w+\(\).*(got \(int, Tensor\)|must be Tensor, not int)": "elementwise.h: either side may be a number",
