@@ -120,6 +120,7 @@ Tensor Tensor::unfold(int64_t dim, int64_t size, int64_t step) const {
   const TensorOptions here{.device = device()};
   const Tensor positions = arange(windows, here).unsqueeze(1) * step + arange(size, here);
   std::vector<int64_t> order;
+  order.reserve(this->dim() + 1);
   for (int other = 0; other < this->dim(); ++other) order.push_back(other > axis ? other + 1 : other);
   order.push_back(axis + 1);
   return index_select(axis, positions.flatten()).unflatten(axis, {windows, size}).permute(order);

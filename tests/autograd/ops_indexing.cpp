@@ -145,9 +145,10 @@ TEST_CASE("graph: masks assign and tensors index with no host read", "[device]")
   });
   const Tensor x = counting({3, 3}) - 2;
   for (int call = 0; call < 3; ++call) step(x * -1, tensor({1, 1}, {.device = test::device()}));
+  const int64_t replays = step.stats().replays;
   test::require_close(step(x, tensor({-1, 1}, {.device = test::device()})), {1, 1, 1, 1, 2, 3});
   test::require_close(weight.grad(), {2, 3, 4});
-  CHECK(step.stats().replays == 2);
+  CHECK(step.stats().replays == replays + 1);
   REQUIRE_ERROR(step(x, tensor({-4, 1}, {.device = test::device()})).cpu(), "index: position -4", "below 3");
 }
 

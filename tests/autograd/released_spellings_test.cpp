@@ -9,8 +9,10 @@ namespace released_spellings_test {
 
 // With a `using` declaration these compete with the library's, as they would at a program's global scope.
 namespace own {
-inline tessera::Tensor mean(const tessera::Tensor& x) { return x + 100; }
-inline double sum(const tessera::Tensor& /*x*/, int64_t /*dim*/) { return 7; }
+namespace {
+tessera::Tensor mean(const tessera::Tensor& x) { return x + 100; }
+double sum(const tessera::Tensor& /*x*/, int64_t /*dim*/) { return 7; }
+}  // namespace
 }  // namespace own
 
 TEST_CASE("a program's own functions win over the library's free functions") {

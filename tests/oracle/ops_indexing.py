@@ -1,7 +1,7 @@
 """The twin of tests/autograd/ops_indexing.cpp."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ ABSENT = 99
 def decode(arguments: Sequence[Any]) -> tuple[Any, ...]:
     tensors = iter(item for item in arguments if isinstance(item, Tensor))
     numbers = iter(item for item in arguments if isinstance(item, int))
-    readers = {
+    readers: dict[int, Callable[[], object]] = {
         NONE: lambda: None,
         ELLIPSIS: lambda: ...,
         INTEGER: lambda: next(numbers),

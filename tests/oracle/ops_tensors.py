@@ -4,7 +4,7 @@ import torch
 from cases import BOOL, F64, I32, I64, INF, NAN, U8, Sample, Table, each, given, positive, x
 from torch import Tensor
 
-EQUATIONS = {
+EQUATIONS: dict[str, list[tuple[int, ...]]] = {
     "ij,jk->ik": [(2, 3), (3, 4)],
     "bhqd, bhkd -> bhqk": [(2, 2, 3, 2), (2, 1, 2, 2)],
     "...ij,...j": [(2, 1, 2, 3), (3, 3)],
