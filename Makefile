@@ -5,6 +5,7 @@
 #   FUZZ_SECONDS how long fuzz runs each reader
 #   JOBS         how many cores test keeps busy
 #   RANKS        how many processes test-multi-gpu starts; cases that need more are skipped
+#   ORACLE_PYTHON an interpreter that has the packages of tests/oracle/requirements.txt, so that test-oracle installs none
 
 SHELL := bash
 PRESET ?= release
@@ -18,7 +19,7 @@ export PATH := $(CURDIR)/build/env/bin:$(PATH)
 export CMAKE_PREFIX_PATH := $(CURDIR)/build/env:$(CURDIR)/build/deps$(if $(CMAKE_PREFIX_PATH),:$(CMAKE_PREFIX_PATH))
 
 .NOTPARALLEL:
-.PHONY: build install package gpu-bundle docs fuzz demo test test-slow test-gpu test-multi-gpu lint format clean configure everything
+.PHONY: build install package gpu-bundle docs fuzz demo test test-slow test-gpu test-multi-gpu test-oracle lint format clean configure everything
 
 build: configure
 	cmake --build --preset $(PRESET) --target tessera_cli
@@ -64,6 +65,11 @@ test-gpu: everything
 
 test-multi-gpu: everything
 	TESSERA_TEST_RANKS=$(RANKS) ctest --preset $(PRESET) --build-config Nccl --label-regex nccl --timeout 14400
+
+test-oracle: everything
+	$(if $(ORACLE_PYTHON),,@tools/dev/setup oracle)
+	cmake --build --preset $(PRESET) --target opinfo_runner
+	tests/oracle/run $(BUILD) $(or $(ORACLE_PYTHON),build/oracle/bin/python)
 
 lint: configure
 	@tools/dev/lint --build $(BUILD)

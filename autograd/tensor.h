@@ -30,6 +30,7 @@ class IndexList;
 
 class TensorOrScalar;
 struct ValuesAndIndices;
+enum class RoundingMode : uint8_t;
 
 struct TensorOptions {
   std::optional<DType> dtype{};  ///< The default is f32, or i64 or bool for integer or bool values.
@@ -193,6 +194,7 @@ class Tensor {
 
   Tensor gather(int64_t dim, const Tensor& index) const;
   Tensor index_select(int64_t dim, const Tensor& index) const;
+  /// Reverses the listed dimensions, and none if the list is empty.
   Tensor flip(const Dims& dims) const;
   /// Returns a copy with each element of `source` added at its `index` along `dim`. This is the adjoint of `gather`.
   Tensor scatter_add(int64_t dim, const Tensor& index, const Tensor& source) const;
@@ -247,8 +249,8 @@ class Tensor {
   Tensor amin(const Dims& dims = {}, bool keepdim = false) const;
   Tensor any(const Dims& dims = {}, bool keepdim = false) const;
   Tensor all(const Dims& dims = {}, bool keepdim = false) const;
-  Tensor max() const { return amax(); }
-  Tensor min() const { return amin(); }
+  Tensor max() const;
+  Tensor min() const;
   /// Ties go to the first index. NaN counts as the largest value and, except in `topk`, also as the smallest.
   ValuesAndIndices max(int64_t dim, bool keepdim = false) const;
   ValuesAndIndices min(int64_t dim, bool keepdim = false) const;
@@ -342,6 +344,67 @@ class Tensor {
   Tensor tril(int64_t diagonal = 0) const;
   Tensor triu(int64_t diagonal = 0) const;
 
+  // The functions of the same names in autograd/ops/ state these contracts too.
+
+  Tensor tan() const;
+  Tensor asin() const;
+  Tensor acos() const;
+  Tensor atan() const;
+  Tensor sinh() const;
+  Tensor cosh() const;
+  Tensor asinh() const;
+  Tensor acosh() const;
+  Tensor atanh() const;
+  Tensor deg2rad() const;
+  Tensor rad2deg() const;
+  Tensor exp2() const;
+  Tensor log2() const;
+  Tensor log10() const;
+  Tensor erfc() const;
+  Tensor erfinv() const;
+  Tensor lgamma() const;
+  Tensor digamma() const;
+  Tensor trunc() const;
+  Tensor frac() const;
+  Tensor signbit() const;
+  Tensor isposinf() const;
+  Tensor isneginf() const;
+  Tensor bitwise_not() const;
+  Tensor logit(std::optional<double> eps = {}) const;
+  Tensor round(int64_t decimals) const;
+  Tensor atan2(const TensorOrScalar& other) const;
+  Tensor hypot(const TensorOrScalar& other) const;
+  Tensor logaddexp(const TensorOrScalar& other) const;
+  Tensor copysign(const TensorOrScalar& other) const;
+  Tensor fmod(const TensorOrScalar& other) const;
+  Tensor fmax(const TensorOrScalar& other) const;
+  Tensor fmin(const TensorOrScalar& other) const;
+  Tensor bitwise_and(const TensorOrScalar& other) const;
+  Tensor bitwise_or(const TensorOrScalar& other) const;
+  Tensor bitwise_xor(const TensorOrScalar& other) const;
+  Tensor div(const TensorOrScalar& other, RoundingMode rounding_mode) const;
+  Tensor logical_xor(const Tensor& other) const;
+  Tensor lerp(const Tensor& end, const Tensor& weight) const;
+  Tensor addcmul(const Tensor& a, const Tensor& b, Scalar value = 1) const;
+  Tensor addcdiv(const Tensor& a, const Tensor& b, Scalar value = 1) const;
+  Tensor movedim(const Dims& source, const Dims& destination) const;
+  Tensor swapaxes(int64_t dim0, int64_t dim1) const;
+  Tensor broadcast_to(const Shape& shape) const;
+  Tensor take(const Tensor& index) const;
+  Tensor dot(const Tensor& other) const;
+  Tensor trace() const;
+  Tensor diag(int64_t diagonal = 0) const;
+  Tensor count_nonzero(const Dims& dims = {}) const;
+  Tensor nansum(const Dims& dims = {}, bool keepdim = false) const;
+  Tensor nanmean(const Dims& dims = {}, bool keepdim = false) const;
+
+  // These create a tensor with this one's dtype and device.
+
+  Tensor new_empty(const Shape& shape) const;
+  Tensor new_full(const Shape& shape, Scalar value) const;
+  Tensor new_zeros(const Shape& shape) const { return new_full(shape, 0); }
+  Tensor new_ones(const Shape& shape) const { return new_full(shape, 1); }
+
   // Random draws
 
   /// Draws 1 with each element's probability, and otherwise 0, in this tensor's dtype.
@@ -359,7 +422,10 @@ class Tensor {
   Tensor sub_(const TensorOrScalar& other, Scalar alpha = 1) const;
   Tensor mul_(const TensorOrScalar& other) const;
   Tensor div_(const TensorOrScalar& other) const;
+  Tensor addcmul_(const Tensor& a, const Tensor& b, Scalar value = 1) const;
+  Tensor addcdiv_(const Tensor& a, const Tensor& b, Scalar value = 1) const;
   Tensor lerp_(const Tensor& end, double weight) const;
+  Tensor lerp_(const Tensor& end, const Tensor& weight) const;
   Tensor clamp_(std::optional<Scalar> min, std::optional<Scalar> max = {}) const;
   /// Takes tensors as bounds. It is a template so that calls with numbers prefer the form above.
   template <class = void>

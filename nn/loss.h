@@ -1,6 +1,8 @@
 #pragma once
 
+#include "../autograd/ops/likelihood_loss.h"
 #include "../autograd/ops/loss.h"
+#include "../autograd/ops/margin_loss.h"
 #include "module.h"
 
 // The losses as modules. Class weights and the binary cross-entropy's weights become buffers, so `to` moves them.
@@ -108,6 +110,57 @@ class BCEWithLogitsLoss : public Loss {
 
   Tensor& weight;
   Tensor& pos_weight;
+
+ private:
+  Options options_;
+};
+
+class BCELoss : public Loss {
+ public:
+  using Options = BinaryCrossEntropyOptions;
+  explicit BCELoss(const Options& options = {})
+      : weight(buffer("weight", options.weight)), reduction_(options.reduction) {}
+  Tensor forward(const Tensor& input, const Tensor& target) override {
+    return binary_cross_entropy(input, target, {weight, reduction_});
+  }
+
+  Tensor& weight;
+
+ private:
+  Reduction reduction_;
+};
+
+class MarginRankingLoss : public ModuleOf<Tensor(const Tensor&, const Tensor&, const Tensor&)> {
+ public:
+  using Options = MarginLossOptions;
+  explicit MarginRankingLoss(const Options& options = {}) : options_(options) {}
+  Tensor forward(const Tensor& a, const Tensor& b, const Tensor& target) override {
+    return margin_ranking_loss(a, b, target, options_);
+  }
+
+ private:
+  Options options_;
+};
+
+class CosineEmbeddingLoss : public ModuleOf<Tensor(const Tensor&, const Tensor&, const Tensor&)> {
+ public:
+  using Options = MarginLossOptions;
+  explicit CosineEmbeddingLoss(const Options& options = {}) : options_(options) {}
+  Tensor forward(const Tensor& a, const Tensor& b, const Tensor& target) override {
+    return cosine_embedding_loss(a, b, target, options_);
+  }
+
+ private:
+  Options options_;
+};
+
+class TripletMarginLoss : public ModuleOf<Tensor(const Tensor&, const Tensor&, const Tensor&)> {
+ public:
+  using Options = TripletMarginLossOptions;
+  explicit TripletMarginLoss(const Options& options = {}) : options_(options) {}
+  Tensor forward(const Tensor& anchor, const Tensor& positive, const Tensor& negative) override {
+    return triplet_margin_loss(anchor, positive, negative, options_);
+  }
 
  private:
   Options options_;

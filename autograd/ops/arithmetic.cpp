@@ -156,6 +156,7 @@ Tensor clamp(const Tensor& x, std::optional<Scalar> min, std::optional<Scalar> m
   const TensorOrScalar one_bound(min ? *min : *max);
   const TensorOrScalar other_bound(max ? *max : *min);
   const DType dtype = prepare_operands("clamp", {&input, &one_bound, &other_bound}).dtype;
+  check_clamp_bounds("clamp", dtype, min, max);
   const Scalar low = min.value_or(is_floating_point(dtype) ? Scalar(-HUGE_VAL) : Scalar(INT64_MIN));
   const Scalar high = max.value_or(is_floating_point(dtype) ? Scalar(HUGE_VAL) : Scalar(INT64_MAX));
   return record("clamp", {x}, map(Fn::clamp, {array_of(x), low, high}, dtype, dtype), {array_of(x)},

@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "autograd/modes.h"
+#include "autograd/ops.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -21,6 +24,16 @@ Tensor test(std::string_view op, Fn fn, const TensorOrScalar& a, const TensorOrS
   return wrap(map(fn, {operands.a, operands.b}, DType::boolean, operands.dtype));
 }
 
+Tensor within_tolerance(std::string_view op, const Tensor& a, const Tensor& b, double rtol, double atol,
+                        bool equal_nan) {
+  const NoGradGuard no_grad;
+  const DetectAnomalyGuard any_values(false);
+  const Tensor same = test(op, equal_nan ? Fn::eq_or_both_nan : Fn::eq, a, b);
+  const Tensor reference = b.to(DType::f64);
+  const Tensor gap = abs(a.to(DType::f64) - reference);
+  return logical_or(same, logical_and(isfinite(gap), gap <= atol + rtol * abs(reference)));
+}
+
 }  // namespace
 
 Tensor operator==(const TensorOrScalar& a, const TensorOrScalar& b) { return test("eq", Fn::eq, a, b); }
@@ -34,21 +47,42 @@ Tensor logical_not(const Tensor& x) { return test("logical_not", Fn::eq, x, fals
 Tensor logical_and(const Tensor& a, const Tensor& b) { return test("logical_and", Fn::logical_and, a, b); }
 Tensor logical_or(const Tensor& a, const Tensor& b) { return test("logical_or", Fn::logical_or, a, b); }
 
+Tensor logical_xor(const Tensor& a, const Tensor& b) {
+  return test("logical_xor", Fn::ne, test("logical_xor", Fn::ne, a, false), test("logical_xor", Fn::ne, b, false));
+}
+
 Tensor isnan(const Tensor& x) { return test("isnan", Fn::ne, x, x); }
 Tensor isinf(const Tensor& x) { return wrap(map(Fn::is_inf, {array_of(x, "isinf")}, DType::boolean)); }
+Tensor isposinf(const Tensor& x) { return test("isposinf", Fn::eq, x, HUGE_VAL); }
+Tensor isneginf(const Tensor& x) { return test("isneginf", Fn::eq, x, -HUGE_VAL); }
 Tensor isfinite(const Tensor& x) { return wrap(map(Fn::is_finite, {array_of(x, "isfinite")}, DType::boolean)); }
+
+Tensor signbit(const Tensor& x) {
+  impl_of(x, "signbit");
+  return copysign(1, x.detach()) < 0;
+}
+
+Tensor isclose(const Tensor& a, const Tensor& b, double rtol, double atol, bool equal_nan) {
+  if (!(rtol >= 0 && atol >= 0)) fail("isclose: rtol is {} and atol is {}; both must be 0 or more", rtol, atol);
+  return within_tolerance("isclose", a, b, rtol, atol, equal_nan);
+}
+
+Tensor isin(const Tensor& elements, const Tensor& candidates) {
+  const DType dtype = promote_types(array_of(elements, "isin").dtype(), array_of(candidates, "isin").dtype());
+  require_same_device("isin", {elements, candidates});
+  if (candidates.numel() == 0) return full(elements.shape(), false, {.device = elements.device()});
+  const Tensor sorted = candidates.detach().to(dtype).flatten().sort().values;
+  const Tensor values = elements.detach().to(dtype).flatten();
+  const Tensor nearest = minimum(searchsorted(sorted, values), sorted.numel() - 1);
+  return (sorted.index_select(0, nearest) == values).view(elements.shape());
+}
 
 bool equal(const Tensor& a, const Tensor& b) {
   return array_of(a, "equal").shape() == array_of(b, "equal").shape() && test("equal", Fn::eq, a, b).all().item<bool>();
 }
 
 bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
-  const NoGradGuard no_grad;
-  const DetectAnomalyGuard any_values(false);
-  const Tensor same = test("allclose", Fn::eq, a, b);
-  const Tensor reference = b.to(DType::f64);
-  const Tensor gap = abs(a.to(DType::f64) - reference);
-  return logical_or(same, logical_and(isfinite(gap), gap <= atol + rtol * abs(reference))).all().item<bool>();
+  return within_tolerance("allclose", a, b, rtol, atol, false).all().item<bool>();
 }
 
 }  // namespace tessera

@@ -34,9 +34,18 @@ Tensor operator>=(const TensorOrScalar& a, const TensorOrScalar& b);
 Tensor logical_not(const Tensor& x);
 Tensor logical_and(const Tensor& a, const Tensor& b);
 Tensor logical_or(const Tensor& a, const Tensor& b);
+Tensor logical_xor(const Tensor& a, const Tensor& b);
 Tensor isnan(const Tensor& x);
 Tensor isinf(const Tensor& x);
+Tensor isposinf(const Tensor& x);
+Tensor isneginf(const Tensor& x);
 Tensor isfinite(const Tensor& x);
+/// Returns whether each element's sign bit is set, as it is in -0.0.
+Tensor signbit(const Tensor& x);
+/// Returns whether |a - b| <= atol + rtol |b|. An infinity is close only to itself.
+Tensor isclose(const Tensor& a, const Tensor& b, double rtol = 1e-5, double atol = 1e-8, bool equal_nan = false);
+/// Returns whether each of `elements` occurs anywhere in `candidates`.
+Tensor isin(const Tensor& elements, const Tensor& candidates);
 
 /// Returns whether the shapes and all elements are equal. Like `allclose`, it synchronises with the device.
 bool equal(const Tensor& a, const Tensor& b);

@@ -89,7 +89,10 @@ TensorOrScalar unshared(const Tensor& target, const TensorOrScalar& other) {
 Tensor add_multiple(std::string_view op, const Tensor& target, const TensorOrScalar& other, Scalar alpha) {
   if (alpha.to<double>() == 1) return update(op, target, Fn::add, other, false, [&] { return target + other; });
   return update(op, target, Fn::add_product, other, alpha, [&] {
-    return other.scalar() ? target + other.scalar()->to<double>() * alpha.to<double>() : target + other * alpha;
+    if (other.scalar()) return target + other.scalar()->to<double>() * alpha.to<double>();
+    // As in the kernel, the product is not rounded to 16 bits.
+    const DType wide = compute_type(promote_types(target.dtype(), other.tensor().dtype()));
+    return target + other.tensor().to(wide) * alpha;
   });
 }
 
@@ -106,6 +109,13 @@ Tensor detail::overwrite(std::string_view op, const Tensor& target, const Tensor
 Tensor Tensor::copy_(const Tensor& source) const { return overwrite("copy_", *this, source); }
 
 Tensor Tensor::fill_(Scalar value) const {
+  // Elements that share memory all get the same value, so it is enough to fill one of them.
+  const Array& array = array_of(*this, "fill_");
+  for (int axis = 0; axis < array.rank(); ++axis) {
+    if (array.size(axis) < 2 || array.stride(axis) != 0) continue;
+    narrow(axis, 0, 1).fill_(value);
+    return *this;
+  }
   if (begin_edit("fill_", *this))
     return assign(*this, tessera::where(full({}, true, {.device = device()}), value, *this));
   fill(array_of(*this), value);
@@ -138,6 +148,7 @@ Tensor Tensor::lerp_(const Tensor& end, double weight) const {
 Tensor Tensor::clamp_(std::optional<Scalar> min, std::optional<Scalar> max) const {
   if (!min && !max) fail("clamp_: neither a minimum nor a maximum was given");
   const bool floating = is_floating_point(array_of(*this, "clamp_").dtype());
+  check_clamp_bounds("clamp_", dtype(), min, max);
   return update("clamp_", *this, Fn::clamp, min.value_or(floating ? Scalar(-HUGE_VAL) : Scalar(INT64_MIN)),
                 max.value_or(floating ? Scalar(HUGE_VAL) : Scalar(INT64_MAX)),
                 [&] { return tessera::clamp(clone(), min, max); });

@@ -133,6 +133,7 @@ Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& sourc
 
 Tensor Tensor::flip(const Dims& dims) const {
   const unsigned mask = dim_mask("flip", dims, array_of(*this, "flip").shape());
+  if (dims.empty()) return clone();
   Tensor flipped = *this;
   for (int axis = 0; axis < dim(); ++axis) {
     if (has_dim(mask, axis)) flipped = flipped.index_select(axis, arange(size(axis) - 1, -1, -1, {.device = device()}));

@@ -85,7 +85,16 @@ Tensor pad_dimension(const Tensor& x, int dim, int64_t before, int64_t after, co
 
 Tensor cat(const std::vector<Tensor>& tensors, int64_t dim) {
   if (tensors.empty()) fail("cat: the list of tensors is empty");
-  return concatenate("cat", tensors, dim);
+  // An empty vector fits any shape, so that a loop can start from one.
+  const auto is_filler = [](const Tensor& x) { return array_of(x, "cat").shape() == Shape{0}; };
+  const auto model = std::find_if_not(tensors.begin(), tensors.end(), is_filler);
+  if (model == tensors.end()) return concatenate("cat", tensors, 0);
+  if (std::none_of(tensors.begin(), tensors.end(), is_filler)) return concatenate("cat", tensors, dim);
+  std::vector<Tensor> parts = tensors;
+  for (Tensor& part : parts) {
+    if (is_filler(part)) part = part.reshape(with_size(model->shape(), existing_dim("cat", dim, *model), 0));
+  }
+  return concatenate("cat", parts, dim);
 }
 
 Tensor stack(const std::vector<Tensor>& tensors, int64_t dim) {

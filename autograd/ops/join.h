@@ -6,7 +6,7 @@
 
 namespace tessera {
 
-/// Concatenates tensors along `dim`. The result has their promoted dtype.
+/// Concatenates tensors along `dim`. The result has their promoted dtype. An empty vector fits any shape.
 Tensor cat(const std::vector<Tensor>& tensors, int64_t dim = 0);
 Tensor stack(const std::vector<Tensor>& tensors, int64_t dim = 0);
 

@@ -73,6 +73,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   impl_of(weight, "linear");
   const DType dtype = product_type("linear", {x, weight, bias});
+  if (weight.dim() == 1) return linear(x, weight.unsqueeze(0), bias.defined() ? at_least_1d(bias) : bias).squeeze(-1);
   if (weight.dim() != 2) fail("linear: the weight has shape {}; it must be [out, in]", weight.shape());
   const int64_t outputs = weight.size(0);
   const int64_t inputs = weight.size(1);

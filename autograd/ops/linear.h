@@ -9,7 +9,7 @@ namespace tessera {
 /// Multiplies floating-point vectors, matrices or batches of matrices. Batch dimensions broadcast.
 Tensor matmul(const Tensor& a, const Tensor& b);
 
-/// Computes x W^T + b, for x [..., in], `weight` [out, in] and `bias` [out].
+/// Computes x W^T + b, for x [..., in], `weight` [out, in] and `bias` [out]. A weight [in] gives [...].
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
 /// Looks up rows of `weight` [count, width] for indices of any shape. The row `padding_idx` gets no gradient.

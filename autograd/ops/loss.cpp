@@ -5,6 +5,7 @@
 #include "autograd/engine/label_mean.h"
 #include "autograd/ops/activation.h"
 #include "autograd/ops/creation.h"
+#include "autograd/ops/loss_support.h"
 #include "autograd/ops/normalization.h"
 #include "autograd/ops/support.h"
 
@@ -15,11 +16,6 @@ using namespace detail;
 namespace {
 
 using Rule = op::CrossEntropyRule;
-
-Tensor reduced(const Tensor& losses, Reduction reduction) {
-  if (reduction == Reduction::none) return losses;
-  return reduction == Reduction::mean ? losses.mean() : losses.sum();
-}
 
 /// Checks the arguments of an elementwise loss, and gives the type to compute it in.
 DType loss_type(std::string_view op, const Tensor& input, const Tensor& target) {
@@ -136,18 +132,9 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_
   return reduced(-(weights * log_softmax(logits.to(dtype), class_dim)).sum(class_dim), options.reduction);
 }
 
-Tensor times_weight(std::string_view op, const Tensor& terms, const Tensor& weight) {
-  if (!weight.defined()) return terms;
-  require_same_device(op, {terms, weight});
-  if (!broadcasts_to(weight.shape(), terms.shape())) {
-    fail("{}: weight {} does not broadcast to the input's shape {}", op, weight.shape(), terms.shape());
-  }
-  return terms * weight.to(terms.dtype());
-}
-
 Tensor weighted_distance(std::string_view op, const Tensor& losses, const LossOptions& options) {
   if (options.pos_weight.defined()) fail("{}: pos_weight applies only to binary_cross_entropy_with_logits", op);
-  const Tensor terms = times_weight(op, losses, options.weight);
+  const Tensor terms = weighted_terms(op, losses, options.weight);
   if (!options.weight.defined() || options.reduction != Reduction::mean) return reduced(terms, options.reduction);
   return terms.sum() / options.weight.to(terms.dtype()).expand(terms.shape()).sum();
 }
@@ -233,8 +220,8 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   if (options.pos_weight.defined()) {
     const Tensor x = logits.to(dtype);
     const Tensor y = target.to(dtype);
-    const Tensor losses = (y - 1) * logsigmoid(-x) - times_weight(op, y, options.pos_weight) * logsigmoid(x);
-    return reduced(times_weight(op, losses, options.weight), options.reduction);
+    const Tensor losses = (y - 1) * logsigmoid(-x) - weighted_terms(op, y, options.pos_weight) * logsigmoid(x);
+    return reduced(weighted_terms(op, losses, options.weight), options.reduction);
   }
   const Array& a = array_of(logits);
   const Array& b = array_of(target);
@@ -248,7 +235,7 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
         if (pass.needs(Input::target))
           pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), 0, pass.saved(Saved::logits), 1}));
       });
-  return reduced(times_weight(op, losses, options.weight), options.reduction);
+  return reduced(weighted_terms(op, losses, options.weight), options.reduction);
 }
 
 Tensor smooth_l1_loss(const Tensor& input, const Tensor& target, const SmoothL1LossOptions& options) {

@@ -165,6 +165,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                   const Tensor& bias, bool training, double momentum, double eps) {
   constexpr std::string_view op = "batch_norm";
   const Array& input = floating_array(op, x);
+  if (input.shape() == Shape{0}) return x.clone();
   if (input.rank() < 2) fail("batch_norm: the input has shape {}; it must be [N, C, ...]", input.shape());
   const int64_t channels = input.size(1);
   const Array gain = per_feature(op, "weight", weight, {channels}, x);

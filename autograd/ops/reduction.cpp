@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "autograd/ops/support.h"
@@ -38,14 +39,14 @@ Tensor scaled_sum(std::string_view op, const Tensor& x, const Axes& axes, double
   });
 }
 
-/// Equal extremes share the gradient.
-Tensor extreme(std::string_view op, Kind kind, const Tensor& x, const Dims& dims, bool keepdim) {
+/// The elements for which `equals` holds with the extreme share the gradient.
+Tensor extreme(std::string_view op, Kind kind, const Tensor& x, const Dims& dims, bool keepdim, Fn equals = Fn::eq) {
   const Axes axes(op, x, dims, keepdim);
   if (axes.count == 0) fail("{}: shape {} has no elements in the reduced dimensions", op, axes.input);
   const Array best = reduce({.kind = kind}, array_of(x), axes.mask, x.dtype());
   enum class Saved : uint8_t { x, best };
-  return record(op, {x}, reshape(best, axes.output), {array_of(x), best}, [axes](Backward& pass) {
-    const Array hits = map(Fn::eq, {pass.saved(Saved::x), pass.saved(Saved::best)}, DType::boolean);
+  return record(op, {x}, reshape(best, axes.output), {array_of(x), best}, [axes, equals](Backward& pass) {
+    const Array hits = map(equals, {pass.saved(Saved::x), pass.saved(Saved::best)}, DType::boolean);
     const Array ties = reduce({}, hits, axes.mask, DType::i64);
     pass.set(map(Fn::mul_ratio, {reshape(pass.grad(), axes.kept), hits, ties}));
   });
@@ -153,16 +154,21 @@ Tensor Tensor::norm(const Dims& dims, bool keepdim) const {
 
 Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
   const Axes axes("logsumexp", *this, dims, keepdim);
+  if (!is_floating_point(dtype())) return to(DType::f32).logsumexp(dims, keepdim);
   return in_compute_type("logsumexp", *this, [&](const Tensor& x) {
     if (axes.count == 0) return x.sum(dims, keepdim).log();
-    const Tensor peak = x.detach().amax(dims, true);
-    const Tensor shift = tessera::where(peak.isinf(), 0, peak);
+    // A finite shift keeps infinite inputs from becoming NaN, and finite ones from overflowing beside them.
+    const double largest =
+        x.dtype() == DType::f64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+    const Tensor shift = tessera::clamp(x.detach().amax(dims, true), -largest, largest);
     return ((x - shift).exp().sum(dims, true).log() + shift).reshape(axes.output);
   });
 }
 
 Tensor Tensor::amax(const Dims& dims, bool keepdim) const { return extreme("amax", Kind::max, *this, dims, keepdim); }
 Tensor Tensor::amin(const Dims& dims, bool keepdim) const { return extreme("amin", Kind::min, *this, dims, keepdim); }
+Tensor Tensor::max() const { return extreme("max", Kind::max, *this, {}, false, Fn::eq_or_both_nan); }
+Tensor Tensor::min() const { return extreme("min", Kind::min, *this, {}, false, Fn::eq_or_both_nan); }
 
 Tensor Tensor::any(const Dims& dims, bool keepdim) const {
   const Axes axes("any", *this, dims, keepdim);

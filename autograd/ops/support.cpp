@@ -1,5 +1,6 @@
 #include "autograd/ops/support.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/dispatch/context.h"
@@ -36,6 +37,13 @@ int existing_dim(std::string_view op, int64_t dim, const Tensor& tensor) {
   const Shape& shape = array_of(tensor, op).shape();
   if (shape.empty()) fail("{}: the tensor is a scalar, with no dimension {}", op, dim);
   return wrap_dim(op, dim, shape);
+}
+
+std::vector<int64_t> distinct_dims(std::string_view op, const Dims& dims, const Tensor& tensor) {
+  dim_mask(op, dims, array_of(tensor, op).shape());
+  std::vector<int64_t> wrapped;
+  for (const int64_t dim : dims) wrapped.push_back(existing_dim(op, dim, tensor));
+  return wrapped;
 }
 
 void require_same_device(std::string_view op, std::initializer_list<Tensor> tensors) {
@@ -102,6 +110,17 @@ Operands prepare_operands(std::string_view op, std::initializer_list<const Tenso
   }
   operands.dtype = combine_by_priority(by_priority[0], combine_by_priority(by_priority[1], by_priority[2])).value();
   return operands;
+}
+
+void check_clamp_bounds(std::string_view op, DType dtype, std::optional<Scalar> min, std::optional<Scalar> max) {
+  if (is_floating_point(dtype)) return;
+  const auto whole = [](std::optional<Scalar> bound) {
+    return bound && bound->dtype() == DType::i64 ? bound->to<int64_t>() : 0;
+  };
+  for (const int64_t bound : {std::max<int64_t>(whole(min), 0), std::min<int64_t>(whole(max), 0)}) {
+    if (!holds_integer(dtype, bound))
+      fail("{}: {} cannot hold the bound {}; convert the tensor with to()", op, dtype, bound);
+  }
 }
 
 Shape batch_of(const Tensor& matrices) {

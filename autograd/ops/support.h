@@ -21,6 +21,8 @@ const Array& floating_array(std::string_view op, const Tensor& tensor);
 Array index_array(std::string_view op, const Tensor& tensor);
 /// Like `wrap_dim`, but refuses a scalar.
 int existing_dim(std::string_view op, int64_t dim, const Tensor& tensor);
+/// The dimensions as numbers from 0, in the given order. None may be named twice, and an empty list stays empty.
+std::vector<int64_t> distinct_dims(std::string_view op, const Dims& dims, const Tensor& tensor);
 /// Ignores undefined tensors.
 void require_same_device(std::string_view op, std::initializer_list<Tensor> tensors);
 
@@ -38,6 +40,9 @@ struct Operands {
 /// Checks that the arguments broadcast and share a device. The first `untyped` ones do not affect the dtype.
 Operands prepare_operands(std::string_view op, std::initializer_list<const TensorOrScalar*> arguments,
                           size_t untyped = 0);
+
+/// Refuses a bound that would give every element a value that an integer dtype cannot hold.
+void check_clamp_bounds(std::string_view op, DType dtype, std::optional<Scalar> min, std::optional<Scalar> max);
 
 /// A scalar as a tensor of one element, for operations that need a dimension.
 inline Tensor at_least_1d(const Tensor& tensor) { return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor; }

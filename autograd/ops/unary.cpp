@@ -54,7 +54,9 @@ Tensor operator-(const Tensor& x) {
 
 Tensor abs(const Tensor& x) { return unary(Fn::abs, x, numeric_type("abs", x), Fn::abs_grad, From::input); }
 Tensor relu(const Tensor& x) { return unary(Fn::relu, x, numeric_type("relu", x), Fn::relu_grad, From::output); }
-Tensor sign(const Tensor& x) { return stepwise("sign", Fn::sign, x); }
+Tensor sign(const Tensor& x) {
+  return array_of(x, "sign").dtype() == DType::boolean ? x.clone() : stepwise("sign", Fn::sign, x);
+}
 Tensor floor(const Tensor& x) { return stepwise("floor", Fn::floor, x); }
 Tensor ceil(const Tensor& x) { return stepwise("ceil", Fn::ceil, x); }
 Tensor round(const Tensor& x) { return stepwise("round", Fn::round, x); }

@@ -111,7 +111,7 @@ TEST_CASE("wrong shapes are refused", "[device]") {
       MISUSE(matmul(x({2, 1, 3}), x({4, 3, 1})), "matmul", "[2", "[4"),
       MISUSE(linear(x({8, 5}), x({2, 7})), "linear", "[8, 5]", "[2, 7]"),
       MISUSE(linear(x({}), x({2, 1})), "linear", "[]"),
-      MISUSE(linear(x({8, 5}), x({5})), "linear", "[5]"),
+      MISUSE(linear(x({8, 5}), x({1, 2, 5})), "linear", "[1, 2, 5]"),
       MISUSE(linear(x({8, 5}), x({2, 5}), x({3})), "linear", "[3]", "2"),
       MISUSE(embedding(ints({2}), x({5})), "embedding", "[5]"),
       MISUSE(conv2d(x({5, 5}), x({2, 1, 3, 3})), "conv2d", "[5, 5]"),

@@ -10,6 +10,7 @@ NAMES += ["ops_composed", "muon"]
 NAMES += ["numpy_files"]
 NAMES += ["ops_indexing", "ops_tensors"]
 NAMES += ["ops_functional", "recurrent", "lbfgs", "forecaster"]
+NAMES += ["ops_library"]
 NAMES += ["augment", "images"]  # These need Pillow.
 NAMES += ["published"]  # This needs timm and transformers.
 

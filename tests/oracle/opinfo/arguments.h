@@ -101,7 +101,8 @@ struct Value {
   }
 };
 
-/// A Python call, bound to a signature such as "input dim=0".
+/// A Python call, bound to a signature such as "input dim=0". A leading "*name" takes all positional arguments as a
+/// list.
 class Args {
  public:
   Args(const std::string& signature, const json& call, Tensors tensors) : tensors_(std::move(tensors)) {
@@ -113,7 +114,11 @@ class Args {
       if (equals != std::string::npos) values_[names.back()] = json::parse(word.substr(equals + 1));
     }
     json given = call["kwargs"];
-    for (size_t i = 0; i < call["args"].size(); ++i) given[i < names.size() ? names[i] : "*"] = call["args"][i];
+    if (signature.starts_with('*')) {
+      given[names[0].substr(1)] = call["args"];
+    } else {
+      for (size_t i = 0; i < call["args"].size(); ++i) given[i < names.size() ? names[i] : "*"] = call["args"][i];
+    }
     for (const auto& [name, value] : given.items()) {
       if (!values_.contains(name) || values_[name] != value) unread_.insert(name);
       values_[name] = value;

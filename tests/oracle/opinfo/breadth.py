@@ -26,7 +26,7 @@ OPERATORS = {
     "+": "add", "-": "sub neg", "*": "mul", "/": "div", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt",
     ">=": "ge", "&": "bitwise_and", "|": "bitwise_or", "^": "bitwise_xor", "~": "bitwise_not",
 }  # fmt: skip
-RENAMED = {"from_vector": "tensor"}
+RENAMED = {"from_vector": "tensor", "solve_triangular": "linalg.solve_triangular", "logit": "special.logit"}
 # Other spellings of one call that Tessera has.
 STAND_INS = """
 float double half bfloat16 long int bool byte type type_as as_tensor asarray scalar_tensor from_numpy new new_tensor

@@ -40,21 +40,45 @@ FAULTS = {"wrong": "(a) wrong", "crash": "(b) crashes", "refused": "(c) refused"
 APART = {"inexpressible": "(e) inexpressible", "documented": "documented differences"}
 RANDOM = re.compile(r"(new_)?empty(_like)?|rand(n|int)?(_like)?|multinomial|uniform|normal|bernoulli|exponential")
 
-# Patterns over "op dtype kind: detail", each with the words of the documentation that allow it.
+MANUAL = Path(__file__).resolve().parents[3] / "docs" / "from-pytorch.md"
+NOT_FLOATING = "(i64|i32|u8|bool)"
+PRODUCTS = r"(__r)?matmul(__)?|b?mm|baddbmm|einsum|add(mm|mv)(\.\w+)?|v?dot|mv|inner|tensordot"
+# The words with which the manual states each difference, and patterns over "op dtype kind: detail" for its samples.
 DOCUMENTED = {
-    r"(_loss|kl_div|entropy\w*) b?f16 wrong: output 0 has dtype f32": "from-pytorch.md: 16-bit tensors' losses are f32",
-    r"refused: matmul: .* must be floating": "api.md: matmul takes floating tensors only",
-    r"refused: (b?mm|baddbmm|einsum): .* must be floating": "tensor.h, linalg.h: products of floating-point tensors",
-    r"^xlogy \w+ wrong: gradient .* not (nan|-?inf) at \[-?0\.0,": "from-pytorch.md: xlogy's gradients are finite at 0",
-    r"refused: (randn_like|bernoulli): .*floating": "from-pytorch.md: floating draws refuse integers, even if empty",
-    r"one_hot i32 accepted": "from-pytorch.md: indices may be i32 everywhere",
-    r"refused: interpolate: .* must be floating": "interpolate.h: resamples floating images",
-    r"refused: (conv|\w*avg_pool|dropout)\w*: .* must be floating": "from-pytorch.md: these take floating tensors only",
-    r"^F.(elu|relu6) \w+ wrong: gradient .* at \[nan\]": "from-pytorch.md: PyTorch's loops disagree on the gradient at NaN",
-    r"^F.hardsigmoid f64 wrong: gradient": "from-pytorch.md: PyTorch's slope is 1/6 in single precision",
-    r"refused: gather: the indices are u8": "tensor.h: picked by i64 or i32 indices",
-    r"^F.silu \w+ accepted: .* not implemented": "elementwise.h: these give f32 for integers",
-    r"accepted: \w+\(\).*(got \(int, Tensor\)|must be Tensor, not int)": "elementwise.h: either side may be a number",
+    "Losses of 16-bit tensors are f32": [r"(_loss|kl_div|entropy\w*) b?f16 wrong: output 0 has dtype f32"],
+    "Matrix products need floating-point tensors": [rf"^({PRODUCTS}) {NOT_FLOATING} refused: .* must be floating"],
+    "Layers and losses need floating-point tensors": [
+        rf"^(F\.\S+|(log_)?softmax) {NOT_FLOATING} refused: .* must be floating",
+        rf"^(randn_like|bernoulli) {NOT_FLOATING} refused: .*floating",
+    ],
+    "Operations take dtypes for which PyTorch has no CPU kernel": [
+        r"accepted: .*(not implemented for|does not support bool|Unsupported input type|either float or double)",
+        r"accepted: (Subtraction|Negation), the `-` operator",
+        r"^allclose \w+ accepted: \w+ did not match",
+        r"one_hot i32 accepted",
+    ],
+    "Indices are i64 or i32": [r"refused: gather: the indices are u8"],
+    "Either operand may be a number": [r"accepted: \w+\(\).*(got \(\w+, \w+\)|must be Tensor, not \w+)"],
+    "`any` and `all` of u8 are bool": [r"^(any|all) u8 wrong: output 0 has dtype bool"],
+    "`pairwise_distance` and `softmin` of u8 do not wrap around": [r"^F\.(pairwise_distance|softmin\S*) u8 wrong"],
+    "`arange` with fractional arguments and an integer dtype": [rf"^arange {NOT_FLOATING} wrong: output 0 \["],
+    "`squeeze({})` removes every dimension of size 1": [r"^squeeze\.multiple \w+ wrong: output 0 has shape \[\]"],
+    "`clamp` passes the gradient at a bound that is a number": [r"^clamp\w* \w+ wrong: gradient 0 .*, not -?0\.0\b"],
+    "Some gradients are finite where PyTorch's are NaN or infinite": [
+        r"^xlogy \w+ wrong: gradient .* not (nan|-?inf) at \[-?0\.0,",
+        r"^(copysign|hypot) \w+ wrong: gradient .* not (nan|-?inf) at \[.*(inf|nan|e\+3)",
+        r"^F\.poisson_nll_loss \w+ wrong: gradient 1 .* not nan",
+    ],
+    "The gradients of `digamma`, `celu` and `hardsigmoid` are more exact": [
+        r"^(digamma|F\.celu|F\.hardsigmoid) f64 wrong: gradient 0",
+        r"^digamma \w+ wrong: gradient 0 .* is -?inf",
+    ],
+    "At NaN, the gradient of `elu`": [r"^F\.(elu|relu6) \w+ wrong: gradient .* at \[nan\]"],
+    "A few calls that PyTorch refuses succeed": [
+        r"^F\.multi_margin_loss \w+ accepted: .* not differentiable with respect to argument 'weight'",
+        r"^F\.group_norm any accepted: Expected .* to be greater than 0",
+        r"^take_along_dim \w+ accepted: view size",
+    ],
 }
 
 
@@ -127,15 +151,20 @@ def make_call(dtype: str, origin: str, args: Sequence[Any], kwargs: dict[str, An
 
 
 def simplified(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]] | None:
-    """A form that Tessera can express, for the ops whose samples nearly all use an argument that it lacks."""
+    """A second form of a sample, for calls that OpInfo's own seldom reach."""
 
     def number(value: Any) -> Any:
         return value.flatten()[-1].item() if isinstance(value, Tensor) and value.numel() else value
 
     if name.startswith("clamp"):
         return [args[0], *map(number, args[1:])], kwargs
-    if name == "to" or "memory_format" in kwargs:
-        return args[:2], {}
+    if name.endswith(".avg_pool2d") and len(args) == 7:
+        return args[:6], kwargs
+    if "adaptive" in name and isinstance(args[1], tuple) and None in args[1]:
+        sizes = [size or whole for size, whole in zip(args[1], args[0].shape[-2:], strict=True)]
+        return [args[0], sizes, *args[2:]], kwargs
+    if name.endswith(".multi_margin_loss") and kwargs.get("weight") is not None:
+        return args, kwargs | {"weight": kwargs["weight"].detach()}
     return None
 
 
@@ -218,7 +247,7 @@ def encode(value: Any) -> Any:
         return {"float": str(value)}
     if isinstance(value, slice):
         return {"slice": [value.start, value.stop, value.step]}
-    if isinstance(value, torch.dtype | torch.device):
+    if isinstance(value, torch.dtype | torch.device | torch.memory_format):
         return str(value).removeprefix("torch.")
     if value is None or isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
         return value
@@ -319,7 +348,7 @@ def is_arbitrary(batch: Batch, call: Call, role: str) -> bool:
     name = batch.op.name
     if name.endswith(("dropout", "dropout2d", "dropout3d")):
         return call.kwargs.get("training", True) and 0 < call.kwargs.get("p", 0.5) < 1
-    if name in ("topk", "sort", "argsort") and not call.kwargs.get("stable"):
+    if name in ("topk", "kthvalue", "sort", "argsort") and not call.kwargs.get("stable"):
         has_ties = call.tensors[0].unique().numel() < call.tensors[0].numel()
         return has_ties and (role != "output 0" or name == "argsort")
     if name == "index_copy" and role == "gradient 2":  # Of the source, where a slice is written twice.
@@ -390,6 +419,10 @@ def judge(batch: Batch, call: Call, outcome: dict[str, str], got: Results) -> tu
     return "agree", "in values and gradients" if "gradient 0" in want else "in values"
 
 
+def documented(line: str) -> str | None:
+    return next((words for words, patterns in DOCUMENTED.items() if any(re.search(p, line) for p in patterns)), None)
+
+
 def verdicts(batch: Batch, stem: str) -> Iterator[Verdict]:
     outcomes = enumerate(json.loads(Path(f"{stem}.out.json").read_text()))
     results: dict[int, Results] = defaultdict(dict)
@@ -403,7 +436,7 @@ def verdicts(batch: Batch, stem: str) -> Iterator[Verdict]:
         index, outcome = next(outcomes)
         kind, detail = judge(batch, call, outcome, results[index])
         line = f"{batch.label} {call.dtype} {kind}: {detail}"
-        if kind in FAULTS and (words := next((v for k, v in DOCUMENTED.items() if re.search(k, line)), None)):
+        if kind in FAULTS and (words := documented(line)):
             kind, detail = "documented", words
         yield call, kind, detail
 
@@ -451,6 +484,8 @@ def main() -> int:
         "--details", type=argparse.FileType("w"), help="gets a JSON line for each sample not in agreement"
     )
     options = parser.parse_args()
+    if unstated := [words for words in DOCUMENTED if words not in MANUAL.read_text()]:
+        sys.exit(f"{MANUAL} does not state these differences: {unstated}")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 

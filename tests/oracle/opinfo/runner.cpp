@@ -22,6 +22,8 @@
 #include "table_indexing.h"
 #include "table_layers.h"
 #include "table_linalg.h"
+#include "table_losses.h"
+#include "table_math.h"
 #include "table_tensors.h"
 #endif
 

@@ -37,9 +37,7 @@ struct Table {
 #define MEAN " reduction=\"mean\""
 
 inline TensorOrScalar lhs(Args& a) { return a["input"]; }
-inline TensorOrScalar rhs(Args& a) {
-  return lhs(a).scalar() ? a["other"].as<Tensor>() : a["other"].as<TensorOrScalar>();
-}
+inline TensorOrScalar rhs(Args& a) { return a["other"]; }
 inline Reduction reduction(Args& a) { return a["reduction"].choose<Reduction>({"none", "mean", "sum"}); }
 
 inline TensorOptions options(Args& a, std::optional<DType> fallback = {}) {
@@ -53,5 +51,14 @@ inline VarianceOptions variance(Args& a) {
 
 /// Applies a reduction's `dtype` argument, which is written `x.to(dtype)` in Tessera.
 inline Tensor typed(Args& a) { return a.x().to(a["dtype"].optional<DType>().value_or(a.x().dtype())); }
+
+/// Applies a `memory_format` argument. Tessera has none, but `movedim` and `contiguous` give each layout.
+inline Tensor laid_out(Args& a, const Tensor& x) {
+  const json& format = a["memory_format"].value;
+  if (format.is_null() || format == "preserve_format") return x;
+  if (format == "contiguous_format") return x.contiguous();
+  if (x.dim() != (format == "channels_last" ? 4 : 5)) a["memory_format"].reject();
+  return x.movedim(1, -1).contiguous().movedim(-1, 1);
+}
 
 }  // namespace opinfo

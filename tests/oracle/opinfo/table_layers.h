@@ -116,8 +116,8 @@ inline Tensor call_pad(Args& a) {
 
 // clang-format off
 inline const Table rows = {
-    OP("softmax", "input dim", softmax(a.x(), a["dim"])),
-    OP("log_softmax", "input dim", log_softmax(a.x(), a["dim"])),
+    OP("softmax", "input dim dtype=null", softmax(typed(a), a["dim"])),
+    OP("log_softmax", "input dim dtype=null", log_softmax(typed(a), a["dim"])),
     OP(F "linear", "input weight bias=null", linear(a.x(), a["weight"], a["bias"])),
     OP(F "embedding", "weight indices padding_idx=null sparse=false",
        embedding(a["indices"], a["weight"], a["padding_idx"].optional<int64_t>())),

@@ -24,13 +24,36 @@ inline Tensor call_randint(Args& a) {
   return randint(a["low"], a["high"], a["size"], options(a));
 }
 
-#define REDUCE(f) OP(#f, "input dim=null keepdim=false", a.x().f(a["dim"], a["keepdim"]))
+inline Tensor call_to(Args& a) {
+  // The input; a device, a dtype, both or another tensor; and then non_blocking and copy.
+  const std::vector<Value> given = a["arguments"].items();
+  Tensor x = given[0];
+  std::vector<bool> flags;
+  for (size_t i = 1; i < given.size(); ++i) {
+    if (given[i].is_tensor()) x = x.type_as(given[i]);
+    if (given[i].is_string()) x = given[i].value == "cpu" ? x.cpu() : x.to(given[i].as<DType>());
+    if (given[i].value.is_boolean()) flags.push_back(given[i].as<bool>());
+  }
+  return laid_out(a, flags.size() > 1 && flags[1] ? x.clone() : x);
+}
+
+inline int64_t whole_number(const Value& value) {
+  if (!value.is_tensor()) return value;
+  const Tensor number = value;
+  if (number.dim() != 0 || is_floating_point(number.dtype())) value.reject();
+  return number.item<int64_t>();
+}
+
+/// Sums of integers are i64, so a `dtype` argument applies to the result as well.
+inline Tensor as_asked(Args& a, const Tensor& x) { return x.to(a["dtype"].optional<DType>().value_or(x.dtype())); }
+
+inline Tensor like(Args& a, const Tensor& made) { return a["requires_grad"].as<bool>() ? made.requires_grad_() : made; }
+
+#define REDUCE(f) OP(#f, "input dim=null keepdim=false dtype=null", as_asked(a, typed(a).f(a["dim"], a["keepdim"])))
 #define VARIANCE " keepdim=false correction=null"
 
 // clang-format off
 inline const Table rows = {
-    OP("div", "input other rounding_mode=null", is_floor(a) ? floor_divide(lhs(a), rhs(a)) : lhs(a) / rhs(a)),
-
     REDUCE(sum), REDUCE(mean), REDUCE(logsumexp), REDUCE(amax), REDUCE(amin), REDUCE(any), REDUCE(all),
     OP("var", "input dim=null unbiased=true" VARIANCE, a.x().var(a["dim"], variance(a))),
     OP("std", "input dim=null unbiased=true" VARIANCE, a.x().std(a["dim"], variance(a))),
@@ -44,11 +67,13 @@ inline const Table rows = {
     OP("topk", "input k dim=-1 largest=true sorted=true", a.x().topk(a["k"], a["dim"], a["largest"])),
     OP("sort", "input dim=-1 descending=false stable=true", a["stable"], a.x().sort(a["dim"], a["descending"])),
     OP("argsort", "input dim=-1 descending=false stable=true", a["stable"], a.x().argsort(a["dim"], a["descending"])),
-    OP("cumsum", "input dim", a.x().cumsum(a["dim"])),
+    OP("cumsum", "input dim dtype=null", as_asked(a, typed(a).cumsum(a["dim"]))),
 
     OP("item", "input", item(a.x())),
-    OP("to", "input dtype non_blocking=false copy=false", a.x().to(a["dtype"].as<DType>())),
-    OP("clone", "input", a.x().clone()), OP("contiguous", "input", a.x().contiguous()), OP("t", "input", a.x().t()),
+    OP("to", "*arguments memory_format=null", call_to(a)),
+    OP("clone", "input memory_format=null", laid_out(a, a.x().clone())),
+    OP("contiguous", "input memory_format=\"contiguous_format\"", laid_out(a, a.x())),
+    OP("t", "input", a.x().t()),
     OP("view", "input shape", a.x().view(a["shape"])),
     OP("reshape", "input shape", a.x().reshape(a["shape"])),
     OP("expand", "input shape", a.x().expand(a["shape"])),
@@ -58,7 +83,7 @@ inline const Table rows = {
     OP("unsqueeze", "input dim", a.x().unsqueeze(a["dim"])),
     OP("transpose", "input dim0 dim1", a.x().transpose(a["dim0"], a["dim1"])),
     OP("permute", "input dims", a.x().permute(a["dims"])),
-    OP("narrow", "input dim start length", a.x().narrow(a["dim"], a["start"], a["length"])),
+    OP("narrow", "input dim start length", a.x().narrow(a["dim"], whole_number(a["start"]), a["length"])),
     OP("slice", "input dim=0 start=null end=null step=1",
        a.x().slice(a["dim"], a["start"].optional<int64_t>(), a["end"].optional<int64_t>(), a["step"])),
     OP("select", "input dim index", a.x().select(a["dim"], a["index"])),
@@ -83,10 +108,10 @@ inline const Table rows = {
     OP("full", "size value" MAKE, full(a["size"], a["value"], options(a))),
     OP("arange", "start=0 end=null step=1" MAKE, call_arange(a)),
     OP("randint", "low high size=null" MAKE, call_randint(a)),
-    OP("empty_like", "input" MAKE, empty_like(a.x())),
-    OP("zeros_like", "input" MAKE, zeros_like(a.x())),
-    OP("ones_like", "input" MAKE, ones_like(a.x())),
-    OP("full_like", "input value" MAKE, full_like(a.x(), a["value"])),
+    OP("empty_like", "input" MAKE, like(a, empty_like(typed(a)))),
+    OP("zeros_like", "input" MAKE, like(a, zeros_like(typed(a)))),
+    OP("ones_like", "input" MAKE, like(a, ones_like(typed(a)))),
+    OP("full_like", "input value" MAKE, like(a, full_like(typed(a), a["value"]))),
     OP("multinomial", "input num_samples replacement=false", multinomial(a.x(), a["num_samples"], a["replacement"])),
 };
 // clang-format on
