@@ -12,7 +12,7 @@ using namespace detail;
 namespace {
 
 /// Checks the dimensions under the caller's name, before another reduction does so under its own.
-const Tensor& reducible(std::string_view op, const Tensor& x, const Dims& dims) {
+Tensor reducible(std::string_view op, const Tensor& x, const Dims& dims) {
   dim_mask(op, dims, array_of(x, op).shape());
   return x;
 }

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "autograd/ops.h"
 #include "nn/local_norm.h"
@@ -24,7 +25,7 @@ TEST_CASE("InstanceNorm has PyTorch's state, and uses its running statistics in 
   test::require_close(norm.running_mean, {2});
   test::require_close(norm.running_var, {3});
   norm.eval();
-  test::require_close(norm(x[0]), {-1 / std::sqrt(3), 1 / std::sqrt(3)});
+  test::require_close(norm(x[0]), {-std::numbers::inv_sqrt3, std::numbers::inv_sqrt3});
   REQUIRE_ERROR(norm(x.unsqueeze(0)), "InstanceNorm1d", "[1, 2, 1, 2]");
 }
 

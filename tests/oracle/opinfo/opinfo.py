@@ -158,11 +158,6 @@ def simplified(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[list
 
     if name.startswith("clamp"):
         return [args[0], *map(number, args[1:])], kwargs
-    if name.endswith(".avg_pool2d") and len(args) == 7:
-        return args[:6], kwargs
-    if "adaptive" in name and isinstance(args[1], tuple) and None in args[1]:
-        sizes = [size or whole for size, whole in zip(args[1], args[0].shape[-2:], strict=True)]
-        return [args[0], sizes, *args[2:]], kwargs
     if name.endswith(".multi_margin_loss") and kwargs.get("weight") is not None:
         return args, kwargs | {"weight": kwargs["weight"].detach()}
     return None

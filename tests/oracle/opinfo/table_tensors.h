@@ -5,10 +5,6 @@
 // Reductions, views, indexing and creation.
 namespace opinfo::tensors_table {
 
-inline bool is_floor(Args& a) {
-  return !a["rounding_mode"].value.is_null() && !a["rounding_mode"].choose<int>({"floor"});
-}
-
 inline Tensor item(const Tensor& x) {
   if (is_floating_point(x.dtype())) return full({}, x.item<double>(), {.dtype = DType::f64});
   return x.dtype() == DType::boolean ? full({}, x.item<bool>()) : full({}, x.item<int64_t>());
