@@ -27,21 +27,36 @@ std::string trimmed(std::string_view cell) {
   return std::string(cell);
 }
 
+/// The largest share of the first rows that the delimiter divides into equally many cells. A row counts half if that
+/// leaves a quote inside a cell, as a wrong delimiter does.
+double evenness(std::string_view contents, char delimiter) {
+  CsvParser parser(contents, delimiter);
+  std::map<size_t, double> rows_of_width;
+  double most = 0;
+  int count = 0;
+  while (count < sampled_rows) {
+    const int64_t stray_quotes = parser.stray_quotes();
+    const std::optional<CsvRow> row = parser.next_row();
+    if (!row) break;
+    if (row->is_empty()) continue;
+    ++count;
+    if (row->cells.size() < 2) continue;
+    double& rows = rows_of_width[row->cells.size()];
+    rows += parser.stray_quotes() == stray_quotes ? 1 : 0.5;
+    most = std::max(most, rows);
+  }
+  return most / std::max(count, 1);
+}
+
 char delimiter_of(std::string_view contents, std::string_view delimiters) {
   char best = ' ';
-  int most = 0;
+  double most = 0;
   for (const char delimiter : delimiters) {
-    CsvParser parser(contents, delimiter);
-    std::map<size_t, int> rows_of_width;
-    for (int count = 0; count < sampled_rows;) {
-      const std::optional<CsvRow> row = parser.next_row();
-      if (!row) break;
-      if (row->is_empty()) continue;
-      ++count;
-      if (row->cells.size() < 2 || ++rows_of_width[row->cells.size()] <= most) continue;
-      most = rows_of_width[row->cells.size()];
-      best = delimiter;
-    }
+    // Spaces also occur inside cells, so they must do twice as well.
+    const double share = evenness(contents, delimiter) / (delimiter == ' ' ? 2 : 1);
+    if (share <= most) continue;
+    most = share;
+    best = delimiter;
   }
   return best;
 }
@@ -95,8 +110,10 @@ std::string CsvParser::cell() {
     if (!take('"')) open_quote_line_ = line_;
   }
   line_ += std::count(value.begin(), value.end(), '\n');
-  value += take_until([this](char letter) { return letter == delimiter_ || letter == '\r' || letter == '\n'; });
-  return trimmed(value);
+  const std::string_view unquoted =
+      take_until([this](char letter) { return letter == delimiter_ || letter == '\r' || letter == '\n'; });
+  stray_quotes_ += std::count(unquoted.begin(), unquoted.end(), '"');
+  return trimmed(value.append(unquoted));
 }
 
 CsvFile::CsvFile(const std::filesystem::path& path, std::string_view delimiters, int64_t skip_lines) {

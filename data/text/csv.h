@@ -29,6 +29,8 @@ class CsvParser {
   std::optional<CsvRow> next_row();
   /// Throws InputError if the rows ended at an open quote.
   void require_closed_quotes(const std::string& label) const;
+  /// The quotes so far that did not start a cell, and were kept as text.
+  int64_t stray_quotes() const { return stray_quotes_; }
 
  private:
   bool take(char letter);
@@ -40,6 +42,7 @@ class CsvParser {
   char delimiter_;
   int64_t line_;
   int64_t open_quote_line_ = 0;
+  int64_t stray_quotes_ = 0;
 };
 
 /// A table's text, without a UTF-8 byte-order mark.

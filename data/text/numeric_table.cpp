@@ -13,8 +13,8 @@
 namespace tessera::detail {
 namespace {
 
-/// The comma is last, because it may be the decimal mark.
-constexpr const char* usual_delimiters = "\t;|,";
+/// The comma follows the other marks, because it may be the decimal mark.
+constexpr const char* usual_delimiters = "\t;|, ";
 
 /// A cell that an error can point at.
 struct Witness {

@@ -37,7 +37,9 @@ TEST_CASE("csv: the ways of saving one table give the same values") {
                ",Unnamed: 0,a,b\n0,7,1.5,-2\n1,3,1234.25,0.001\n",
                "day,a,note,b\n2024-01-02,1.5,\"x,\n\"\"y\"\"\",-2\n,,,\n03.01.2024,1234.25,,0.001\n",
                "Sensor log,,\nsecond line,,\n,,\na,b,\n1.5,-2,\n\n1234.25,0.001,\n",
-               "# a b\n1.5   -2\n 1234.25 0.001\n# the end\n", "# made today\n# a,b\n1.5,-2\n1234.25,0.001\n");
+               "# a b\n1.5   -2\n 1234.25 0.001\n# the end\n",
+               "note,a,b\n\"x\ny;z\nv;w\",1.5,-2\n\"x\ny;z\nv;w\",1234.25,0.001\n",
+               "# by me, today\na b\n1.5 -2\n1234.25 0.001\n", "# made today\n# a,b\n1.5,-2\n1234.25,0.001\n");
   INFO(contents);
   const data::Table table = read(contents);
   CHECK(table.columns == Names{"a", "b"});

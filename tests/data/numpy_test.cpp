@@ -84,8 +84,7 @@ TEST_CASE("npy: a saved file has the bytes that NumPy writes") {
 }
 
 TEST_CASE("npy: headers may be spelled in any way that NumPy reads") {
-  test::require_close(load_with_header("{\"shape\":(2L,),\"fortran_order\":True,\"descr\":\"u1\"}", "\x01\x02"),
-                      {1, 2});
+  test::require_close(load_with_header(R"({"shape":(2L,),"fortran_order":True,"descr":"u1"})", "\x01\x02"), {1, 2});
   test::require_close(load_with_header(header_for("'|b1'", "(2,)"), "\x01\xFF").sum(), {2});
 }
 
