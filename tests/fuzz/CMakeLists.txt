@@ -28,22 +28,27 @@ function(add_objects name)
 endfunction()
 
 # Checked by the sanitizers, but its coverage does not guide the search.
-add_objects(runtime core/allocator core/array core/array_ops core/context core/device core/dtype core/geometry
-            core/host_backend core/launch core/shape core/storage core/stream tests/fuzz/support)
+add_objects(runtime core/array/allocator core/array/array core/array/array_ops core/array/geometry core/array/storage
+            core/dispatch/context core/dispatch/host_backend core/dispatch/launch core/device core/dtype core/shape
+            core/stream tests/fuzz/support)
 # Before version 22, clang does not define this, and the allocator needs it to mark the ends of arrays.
 target_compile_definitions(runtime PRIVATE __SANITIZE_ADDRESS__=1)
 
 add_compile_options(-fsanitize=fuzzer-no-link)
-add_objects(file_kind core/file_kind)
-add_objects(safetensors core/safetensors core/safetensors_header)
-add_objects(manifest core/placement distributed/checkpoint/manifest distributed/checkpoint/parts
+add_objects(file_kind core/io/file_kind)
+add_objects(safetensors core/io/safetensors core/io/safetensors_header)
+add_objects(manifest core/array/placement distributed/checkpoint/manifest distributed/checkpoint/parts
             distributed/checkpoint/reader)
-add_objects(cifar autograd/tensor data/archive_reader data/cifar10 data/cifar_batches data/dataset data/download
-            data/input_file data/rows)
+add_objects(cifar autograd/tensor data/cifar10 data/dataset data/codecs/input_file data/loading/rows
+            data/sources/archive_reader data/sources/cifar_batches data/sources/download)
+add_objects(npy data/codecs/npy)
+add_objects(npz data/codecs/npz)
+add_objects(csv data/text/csv data/text/number_cell data/text/numeric_table data/text/table_layout)
 
-foreach(reader safetensors manifest cifar)
+foreach(reader safetensors manifest cifar npy npz csv)
   add_executable(fuzz_${reader} ${reader}_fuzz.cpp)
   target_link_libraries(fuzz_${reader} PRIVATE runtime file_kind ${reader})
 endforeach()
 target_link_libraries(fuzz_manifest PRIVATE safetensors ZLIB::ZLIB)
 target_link_libraries(fuzz_cifar PRIVATE LibArchive::LibArchive OpenSSL::Crypto CURL::libcurl)
+target_link_libraries(fuzz_npz PRIVATE npy LibArchive::LibArchive)
