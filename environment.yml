@@ -22,4 +22,5 @@ dependencies:
   - libjpeg-turbo
   - libpng
   - openssl
+  - protozero
   - openmpi

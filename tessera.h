@@ -46,6 +46,7 @@
 #include "nn/module.h"
 #include "nn/nonlinearity.h"
 #include "nn/normalization.h"
+#include "nn/onnx.h"
 #include "nn/patches.h"
 #include "nn/pooling.h"
 #include "nn/recurrent.h"

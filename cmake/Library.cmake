@@ -9,6 +9,7 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_builder.hpp REQUIRED)
 
 # What code needs to include the project's internal headers.
 add_library(tessera_internal INTERFACE)
@@ -28,6 +29,7 @@ target_compile_features(tessera PUBLIC cxx_std_20)
 target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_json CURL::libcurl
                                       LibArchive::LibArchive OpenSSL::Crypto ZLIB::ZLIB JPEG::JPEG PNG::PNG
                                       ${CMAKE_DL_LIBS})
+target_include_directories(tessera SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 
 # Kernels that are compiled at run time get the text of the functions that the others include.
 file(READ core/portable/math.h math_text)

@@ -87,6 +87,7 @@ endif()
 
 include(distributed/Ranks.cmake)
 
+target_include_directories(test_nn SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 target_link_libraries(test_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
 include(tools/Tools.cmake)
 
@@ -141,6 +142,10 @@ target_compile_options(manual_code PRIVATE -O0 -Wno-unused)
 add_executable(opinfo_runner EXCLUDE_FROM_ALL oracle/opinfo/runner.cpp)
 target_link_libraries(opinfo_runner PRIVATE tessera::tessera nlohmann_json::nlohmann_json)
 target_compile_options(opinfo_runner PRIVATE -O0)
+
+add_executable(formats_runner EXCLUDE_FROM_ALL oracle/formats_runner.cpp)
+target_link_libraries(formats_runner PRIVATE tessera::tessera tessera_internal)
+target_compile_options(formats_runner PRIVATE -O0)
 
 find_program(PYTHON_PROGRAM python3)
 if(PYTHON_PROGRAM)

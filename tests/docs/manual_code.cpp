@@ -352,6 +352,15 @@ void tables() {
   const Tensor images = data::load_npy("images.npy");
 }
 
+// onnx.md
+
+void exports(nn::Module& model, nn::SelfAttention& attention, const Tensor& tokens, const Tensor& mask) {
+  nn::export_onnx(model, zeros({1, 3, 32, 32}), "model.onnx");
+
+  const auto forward = [&](const std::vector<Tensor>& inputs) { return std::vector{attention(inputs[0], inputs[1])}; };
+  nn::export_onnx(attention, forward, {tokens, mask}, "attention.onnx", {.input_names = {"tokens", "mask"}});
+}
+
 // graphs.md
 
 void graphs(nn::Module& model, optim::Optimizer& optimizer, optim::LRScheduler& scheduler, data::DataLoader& loader) {

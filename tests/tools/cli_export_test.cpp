@@ -129,7 +129,7 @@ TEST_CASE("export says what to do with weights that are no checkpoint") {
 TEST_CASE("export refuses a name that promises another format") {
   const Sandbox box;
   save_run(box);
-  for (const std::string name : {"m.pt", "m.onnx", "m.bin", "m.PTH", "m.ckpt", "m.npz", "m.gguf", "m.h5", "m.pth.tar",
+  for (const std::string name : {"m.pt", "m.bin", "m.PTH", "m.ckpt", "m.npz", "m.gguf", "m.h5", "m.pth.tar",
                                  "m.safetensors.gz", "run/config.toml"}) {
     INFO(name);
     write_file(box / name, "earlier");
@@ -143,6 +143,39 @@ TEST_CASE("export refuses a name that promises another format") {
     CHECK(exported_weight(box, name) == 4);
   }
   CHECK(box.run("export run --out run/checkpoints/step-00000001/rank-00000.safetensors").status == 2);
+}
+
+TEST_CASE("export writes a run's model as ONNX") {
+  const Sandbox box;
+  box.train("run", "--model mlp --steps 1");
+  const std::string said = box.ok("export run --out a.onnx");
+  CHECK(said.starts_with("the model of step 1 is in a.onnx\n"));
+  CHECK(contains(said, "logits: f32 [batch, 10]"));
+  CHECK(contains(said, "images: f32 [batch, 3, 32, 32]"));
+  const std::string file = box.read("a.onnx");
+  const Tensor head = box.weights("run").at("fc3.weight");
+  CHECK(contains(file, {static_cast<const char*>(head.data_ptr()), head.numel() * sizeof(float)}));
+  CHECK(contains(file, "[\"disc\",\"ring\","));
+  for (const fs::directory_entry& entry : fs::directory_iterator(box / ""))
+    CHECK(entry.path().extension() != ".safetensors");
+
+  CHECK(box.run("export run --save-precision fp16 --out b.onnx").status == 2);
+  CHECK(contains(box.run("export run --out absent/b.onnx").err, "absent/b.onnx'"));
+  fs::remove_all(box / "run/checkpoints");
+  for (const std::string source : {"run", "run/model.safetensors"}) {
+    box.ok("export " + source + " --out b.ONNX");
+    CHECK((box.read("b.ONNX") == file));
+    CHECK(box.run("export " + source + " --best --out b.onnx").status == 2);
+  }
+}
+
+TEST_CASE("export cannot write ONNX for a model that it does not know") {
+  const Sandbox box;
+  save_run(box);
+  const Result result = box.run("export run --out m.onnx");
+  CHECK(result.status == 2);
+  CHECK(contains(result.err, "nn::export_onnx"));
+  CHECK_FALSE(fs::exists(box / "m.onnx"));
 }
 
 }  // namespace cli_export_test

@@ -24,7 +24,7 @@ constexpr std::array commands = {
     vision::predict_command,
     Command{"report", in_report, "Show runs' curves and mistakes on one HTML page", "tessera report DIR ... [FLAGS]",
             "tessera report runs/first runs/second --out report.html", run_report, true},
-    Command{"export", in_export, "Write a checkpoint's weights as one safetensors file",
+    Command{"export", in_export, "Write a run's model as a safetensors or ONNX file",
             "tessera export DIR --out FILE [FLAGS]", "tessera export runs/first --best --out best.safetensors",
             run_export, true},
     Command{"bench", in_bench, "Time a whole training step on random data", "tessera bench MODEL:BATCH ... [FLAGS]",

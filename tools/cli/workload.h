@@ -138,6 +138,8 @@ struct Workload {
   void (&load_weights)(const dist::Parallel& parallel, const Settings& settings);
   /// Loads `--init`, and returns whole lines that say what was left out.
   std::string (&load_initial_weights)(const dist::Parallel& parallel, const Settings& settings);
+  /// Writes `--weights` to `--out` as an ONNX model, and returns whole lines that describe its inputs and outputs.
+  std::string (&export_onnx)(Settings settings);
 
   /// The HTML that `report` shows for `--weights`. Throws InputError if the weights or the data cannot be read.
   std::string (&report_section)(Settings& settings);

@@ -61,7 +61,7 @@ void add_run(OptionTable& t, Settings& s) {
         in_scores);
   t.add("data", &s.data, "PATH", data_help(), {}, in_train_eval).on_resume = Change::named;
   t.add("out", &s.out, "DIR", "Where the run's files go (default: a new folder under runs/)").on_resume = Change::free;
-  t.add("out", &s.out, "FILE", "The file to write", {}, in_export);
+  t.add("out", &s.out, "FILE", "The file to write: ONNX if it ends in .onnx, and otherwise safetensors", {}, in_export);
   t.add("out", &s.out, "FILE", "The page to write (default: report.html)", {}, in_report);
   t.add("best", &s.best, "", "Take the checkpoint with the best score, not the newest", {}, in_export);
   t.add("config", &s.config, "FILE", "A TOML file with flags as keys; flags override it").on_resume = Change::free;

@@ -6,6 +6,7 @@
 #include "tools/cli/vision/metadata.h"
 #include "tools/cli/vision/mistakes.h"
 #include "tools/cli/vision/models.h"
+#include "tools/cli/vision/onnx.h"
 #include "tools/cli/vision/options.h"
 #include "tools/cli/vision/weights.h"
 #include "tools/trainer/forward.h"
@@ -66,6 +67,7 @@ const Workload& workload() {
       .published_values = published_values,
       .load_weights = load_weights,
       .load_initial_weights = load_initial_weights,
+      .export_onnx = export_onnx,
       .report_section = mistakes,
       .report_style = mistakes_style};
   return images;
