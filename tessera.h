@@ -3,6 +3,7 @@
 // The whole public API.
 
 #include "autograd/custom.h"
+#include "autograd/grad.h"
 #include "autograd/gradcheck.h"
 #include "autograd/graph.h"
 #include "autograd/modes.h"

@@ -28,6 +28,9 @@ class FunctionContext {
 /// off. `backward` returns one gradient per input, with that input's shape, or an undefined tensor for none. It
 /// outlives this call, so it must capture by value, and it must not modify `grad`. A result that aliases an input is
 /// copied.
+///
+/// Under `create_graph`, `backward` runs with gradients on, and saved inputs and outputs have their histories. A second
+/// derivative throws if it passes through any other floating-point tensor that `forward` made and saved.
 Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
                  const std::function<Tensor(FunctionContext&)>& forward,
                  std::function<std::vector<Tensor>(FunctionContext&, const Tensor& grad)> backward);

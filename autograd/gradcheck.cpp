@@ -1,10 +1,14 @@
 #include "autograd/gradcheck.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "autograd/engine/tensor_impl.h"
+#include "autograd/grad.h"
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
+#include "autograd/ops/join.h"
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
 #include "core/dispatch/context.h"
@@ -94,6 +98,37 @@ void gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function
     }
     input.copy_(from_vector(values, input.shape()));
   }
+}
+
+void gradgradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function, const std::vector<Tensor>& inputs,
+                   const GradcheckOptions& options) {
+  const auto is_checked = [](const Tensor& input) { return input.defined() && input.requires_grad(); };
+  if (std::ranges::none_of(inputs, is_checked)) {
+    fail("gradgradcheck: none of the {} inputs requires gradients", inputs.size());
+  }
+  // The output's gradient is one more input.
+  std::vector<Tensor> extended = inputs;
+  {
+    const GradModeGuard with_grad(true);
+    const ScopedValue same_draws(context().random, context().random);
+    const Tensor output = function(inputs);
+    Generator generator(0);
+    extended.push_back(
+        randn(output.shape(), {.dtype = DType::f64, .device = output.device()}, generator).requires_grad_());
+  }
+  const auto gradients = [&](const std::vector<Tensor>& all) {
+    const GradModeGuard with_grad(true);
+    const std::vector<Tensor> arguments(all.begin(), all.end() - 1);
+    std::vector<Tensor> checked;
+    std::ranges::copy_if(arguments, std::back_inserter(checked), is_checked);
+    std::vector<Tensor> flat = grad({function(arguments)}, checked,
+                                    {.grad_outputs = {all.back()}, .create_graph = true, .allow_unused = true});
+    for (size_t index = 0; index < flat.size(); ++index) {
+      flat[index] = (flat[index].defined() ? flat[index] : zeros_like(checked[index])).flatten();
+    }
+    return cat(flat);
+  };
+  gradcheck(gradients, extended, options);
 }
 
 }  // namespace tessera

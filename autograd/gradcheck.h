@@ -19,4 +19,8 @@ struct GradcheckOptions {
 void gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function, const std::vector<Tensor>& inputs,
                const GradcheckOptions& options = {});
 
+/// Checks second derivatives in the same way, by applying `gradcheck` to the function's gradients.
+void gradgradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function, const std::vector<Tensor>& inputs,
+                   const GradcheckOptions& options = {});
+
 }  // namespace tessera

@@ -60,6 +60,7 @@ struct Trace {
   ReplicaState replica;
   std::shared_ptr<ModuleCall> module_call;
 
+  bool is_first_run_over = false;
   std::vector<Dropped> dropped;
   std::vector<PhiloxKey> keys;
   std::map<std::shared_ptr<TensorImpl>, uint64_t> parameter_versions;
@@ -71,6 +72,9 @@ struct Trace {
 
   std::string describe() const { return Node{.name = "recompute", .call = module_call}.describe(); }
 };
+
+/// Ends a second run that a call of `grad` inside the first has started, once it has caught up with the first.
+struct CaughtUp {};
 
 class SecondRun final : public SaveInterceptor, public LaunchObserver {
  public:
@@ -86,11 +90,13 @@ class SecondRun final : public SaveInterceptor, public LaunchObserver {
         put_back(storage, before);
       }
       call_as_before(inputs);
+      undo_edits();
+    } catch (const CaughtUp&) {
+      undo_edits();
     } catch (...) {
       undo_edits();
       throw;
     }
-    undo_edits();
   }
 
   void on_save(const std::shared_ptr<SavedSlot>& slot) override {
@@ -101,6 +107,8 @@ class SecondRun final : public SaveInterceptor, public LaunchObserver {
       *waiting = *slot;
       if (present_.contains(slot->value.storage())) slots_of_edited_.push_back(waiting);
     }
+    // NOLINTNEXTLINE(hicpp-exception-baseclass,bugprone-std-exception-baseclass): the function must not catch it.
+    if (!trace_.is_first_run_over && saves_ == trace_.dropped.size()) throw CaughtUp();
   }
 
   PhiloxKey draw(const std::function<PhiloxKey()>& /*fresh*/) override {
@@ -277,7 +285,9 @@ std::vector<Tensor> recompute(TensorFunction function, const std::vector<Tensor>
   }
   FirstRun first_run(trace, inputs);
   const ScopedValue intercepting(rank.save_interceptor, &first_run);
-  return trace->function(inputs);
+  std::vector<Tensor> outputs = trace->function(inputs);
+  trace->is_first_run_over = true;
+  return outputs;
 }
 
 Tensor recompute(std::function<Tensor(const Tensor&)> function, const Tensor& input) {

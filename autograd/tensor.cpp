@@ -1,6 +1,7 @@
 #include "autograd/tensor.h"
 
 #include "autograd/engine/backward.h"
+#include "autograd/engine/higher_order.h"
 #include "autograd/engine/label_mean.h"
 #include "autograd/engine/tape.h"
 #include "autograd/engine/view_history.h"
@@ -60,7 +61,7 @@ Edge edge_for_hook(std::string_view op, const Tensor& tensor) {
 
 /// A copy whose gradient the engine converts back.
 Tensor record_copy(std::string_view name, const Tensor& source, Array copy) {
-  return record(name, {source}, std::move(copy), {}, [](Backward& pass) { pass.set(pass.grad()); });
+  return record(name, {source}, std::move(copy), {}, [](Backward& pass) { pass.pass_on_grad(); });
 }
 
 }  // namespace
@@ -116,7 +117,7 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
 
 Tensor Tensor::grad() const {
   const auto& leaf = impl_of(*this, "grad").leaf;
-  return leaf == nullptr ? Tensor() : wrap(leaf->sink->expose());
+  return leaf == nullptr ? Tensor() : with_history(leaf->sink->expose(), {leaf->sink->history()});
 }
 
 void Tensor::set_grad(const Tensor& grad) const {
@@ -148,6 +149,11 @@ Tensor Tensor::detach() const {
 
 void Tensor::backward(const Tensor& gradient, bool retain_graph) const {
   run_backward({*this}, {gradient}, {.retain_graph = retain_graph});
+}
+
+void Tensor::backward(const Tensor& gradient, std::optional<bool> retain_graph, bool create_graph) const {
+  run_backward({*this}, {gradient},
+               {.retain_graph = retain_graph.value_or(create_graph), .create_graph = create_graph});
 }
 
 HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {

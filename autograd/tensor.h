@@ -111,6 +111,9 @@ class Tensor {
   Tensor detach() const;
   /// Backpropagates from this tensor and accumulates into the leaves. `gradient` is optional for a single element.
   void backward(const Tensor& gradient = {}, bool retain_graph = false) const;
+  /// With `create_graph` the leaves' gradients get a history, which keeps the leaves alive until the gradients are
+  /// cleared; `tessera::grad` avoids that. `retain_graph` then defaults to true.
+  void backward(const Tensor& gradient, std::optional<bool> retain_graph, bool create_graph) const;
   /// The hook gets this tensor's complete gradient in each backward pass. It may return a replacement, but must not
   /// modify the gradient in place.
   HookHandle register_hook(std::function<Tensor(const Tensor& grad)> hook) const;

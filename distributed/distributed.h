@@ -2,6 +2,7 @@
 
 // Everything for training on several ranks.
 
+#include "functional.h"
 #include "mesh.h"
 #include "parallel.h"
 #include "planner.h"

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "autograd/engine/backward.h"
 #include "autograd/engine/tensor_impl.h"
 #include "core/array/array_ops.h"
 #include "core/array/storage.h"
@@ -26,6 +27,13 @@ namespace graphs = detail::graphs;
 
 Array checked_array(const ProcessGroup& group, const char* name, const Tensor& tensor) {
   const Array& array = detail::array_of(tensor, name);
+  if (detail::is_creating_graph() && tensor.requires_grad()) {
+    fail(
+        "{}: ProcessGroup would lose the history of this {} gradient; use the differentiable collectives of namespace "
+        "dist, "
+        "or detach() it",
+        name, array.shape());
+  }
   array.storage()->supply();
   if (!array.is_contiguous()) {
     fail("{}: the {} tensor has strides {}; it must be contiguous", name, array.shape(), array.strides());

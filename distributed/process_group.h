@@ -43,8 +43,9 @@ class Work {
 };
 
 /// A group of ranks that communicate. Copies refer to the same group. Every member must call the same collectives in
-/// the same order, and gets bit-identical results. Tensors must be contiguous, on `device()` or the CPU. Collectives
-/// are not differentiable. Different groups, and messages between different pairs of ranks, proceed independently.
+/// the same order, and gets bit-identical results. Tensors must be contiguous, on `device()` or the CPU. These calls
+/// are not differentiable; functional.h has some that are. Different groups, and messages between different pairs of
+/// ranks, proceed independently.
 class ProcessGroup {
  public:
   /// Creates a group that holds only this rank.

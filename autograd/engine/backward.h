@@ -61,11 +61,23 @@ struct BackwardOptions {
   DeferredGradients* deferred = nullptr;
   /// If set, it chooses where a tensor's gradient goes in place of the tensor's own sink. Null drops the gradient.
   std::function<GradientSink*(const TensorImpl&)> sink_for{};
+  /// Records the history of the gradients. Such a pass takes no scaling, no queue and no other sinks.
+  bool create_graph = false;
+  /// The pass differentiates a graph that a backward function has just made, so it runs no hooks of modules.
+  bool is_inner = false;
 };
 
 /// Runs backward on the calling thread. A gradient may be undefined for a root with one element.
 void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads,
                   const BackwardOptions& options = {});
+
+/// Returns the gradients of `inputs`, which must require them, and gives no leaf anything. One that no gradient reaches
+/// is undefined. The results may share memory with each other and with `grads`.
+std::vector<Tensor> run_grad(const std::vector<Tensor>& roots, const std::vector<Tensor>& grads,
+                             const std::vector<Tensor>& inputs, const BackwardOptions& options);
+
+/// Whether operations are now being recorded into the history of a gradient.
+bool is_creating_graph();
 
 // These may be called only during a backward pass.
 
@@ -73,6 +85,8 @@ void run_backward(const std::vector<Tensor>& roots, const std::vector<Tensor>& g
 Array scale_in_this_pass(const TensorImpl& leaf);
 /// The pass's scales, or null.
 GradientScaling* scaling_of_this_pass();
+/// Whether the pass gives gradients to its leaves, as `backward` does and `grad` does not.
+bool is_accumulating_pass();
 /// Whether the pass is leaving its leaves for later.
 bool is_deferred_pass();
 /// Runs `action` in turn with what the pass does to its leaves: now, or when a deferred pass is completed.

@@ -47,8 +47,11 @@ Tensor label_mean(std::string_view op, const Tensor& labels, const LabelWeights&
   const auto if_counted = [](const Array& counted, const Array& value) {
     return map(Fn::where, {counted, value, 0}, value.dtype());
   };
-  mean = record(op, {mean}, if_counted(array_of(count), array_of(mean)), {array_of(count)},
-                [if_counted](Backward& pass) { pass.set(if_counted(pass.saved(), pass.grad())); });
+  mean =
+      record(op, {mean}, if_counted(array_of(count), array_of(mean)), {array_of(count)}, [if_counted](Backward& pass) {
+        if (pass.creates_graph()) return pass.set(where(wrap(pass.saved()) != 0, pass.grad_tensor(), 0));
+        pass.set(if_counted(pass.saved(), pass.grad()));
+      });
 
   const Array by_sample = observer->view_by_sample(array_of(labels));
   observer->scalars_[key_of(array_of(mean))] = {

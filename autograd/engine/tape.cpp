@@ -73,7 +73,10 @@ std::vector<Tensor> record_many(std::string_view name, const std::vector<Tensor>
     node->call = rank.module_call;
     node->backward = std::move(backward);
     node->inputs.reserve(inputs.size());
-    for (const Tensor& input : inputs) node->inputs.push_back(gradient_edge(input));
+    for (const Tensor& input : inputs) {
+      const Edge& edge = node->inputs.emplace_back(gradient_edge(input));
+      if (edge.node != nullptr) node->depth = std::max(node->depth, edge.node->depth + 1);
+    }
     node->saved.reserve(saved.size());
     for (const Array& value : saved) node->saved.push_back(save(value));
   }

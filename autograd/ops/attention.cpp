@@ -1,6 +1,7 @@
 #include "autograd/ops/attention.h"
 
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "autograd/modes.h"
@@ -61,6 +62,65 @@ void allocate_grads(op::AttentionGrad& grad) {
   grad.dv = empty_heads(v.shape(), v);
 }
 
+/// Repeats each head, in dimension -3, so that there are `heads`.
+Tensor with_heads(const Tensor& x, int64_t heads) {
+  if (x.size(-3) == heads) return x;
+  return x.unsqueeze(-3).expand(with_inserted(x.shape(), x.dim() - 2, heads / x.size(-3))).flatten(-4, -3);
+}
+
+/// Scores and weights are f32 or wider, as in the fused kernels. `drop` applies dropout to the weights.
+Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
+                const std::function<Tensor(const Tensor&)>& drop) {
+  const AutocastGuard exact_types(std::nullopt);
+  const DType wide = compute_type(query.dtype());
+  Tensor scores = matmul(query.to(wide) * rule.scale, with_heads(key, query.size(1)).to(wide).transpose(-2, -1));
+  if (mask.defined()) scores = scores + mask;
+  if (rule.causal) {
+    const TensorOptions here{.device = query.device()};
+    scores = where(arange(key.size(2), here) <= arange(query.size(2), here).unsqueeze(1), scores, -HUGE_VAL);
+  }
+  return matmul(drop(masked_softmax(scores)).to(value.dtype()), with_heads(value, query.size(1)));
+}
+
+struct AttentionBackward {
+  enum class Input : uint8_t { query, key, value };
+  enum class Saved : uint8_t { q, k, v, mask, kept, out, logsumexp };
+
+  op::AttentionRule rule;
+
+  void operator()(Backward& pass) const {
+    if (pass.creates_graph()) return by_composed_form(pass);
+    op::AttentionGrad grad{
+        .rule = rule,
+        .dout = pass.grad().is_broadcast() ? contiguous(pass.grad()) : with_unit_last_stride(pass.grad()),
+        .in = {.q = pass.saved(Saved::q),
+               .k = pass.saved(Saved::k),
+               .v = pass.saved(Saved::v),
+               .mask = pass.saved(Saved::mask),
+               .kept = pass.saved(Saved::kept)},
+        .out = pass.saved(Saved::out),
+        .logsumexp = pass.saved(Saved::logsumexp)};
+    allocate_grads(grad);
+    launch(grad);
+    pass.set(Input::query, grad.dq);
+    pass.set(Input::key, grad.dk);
+    pass.set(Input::value, grad.dv);
+  }
+
+  void by_composed_form(Backward& pass) const {
+    const Tensor mask = wrap(pass.saved(Saved::mask));
+    const Tensor kept = wrap(pass.saved(Saved::kept));
+    const auto drop = [&](const Tensor& weights) {
+      return kept.defined() ? weights * kept * rule.dropout_scale : weights;
+    };
+    pass.set_composed(
+        {pass.saved(Saved::q), pass.saved(Saved::k), pass.saved(Saved::v)}, [&](const std::vector<Tensor>& inputs) {
+          const auto input = [&](Input place) { return inputs[Position(place)]; };
+          return std::vector{composed(input(Input::query), input(Input::key), input(Input::value), mask, rule, drop)};
+        });
+  }
+};
+
 /// Undefined, having drawn nothing, where the device has no kernel for these arguments.
 Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
              const AttentionOptions& options) {
@@ -90,46 +150,8 @@ Tensor fused(const Tensor& query, const Tensor& key, const Tensor& value, const 
     fill_dropout_mask(kept, dropout_p, sharding_of_result({query, key, mask}).tensor_rank);
   }
   launch(attention);
-  enum class Input : uint8_t { query, key, value };
-  enum class Saved : uint8_t { q, k, v, mask, kept, out, logsumexp };
   return record(name, {query, key, value}, attention.out,
-                {in.q, in.k, in.v, in.mask, kept, attention.out, attention.logsumexp}, [rule](Backward& pass) {
-                  op::AttentionGrad grad{
-                      .rule = rule,
-                      .dout = pass.grad().is_broadcast() ? contiguous(pass.grad()) : with_unit_last_stride(pass.grad()),
-                      .in = {.q = pass.saved(Saved::q),
-                             .k = pass.saved(Saved::k),
-                             .v = pass.saved(Saved::v),
-                             .mask = pass.saved(Saved::mask),
-                             .kept = pass.saved(Saved::kept)},
-                      .out = pass.saved(Saved::out),
-                      .logsumexp = pass.saved(Saved::logsumexp)};
-                  allocate_grads(grad);
-                  launch(grad);
-                  pass.set(Input::query, grad.dq);
-                  pass.set(Input::key, grad.dk);
-                  pass.set(Input::value, grad.dv);
-                });
-}
-
-/// Repeats each head, in dimension -3, so that there are `heads`.
-Tensor with_heads(const Tensor& x, int64_t heads) {
-  if (x.size(-3) == heads) return x;
-  return x.unsqueeze(-3).expand(with_inserted(x.shape(), x.dim() - 2, heads / x.size(-3))).flatten(-4, -3);
-}
-
-/// Scores and weights are f32 or wider, as in the fused kernels.
-Tensor composed(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, op::AttentionRule rule,
-                double dropout_p) {
-  const AutocastGuard exact_types(std::nullopt);
-  const DType wide = compute_type(query.dtype());
-  Tensor scores = matmul(query.to(wide) * rule.scale, with_heads(key, query.size(1)).to(wide).transpose(-2, -1));
-  if (mask.defined()) scores = scores + mask;
-  if (rule.causal) {
-    const TensorOptions here{.device = query.device()};
-    scores = where(arange(key.size(2), here) <= arange(query.size(2), here).unsqueeze(1), scores, -HUGE_VAL);
-  }
-  return matmul(dropout(masked_softmax(scores), dropout_p).to(value.dtype()), with_heads(value, query.size(1)));
+                {in.q, in.k, in.v, in.mask, kept, attention.out, attention.logsumexp}, AttentionBackward{rule});
 }
 
 Tensor additive_mask(const Tensor& mask, const Tensor& query, const Shape& scores, DType dtype) {
@@ -194,7 +216,8 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const op::AttentionRule rule{options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1)))),
                                options.is_causal, options.dropout_p == 1 ? 1 : 1 / (1 - options.dropout_p)};
   Tensor out = fused(q, k, v, mask, rule, options);
-  if (!out.defined()) out = composed(q, k, v, mask, rule, options.dropout_p);
+  const auto drop = [&](const Tensor& weights) { return dropout(weights, options.dropout_p); };
+  if (!out.defined()) out = composed(q, k, v, mask, rule, drop);
   return batch.size() == 2 ? out : out.reshape(with_matrix(batch, queries, value.size(-1)));
 }
 

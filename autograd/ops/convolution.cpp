@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <tuple>
+#include <vector>
 
+#include "autograd/engine/higher_order.h"
+#include "autograd/ops/creation.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/pooling.h"
 #include "autograd/ops/support.h"
 #include "autograd/ops/windows.h"
+#include "core/portable/pool_window.h"
 
 namespace tessera {
 
@@ -63,6 +67,36 @@ Shape convolution_shape(const Shape& x, const Shape& weight, const ConvOptions& 
   return shape;
 }
 
+// A convolution is bilinear, so each of these three is differentiated by the other two. They take checked arguments,
+// the shape of the result, and the dtype to compute in.
+
+Tensor convolved(const Tensor& x, const Tensor& weight, const Tensor& bias, const op::ConvGeometry& geometry,
+                 const Shape& shape, DType dtype);
+Tensor convolved_back(const Tensor& y, const Tensor& weight, const op::ConvGeometry& geometry, const Shape& shape,
+                      DType dtype);
+
+Tensor filter_gradient(const Tensor& dy, const Tensor& x, const op::ConvGeometry& geometry, const Shape& shape,
+                       DType dtype) {
+  const Array outputs = channels_last(array_of(dy), dtype);
+  const Array images = channels_last(array_of(x), dtype);
+  Array out = Array::empty(shape, compute_type(dtype), x.device());
+  if (outputs.numel() > 0) {
+    launch(op::Conv2dWeightGrad{.geometry = geometry, .dy = outputs, .x = images, .dweight = out});
+  } else {
+    fill(out, 0);
+  }
+  enum class Factor : uint8_t { dy, x };
+  return record("conv2d", {dy, x}, std::move(out), {outputs, images}, [geometry, dtype](Backward& pass) {
+    const Tensor output_grad = pass.input(Factor::dy, pass.saved(Factor::dy));
+    const Tensor input = pass.input(Factor::x, pass.saved(Factor::x));
+    const Tensor filters = pass.grad_tensor();
+    if (pass.needs(Factor::dy))
+      pass.set(Factor::dy, convolved(input, filters, {}, geometry, output_grad.shape(), dtype));
+    if (pass.needs(Factor::x))
+      pass.set(Factor::x, convolved_back(output_grad, filters, geometry, input.shape(), dtype));
+  });
+}
+
 struct ConvolutionBackward {
   enum class Input : uint8_t { x, weight, bias };
   enum class Saved : uint8_t { images, filters };
@@ -72,6 +106,7 @@ struct ConvolutionBackward {
   Shape weight_shape;
 
   void operator()(Backward& pass) const {
+    if (pass.creates_graph()) return composed(pass);
     const Array grad = channels_last(pass.grad());
     const DType wide = compute_type(grad.dtype());
     if (pass.needs(Input::x)) {
@@ -98,6 +133,19 @@ struct ConvolutionBackward {
     if (pass.needs(Input::weight)) pass.set(Input::weight, full_array(weight_shape, 0, wide, grad.device()));
     if (pass.needs(Input::bias))
       pass.set(Input::bias, reshape(sum_to(grad, {grad.size(1), 1, 1}, wide), {grad.size(1)}));
+  }
+
+  void composed(Backward& pass) const {
+    const Tensor grad = pass.grad_tensor();
+    if (pass.needs(Input::x)) {
+      const Tensor weight = pass.input(Input::weight, pass.saved(Saved::filters));
+      pass.set(Input::x, convolved_back(grad, weight, geometry, input_shape, grad.dtype()));
+    }
+    if (pass.needs(Input::weight)) {
+      const Tensor x = pass.input(Input::x, pass.saved(Saved::images));
+      pass.set(Input::weight, filter_gradient(grad, x, geometry, weight_shape, grad.dtype()));
+    }
+    if (pass.needs(Input::bias)) pass.set(Input::bias, sum_to_shape(grad, {grad.size(1), 1, 1}).flatten());
   }
 };
 
@@ -135,6 +183,7 @@ struct TransposedBackward {
   Shape weight_shape;
 
   void operator()(Backward& pass) const {
+    if (pass.creates_graph()) return composed(pass);
     const Array grad = channels_last(pass.grad());
     if (pass.needs(Input::x)) {
       Array input_grad = Array::empty_channels_last(input_shape, grad.dtype(), grad.device());
@@ -152,6 +201,18 @@ struct TransposedBackward {
     }
     pass.set(Input::weight, std::move(weight_grad));
   }
+
+  void composed(Backward& pass) const {
+    const Tensor grad = pass.grad_tensor();
+    if (pass.needs(Input::x)) {
+      const Tensor weight = pass.input(Input::weight, pass.saved(Saved::filters));
+      pass.set(Input::x, convolved(grad, weight, {}, geometry, input_shape, grad.dtype()));
+    }
+    if (pass.needs(Input::weight)) {
+      const Tensor x = pass.input(Input::x, pass.saved(Saved::images));
+      pass.set(Input::weight, filter_gradient(x, grad, geometry, weight_shape, grad.dtype()));
+    }
+  }
 };
 
 Tensor same_size_conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
@@ -164,6 +225,71 @@ Tensor same_size_conv2d(const Tensor& x, const Tensor& weight, const Tensor& bia
                 {.padding = {amounts[2], amounts[0]}, .dilation = options.dilation, .groups = options.groups});
 }
 
+Tensor convolved(const Tensor& x, const Tensor& weight, const Tensor& bias, const op::ConvGeometry& geometry,
+                 const Shape& shape, DType dtype) {
+  const Array images = channels_last(array_of(x), dtype);
+  const Array filters = contiguous(array_of(weight), dtype);
+  Array out = Array::empty_channels_last(shape, dtype, x.device());
+  if (out.numel() > 0) {
+    launch(op::Conv2d{.geometry = geometry,
+                      .x = images,
+                      .weight = filters,
+                      .bias = contiguous(array_or_none(bias), dtype),
+                      .y = out});
+  }
+  return record("conv2d", {x, weight, bias}, std::move(out),
+                {keep_if(tracks(weight), images), keep_if(tracks(x), filters)},
+                ConvolutionBackward{geometry, x.shape(), weight.shape()});
+}
+
+Tensor convolved_back(const Tensor& y, const Tensor& weight, const op::ConvGeometry& geometry, const Shape& shape,
+                      DType dtype) {
+  const Array images = channels_last(array_of(y), dtype);
+  const Array filters = contiguous(array_of(weight), dtype);
+  Array out = Array::empty_channels_last(shape, dtype, y.device());
+  if (out.numel() > 0) launch(op::Conv2dInputGrad{.geometry = geometry, .dy = images, .weight = filters, .dx = out});
+  return record("conv_transpose2d", {y, weight}, std::move(out),
+                {keep_if(tracks(weight), images), keep_if(tracks(y), filters)},
+                TransposedBackward{geometry, y.shape(), weight.shape()});
+}
+
+/// [outputs, longest window]: the inputs that each output reads. A shorter window repeats its last one.
+Tensor window_members(const PoolAxis& axis, Device device) {
+  int64_t longest = 0;
+  for (int64_t output = 0; output < axis.output_size; ++output)
+    longest = std::max(longest, axis.window(output).end - axis.window(output).begin);
+  std::vector<int64_t> members;
+  for (int64_t output = 0; output < axis.output_size; ++output) {
+    const auto [begin, end] = axis.window(output);
+    for (int64_t step = 0; step < longest; ++step) members.push_back(std::min(begin + step, end - 1));
+  }
+  return from_vector(members, {axis.output_size, longest}, {.device = device});
+}
+
+/// [N, C, windows]: the pixel that is the first maximum of each window.
+Tensor places_of_maxima(const Array& x, const PoolAxes& axes) {
+  const Tensor rows = window_members(axes.rows, x.device()).unsqueeze(1).unsqueeze(3);
+  const Tensor columns = window_members(axes.columns, x.device()).unsqueeze(1);
+  const Tensor pixels = (rows * x.size(3) + columns).flatten(2).flatten(0, 1);
+  const Tensor windows = wrap(x).flatten(2).index_select(2, pixels.flatten()).unflatten(2, pixels.shape());
+  return pixels.expand(windows.shape()).gather(3, windows.argmax(3, true)).squeeze(3);
+}
+
+/// The gradient of max pooling, in operations that can be differentiated.
+Tensor composed_max_pool_grad(const Tensor& grad, const Tensor& x, const PoolAxes& axes) {
+  const Tensor pixels = zeros({x.size(0), x.size(1), x.size(2) * x.size(3)}, grad.options());
+  return flat_in(pixels.scatter_add(2, places_of_maxima(array_of(x), axes), grad.flatten(2)).reshape(x.shape()), x);
+}
+
+Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geometry, Size2 size);
+
+/// Averaging is linear, so its gradient is differentiated by averaging again. `dx` is the result of the kernel.
+Tensor recorded_average_pool_grad(const Tensor& grad, Array dx, const op::PoolGeometry& geometry) {
+  const Size2 size(grad.size(2), grad.size(3));
+  return record("avg_pool2d", {grad}, std::move(dx), {},
+                [geometry, size](Backward& pass) { pass.set(pool("avg_pool2d", pass.grad_tensor(), geometry, size)); });
+}
+
 Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geometry, Size2 size) {
   if (x.dim() == 3) return pool(op, x.unsqueeze(0), geometry, size).squeeze(0);
   const Array images = channels_last(array_of(x));
@@ -172,11 +298,17 @@ Tensor pool(std::string_view op, const Tensor& x, const op::PoolGeometry& geomet
   enum class Saved : uint8_t { images, out };
   return record(op, {x}, out, {images, out}, [geometry](Backward& pass) {
     const Array input = pass.saved(Saved::images);
+    if (pass.creates_graph() && geometry.kind == PoolKind::max) {
+      const PoolAxes axes = pool_axes(geometry, input, pass.grad());
+      return pass.set(composed_max_pool_grad(pass.grad_tensor(), pass.input(input), axes));
+    }
     Array grad = Array::empty_channels_last(input.shape(), input.dtype(), input.device());
     if (grad.numel() > 0) {
       launch(op::Pool2dGrad{
           .geometry = geometry, .dy = channels_last(pass.grad()), .x = input, .y = pass.saved(Saved::out), .dx = grad});
     }
+    if (pass.creates_graph())
+      return pass.set(recorded_average_pool_grad(pass.grad_tensor(), std::move(grad), geometry));
     pass.set(std::move(grad));
   });
 }
@@ -222,19 +354,7 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, const C
   }
 
   const op::ConvGeometry geometry{options.stride, options.padding, options.dilation, options.groups};
-  const Array images = channels_last(array_of(x), dtype);
-  const Array filters = contiguous(array_of(weight), dtype);
-  Array out = Array::empty_channels_last(shape, dtype, x.device());
-  if (out.numel() > 0) {
-    launch(op::Conv2d{.geometry = geometry,
-                      .x = images,
-                      .weight = filters,
-                      .bias = contiguous(array_or_none(bias), dtype),
-                      .y = out});
-  }
-  return record("conv2d", {x, weight, bias}, std::move(out),
-                {keep_if(tracks(weight), images), keep_if(tracks(x), filters)},
-                ConvolutionBackward{geometry, x.shape(), weight.shape()});
+  return convolved(x, weight, bias, geometry, shape, dtype);
 }
 
 Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
@@ -254,13 +374,7 @@ Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bia
                     options.output_padding.width / options.stride.width);
   const Tensor input = added == 0 ? x : pad(x, {0, added.width, 0, added.height});
   const op::ConvGeometry geometry{options.stride, options.padding, options.dilation, options.groups};
-  const Array images = channels_last(array_of(input), dtype);
-  const Array filters = contiguous(array_of(weight), dtype);
-  Array out = Array::empty_channels_last(shape, dtype, x.device());
-  if (out.numel() > 0) launch(op::Conv2dInputGrad{.geometry = geometry, .dy = images, .weight = filters, .dx = out});
-  const Tensor y =
-      record(op, {input, weight}, std::move(out), {keep_if(tracks(weight), images), keep_if(tracks(input), filters)},
-             TransposedBackward{geometry, input.shape(), weight.shape()});
+  const Tensor y = convolved_back(input, weight, geometry, shape, dtype);
   return bias.defined() ? y + bias.to(dtype).reshape({shape[1], 1, 1}) : y;
 }
 

@@ -9,6 +9,14 @@ using namespace detail;
 
 namespace {
 
+/// `op` is a literal.
+Tensor kept_elements(std::string_view op, const Tensor& x, const Array& kept, double rate) {
+  return record(op, {x}, map(Fn::mul_ratio, {array_of(x), kept, rate}), {kept}, [op, rate](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(kept_elements(op, pass.grad_tensor(), pass.saved(), rate));
+    pass.set(map(Fn::mul_ratio, {pass.grad(), pass.saved(), rate}));
+  });
+}
+
 /// The mask has the first `mask_rank` dimensions of x, and is broadcast over the others.
 Tensor drop(std::string_view op, const Tensor& x, double p, bool training, int mask_rank) {
   const Array& input = floating_array(op, x);
@@ -21,11 +29,7 @@ Tensor drop(std::string_view op, const Tensor& x, double p, bool training, int m
   // A weight's rows are not samples, so every data rank draws the same mask for it.
   const bool is_weight = impl_of(x).leaf != nullptr && impl_of(x).leaf->is_parameter;
   fill_dropout_mask(kept, p, mask_rank == 1 ? std::nullopt : sharding_of(impl_of(x)).tensor_rank, is_weight);
-  const auto apply = [rate = p == 1 ? 1 : 1 - p](const Array& values, const Array& mask) {
-    return map(Fn::mul_ratio, {values, mask, rate});
-  };
-  return record(op, {x}, apply(input, kept), {kept},
-                [apply](Backward& pass) { pass.set(apply(pass.grad(), pass.saved())); });
+  return kept_elements(op, x, kept, p == 1 ? 1 : 1 - p);
 }
 
 Tensor drop_channels(std::string_view op, const Tensor& x, double p, bool training, int spatial_rank) {

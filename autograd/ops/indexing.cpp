@@ -16,6 +16,14 @@ Array covered(Array source, const Array& index, int dim) {
   return source;
 }
 
+/// The transpose of `gathered`, in operations that can be differentiated.
+Tensor scattered(const Tensor& grad, const Shape& shape, int dim, const Array& index, std::optional<int64_t> frozen) {
+  const Tensor terms = grad.to(compute_type(grad.dtype()));
+  Tensor sums = zeros(shape, terms.options()).scatter_add(dim, wrap(index), terms);
+  if (frozen) sums.select(dim, *frozen).zero_();
+  return sums;
+}
+
 /// `subject` is a literal "op: index". Along `dim`, the slice `frozen` gets no gradient.
 Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int dim, const Array& index,
                 std::optional<int64_t> frozen = {}) {
@@ -32,6 +40,7 @@ Tensor gathered(std::string_view op, const char* subject, const Tensor& x, int d
     if (pass.defer({Input::x}, {Saved::index})) return;
     const Array& grad = pass.grad();
     const Array picked = pass.saved(Saved::index);
+    if (pass.creates_graph()) return pass.set(scattered(pass.grad_tensor(), shape, dim, picked, frozen));
     const auto own = frozen ? std::nullopt : pass.destination(Input::x);
     Array sums = own ? own->grad : Array::empty(shape, compute_type(grad.dtype()), grad.device());
     if (!own || !own->accumulate) fill(sums, 0);
@@ -119,7 +128,9 @@ Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& sourc
   return record("scatter_add", {*this, added}, cast(sums, dtype()), {positions}, [axis](Backward& pass) {
     const Array& grad = pass.grad();
     const Array picked = pass.saved();
-    if (pass.needs(Input::added)) {
+    if (pass.needs(Input::added) && pass.creates_graph()) {
+      pass.set(Input::added, gathered("gather", subject, pass.grad_tensor(), axis, picked));
+    } else if (pass.needs(Input::added)) {
       Array out = Array::empty(picked.shape(), grad.dtype(), grad.device());
       if (out.numel() > 0) {
         launch(op::Gather{
@@ -127,7 +138,7 @@ Tensor Tensor::scatter_add(int64_t dim, const Tensor& index, const Tensor& sourc
       }
       pass.set(Input::added, std::move(out));
     }
-    pass.set(Input::self, grad);
+    pass.pass_on_grad(Input::self);
   });
 }
 

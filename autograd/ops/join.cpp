@@ -11,6 +11,24 @@ using namespace detail;
 
 namespace {
 
+/// `starts` ends with the size of the whole.
+Array part_between(const Array& whole, int dim, const std::vector<int64_t>& starts, size_t index) {
+  return whole.narrow(dim, starts[index], starts[index + 1] - starts[index]);
+}
+
+void concatenate_backward(Backward& pass, int dim, const std::vector<int64_t>& starts) {
+  const size_t count = starts.size() - 1;
+  if (!pass.creates_graph()) {
+    for (size_t index = 0; index < count; ++index) pass.set(index, part_between(pass.grad(), dim, starts, index));
+    return;
+  }
+  // One split, since the gradient of each separate slice would be as large as the whole.
+  std::vector<int64_t> sizes(count);
+  for (size_t index = 0; index < count; ++index) sizes[index] = starts[index + 1] - starts[index];
+  const std::vector<Tensor> parts = pass.grad_tensor().split_with_sizes(sizes, dim);
+  for (size_t index = 0; index < count; ++index) pass.set(index, parts[index]);
+}
+
 Tensor concatenate(std::string_view op, const std::vector<Tensor>& tensors, int64_t dim) {
   const int axis = existing_dim(op, dim, tensors[0]);
   const Shape others = with_size(tensors[0].shape(), axis, 0);
@@ -33,13 +51,10 @@ Tensor concatenate(std::string_view op, const std::vector<Tensor>& tensors, int6
   const bool images = largest.is_channels_last() && !largest.is_contiguous();
   Array out = images ? Array::empty_channels_last(shape, dtype, largest.device())
                      : Array::empty(shape, dtype, largest.device());
-  const auto part_of = [axis, starts](const Array& whole, size_t index) {
-    return whole.narrow(axis, starts[index], starts[index + 1] - starts[index]);
-  };
-  for (size_t index = 0; index < tensors.size(); ++index) copy_into(part_of(out, index), array_of(tensors[index]));
-  return record(op, tensors, std::move(out), {}, [part_of, count = tensors.size()](Backward& pass) {
-    for (size_t index = 0; index < count; ++index) pass.set(index, part_of(pass.grad(), index));
-  });
+  for (size_t index = 0; index < tensors.size(); ++index)
+    copy_into(part_between(out, axis, starts, index), array_of(tensors[index]));
+  return record(op, tensors, std::move(out), {},
+                [axis, starts = std::move(starts)](Backward& pass) { concatenate_backward(pass, axis, starts); });
 }
 
 Tensor pad_dimension(const Tensor& x, int dim, int64_t before, int64_t after, const PadOptions& options) {

@@ -40,6 +40,16 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType dtype) {
   enum class Saved : uint8_t { left, right };
   return record("matmul", {a, b}, product(left, right, dtype), {keep_if(tracks(b), left), keep_if(tracks(a), right)},
                 [a_type = grad_type(a), b_type = grad_type(b)](Backward& pass) {
+                  if (pass.creates_graph()) {
+                    const auto operand = [&](Input input, Saved saved) {
+                      return pass.input(input, pass.saved(saved)).transpose(-2, -1);
+                    };
+                    if (pass.needs(Input::a))
+                      pass.set(Input::a, matmul(pass.grad_tensor(), operand(Input::b, Saved::right)));
+                    if (pass.needs(Input::b))
+                      pass.set(Input::b, matmul(operand(Input::a, Saved::left), pass.grad_tensor()));
+                    return;
+                  }
                   const Array grad = product_operand(pass.grad());
                   if (pass.needs(Input::a))
                     set_product(pass, Input::a, grad, transposed(pass.saved(Saved::right)), a_type);
@@ -47,6 +57,36 @@ Tensor multiply(const Tensor& a, const Tensor& b, DType dtype) {
                     set_product(pass, Input::b, transposed(pass.saved(Saved::left)), grad, b_type);
                 });
 }
+
+struct LinearBackward {
+  enum class Input : uint8_t { x, weight, bias };
+  enum class Saved : uint8_t { rows, matrix };
+
+  Shape shape;    ///< Of x.
+  int64_t count;  ///< Of rows.
+  int64_t outputs;
+  DType dtype;
+
+  void operator()(Backward& pass) const {
+    if (pass.creates_graph()) return composed(pass);
+    const Array grad = product_operand(reshape(pass.grad(), {count, outputs}));
+    if (pass.needs(Input::x)) pass.set(Input::x, reshape(product(grad, pass.saved(Saved::matrix), dtype), shape));
+    if (pass.needs(Input::weight) && !pass.defer({Input::weight}, {Saved::rows}))
+      set_product(pass, Input::weight, transposed(grad), pass.saved(Saved::rows), compute_type(dtype));
+    if (pass.needs(Input::bias)) pass.set(Input::bias, sum_to(grad, {outputs}, compute_type(dtype)));
+  }
+
+  void composed(Backward& pass) const {
+    const Tensor grad = pass.grad_tensor();
+    if (pass.needs(Input::x)) pass.set(Input::x, matmul(grad, pass.input(Input::weight, pass.saved(Saved::matrix))));
+    if (pass.needs(Input::weight)) {
+      const Array rows = pass.saved(Saved::rows);
+      const Tensor x = pass.input(Input::x, reshape(rows, shape));
+      pass.set(Input::weight, matmul(grad.reshape({count, outputs}).t(), x.reshape(rows.shape())));
+    }
+    pass.set(Input::bias, grad);
+  }
+};
 
 }  // namespace
 
@@ -92,18 +132,9 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   const Array matrix = cast(array_of(weight), dtype);
   Array out = reshape(product(rows, transposed(matrix), dtype, cast(array_or_none(bias), dtype)),
                       with_size(shape, last, outputs));
-  enum class Input : uint8_t { x, weight, bias };
-  enum class Saved : uint8_t { rows, matrix };
   return record("linear", {x, weight, bias}, std::move(out),
                 {keep_if(tracks(weight), rows), keep_if(tracks(x), matrix)},
-                [shape, count, outputs, dtype](Backward& pass) {
-                  const Array grad = product_operand(reshape(pass.grad(), {count, outputs}));
-                  if (pass.needs(Input::x))
-                    pass.set(Input::x, reshape(product(grad, pass.saved(Saved::matrix), dtype), shape));
-                  if (pass.needs(Input::weight) && !pass.defer({Input::weight}, {Saved::rows}))
-                    set_product(pass, Input::weight, transposed(grad), pass.saved(Saved::rows), compute_type(dtype));
-                  if (pass.needs(Input::bias)) pass.set(Input::bias, sum_to(grad, {outputs}, compute_type(dtype)));
-                });
+                LinearBackward{shape, count, outputs, dtype});
 }
 
 }  // namespace tessera

@@ -33,6 +33,21 @@ Rule::Reduction rule_for(Reduction reduction) {
   return reduction == Reduction::mean ? Rule::Reduction::mean : Rule::Reduction::sum;
 }
 
+/// What op::CrossEntropyGrad computes, in operations that can be differentiated.
+Tensor composed_logits_grad(const Tensor& grad, const Tensor& rows, const Tensor& labels, const Tensor& counted,
+                            const Rule& rule) {
+  const DType wide = compute_type(rows.dtype());
+  const int64_t classes = rows.size(1);
+  const Tensor column = labels.unsqueeze(1);
+  const Tensor counts = column != rule.ignore_index;
+  const Tensor is_label = (arange(classes, {.device = rows.device()}) == column).to(wide);
+  const Tensor wanted = is_label * (1 - rule.label_smoothing) + rule.label_smoothing / static_cast<double>(classes);
+  Tensor weights = where(counts, grad.reshape({grad.numel(), 1}), 0);
+  if (rule.reduction == Rule::Reduction::mean) weights = weights / maximum(counted, 1);
+  // The logits of an ignored row need not be finite.
+  return (softmax(where(counts, rows.to(wide), 0), 1) - wanted) * weights;
+}
+
 Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class_dim,
                            const CrossEntropyOptions& options) {
   const Array& input = array_of(logits);
@@ -69,6 +84,12 @@ Tensor class_cross_entropy(const Tensor& logits, const Tensor& target, int class
                 {rows, labels, logsumexp, counted},
                 [rule, loss_shape = loss.shape(), shape = by_row.shape()](Backward& pass) {
                   const Array scores = pass.saved(Saved::rows);
+                  if (pass.creates_graph()) {
+                    const Tensor by_class = pass.input(reshape(scores, shape)).reshape(scores.shape());
+                    return pass.set(composed_logits_grad(pass.grad_tensor(), by_class, wrap(pass.saved(Saved::labels)),
+                                                         wrap(pass.saved(Saved::counted)), rule)
+                                        .reshape(shape));
+                  }
                   const Array grad = Array::empty(scores.shape(), scores.dtype(), scores.device());
                   if (grad.numel() > 0) {
                     launch(op::CrossEntropyGrad{.rule = rule,
@@ -203,6 +224,13 @@ Tensor mse_loss(const Tensor& input, const Tensor& target, const LossOptions& op
       record("mse_loss", {input, target}, map(Fn::squared_difference, {a, b}, dtype), {a, b}, [](Backward& pass) {
         const Array x = pass.saved(Saved::input);
         const Array y = pass.saved(Saved::target);
+        if (pass.creates_graph()) {
+          const Tensor difference = pass.input(Input::input, x).to(pass.grad().dtype()) - pass.input(Input::target, y);
+          const Tensor grad = 2 * pass.grad_tensor() * difference;
+          pass.set(Input::input, grad);
+          if (pass.needs(Input::target)) pass.set(Input::target, -grad);
+          return;
+        }
         if (pass.needs(Input::input)) pass.set(Input::input, map(Fn::scaled_difference, {pass.grad(), x, y, 2}));
         if (pass.needs(Input::target)) pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), y, x, 2}));
       });
@@ -229,11 +257,17 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   enum class Saved : uint8_t { logits, target };
   const Tensor losses =
       record(op, {logits, target}, map(Fn::bce_with_logits, {a, b}, dtype), {a, b}, [](Backward& pass) {
-        if (pass.needs(Input::logits))
-          pass.set(Input::logits,
-                   map(Fn::bce_with_logits_grad, {pass.grad(), pass.saved(Saved::logits), pass.saved(Saved::target)}));
-        if (pass.needs(Input::target))
-          pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), 0, pass.saved(Saved::logits), 1}));
+        const Array x = pass.saved(Saved::logits);
+        const Array y = pass.saved(Saved::target);
+        if (pass.creates_graph()) {
+          const Tensor grad = pass.grad_tensor();
+          const Tensor wide = pass.input(Input::logits, x).to(grad.dtype());
+          if (pass.needs(Input::logits)) pass.set(Input::logits, grad * (sigmoid(wide) - pass.input(Input::target, y)));
+          if (pass.needs(Input::target)) pass.set(Input::target, -grad * wide);
+          return;
+        }
+        if (pass.needs(Input::logits)) pass.set(Input::logits, map(Fn::bce_with_logits_grad, {pass.grad(), x, y}));
+        if (pass.needs(Input::target)) pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), 0, x, 1}));
       });
   return reduced(weighted_terms(op, losses, options.weight), options.reduction);
 }

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "autograd/engine/higher_order.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -11,6 +12,12 @@ namespace tessera {
 using namespace detail;
 
 namespace {
+
+Tensor composed_softmax_grad(const Tensor& grad, const Tensor& result, int dim, bool log) {
+  const Tensor dy = grad.to(compute_type(grad.dtype()));
+  const Tensor y = result.to(dy.dtype());
+  return log ? dy - exp(y) * dy.sum(dim, true) : y * (dy - (dy * y).sum(dim, true));
+}
 
 Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, const op::Softmax& how) {
   const Array& input = floating_array(op, x);
@@ -22,6 +29,10 @@ Tensor softmax_along(std::string_view op, const Tensor& x, int64_t dim, const op
     launch(op::Softmax{.log = how.log, .zero_masked_rows = how.zero_masked_rows, .x = rows, .y = out});
   return record(op, {x}, from_rows(out, input.shape(), axis), {out}, [axis, log = how.log](Backward& pass) {
     const Array result = pass.saved();
+    if (pass.creates_graph()) {
+      const Tensor y = pass.result(from_rows(result, pass.grad().shape(), axis));
+      return pass.set(composed_softmax_grad(pass.grad_tensor(), y, axis, log));
+    }
     const Array grad = Array::empty(result.shape(), result.dtype(), result.device());
     if (grad.numel() > 0)
       launch(op::SoftmaxGrad{.log = log, .dy = rows_along(pass.grad(), axis), .y = result, .dx = grad});
@@ -74,7 +85,76 @@ Array as_images(const Array& x) {
 enum class NormInput : uint8_t { x, weight, bias };
 enum class NormSaved : uint8_t { x, gain, mean, rstd };
 
-void batch_norm_backward(Backward& pass) {
+/// The backward function of a norm, in operations that can be differentiated.
+class ComposedNorm {
+ public:
+  /// The weight and the bias have the shape `stored`, and broadcast against x as `features`.
+  ComposedNorm(Backward& pass, const Shape& stored, const Shape& features)
+      : pass_(pass),
+        stored_(stored),
+        features_(features),
+        grad_(pass.grad_tensor().to(compute_type(pass.grad().dtype()))) {}
+
+  /// The statistics were taken over `dims`. They are computed again, because they depend on x.
+  void with_statistics_over(const Dims& dims, double eps) const {
+    const Tensor input = x();
+    const Tensor centered = input - input.mean(dims, true);
+    const Tensor rstd = rsqrt(square(centered).mean(dims, true) + eps);
+    const Tensor normalized = centered * rstd;
+    if (pass_.needs(NormInput::x)) {
+      const Tensor dy = weighted_grad();
+      pass_.set(NormInput::x, rstd * (dy - dy.mean(dims, true) - normalized * (dy * normalized).mean(dims, true)));
+    }
+    if (pass_.needs(NormInput::weight)) set_sum(NormInput::weight, grad_ * normalized);
+    if (pass_.needs(NormInput::bias)) set_sum(NormInput::bias, grad_);
+  }
+
+  void with_fixed_statistics() const {
+    const Tensor mean = wrap(reshape(pass_.saved(NormSaved::mean), features_));
+    const Tensor rstd = wrap(reshape(pass_.saved(NormSaved::rstd), features_));
+    if (pass_.needs(NormInput::x)) pass_.set(NormInput::x, weighted_grad() * rstd);
+    if (pass_.needs(NormInput::weight)) set_sum(NormInput::weight, grad_ * (x() - mean) * rstd);
+    if (pass_.needs(NormInput::bias)) set_sum(NormInput::bias, grad_);
+  }
+
+ private:
+  Tensor x() const {
+    return pass_.input(NormInput::x, reshape(pass_.saved(NormSaved::x), grad_.shape())).to(grad_.dtype());
+  }
+
+  Tensor weighted_grad() const {
+    const Tensor weight = pass_.input(NormInput::weight, reshape(pass_.saved(NormSaved::gain), stored_));
+    return weight.defined() ? grad_ * weight.reshape(features_) : grad_;
+  }
+
+  void set_sum(NormInput input, const Tensor& terms) const {
+    pass_.set(input, sum_to_shape(terms, features_).reshape(stored_));
+  }
+
+  Backward& pass_;
+  Shape stored_;
+  Shape features_;
+  Tensor grad_;
+};
+
+ComposedNorm composed_batch_norm(Backward& pass) {
+  const Shape& shape = pass.grad().shape();
+  return {pass, {shape[1]}, with_size(filled_shape(shape.size(), 1), 1, shape[1])};
+}
+
+/// Dimensions `first` to `end`, without the end.
+std::vector<int64_t> dims_between(int first, int end) {
+  std::vector<int64_t> dims;
+  for (int dim = first; dim < end; ++dim) dims.push_back(dim);
+  return dims;
+}
+
+void batch_norm_backward(Backward& pass, double eps) {
+  if (pass.creates_graph()) {
+    std::vector<int64_t> all_but_channels = dims_between(2, pass.grad().rank());
+    all_but_channels.push_back(0);
+    return composed_batch_norm(pass).with_statistics_over(all_but_channels, eps);
+  }
   const Array images = pass.saved(NormSaved::x);
   const Array grad = Array::empty_channels_last(images.shape(), images.dtype(), images.device());
   Array weight_grad = feature_sums(images.size(1), images);
@@ -96,6 +176,7 @@ void batch_norm_backward(Backward& pass) {
 
 /// With fixed statistics the operation is affine in each channel.
 void frozen_batch_norm_backward(Backward& pass) {
+  if (pass.creates_graph()) return composed_batch_norm(pass).with_fixed_statistics();
   const Array grad = as_images(pass.grad());
   const int64_t channels = grad.size(1);
   const Shape column{channels, 1, 1};
@@ -139,7 +220,11 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
     launch(op::LayerNorm{.eps = eps, .x = rows, .weight = gain, .bias = shift, .y = out, .mean = mean, .rstd = rstd});
 
   return record("layer_norm", {x, weight, bias}, reshape(out, shape), {rows, gain, mean, rstd},
-                [normalized_shape](Backward& pass) {
+                [normalized_shape, outer, eps](Backward& pass) {
+                  if (pass.creates_graph()) {
+                    return ComposedNorm(pass, normalized_shape, normalized_shape)
+                        .with_statistics_over(dims_between(outer, pass.grad().rank()), eps);
+                  }
                   const Array values = pass.saved(NormSaved::x);
                   const Array grad = Array::empty(values.shape(), values.dtype(), values.device());
                   const Array weight_grad =
@@ -223,7 +308,8 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
       if (moved.defined() && moved.storage() != array_of(tensor).storage()) copy_into(array_of(tensor), moved);
     }
   }
-  return record(op, inputs, reshape(out, input.shape()), {images, gain, mean, rstd}, batch_norm_backward);
+  return record(op, inputs, reshape(out, input.shape()), {images, gain, mean, rstd},
+                [eps](Backward& pass) { batch_norm_backward(pass, eps); });
 }
 
 Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight, const Tensor& bias, double eps) {
@@ -248,8 +334,7 @@ Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& we
   const Tensor wide = x.to(compute_type(x.dtype()));
   const double tiny =
       wide.dtype() == DType::f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
-  std::vector<int64_t> dims;
-  for (int dim = outer; dim < x.dim(); ++dim) dims.push_back(dim);
+  const std::vector<int64_t> dims = dims_between(outer, static_cast<int>(x.dim()));
   const Tensor y = wide * rsqrt(square(wide).mean(dims, true) + eps.value_or(tiny));
   return (weight.defined() ? y * weight : y).to(x.dtype());
 }

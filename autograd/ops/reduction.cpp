@@ -2,6 +2,7 @@
 #include <limits>
 #include <utility>
 
+#include "autograd/engine/higher_order.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -33,6 +34,10 @@ struct Axes {
 Tensor scaled_sum(std::string_view op, const Tensor& x, const Axes& axes, double scale, DType dtype) {
   Array out = reshape(reduce({.scale = scale}, array_of(x), axes.mask, dtype), axes.output);
   return record(op, {x}, std::move(out), {}, [axes, scale](Backward& pass) {
+    if (pass.creates_graph()) {
+      const Tensor kept = pass.grad_tensor().reshape(axes.kept);
+      return pass.set((scale != 1 ? kept * scale : kept).expand(axes.input));
+    }
     Array grad = reshape(pass.grad(), axes.kept);
     if (scale != 1) grad = map(Fn::mul, {grad, scale});
     pass.set(grad.expand(axes.input));
@@ -48,6 +53,10 @@ Tensor extreme(std::string_view op, Kind kind, const Tensor& x, const Dims& dims
   return record(op, {x}, reshape(best, axes.output), {array_of(x), best}, [axes, equals](Backward& pass) {
     const Array hits = map(equals, {pass.saved(Saved::x), pass.saved(Saved::best)}, DType::boolean);
     const Array ties = reduce({}, hits, axes.mask, DType::i64);
+    if (pass.creates_graph()) {
+      const DType wide = compute_type(pass.grad().dtype());
+      return pass.set(pass.grad_tensor().reshape(axes.kept) * wrap(map(Fn::div, {hits, ties}, wide, wide)));
+    }
     pass.set(map(Fn::mul_ratio, {reshape(pass.grad(), axes.kept), hits, ties}));
   });
 }
@@ -57,6 +66,10 @@ Tensor root_of(std::string_view op, const Tensor& x) {
   const Array out = map(Fn::sqrt, {array_of(x)});
   return record(op, {x}, out, {out}, [](Backward& pass) {
     const Array root = pass.saved();
+    if (pass.creates_graph()) {
+      const Tensor is_zero = wrap(root) == 0;
+      return pass.set(where(is_zero, 0, pass.grad_tensor() / (2 * where(is_zero, 1, pass.result(root)))));
+    }
     pass.set(map(Fn::where, {root, map(Fn::sqrt_grad, {pass.grad(), root}), 0}));
   });
 }
@@ -217,7 +230,13 @@ Tensor Tensor::cumsum(int64_t dim) const {
   if (this->dim() == 0) return unsqueeze(0).cumsum(0).squeeze(0);
   const DType result = is_floating_point(dtype()) ? wide_under_autocast(dtype()) : DType::i64;
   return record("cumsum", {*this}, running_sums(array_of(*this), axis, false, result), {},
-                [axis, result](Backward& pass) { pass.set(running_sums(pass.grad(), axis, true, result)); });
+                [axis, result](Backward& pass) {
+                  const auto from_end = [=](const Array& terms) { return running_sums(terms, axis, true, result); };
+                  const auto from_start = [=](const Array& terms) { return running_sums(terms, axis, false, result); };
+                  if (pass.creates_graph())
+                    return pass.set(apply_linear("cumsum", pass.grad_tensor(), from_end, from_start));
+                  pass.set(from_end(pass.grad()));
+                });
 }
 
 }  // namespace tessera

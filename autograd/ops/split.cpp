@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include <fmt/ranges.h>
+#include "autograd/ops/creation.h"
+#include "autograd/ops/join.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -36,10 +38,21 @@ bool lie_in_place(const Backward& pass, const std::vector<Array>& parts) {
   return true;
 }
 
+Tensor joined_grads(const Backward& pass, const Cut& cut) {
+  std::vector<Tensor> grads(cut.sizes.size());
+  for (size_t index = 0; index < grads.size(); ++index) {
+    const Node::Output& part = pass.output(index);
+    grads[index] = pass.grad(index).defined() ? pass.grad_tensor(index)
+                                              : zeros(part.shape, {.dtype = part.dtype, .device = part.device});
+  }
+  return cut.drops_dim ? stack(grads, cut.dim) : cat(grads, cut.dim);
+}
+
 std::vector<Tensor> cut_into(std::string_view op, const Tensor& x, const Cut& cut) {
   const Array& input = array_of(x);
   const Shape strides = dense_strides_like(input.shape(), input.strides());
   return record_views(op, x, cut.parts_of(input), [cut, shape = input.shape(), strides](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(joined_grads(pass, cut));
     if (const Array& first = pass.grad(0); first.defined()) {
       Array whole = first.as_strided(shape, strides, first.offset());
       if (lie_in_place(pass, cut.parts_of(whole))) {

@@ -1,3 +1,7 @@
+#include <numbers>
+
+#include "autograd/engine/higher_order.h"
+#include "autograd/ops/creation.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -8,12 +12,76 @@ namespace {
 
 enum class From : uint8_t { input, output };
 
+Tensor gelu_slope(const Tensor& x) {
+  constexpr double root_half = std::numbers::sqrt2 / 2;
+  return (1 + erf(x * root_half)) / 2 + x * exp(square(x) / -2) * (std::numbers::inv_sqrtpi * root_half);
+}
+
+Tensor tanh_gelu_slope(const Tensor& x) {
+  constexpr double gain = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr double cubic = 0.044715;
+  const Tensor squared = square(x);
+  const Tensor gate = sigmoid(gain * x * (1 + cubic * squared));
+  return gate + x * gate * (1 - gate) * gain * (1 + 3 * cubic * squared);
+}
+
+/// The row `slope` of core/ops/elementwise_table.h, in operations that can be differentiated. It is undefined for a row
+/// that has no such form.
+Tensor composed_slope(Fn slope, const Tensor& grad, const Tensor& b) {
+  switch (slope) {
+    case Fn::abs_grad:
+      return grad * sign(b);
+    case Fn::relu_grad:
+      return flat_in(where(b <= 0, 0, grad), b);
+    case Fn::sqrt_grad:
+      return grad / (2 * b);
+    case Fn::rsqrt_grad:
+      return -0.5 * grad * b * square(b);
+    case Fn::mul:
+      return grad * b;
+    case Fn::expm1_grad:
+      return grad * (b + 1);
+    case Fn::div:
+      return grad / b;
+    case Fn::log1p_grad:
+      return grad / (b + 1);
+    case Fn::sin_grad:
+      return grad * cos(b);
+    case Fn::cos_grad:
+      return -grad * sin(b);
+    case Fn::tanh_grad:
+      return grad * (1 - square(b));
+    case Fn::erf_grad:
+      return grad * (2 * std::numbers::inv_sqrtpi) * exp(-square(b));
+    case Fn::sigmoid_grad:
+      return grad * b * (1 - b);
+    case Fn::silu_grad:
+      return grad * sigmoid(b) * (1 + b * sigmoid(-b));
+    case Fn::gelu_grad:
+      return grad * gelu_slope(b);
+    case Fn::gelu_tanh_grad:
+      return grad * tanh_gelu_slope(b);
+    default:
+      return {};
+  }
+}
+
+void unary_backward(Backward& pass, Fn slope, From from) {
+  if (pass.creates_graph()) {
+    const DType wide = compute_type(pass.grad().dtype());
+    const Tensor at = from == From::input ? pass.input(pass.saved()) : pass.result(pass.saved());
+    const Tensor grad = composed_slope(slope, pass.grad_tensor().to(wide), at.to(wide));
+    if (grad.defined()) return pass.set(grad);
+  }
+  pass.set(map(slope, {pass.grad(), pass.saved()}));
+}
+
 /// `slope` is a function of the gradient and of the operation's input or output.
 Tensor unary(Fn fn, const Tensor& x, DType dtype, Fn slope, From from) {
   const Array& input = array_of(x);
   const Array out = map(fn, {input}, dtype, dtype);
   return record(info(fn).name, {x}, out, {from == From::input ? input : out},
-                [slope](Backward& pass) { pass.set(map(slope, {pass.grad(), pass.saved()})); });
+                [slope, from](Backward& pass) { unary_backward(pass, slope, from); });
 }
 
 DType real_type(std::string_view op, const Tensor& x) {
@@ -40,6 +108,7 @@ Tensor wide(Fn fn, const Tensor& x, Fn slope, From from) {
 Tensor stepwise(std::string_view op, Fn fn, const Tensor& x) {
   const bool applies = is_floating_point(numeric_type(op, x)) || info(fn).domain == Domain::any;
   return record(op, {x}, map(applies ? fn : Fn::copy, {array_of(x)}), {}, [](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(zeros_like(pass.grad_tensor()));
     pass.set(full_array(pass.grad().shape(), 0, pass.grad().dtype(), pass.grad().device()));
   });
 }
@@ -48,8 +117,10 @@ Tensor stepwise(std::string_view op, Fn fn, const Tensor& x) {
 
 Tensor operator-(const Tensor& x) {
   numeric_type("neg", x);
-  return record("neg", {x}, map(Fn::neg, {array_of(x)}), {},
-                [](Backward& pass) { pass.set(map(Fn::neg, {pass.grad()})); });
+  return record("neg", {x}, map(Fn::neg, {array_of(x)}), {}, [](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(-pass.grad_tensor());
+    pass.set(map(Fn::neg, {pass.grad()}));
+  });
 }
 
 Tensor abs(const Tensor& x) { return unary(Fn::abs, x, numeric_type("abs", x), Fn::abs_grad, From::input); }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "autograd/engine/higher_order.h"
 #include "autograd/ops/support.h"
 
 namespace tessera {
@@ -25,7 +26,10 @@ Shape infer_shape(std::string_view op, const Shape& from, const Shape& wanted) {
 
 Tensor reshaped(std::string_view op, const Tensor& x, const Shape& shape) {
   const Array& input = array_of(x);
-  const auto backward = [from = input.shape()](Backward& pass) { pass.set(reshape(pass.grad(), from)); };
+  const auto backward = [from = input.shape()](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(pass.grad_tensor().reshape(from));
+    pass.set(reshape(pass.grad(), from));
+  };
   if (auto view = input.try_view(shape)) return record_view(op, x, *std::move(view), backward);
   return record(op, {x}, reshape(input, shape), {}, backward);
 }
@@ -36,10 +40,14 @@ Tensor part_of(std::string_view op, const Tensor& x, const Pick& pick) {
   const Array& input = array_of(x);
   const Shape strides = dense_strides_like(input.shape(), input.strides());
   return record_view(op, x, pick(input), [pick, shape = input.shape(), strides](Backward& pass) {
-    Array whole = Array::empty_strided(shape, strides, pass.grad().dtype(), pass.grad().device());
-    fill(whole, 0);
-    copy_into(pick(whole), pass.grad());
-    pass.set(std::move(whole));
+    const auto embed = [pick, shape, strides](const Array& part) {
+      Array whole = Array::empty_strided(shape, strides, part.dtype(), part.device());
+      fill(whole, 0);
+      copy_into(pick(whole), part);
+      return whole;
+    };
+    if (pass.creates_graph()) return pass.set(apply_linear("slice", pass.grad_tensor(), embed, pick));
+    pass.set(embed(pass.grad()));
   });
 }
 
@@ -101,8 +109,10 @@ Tensor Tensor::transpose(int64_t dim0, int64_t dim1) const {
   const Array& input = array_of(*this, "transpose");
   const int first = wrap_dim("transpose", dim0, input.shape());
   const int second = wrap_dim("transpose", dim1, input.shape());
-  return record_view("transpose", *this, input.transpose(first, second),
-                     [first, second](Backward& pass) { pass.set(pass.grad().transpose(first, second)); });
+  return record_view("transpose", *this, input.transpose(first, second), [first, second](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(pass.grad_tensor().transpose(first, second));
+    pass.set(pass.grad().transpose(first, second));
+  });
 }
 
 Tensor Tensor::t() const {
@@ -121,8 +131,11 @@ Tensor Tensor::permute(const Dims& order) const {
     forward.push_back(wrap_dim("permute", dim, input.shape()));
     inverse[forward.back()] = forward.size() - 1;
   }
-  return record_view("permute", *this, input.permute(forward),
-                     [inverse](Backward& pass) { pass.set(pass.grad().permute(inverse)); });
+  return record_view("permute", *this, input.permute(forward), [inverse](Backward& pass) {
+    if (pass.creates_graph())
+      return pass.set(pass.grad_tensor().permute(std::vector<int64_t>(inverse.begin(), inverse.end())));
+    pass.set(pass.grad().permute(inverse));
+  });
 }
 
 Tensor Tensor::expand(const Shape& shape) const {
@@ -137,7 +150,7 @@ Tensor Tensor::expand(const Shape& shape) const {
     fail("expand: shape {} cannot expand to {}; only sizes of 1 can grow", input.shape(), shape);
   }
   if (target == input.shape()) return *this;
-  return record_view("expand", *this, input.expand(target), [](Backward& pass) { pass.set(pass.grad()); });
+  return record_view("expand", *this, input.expand(target), [](Backward& pass) { pass.pass_on_grad(); });
 }
 
 Tensor Tensor::narrow(int64_t dim, int64_t start, int64_t length) const {

@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "core/array/array.h"
 
 namespace tessera::detail {
 
+class Node;
 struct TensorImpl;
 namespace graphs {
 class HostState;
@@ -41,7 +43,14 @@ class GradientSink {
   void add(Array grad, const Array& scale);
   /// The pass has nothing more for this leaf.
   virtual void complete() {}
-  void clear() { state_ = {}; }
+  void clear() {
+    state_ = {};
+    history_.reset();
+  }
+
+  /// The node whose only output is the gradient, after a backward pass with `create_graph`. Otherwise it is null.
+  const std::shared_ptr<Node>& history() const { return history_; }
+  void set_history(std::shared_ptr<Node> node) { history_ = std::move(node); }
 
   /// What `Tensor::grad` returns. It is undefined if there is no gradient.
   virtual Array expose() = 0;
@@ -86,6 +95,7 @@ class GradientSink {
  private:
   const TensorImpl& leaf_;
   State state_;
+  std::shared_ptr<Node> history_;
 };
 
 /// The sink of a leaf that lives on one rank. The gradient is an array of its own, which `clear` frees.

@@ -1,26 +1,13 @@
 #include "distributed/parallel/sync_batch_norm.h"
 
-#include "autograd/custom.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "core/array/geometry.h"
+#include "distributed/functional.h"
 #include "nn/normalization.h"
 
 namespace tessera::detail {
 namespace {
-
-Tensor summed_copy(const Tensor& values, const dist::ProcessGroup& group) {
-  Tensor sums = values.clone().contiguous();
-  group.all_reduce(sums);
-  return sums;
-}
-
-/// Every rank's loss depends on the sum, so its gradient is summed too.
-Tensor sum_over(const dist::ProcessGroup& group, const Tensor& values) {
-  return custom_op(
-      "sync_batch_norm", {values}, [&](FunctionContext&) { return summed_copy(values, group); },
-      [group](FunctionContext&, const Tensor& grad) { return std::vector{summed_copy(grad, group)}; });
-}
 
 void move_running_statistics(const nn::BatchNorm& layer, const Tensor& count, const Tensor& mean,
                              const Tensor& squares) {
@@ -42,11 +29,11 @@ Tensor synchronized(const nn::BatchNorm& layer, const dist::ProcessGroup& group,
   const Tensor wide = x.to(compute_type(x.dtype()));
 
   const Tensor own_count = full({1}, x.numel() / channels, {.dtype = DType::f64, .device = x.device()});
-  const Tensor totals = sum_over(group, cat({wide.sum(others), own_count}));
+  const Tensor totals = dist::all_reduce(cat({wide.sum(others), own_count}), group);
   const Tensor count = totals.detach()[channels];
   const Tensor mean = (totals.narrow(0, 0, channels) / maximum(count, 1)).to(wide.dtype());
   const Tensor centered = wide - mean.view(column);
-  const Tensor squares = sum_over(group, square(centered).sum(others));
+  const Tensor squares = dist::all_reduce(square(centered).sum(others), group);
   if (layer.is_training() && layer.running_mean.defined()) move_running_statistics(layer, count, mean, squares);
 
   Tensor gain = rsqrt(squares / maximum(count, 1) + layer.options().eps);

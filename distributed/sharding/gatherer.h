@@ -39,6 +39,7 @@ class Gatherer {
   /// same places among the gathers on every rank.
   void begin_backward(int chunk, std::function<void()> between_units);
   void end_pass();
+  bool is_in_pass() const { return pass_.is_running; }
 
   void enter(Unit& unit);
   void leave(Unit& unit);

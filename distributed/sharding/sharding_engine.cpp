@@ -144,8 +144,17 @@ std::shared_ptr<const BackwardPass*> ShardEngine::enter_backward() {
   return running;
 }
 
+/// Inside another pass or a pipeline's schedule there is no order to follow, so each unit is gathered when it is
+/// reached.
+void ShardEngine::join_grad() {
+  if (gatherer_->is_in_pass() || state_.mesh.pipeline().size() > 1) return;
+  run_after_operations([this] { gatherer_->end_pass(); });
+  gatherer_->begin_backward(0, {});
+}
+
 void ShardEngine::join_backward() {
   join_recording();
+  if (!is_accumulating_pass()) return join_grad();
   const bool has_joined = !running_pass_.expired();
   const auto running = enter_backward();
   if (has_joined) return;

@@ -29,6 +29,7 @@
 // - Collectives start in module hooks, in backward, in operations and in the calls that ShardOwner marks as
 //   collectives. A getter at most waits for one.
 // - One backward pass runs at a time, but any number of them may wait for their deferred weight gradients.
+// - A call of `grad` gathers weights as a backward pass does, and leaves the reducer and these states alone.
 namespace tessera::detail {
 
 /// Joins the model's hooks and autograd's events to the gatherer and the reducer.
@@ -65,6 +66,7 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   void hook_unit(Unit& unit, std::vector<HookHandle>& hooks);
   /// Returns a token that marks the thread's backward pass as running for as long as it lives.
   std::shared_ptr<const BackwardPass*> enter_backward();
+  void join_grad();
   void begin_reduction(PreparedPass pass, bool finishes);
 
   ParallelState& state_;

@@ -59,6 +59,7 @@ enum class SumInput : uint8_t { term, bias };
 
 /// In full precision, as in `linear`: a 16-bit sum over all the rows could overflow.
 void set_bias_gradient(Backward& pass) {
+  if (pass.creates_graph()) return pass.pass_on_grad(SumInput::bias);
   const Array& grad = pass.grad();
   if (pass.needs(SumInput::bias)) pass.set(SumInput::bias, sum_to(grad, {grad.size(-1)}, compute_type(grad.dtype())));
 }
@@ -73,6 +74,7 @@ Tensor with_sharding(Tensor tensor, const ActivationSharding& sharding) {
 Tensor sum_gradient(const Tensor& whole, const ProcessGroup& group) {
   if (!tracks(whole)) return whole;
   return record("sum_gradient", {whole}, array_of(whole), {}, [group](Backward& pass) {
+    if (pass.creates_graph()) return pass.set(sum_terms(pass.grad_tensor().clone(), {}, group));
     const Array& grad = pass.grad();
     Array sum = Array::empty(grad.shape(), grad.dtype(), grad.device());
     copy_into(sum, grad);
@@ -85,8 +87,9 @@ Tensor sum_terms(const Tensor& term, const Tensor& bias, const ProcessGroup& gro
   const Array sum = contiguous(array_of(term));
   all_reduce(sum, group);
   add_bias(sum, bias);
-  const auto backward = [](Backward& pass) {
+  const auto backward = [group](Backward& pass) {
     set_bias_gradient(pass);
+    if (pass.creates_graph()) return pass.set(SumInput::term, sum_gradient(pass.grad_tensor(), group));
     pass.set(SumInput::term, pass.grad());
   };
   return with_sharding(record("all_reduce", {term, bias}, sum, {}, backward), {});
@@ -98,18 +101,30 @@ Tensor sum_terms_to_part(const Tensor& term, const Tensor& bias, int dim, const 
   add_bias(sum, bias);
   return record("reduce_scatter", {term, bias}, sum, {}, [dim, partition, group](Backward& pass) {
     set_bias_gradient(pass);
-    if (pass.needs(SumInput::term)) pass.set(SumInput::term, all_gather(pass.grad(), dim, partition, group));
+    if (!pass.needs(SumInput::term)) return;
+    if (pass.creates_graph())
+      return pass.set(SumInput::term, gather_parts(pass.grad_tensor(), dim, partition, group, Gradient::partial));
+    pass.set(SumInput::term, all_gather(pass.grad(), dim, partition, group));
   });
 }
 
 Tensor take_part(const Tensor& whole, int dim, const Partition& partition, const ProcessGroup& group) {
   return record("take_part", {whole}, partition.take(array_of(whole), dim, group.rank()), {},
-                [dim, partition, group](Backward& pass) { pass.set(all_gather(pass.grad(), dim, partition, group)); });
+                [dim, partition, group](Backward& pass) {
+                  if (pass.creates_graph())
+                    return pass.set(gather_parts(pass.grad_tensor(), dim, partition, group, Gradient::whole));
+                  pass.set(all_gather(pass.grad(), dim, partition, group));
+                });
 }
 
 Tensor gather_parts(const Tensor& part, int dim, const Partition& partition, const ProcessGroup& group,
                     Gradient gradient) {
   const auto backward = [dim, partition, group, gradient](Backward& pass) {
+    if (pass.creates_graph()) {
+      const Tensor grad = pass.grad_tensor();
+      return pass.set(gradient == Gradient::partial ? sum_terms_to_part(grad, {}, dim, partition, group)
+                                                    : take_part(grad, dim, partition, group));
+    }
     pass.set(gradient == Gradient::partial ? reduce_scatter(pass.grad(), dim, partition, group)
                                            : partition.take(pass.grad(), dim, group.rank()));
   };

@@ -2,6 +2,7 @@
 
 #include "autograd/custom.h"
 #include "autograd/engine/label_mean.h"
+#include "autograd/modes.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/support.h"
@@ -21,6 +22,7 @@ Tensor row_losses(const Tensor& logits, const LocalIndices& labels, int64_t clas
   const DType wide = compute_type(logits.dtype());
   const double to_label = 1 - smoothing;
   const double to_each = smoothing / static_cast<double>(classes);
+  enum class Saved : uint8_t { logits, largest, log_total, labels };
   const auto forward = [&](FunctionContext& saver) {
     const Tensor largest = logits.amax(1, true).to(wide);
     group.all_reduce(largest, ReduceOp::max);
@@ -33,11 +35,17 @@ Tensor row_losses(const Tensor& logits, const LocalIndices& labels, int64_t clas
     saver.save_for_backward({logits, largest, log_total, where(labels.is_here, labels.index, -1)});
     return log_total - sums[1];
   };
-  const auto backward = [to_label, to_each](FunctionContext& saver, const Tensor& grad) {
-    const std::vector<Tensor>& saved = saver.saved_tensors();
-    const Tensor& scores = saved[0];
-    const Tensor excess = exp((scores - saved[1]).sub_(saved[2])).sub_(to_each);
-    const Tensor is_label = arange(scores.size(1), {.device = scores.device()}) == saved[3];
+  const auto backward = [to_label, to_each, group](FunctionContext& saver, const Tensor& grad) {
+    const auto saved = [&](Saved place) { return saver.saved_tensors()[Position(place)]; };
+    const Tensor scores = saved(Saved::logits);
+    const Tensor is_label = arange(scores.size(1), {.device = scores.device()}) == saved(Saved::labels);
+    if (is_grad_enabled()) {
+      // The total is computed again, since it depends on the logits. The shift cancels, so it counts as a constant.
+      const Tensor terms = exp(scores - saved(Saved::largest).detach());
+      const Tensor total = sum_gradient(sum_terms(terms.sum(1, true), {}, group), group);
+      return std::vector{(terms / total - to_each).sub_(is_label, to_label) * sum_gradient(grad, group)};
+    }
+    const Tensor excess = exp((scores - saved(Saved::largest)).sub_(saved(Saved::log_total))).sub_(to_each);
     return std::vector{excess.sub_(is_label, to_label).mul_(grad)};
   };
   return with_sharding(custom_op(name, {logits}, forward, backward), {});
