@@ -102,6 +102,8 @@ endif()
 
 add_test(NAME examples.first_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:first_model> -DLIMIT=0.05 -P
                                            ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
+add_test(NAME examples.physics_model COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:physics_model> -DLIMIT=0.01 -P
+                                             ${CMAKE_CURRENT_SOURCE_DIR}/examples/final_loss.cmake)
 # These check their own results.
 foreach(example custom_dataset custom_kernel inference scaling_up unet)
   add_test(NAME examples.${example} COMMAND ${example})

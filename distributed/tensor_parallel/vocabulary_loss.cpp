@@ -43,7 +43,7 @@ Tensor row_losses(const Tensor& logits, const LocalIndices& labels, int64_t clas
       // The total is computed again, since it depends on the logits. The shift cancels, so it counts as a constant.
       const Tensor terms = exp(scores - saved(Saved::largest).detach());
       const Tensor total = sum_gradient(sum_terms(terms.sum(1, true), {}, group), group);
-      return std::vector{(terms / total - to_each).sub_(is_label, to_label) * sum_gradient(grad, group)};
+      return std::vector{(terms / total - to_each - is_label.to(terms.dtype()) * to_label) * sum_gradient(grad, group)};
     }
     const Tensor excess = exp((scores - saved(Saved::largest)).sub_(saved(Saved::log_total))).sub_(to_each);
     return std::vector{excess.sub_(is_label, to_label).mul_(grad)};

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "autograd/grad.h"
 #include "autograd/gradcheck.h"
+#include "core/random.h"
 #include "tests/autograd/ops_fixture.h"
 #include "tests/support/tensors.h"
 
@@ -154,6 +156,96 @@ void check_against_differences(Operation operation, const Sample& sample, Layout
   REQUIRE_NOTHROW(gradcheck(joined_outputs, leaves));
 }
 
+/// One call in f64, with the gradients that `output_weights` gives its leaves.
+struct Differentiated {
+  Tensors leaves;  ///< Those that require gradients.
+  Tensors outputs;
+  Tensors weights;
+  Tensors gradients;
+};
+
+/// `grad`, with zeros where there is no dependence.
+Tensors dense_grad(const Tensors& outputs, const Tensors& weights, const Tensors& inputs, bool create_graph) {
+  Tensors tracked;
+  GradOptions options{.create_graph = create_graph, .allow_unused = true};
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].requires_grad()) continue;
+    tracked.push_back(outputs[i]);
+    options.grad_outputs.push_back(weights[i]);
+  }
+  Tensors gradients = tracked.empty() ? Tensors(inputs.size()) : grad(tracked, inputs, options);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!gradients[i].defined()) gradients[i] = zeros_like(inputs[i]);
+  }
+  return gradients;
+}
+
+/// `moves` is empty, or is added to the leaves that require gradients.
+Differentiated differentiate(Operation operation, const Sample& sample, const Tensors& moves, bool create_graph) {
+  Differentiated result;
+  const Tensors all = make_leaves(sample, {DType::f64, Layout::contiguous, device()});
+  for (const Tensor& leaf : all) {
+    if (!leaf.requires_grad()) continue;
+    if (!moves.empty()) leaf.detach().add_(moves[result.leaves.size()]);
+    result.leaves.push_back(leaf);
+  }
+  const Tensors outputs = call(operation, lay_out(all, Layout::reversed), sample);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].requires_grad()) continue;
+    result.outputs.push_back(outputs[i]);
+    result.weights.push_back(output_weights(outputs[i], i).requires_grad_(create_graph));
+  }
+  result.gradients = dense_grad(result.outputs, result.weights, result.leaves, create_graph);
+  return result;
+}
+
+/// The gradients that `create_graph` gives are PyTorch's, also at kinks and ties, and they can be differentiated.
+Tensors check_recorded_gradients(Operation operation, const Sample& sample) {
+  INFO("gradients with create_graph");
+  const Differentiated recorded = differentiate(operation, sample, {}, /*create_graph=*/true);
+  if (recorded.leaves.empty()) return {};
+  const double tolerance = std::max(coarsest_rounding(recorded.leaves), coarsest_rounding(recorded.outputs));
+  size_t next = 0;
+  for (const Tensor& expected : sample.gradients) {
+    if (expected.defined()) require_result(recorded.gradients[next++], expected, tolerance);
+  }
+  REQUIRE_NOTHROW(dense_grad(recorded.gradients, recorded.gradients, recorded.leaves, /*create_graph=*/false));
+  return recorded.leaves;
+}
+
+/// Along one random direction u, in three calls. Differentiating the gradients' product with u gives their own rate of
+/// change along u for the leaves, as the Hessian is symmetric, and the outputs' rate of change for the weights.
+void check_second_derivatives(Operation operation, const Sample& sample, const Tensors& leaves) {
+  INFO("second derivatives");
+  constexpr double step = 1e-6;
+  Generator generator(0);
+  Tensors centre;
+  Tensors direction;
+  Tensors above;
+  Tensors below;
+  for (const Tensor& leaf : leaves) {
+    // Samples hold round numbers, and a function that is smooth to first order may change its formula at one.
+    centre.push_back(1e-3 * (1 + rand(leaf.shape(), leaf.options(), generator)));
+    direction.push_back(randn(leaf.shape(), leaf.options(), generator));
+    above.push_back(centre.back() + step * direction.back());
+    below.push_back(centre.back() - step * direction.back());
+  }
+  const Differentiated middle = differentiate(operation, sample, centre, /*create_graph=*/true);
+  const Differentiated high = differentiate(operation, sample, above, /*create_graph=*/false);
+  const Differentiated low = differentiate(operation, sample, below, /*create_graph=*/false);
+  const auto joined = [](Tensors first, const Tensors& second) {
+    first.insert(first.end(), second.begin(), second.end());
+    return first;
+  };
+  const Tensors rates = dense_grad(middle.gradients, direction, joined(middle.leaves, middle.weights), false);
+  const Tensors highs = joined(high.gradients, high.outputs);
+  const Tensors lows = joined(low.gradients, low.outputs);
+  for (size_t i = 0; i < rates.size(); ++i) {
+    INFO((i < leaves.size() ? "for a leaf, " : "for an output's gradient, ") << i);
+    require_close(rates[i], (highs[i] - lows[i]) / (2 * step), {.rtol = 1e-4, .atol = 1e-6});
+  }
+}
+
 /// Outputs and gradients where inputs and incoming gradients repeat their first slice: as views, or as copies.
 Tensors run_repeated(Operation operation, const Sample& sample, DType dtype, bool copy) {
   const auto repeat = [&](const Tensor& x, int64_t dim) {
@@ -208,7 +300,10 @@ void check_sample(Operation operation, const Sample& sample) {
     for (const Layout layout : layouts) check_against_pytorch(operation, sample, {dtype, layout, device()});
     if (!sample.reads) check_against_pytorch(operation, sample, {dtype, Layout::contiguous, Device::meta()});
   }
+  if (sample.throws) return;
+  const Tensors leaves = check_recorded_gradients(operation, sample);
   if (!sample.smooth) return;
+  check_second_derivatives(operation, sample, leaves);
   for (const Layout layout : {Layout::contiguous, Layout::gapped}) check_against_differences(operation, sample, layout);
   if (sample.edits || sample.reads) return;
   for (const DType dtype : {DType::f64, DType::f32}) check_zero_strides(operation, sample, dtype);

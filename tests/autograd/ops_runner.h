@@ -37,8 +37,9 @@ using Operation = Outputs (*)(const Tensor&, const Tensor&, const Tensor&, const
 using OperationTable = std::map<std::string, Operation>;
 
 /// Runs every sample of tests/fixtures/NAME.safetensors in each floating dtype and memory layout, on the device under
-/// test and on meta. Checks values, dtypes, gradients and refusals against PyTorch's, and runs `gradcheck` wherever
-/// PyTorch's passes. Fails if the fixture and the table do not name the same operations.
+/// test and on meta. Checks values, dtypes, gradients and refusals against PyTorch's, and checks first and second
+/// derivatives against finite differences wherever PyTorch's `gradcheck` passes. Fails if the fixture and the table do
+/// not name the same operations.
 void check_operations(const std::string& fixture, const OperationTable& table);
 
 }  // namespace tessera::test

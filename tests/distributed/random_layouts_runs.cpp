@@ -1,7 +1,10 @@
 #include "tests/distributed/random_layouts_runs.h"
 
 #include <numeric>
+#include <utility>
 
+#include "autograd/grad.h"
+#include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "core/errors/fail.h"
 #include "nn/containers.h"
@@ -58,6 +61,7 @@ RandomRun draw_run(uint64_t seed) {
   run.splits_vocabulary = dice.flip();
   run.uses_graphs = run.loop == Loop::trainer && dice.between(0, 3) == 0;
   run.saved_step = dice.between(1, 3);
+  run.penalizes_gradient = dice.between(0, 2) == 0;
   for (Combination& layout : run.layouts) {
     if (run.uses_graphs) layout.parallel.offload = false;
     if (!run.model.has_batch_norm) continue;
@@ -80,14 +84,16 @@ std::string describe(const RandomRun& run) {
               settings.step.clip_norm.value_or(0), run.ignores_labels, run.saved_step) +
          text("depth {}, heads {}, tied head {}, tied blocks {}, block {} is block {}, frozen:{}\n", model.depth,
               model.heads, model.ties_head, model.ties_blocks, second, first, frozen) +
-         text("unused {}, buffers {}, BatchNorm {}, dropout {} and {}, drop path {}, split vocabulary {}\n",
+         text("unused {}, buffers {}, BatchNorm {}, dropout {} and {}, drop path {}, split vocabulary {}, penalty {}\n",
               model.has_unused, model.has_buffers, model.has_batch_norm, model.dropout, model.block_dropout,
-              model.drop_path, run.splits_vocabulary) +
+              model.drop_path, run.splits_vocabulary, run.penalizes_gradient) +
          "from " + describe_layout(run.layouts[0]) + "to " + describe_layout(run.layouts[1]);
 }
 
 TokenModel::TokenModel(const RandomRun& run, uint64_t seed, Device device) {
   manual_seed(seed);
+  const bool has_stages = run.layouts[0].mesh.pipeline > 1 || run.layouts[1].mesh.pipeline > 1;
+  if (run.penalizes_gradient) penalized_ = has_stages ? Place::head : Place::embedding;
   const int64_t width = std::max<int64_t>(4, 2 * run.model.heads) * (run.model.heads < 4 ? 2 : 1);
   add_embedding(run.model, width);
   add_blocks(run.model, width);
@@ -104,7 +110,7 @@ void TokenModel::add_embedding(const ModelTraits& traits, int64_t width) {
   nn::init::normal_(words.weight, 0, 0.3);
   nn::init::normal_(places, 0, 0.3);
   const auto embed = [this, &words, &places, rate = traits.dropout](const Tensor& x) {
-    return dropout(words(x) + places, rate, is_training());
+    return dropout(watch(Place::embedding, words(x) + places), rate, is_training());
   };
   add_segment({"words", "places"}, embed, /*is_layer=*/false);
   if (!traits.has_batch_norm) return;
@@ -146,11 +152,25 @@ void TokenModel::add_head(const ModelTraits& traits, int64_t width) {
   nn::LayerNorm& norm = add<nn::LayerNorm>("norm", width);
   nn::Linear& head = add<nn::Linear>("head", width, vocabulary);
   if (traits.ties_head) head.weight = get_parameter("words.weight");
-  add_segment(uses, [&norm, &head](const Tensor& x) { return head(norm(x.select(1, 0))); }, /*is_layer=*/false);
+  add_segment(
+      uses, [this, &norm, &head](const Tensor& x) { return head(norm(watch(Place::head, x).select(1, 0))); },
+      /*is_layer=*/false);
 }
 
 void TokenModel::after_step() const {
   if (gain_ != nullptr) gain_->mul_(0.875);
+}
+
+Tensor TokenModel::watch(Place place, const Tensor& activation) {
+  if (place == penalized_ && is_grad_enabled()) watched_ = activation;
+  return activation;
+}
+
+Tensor TokenModel::take_penalties(const Tensor& logits) {
+  const Tensor activation = std::exchange(watched_, {});
+  if (!activation.defined()) return {};
+  const Tensor slope = grad({logits.logsumexp(1).sum()}, {activation}, {.create_graph = true})[0];
+  return log1p(square(slope.to(detail::compute_type(slope.dtype()))).sum({1, 2}));
 }
 
 dist::Plan plan_of(const RandomRun& run) {

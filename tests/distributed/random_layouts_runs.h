@@ -36,6 +36,7 @@ struct RandomRun {
   bool splits_vocabulary = false;
   bool uses_graphs = false;
   int64_t saved_step = 1;
+  bool penalizes_gradient = false;
 
   const Combination& settings() const { return layouts[0]; }
 };
@@ -51,13 +52,21 @@ class TokenModel : public nn::Segmented {
 
   /// Changes the buffers as a loop of one's own might, and alike on every layout.
   void after_step() const;
+  /// The run's gradient penalty for each sample of the latest forward pass. It is undefined if there is none.
+  Tensor take_penalties(const Tensor& logits);
 
  private:
   void add_embedding(const ModelTraits& traits, int64_t width);
   void add_blocks(const ModelTraits& traits, int64_t width);
   void add_head(const ModelTraits& traits, int64_t width);
 
+  /// A penalty is on the gradient of the embedding or, as `grad` cannot leave a pipeline's stage, of the head's input.
+  enum class Place : uint8_t { none, embedding, head };
+  Tensor watch(Place place, const Tensor& activation);
+
   Tensor* gain_ = nullptr;
+  Place penalized_ = Place::none;
+  Tensor watched_;
 };
 
 dist::Plan plan_of(const RandomRun& run);

@@ -32,6 +32,12 @@ StateDict copy_of(const nn::ModuleBase& module) {
 
 double labels_in(const Tensor& labels) { return (labels != ignored_label).sum().item<double>(); }
 
+Tensor mean_loss(TokenModel& model, const Tensor& logits, const data::Batch& batch) {
+  const Tensor penalties = model.take_penalties(logits);
+  const Tensor loss = cross_entropy(logits, batch[1]);
+  return penalties.defined() ? loss + penalties.mean() : loss;
+}
+
 /// The mean loss of an epoch's labels, on one rank.
 double score_alone(const RandomRun& run, TokenModel& model, Device device) {
   const NoGradGuard no_grad;
@@ -73,7 +79,7 @@ Expected train_alone(const RandomRun& run) {
       std::optional<SamplePositionGuard> position;
       if (run.loop != Loop::plain_backward) position.emplace(batch.position());
       const AutocastGuard autocast(run.settings().precision.autocast);
-      loss = cross_entropy(model(batch[0]), batch[1]);
+      loss = mean_loss(model, model(batch[0]), batch);
     }
     scaler->backward(loss);
     REQUIRE_FALSE(scaler->step(*optimizer, run.settings().step).skipped.item<bool>());
@@ -104,7 +110,10 @@ class Leg : train::Callback {
         model_(run, run.seed + number, group.device()),
         parallel_(dist::parallelize(model_, mesh_, parallel_options())),
         optimizer_(make_optimizer(run.settings(), model_)),
-        loader_(make_loader(run, mesh_.data(), group.device())) {}
+        loader_(make_loader(run, mesh_.data(), group.device())) {
+    if (!run.penalizes_gradient) return;
+    task_.loss = [this](const Tensor& logits, const data::Batch& batch) { return mean_loss(model_, logits, batch); };
+  }
 
   void train(const Expected& expected) { run_.loop == Loop::trainer ? fit() : own_loop(expected); }
 
@@ -163,7 +172,11 @@ class Leg : train::Callback {
     Tensor loss;
     {
       const AutocastGuard autocast(run_.settings().precision.autocast);
-      loss = cross_entropy(model_(batch[0]), batch[1], {.reduction = Reduction::sum}) * (mesh_.data().size() / labels);
+      const Tensor logits = model_(batch[0]);
+      loss = cross_entropy(logits, batch[1], {.reduction = Reduction::sum}) * (mesh_.data().size() / labels);
+      if (const Tensor penalties = model_.take_penalties(logits); penalties.defined()) {
+        loss = loss + penalties.sum() * mesh_.data().size() / batch.global_size;
+      }
     }
     scaler.backward(loss);
     const Tensor mean = loss.detach().clone();

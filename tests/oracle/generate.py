@@ -11,6 +11,7 @@ NAMES += ["numpy_files"]
 NAMES += ["ops_indexing", "ops_tensors"]
 NAMES += ["ops_functional", "recurrent", "lbfgs", "forecaster"]
 NAMES += ["ops_library"]
+NAMES += ["gradient_examples"]
 NAMES += ["augment", "images"]  # These need Pillow.
 NAMES += ["published"]  # This needs timm and transformers.
 
