@@ -218,8 +218,11 @@ void Gatherer::acquire(Unit& unit) {
   release_idle();
   // Units that are passed over stay whole, in case they come later.
   while (unit.is_ahead) reach_next();
-  if (!unit.resident && !pass_.is_running) require_all_ranks_at(unit);
-  if (!unit.resident) start(unit);
+  if (!unit.resident) {
+    // No pass is running, or it has already released the unit, so only the ranks that need it gather it.
+    require_all_ranks_at(unit);
+    start(unit);
+  }
   for (Bucket* bucket : unit.buckets) await(*bucket);
 }
 

@@ -109,8 +109,8 @@ TEST_CASE("grad: it runs only what leads to the inputs, and frees only that", "[
   const Tensor loss = linear(hidden, side).sum();
   const auto launched = test::operations_of([&] { grad({loss}, {hidden}); });
   const auto with_weight = test::operations_of([&] { grad({linear(hidden, side).sum()}, {hidden, side}); });
-  REQUIRE(launched.count("matmul") == 1);
-  REQUIRE(with_weight.count("matmul") == 3);
+  REQUIRE(launched.count("Matmul") == 1);
+  REQUIRE(with_weight.count("Matmul") == 3);
   REQUIRE_ERROR(grad({loss}, {hidden}), "second backward", "retain_graph");
   (hidden.sum() + side.sum()).backward();
   require_close(weight.grad(), exp(weight));

@@ -41,6 +41,12 @@ void train_with(Run& run, const std::shared_ptr<Net>& made, const Loss& loss, op
   run.note_weights();
 }
 
+std::shared_ptr<Net> make_branching_net() {
+  std::shared_ptr<Net> net = make_net();
+  net->body = [](Net& self, const Tensor& x) { return self.run_blocks(x, {0, 1 + self.rank % 3}); };
+  return net;
+}
+
 std::vector<dist::ParallelOptions> each_stage() {
   std::vector<dist::ParallelOptions> stages;
   for (const int stage : {0, 1, 2, 3}) stages.push_back({.zero_stage = stage, .whole_tensor_size = 0});
@@ -59,13 +65,19 @@ TEST_CASE("penalty: every ZeRO stage matches one rank, with or without recomputa
 }
 
 TEST_CASE("penalty: ranks may take different branches", "[ranks][heavy]") {
-  require_as_one_rank(
-      [](Run& run) {
-        const auto net = make_net();
-        net->body = [](Net& self, const Tensor& x) { return self.run_blocks(x, {0, 1 + self.rank % 3}); };
-        train_with(run, net, penalized_loss);
-      },
-      f64_bounds, each_stage());
+  const Loss in_one_call = [](Net& net, const Tensor& samples) {
+    const Tensor x = samples.detach().requires_grad_();
+    const Tensor y = net(x);
+    return square(y).mean() + square(slope_of(y, x)).mean();
+  };
+  require_as_one_rank([&](Run& run) { train_with(run, make_branching_net(), in_one_call); }, f64_bounds, each_stage());
+}
+
+TEST_CASE("penalty: at stage 3, ranks that gather different units again fail rather than mix their weights") {
+  const auto calls_twice = [](dist::World& world) {
+    on_group(world, each_stage().back(), [](Run& run) { train_with(run, make_branching_net(), penalized_loss); });
+  };
+  REQUIRE_ERROR(dist::run(2, calls_twice, {.device = DeviceType::cpu}), "all_reduce");
 }
 
 TEST_CASE("penalty: grad may be called inside forward, or for the weights", "[ranks][heavy]") {
