@@ -54,7 +54,7 @@ void train_step(const data::Batch& batch);
 void checkpointed_loop(dist::World& world, nn::Module& model, optim::Optimizer& optimizer,
                        optim::LRScheduler& scheduler, data::DataLoader& loader, int64_t steps) {
   dist::InterruptGuard interrupts;
-  dist::Checkpointer checkpoints("run/checkpoints", world, {.keep_last = 2});  // On one rank, pass {} as the group.
+  dist::Checkpointer checkpoints("run/checkpoints", world, {.keep_last = 2});  // Outside dist::run, pass {}.
   checkpoints.add("model", model).add("optimizer", optimizer).add("scheduler", scheduler).add("loader", loader);
   checkpoints.load_latest();  // Does nothing the first time.
 
