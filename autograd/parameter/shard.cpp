@@ -33,6 +33,13 @@ const Array& expose_values(const Tensor& tensor, std::string_view op) {
   const TensorImpl& impl = impl_of(tensor, op);
   if (impl.awaits_owner) owner_of(impl)->require_readable(impl.leaf->shard->index);
   const Array& values = array_of(tensor, op);
+  // A view of a ZeRO-3 weight does not know its owner, and reading it would start an all-gather on this rank alone.
+  if (!impl.awaits_owner && !values.storage()->is_resident()) {
+    fail(
+        "{}: the memory of this {} tensor has been released; a view of a sharded parameter lasts only while that is "
+        "whole, so read it with Parallel::full_parameter",
+        op, values.shape());
+  }
   values.storage()->supply();
   return values;
 }

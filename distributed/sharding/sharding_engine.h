@@ -27,7 +27,7 @@
 // - Only a parameter's GradientSink knows the state of its gradient. The owned gradients are valid once finished.
 // - Within each group, all ranks start the same collectives in the same order, whichever branches they take.
 // - Collectives start in module hooks, in backward, in operations and in the calls that ShardOwner marks as
-//   collectives. A getter at most waits for one.
+//   collectives. A getter at most waits for one. Reading a ZeRO-3 weight's values inside a pass is an operation.
 // - One backward pass runs at a time, but any number of them may wait for their deferred weight gradients.
 namespace tessera::detail {
 

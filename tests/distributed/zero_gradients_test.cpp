@@ -110,6 +110,24 @@ TEST_CASE("zero: no getter starts a collective, and an operation does", "[ranks]
   });
 }
 
+TEST_CASE("zero: reading a kept view of a released weight throws, and starts no collective", "[ranks][device]") {
+  test::on_ranks(2, [](dist::World& world) {
+    const auto net = make_net();
+    const dist::Parallel parallel =
+        dist::parallelize(*net, dist::Mesh(world), {.zero_stage = 3, .whole_tensor_size = 13});
+    optim::SGD optimizer(net->parameters(), {.lr = 0.1});
+    const Tensor row = net->head.weight[0];
+    RANK_REQUIRE(row.to_vector<double>() == parallel.full_parameter(net->head.weight)[0].to_vector<double>());
+    net->loss(0)(world.rank()).backward();
+    optimizer.step();
+
+    const int64_t sent = world.sent_bytes();
+    RANK_REQUIRE_ERROR(row.to_vector<double>(), "to_vector", "released", "full_parameter");
+    RANK_REQUIRE_ERROR(to_string(row), "released");
+    RANK_REQUIRE(world.sent_bytes() == sent);
+  });
+}
+
 TEST_CASE("zero: a rank with an empty batch joins the all-gather of a weight used outside the model",
           "[ranks][device]") {
   require_as_one_rank([](Run& run) {
