@@ -142,8 +142,7 @@ const Array& updatable_value(TensorImpl& impl) {
 void mark_master_current(TensorImpl& impl) { impl.leaf->master_version = impl.value.storage()->version(); }
 
 void replace_sink(TensorImpl& impl, std::shared_ptr<GradientSink> sink) {
-  // A recording may keep the old sink alive, and should not keep its gradient.
-  std::exchange(impl.leaf->sink, std::move(sink))->clear();
+  impl.leaf->sink = std::move(sink);
   impl.leaf->accumulator.reset();
 }
 
@@ -152,14 +151,15 @@ void declare_leaf(const std::shared_ptr<TensorImpl>& leaf) {
   if (const Shard* shard = shard_of(impl)) {
     if (const auto owner = shard->owner.lock()) owner->join_recording();
   }
-  graphs::track(leaf, [&impl](graphs::HostState& host) {
+  std::shared_ptr<GradientSink> sink;
+  graphs::track(leaf, [&impl, &sink](graphs::HostState& host) {
     if (impl.leaf == nullptr) {
       host.reads([&impl] { return impl.leaf == nullptr; });
       return;
     }
     const LeafState& state = *impl.leaf;
-    host.reads([&impl, &state, sink = state.sink] {
-      return std::tuple(state.sink == sink, impl.unfilled.load(), state.master.defined(), state.shard != nullptr,
+    host.reads([&impl, &state] {
+      return std::tuple(impl.unfilled.load(), state.master.defined(), state.shard != nullptr,
                         state.grad_hooks.revision(), state.ready_hooks.revision());
     });
     host.updates(impl.requires_grad);
@@ -169,8 +169,10 @@ void declare_leaf(const std::shared_ptr<TensorImpl>& leaf) {
                  });
     host.uses(impl.value);
     host.uses(state.master);
-    state.sink->declare(host);
+    sink = state.sink;
   });
+  // Tracked under its own lifetime, so that replacing the sink makes the recording stale, and the next one replaces it.
+  if (sink != nullptr) graphs::track(sink, [&sink](graphs::HostState& host) { sink->declare(host); });
 }
 
 }  // namespace tessera::detail

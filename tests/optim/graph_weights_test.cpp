@@ -5,6 +5,8 @@
 #include "autograd/graph.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
+#include "core/memory.h"
+#include "nn/linear.h"
 #include "optim/adam.h"
 #include "optim/sgd.h"
 #include "tests/support/graphs.h"
@@ -230,6 +232,26 @@ TEST_CASE("graph: a copy that is read after the update keeps the old weight", "[
     CHECK(both[0][0].item<double>() == call);
     CHECK(both[1][0].item<double>() == call + 1);
   }
+}
+
+TEST_CASE("graph: converting a model back and forth replaces its recording, and holds no more memory", "[device]") {
+  nn::Linear layer(32, 32);
+  layer.to(test::device());
+  auto step = graph([&](const Tensor& x) {
+    layer.zero_grad();
+    layer(x).sum().backward();
+  });
+  std::vector<int64_t> held;
+  for (int round = 1; round <= 4; ++round) {
+    const int64_t replays = step.stats().replays;
+    for (int call = 0; call < 6; ++call) step(full({2, 32}, 1.0 * round, {.device = test::device()}));
+    CHECK(step.stats().replays > replays);
+    CHECK(layer.weight.grad()[0][0].item<double>() == 2 * round);
+    held.push_back(memory_stats(test::device()).allocated_bytes);
+    layer.to(DType::f64);
+    layer.to(DType::f32);
+  }
+  CHECK(held.back() == held[1]);
 }
 
 TEST_CASE("graph: random networks train as they do eagerly", "[device][math]") {
