@@ -302,19 +302,19 @@ class BackwardPass {
   }
 
   void complete_leaf(const Node& node) {
-    GradientSink* sink = sink_of(*node.leaf);
-    if (sink == nullptr) return;
+    // A hook may convert the leaf, and so replace its sink.
+    const auto sink = [&] { return sink_of(*node.leaf); };
+    if (sink() == nullptr) return;
     const LeafState& leaf = *node.leaf->leaf;
     Pending& pending = pending_.at(&node);
     if (pending.reached && node.leaf->requires_grad) {
       if (!pending.grads.empty())
-        sink->add(run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), full_scale_of(node));
-      if (sink == leaf.sink.get()) {
+        add_to(*node.leaf, run_hooks(leaf.grad_hooks, std::move(pending.grads[0])), full_scale_of(node));
+      if (sink() == leaf.sink.get()) {
         for (const auto& hook : leaf.ready_hooks.current()) (*hook)(TensorAccess::handle(node.leaf));
       }
     }
-    // A hook may have converted the leaf, and so replaced its sink.
-    sink_of(*node.leaf)->complete();
+    sink()->complete();
   }
 
   void call(const BackwardFunction& function, Backward backward) {

@@ -6,6 +6,7 @@
 #include "autograd/graph.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
+#include "autograd/parameter/leaf.h"
 #include "autograd/recompute.h"
 #include "core/dispatch/launch.h"
 #include "tests/support/tensors.h"
@@ -130,6 +131,21 @@ TEST_CASE("sink: a step that defers its weight gradients is replayed", "[device]
     require_close(weight.grad(), {3.0 * call, 3.0 * call});
   }
   REQUIRE(step.stats().replays >= 2);
+}
+
+TEST_CASE("sink: a gradient hook may convert its leaf") {
+  const Tensor weight = ones({3}).requires_grad_();
+  weight.register_hook([&](const Tensor& grad) {
+    detail::retarget(detail::impl_of(weight), Device::cpu(), DType::f64, false);
+    return grad;
+  });
+  int completions = 0;
+  weight.register_post_accumulate_grad_hook([&](const Tensor&) { ++completions; });
+  (weight * 2).sum().backward();
+  REQUIRE(weight.grad().defined());
+  CHECK(weight.grad().dtype() == DType::f64);
+  CHECK(weight.grad().to_vector<double>() == std::vector<double>{2, 2, 2});
+  CHECK(completions == 1);
 }
 
 }  // namespace gradient_sink_test
