@@ -21,13 +21,16 @@ struct CustomBackward {
   std::string name;
   std::vector<bool> needs_grad;
   std::vector<Shape> input_shapes;
-  size_t saved_count;
+  std::vector<ActivationSharding> saved_shardings;
   size_t output_count;
   UserBackward function;
 
   void operator()(Backward& pass) const {
-    std::vector<Tensor> saved(saved_count);
-    for (size_t index = 0; index < saved_count; ++index) saved[index] = wrap(pass.saved(index));
+    std::vector<Tensor> saved(saved_shardings.size());
+    for (size_t index = 0; index < saved.size(); ++index) {
+      saved[index] = wrap(pass.saved(index));
+      if (saved[index].defined()) impl_of(saved[index]).sharding = saved_shardings[index];
+    }
     FunctionContext function_context(needs_grad);
     function_context.save_for_backward(std::move(saved));
 
@@ -78,6 +81,7 @@ std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>
 
   FunctionContext function_context(node.needs_grad);
   std::vector<Array> outputs;
+  std::vector<ActivationSharding> output_shardings;
   {
     const NoGradGuard no_grad;
     for (const Tensor& output : forward(function_context)) {
@@ -87,13 +91,23 @@ std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>
         return array_or_none(input).storage() == value.storage();
       });
       outputs.push_back(is_alias ? clone(value) : value);
+      output_shardings.push_back(sharding_of(impl_of(output)));
     }
   }
   std::vector<Array> saved;
-  for (const Tensor& tensor : function_context.saved_tensors()) saved.push_back(array_or_none(tensor));
-  node.saved_count = saved.size();
+  for (const Tensor& tensor : function_context.saved_tensors()) {
+    saved.push_back(array_or_none(tensor));
+    node.saved_shardings.push_back(tensor.defined() ? sharding_of(impl_of(tensor)) : ActivationSharding());
+  }
   node.output_count = outputs.size();
-  return record_many(name, inputs, std::move(outputs), saved, std::move(node));
+  std::vector<Tensor> results = record_many(name, inputs, std::move(outputs), saved, std::move(node));
+  // `forward` can make a shard from whole inputs, by calling a sharded layer.
+  for (size_t index = 0; index < results.size(); ++index) {
+    ActivationSharding& sharding = impl_of(results[index]).sharding;
+    output_shardings[index].inherit(sharding);
+    sharding = output_shardings[index];
+  }
+  return results;
 }
 
 Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,

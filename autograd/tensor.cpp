@@ -108,6 +108,7 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
     if (!is_floating_point(dtype()))
       fail("requires_grad_: the tensor is {}; only floating ones have gradients", dtype());
     leaf_state(impl);
+    impl.sharding = sharding_of(impl);
     impl.base.reset();
   }
   impl.requires_grad = requires_grad;

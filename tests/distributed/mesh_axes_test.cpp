@@ -1,5 +1,6 @@
 #include "distributed/parallel/mesh_axes.h"
 
+#include "autograd/custom.h"
 #include "autograd/graph.h"
 #include "autograd/ops.h"
 #include "autograd/recompute.h"
@@ -85,6 +86,25 @@ TEST_CASE("activation sharding passes through operations, views, edits and detac
   base.view({8}).add_(shard.view({8}));
   CHECK(rank_of_shard(base) == 1);
   CHECK(rank_of_shard(earlier_view) == 1);
+  CHECK(rank_of_shard(earlier_view.requires_grad_()) == 1);
+}
+
+TEST_CASE("activation sharding reaches a custom operation's result and its saved tensors") {
+  const Tensor shard = shard_of_rank(1);
+  const Tensor whole = ones({2, 4}).requires_grad_();
+  std::vector<int> seen;
+  const auto forward = [&](FunctionContext& context) {
+    context.save_for_backward({shard, whole});
+    return whole * shard;
+  };
+  const auto backward = [&](FunctionContext& context, const Tensor& grad) {
+    for (const Tensor& saved : context.saved_tensors()) seen.push_back(rank_of_shard(saved));
+    return std::vector{grad};
+  };
+  const Tensor result = custom_op("scale", {whole}, forward, backward);
+  CHECK(rank_of_shard(result) == 1);
+  result.sum().backward();
+  CHECK(seen == std::vector{1, -1});
 }
 
 TEST_CASE("activation sharding reaches a recomputation and a recorded step") {
