@@ -130,6 +130,7 @@ tessera_glob(sources tests/fuzz/*.cpp)
 add_library(fuzz_code OBJECT ${sources})
 target_link_libraries(fuzz_code PRIVATE tessera_internal nlohmann_json::nlohmann_json LibArchive::LibArchive)
 target_compile_options(fuzz_code PRIVATE -O0)
+include(fuzz/Sources.cmake)
 
 # The manual's C++, which is compiled and not run.
 add_library(manual_code OBJECT docs/manual_code.cpp)

@@ -21,27 +21,18 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 # The sources also hold functions that no reader calls, and the ordinary library supplies what those need.
 link_libraries(${TESSERA_LIBRARY})
 
-function(add_objects name)
-  list(TRANSFORM ARGN PREPEND ${root}/)
-  list(TRANSFORM ARGN APPEND .cpp)
-  add_library(${name} OBJECT ${ARGN})
-endfunction()
+include(Sources.cmake)
 
 # Checked by the sanitizers, but its coverage does not guide the search.
-add_objects(runtime core/allocator core/array core/array_ops core/context core/device core/dtype core/geometry
-            core/host_backend core/launch core/shape core/storage core/stream tests/fuzz/support)
+add_library(runtime OBJECT ${runtime_sources})
 # Before version 22, clang does not define this, and the allocator needs it to mark the ends of arrays.
 target_compile_definitions(runtime PRIVATE __SANITIZE_ADDRESS__=1)
 
 add_compile_options(-fsanitize=fuzzer-no-link)
-add_objects(file_kind core/file_kind)
-add_objects(safetensors core/safetensors core/safetensors_header)
-add_objects(manifest core/placement distributed/checkpoint/manifest distributed/checkpoint/parts
-            distributed/checkpoint/reader)
-add_objects(cifar autograd/tensor data/archive_reader data/cifar10 data/cifar_batches data/dataset data/download
-            data/input_file data/rows)
+add_library(file_kind OBJECT ${file_kind_sources})
 
 foreach(reader safetensors manifest cifar)
+  add_library(${reader} OBJECT ${${reader}_sources})
   add_executable(fuzz_${reader} ${reader}_fuzz.cpp)
   target_link_libraries(fuzz_${reader} PRIVATE runtime file_kind ${reader})
 endforeach()
