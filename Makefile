@@ -54,7 +54,7 @@ test: everything
 
 # The dev preset shows that each source includes what it needs, which a batch can hide.
 test-slow: everything
-	$(MAKE) everything PRESET=dev
+	$(MAKE) everything PRESET=dev CMAKE_FLAGS='$(filter-out -DTESSERA_REQUIRE_CUDA=%,$(CMAKE_FLAGS))'
 	@tools/dev/setup launchers
 	ctest --preset $(PRESET) --build-config Slow --label-regex slow --timeout 14400
 
