@@ -29,8 +29,7 @@ struct Record {
 ///
 /// Invariants:
 /// - It keeps no memory alive. Steps refer to stand-ins, one for each generation of a storage, so the step allocates
-/// and
-///   frees exactly as it does in eager mode.
+///   and frees exactly as it does in eager mode.
 /// - A buffer is a temporary only if the step made it and nothing holds it at `take_record`.
 /// - Whatever a replay could not repeat either throws or becomes the trace's obstacle, of which the first is kept.
 class Recorder final : public LaunchObserver {

@@ -1,5 +1,7 @@
 #include "data/sources/class_names.h"
 
+#include <fmt/ranges.h>
+
 #include <unordered_map>
 
 #include "data/text/utf8.h"
@@ -42,11 +44,10 @@ std::vector<int64_t> match_classes(const std::vector<std::string>& names, const 
 std::string some_names(const std::vector<std::string>& names) {
   constexpr size_t most = 5;
   constexpr size_t longest = 60;
-  const std::vector<std::string> shown =
+  std::vector<std::string> shown =
       names.size() <= most ? names : std::vector<std::string>{names[0], names[1], names[2], "...", names.back()};
-  std::string list;
-  for (const std::string& name : shown) list += (&name == shown.data() ? "" : ", ") + name.substr(0, longest);
-  return list;
+  for (std::string& name : shown) name = name.substr(0, longest);
+  return fmt::to_string(fmt::join(shown, ", "));
 }
 
 }  // namespace tessera::detail

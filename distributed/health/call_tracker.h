@@ -29,8 +29,7 @@
 // - Counts only grow. An old status can therefore delay a diagnosis, but a rank that it shows as returned has
 //   made all the calls that it will ever make.
 // - An Alarm keeps the first failure. Every wait checks the alarm, so all ranks leave their calls and report that
-// cause,
-//   and not its consequences. A process whose rank has not left within `grace_seconds` is ended.
+//   cause, and not its consequences. A process whose rank has not left within `grace_seconds` is ended.
 namespace tessera::detail {
 
 using Clock = std::chrono::steady_clock;

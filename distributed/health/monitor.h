@@ -19,8 +19,7 @@
 //
 //   reporting  It sends its rank's status to rank 0 as a heartbeat. Rank 0 sends empty heartbeats, and diagnoses.
 //   decided    It has the verdict: a failure, or that all ranks have returned. It passes the verdict on, rings the
-//   local
-//              alarm if that is a failure, and closes the link.
+//              local alarm if that is a failure, and closes the link.
 //   draining   After a failure it waits for its rank to end, and ends the process if that takes too long.
 //
 // Invariants:

@@ -20,8 +20,7 @@ enum class Distribution : uint8_t {
   /// Each element is held by one rank, so nothing is reduced.
   sharded,
   /// Several ranks hold the same values, and each computes one term of the gradient. Gradient peers average their
-  /// terms,
-  /// and the ranks of any other axis sum them.
+  /// terms, and the ranks of any other axis sum them.
   partial,
 };
 

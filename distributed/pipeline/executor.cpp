@@ -3,19 +3,16 @@
 //
 //   pending    Its forward pass has not run. The receive of its inputs may have been posted.
 //   in flight  Forward has run, and its outputs are being sent or are the loss. `in_flight_` holds its ChunkGraph, and
-//   so
-//              its activations. An evaluation skips this state.
+//              so its activations. An evaluation skips this state.
 //   done       Backward has run and has freed the graph, and the inputs' gradients are being sent.
 //
 // Invariants:
 // - The Schedule has proved that each action occurs once, that backward follows forward on the same stage, and that no
 //   stage waits forever. The executor therefore checks none of this, and `in_flight_` is empty at the end.
 // - An action takes at most one message and sends at most one. All stages start their messages in one global order,
-// which
-//   is what keeps a GPU from deadlocking; mailbox.h has the argument.
+//   which is what keeps a GPU from deadlocking; mailbox.h has the argument.
 // - All gradient peers run the same actions, on empty micro-batches if need be, so their collectives match.
-// - A chunk runs backward for its micro-batches in ascending order, so its gradients may be reduced during the last
-// one.
+// - A chunk runs backward for its micro-batches in ascending order, so its gradients may be reduced during the last.
 
 #include "distributed/pipeline/executor.h"
 
@@ -189,9 +186,7 @@ Tensor run_whole_model(nn::ModuleBase& model, const Batch& batch, const dist::Pa
 void run_schedule(const ParallelState& state, const std::vector<Batch>& micro_batches, const dist::PassOptions& options,
                   bool trains, const OutputHandler& on_output) {
   if (options.forward && state.pipeline->is_cut()) {
-    fail(
-        "pipeline: PassOptions::forward cannot be cut into stages; keep_outputs it unset, and the model's segments are "
-        "run");
+    fail("pipeline: PassOptions::forward cannot be cut into stages; leave it unset, and the model's segments are run");
   }
   const GradModeGuard history(trains);
   state.pipeline->buffers().keep_during([&] { Executor(state, micro_batches, options, trains, on_output).run(); });

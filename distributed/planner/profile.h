@@ -51,7 +51,7 @@ class Profile {
   std::map<int64_t, std::vector<SegmentCost>> costs_;
 };
 
-/// Between the ranks of a group that stretches over `span` consecutive ranks.
+/// Between the ranks of a group that covers `span` consecutive ranks.
 double bandwidth_across(const dist::Hardware& hardware, int span);
 
 }  // namespace tessera::detail

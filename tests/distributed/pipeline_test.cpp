@@ -398,7 +398,7 @@ TEST_CASE("Passes that cannot run are refused before any starts", "[ranks]") {
     dist::Parallel piped = dist::parallelize(chain, stages);
     RANK_REQUIRE_ERROR(piped.forward_backward(batch, class_loss, {.micro_batch_size = 0}), "micro-batch size is 0");
     RANK_REQUIRE_ERROR(piped.forward_backward(batch, class_loss, {.forward = [](const Batch& b) { return b[0]; }}),
-                       "PassOptions::forward");
+                       "PassOptions::forward", "leave it unset");
     RANK_REQUIRE_ERROR(piped.forward_backward({}, class_loss), "0 samples");
     RANK_REQUIRE_ERROR(piped.evaluate(batch, {}), "at least one function");
 

@@ -158,7 +158,7 @@ TEST_CASE("The validator names what is wrong with a schedule") {
   }
 }
 
-TEST_CASE("Layers are assigned out evenly, sparing the last stage of a deep pipeline") {
+TEST_CASE("Layers are assigned evenly, sparing the last stage of a deep pipeline") {
   using Counts = std::vector<int64_t>;
   CHECK(balance_layers(6, 2, 1) == Counts{3, 3});
   CHECK(balance_layers(6, 4, 1) == Counts{1, 1, 2, 2});

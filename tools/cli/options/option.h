@@ -5,10 +5,10 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
-#include <string_view>
 #include "tools/cli/options/settings.h"
 
 namespace tessera::cli {

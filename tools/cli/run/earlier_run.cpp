@@ -103,8 +103,7 @@ void check_weights_are_safe(const Settings& settings, const EarlierRun& earlier)
   if (!is_there(weights)) return;
   detail::fail<InputError>(
       "{}: {} has weights but no checkpoint to continue from, and a new run would replace them; to continue training "
-      "from them, "
-      "give --init {} and another --out",
+      "from them, give --init {} and another --out",
       settings.resume ? "--resume" : "--out", settings.out, weights);
 }
 
