@@ -36,7 +36,7 @@ TEST_CASE("Every bundled model trains alike in both modes", "[device][heavy]") {
   for (const std::string model : {"mlp", "convnet --precision bf16", "resnet9", "resnet18 --image-size 32", "speedrun",
                                   "vit --depth 2 --dropout 0.1 --precision fp16 --loss-scale 64 --layer-scale auto",
                                   "vit-small --depth 1 --image-size 32 --recipe deit --precision bf16 --half-weights",
-                                  "vit-base --depth 1 --image-size 32 --width 128 --heads 2"}) {
+                                  "vit-base --depth 1 --image-size 32"}) {
     require_modes_match("--steps 6 --batch-size 4 --model " + model);
   }
   if (device().is_cuda()) require_modes_match("--steps 6 --batch-size 4 --model convnet --autotune");
@@ -73,8 +73,13 @@ TEST_CASE("The speedrun scores alike in both modes, with its views, an average a
   }
 }
 
-TEST_CASE("A flag that needs the host refuses graph mode, and makes eager the default") {
+TEST_CASE("The default mode is graph on a CPU, unless a flag needs the host") {
   const Sandbox box;
+  const auto mode = [&](const std::string& flags) {
+    return json::parse(box.ok("bench convnet:2 --device cpu --json " + flags))["mode"];
+  };
+  CHECK(mode("") == "graph");
+  CHECK(mode("--mode eager") == "eager");
   for (const std::string flag : {"--offload", "--detect-anomaly"}) {
     const Result refused = box.run(Sandbox::training("refused", "--model convnet --mode graph " + flag));
     CHECK(refused.status == 2);
@@ -95,11 +100,10 @@ TEST_CASE("--profile prints tables and saves a trace, for a run of any length", 
   CHECK(std::ranges::count_if(events, [](const json& event) { return event["name"] == "Conv2d"; }) == 2 * count);
 }
 
-TEST_CASE("bench defaults to graph mode on a CPU, and --profile keeps its JSON apart from the tables", "[device]") {
+TEST_CASE("bench --profile keeps its JSON apart from the tables", "[device]") {
   const Sandbox box;
   const Result result = box.run("bench convnet:2 --json --profile" + Sandbox::on_device());
   CHECK(json::parse(result.out)["model"] == "convnet");
-  if (device().is_cpu()) CHECK(json::parse(result.out)["mode"] == "graph");
   CHECK(contains(result.err, "Conv2dWeightGrad"));
   CHECK(json::parse(box.read("convnet-2.profile.json"))["traceEvents"].size() > 100);
 }
