@@ -78,13 +78,16 @@ struct CustomBackward {
   std::vector<bool> needs_grad;
   std::vector<Shape> input_shapes;
   std::vector<SavedOrigin> saved_origins;
+  std::vector<ActivationSharding> saved_shardings;
   size_t output_count;
   UserBackward function;
 
   void operator()(Backward& pass) const {
     std::vector<Tensor> saved(saved_origins.size());
-    for (size_t index = 0; index < saved.size(); ++index)
+    for (size_t index = 0; index < saved.size(); ++index) {
       saved[index] = saved_tensor(pass, index, saved_origins[index]);
+      if (saved[index].defined()) impl_of(saved[index]).sharding = saved_shardings[index];
+    }
     std::vector<bool> needed = needs_grad;
     for (size_t input = 0; input < needed.size(); ++input) needed[input] = needed[input] && pass.needs(input);
     FunctionContext function_context(needed);
@@ -157,6 +160,7 @@ std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>
   FunctionContext function_context(node.needs_grad);
   const uint64_t generation_before = Storage::latest_generation();
   std::vector<Array> outputs;
+  std::vector<ActivationSharding> output_shardings;
   {
     const NoGradGuard no_grad;
     for (const Tensor& output : forward(function_context)) {
@@ -166,15 +170,24 @@ std::vector<Tensor> custom_op(const std::string& name, const std::vector<Tensor>
         return array_or_none(input).storage() == value.storage();
       });
       outputs.push_back(is_alias ? clone(value) : value);
+      output_shardings.push_back(sharding_of(impl_of(output)));
     }
   }
   std::vector<Array> saved;
   for (const Tensor& tensor : function_context.saved_tensors()) {
     saved.push_back(array_or_none(tensor));
     node.saved_origins.push_back(origin_of(tensor, inputs, outputs, generation_before));
+    node.saved_shardings.push_back(tensor.defined() ? sharding_of(impl_of(tensor)) : ActivationSharding());
   }
   node.output_count = outputs.size();
-  return record_many(name, inputs, std::move(outputs), saved, std::move(node));
+  std::vector<Tensor> results = record_many(name, inputs, std::move(outputs), saved, std::move(node));
+  // `forward` can make a shard from whole inputs, by calling a sharded layer.
+  for (size_t index = 0; index < results.size(); ++index) {
+    ActivationSharding& sharding = impl_of(results[index]).sharding;
+    output_shardings[index].inherit(sharding);
+    sharding = output_shardings[index];
+  }
+  return results;
 }
 
 Tensor custom_op(const std::string& name, const std::vector<Tensor>& inputs,
