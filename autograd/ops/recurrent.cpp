@@ -3,6 +3,8 @@
 
 #include "autograd/ops/recurrent.h"
 
+#include <tuple>
+
 #include "autograd/modes.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/linear.h"
@@ -17,6 +19,33 @@ Array step_rows(const Array& steps, int64_t first, int64_t count) {
   return reshape(steps.narrow(0, first, count), {count * steps.size(1), steps.size(2)});
 }
 
+/// The recurrence as differentiable operations, for higher derivatives. It takes and returns what the node does.
+std::vector<Tensor> unrolled_recurrence(RecurrentCell cell, const std::vector<Tensor>& inputs) {
+  const AutocastGuard full_precision(std::nullopt);
+  const auto& [projected, weight, bias] = std::tie(inputs[0], inputs[1], inputs[2]);
+  Tensor h = inputs[3];
+  Tensor c = inputs[4];
+  std::vector<Tensor> hidden;
+  std::vector<Tensor> cells;
+  for (const Tensor& input : projected.unbind()) {
+    const Tensor product = linear(h, weight, bias);
+    if (cell == RecurrentCell::lstm) {
+      const std::vector<Tensor> gates = (input + product).chunk(4, 1);
+      c = sigmoid(gates[1]) * c + sigmoid(gates[0]) * tanh(gates[2]);
+      h = sigmoid(gates[3]) * tanh(c);
+      cells.push_back(c);
+    } else {
+      const std::vector<Tensor> from_x = input.chunk(3, 1);
+      const std::vector<Tensor> from_h = product.chunk(3, 1);
+      const Tensor n = tanh(from_x[2] + sigmoid(from_x[0] + from_h[0]) * from_h[2]);
+      h = n + sigmoid(from_x[1] + from_h[1]) * (h - n);
+    }
+    hidden.push_back(h);
+  }
+  if (cells.empty()) return {stack(hidden)};
+  return {stack(hidden), stack(cells)};
+}
+
 struct RecurrenceBackward {
   enum class Input : uint8_t { projected, weight, bias, h0, c0 };
   enum class Saved : uint8_t { projected, weight, bias, h0, c0, gates, cells, hidden };
@@ -24,6 +53,11 @@ struct RecurrenceBackward {
   RecurrentCell cell;
 
   void operator()(Backward& pass) const {
+    if (pass.creates_graph()) {
+      return pass.set_composed({pass.saved(Saved::projected), pass.saved(Saved::weight), pass.saved(Saved::bias),
+                                pass.saved(Saved::h0), pass.saved(Saved::c0)},
+                               [this](const std::vector<Tensor>& inputs) { return unrolled_recurrence(cell, inputs); });
+    }
     const bool is_lstm = cell == RecurrentCell::lstm;
     const Array gates = pass.saved(Saved::gates);
     const Array h0 = pass.saved(Saved::h0);

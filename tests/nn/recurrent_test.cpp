@@ -4,7 +4,9 @@
 #include <limits>
 
 #include "autograd/gradcheck.h"
+#include "autograd/grad.h"
 #include "autograd/graph.h"
+#include "autograd/ops/recurrent.h"
 #include "core/memory.h"
 #include "core/settings.h"
 #include "optim/rmsprop.h"
@@ -134,12 +136,32 @@ TEMPLATE_TEST_CASE("recurrent: outputs, states and gradients match PyTorch", "[d
     return listed(
         call(layer, x.masked_fill(is_padding, std::numeric_limits<double>::quiet_NaN()), states, some_lengths()));
   });
+  check("second derivatives", layer, {3, 5, 2}, {}, [&](const Tensor& x, const Tensors& states) {
+    const Tensor total = square(joined(listed(call(layer, x, states, some_lengths())))).sum();
+    return grad({total}, {x, layer.get_parameter("weight_hh_l0")}, {.create_graph = true});
+  });
   layer.set_recompute();
   check("lengths", layer, {3, 5, 2}, {4, 3, 2}, [&](const Tensor& x, const Tensors& states) {
     const auto packed = rnn::pack_padded_sequence(x, some_lengths(), {.batch_first = true, .enforce_sorted = false});
     const auto [output, last] = call(layer, packed, states);
     return listed({std::get<0>(rnn::pad_packed_sequence(output, {.batch_first = true, .total_length = 5})), last});
   });
+}
+
+TEST_CASE("recurrent: first and second derivatives match finite differences", "[device]") {
+  const bool is_lstm = GENERATE(true, false);
+  const int64_t gates = is_lstm ? 8 : 6;
+  Tensors inputs;
+  for (const Shape& shape : std::vector<Shape>{{3, 1, 1}, {1, 2}, {1, 2}, {gates, 1}, {gates, 2}, {gates}, {gates}}) {
+    inputs.push_back(test::noise(shape, inputs.size()).requires_grad_());
+  }
+  const auto layer = [&](const Tensors& x) {
+    using detail::op::RecurrentCell;
+    return joined(detail::recurrent_layer(is_lstm ? RecurrentCell::lstm : RecurrentCell::gru, x[0], {x[1], x[2]},
+                                          {x[3], x[4], x[5], x[6]}));
+  };
+  REQUIRE_NOTHROW(gradcheck(layer, inputs));
+  REQUIRE_NOTHROW(gradgradcheck(layer, inputs));
 }
 
 // A cell runs the composed form, and a layer on the CPU runs the kernel, here with partial tiles and several threads.

@@ -30,6 +30,15 @@ def record(
     return results_of(module, [x, *states], [output, *(last if is_lstm else [last])])
 
 
+def record_gradients(module: nn.Module) -> dict[str, Tensor]:
+    """The outputs are first derivatives, so the gradients are second ones."""
+    fill_parameters(module.double())
+    x = noise((3, 5, 2), 100).requires_grad_()
+    output, last = module(rnn.pack_padded_sequence(x, LENGTHS, True, False))
+    total = output.data.square().sum() + sum(state.square().sum() for state in (last if isinstance(last, tuple) else [last]))
+    return results_of(module, [x], list(torch.autograd.grad(total, [x, module.weight_hh_l0], create_graph=True)))
+
+
 def write() -> None:
     tensors: dict[str, Tensor] = {}
     for kind, layer, cell in (("LSTM", nn.LSTM, nn.LSTMCell), ("GRU", nn.GRU, nn.GRUCell)):
@@ -38,6 +47,7 @@ def write() -> None:
             "one sequence": record(layer(2, 3, bias=False, batch_first=True), (4, 2), (1, 3)),
             "stacked": record(layer(2, 2, 2, batch_first=True, bidirectional=True), (3, 5, 2), (4, 3, 2)),
             "lengths": record(layer(2, 2, 2, batch_first=True, bidirectional=True), (3, 5, 2), (4, 3, 2), packs=True),
+            "second derivatives": record_gradients(layer(2, 2, 2, batch_first=True, bidirectional=True)),
             "cell": record(cell(2, 3), (2, 2), (2, 3)),
             "cell of one sample": record(cell(2, 3, bias=False), (2,)),
         }
