@@ -22,5 +22,4 @@ dependencies:
   - libjpeg-turbo
   - libpng
   - openssl
-  - protozero
   - openmpi

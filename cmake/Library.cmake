@@ -9,7 +9,7 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
-find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_builder.hpp REQUIRED)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_builder.hpp)
 
 # What code needs to include the project's internal headers.
 add_library(tessera_internal INTERFACE)
@@ -23,13 +23,19 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp data/*.cpp distributed/*.cpp
      tools/trainer/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(core/(cpu|cuda)|distributed/collectives/(mpi|nccl))/")
+if(PROTOZERO_INCLUDE_DIR)
+  list(FILTER sources EXCLUDE REGEX "/nn/onnx/no_protozero\\.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/nn/onnx/model_file\\.cpp$")
+  message(STATUS "Tessera: no protozero, so models cannot be exported to ONNX, and the tests of that are left out")
+endif()
 add_library(tessera SHARED ${sources})
 add_library(tessera::tessera ALIAS tessera)
 target_compile_features(tessera PUBLIC cxx_std_20)
 target_link_libraries(tessera PRIVATE tessera_internal nlohmann_json::nlohmann_json CURL::libcurl
                                       LibArchive::LibArchive OpenSSL::Crypto ZLIB::ZLIB JPEG::JPEG PNG::PNG
                                       ${CMAKE_DL_LIBS})
-target_include_directories(tessera SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+target_include_directories(tessera SYSTEM PRIVATE $<$<BOOL:${PROTOZERO_INCLUDE_DIR}>:${PROTOZERO_INCLUDE_DIR}>)
 
 # Kernels that are compiled at run time get the text of the functions that the others include.
 file(READ core/portable/math.h math_text)

@@ -42,6 +42,9 @@ set(layers core autograd nn optim data distributed tools)
 foreach(layer ${layers})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/tests/(core/cudnn|distributed/job|tools/broken_library)/")
+  if(NOT PROTOZERO_INCLUDE_DIR)
+    list(FILTER sources EXCLUDE REGEX "/tests/nn/onnx_")
+  endif()
   add_executable(test_${layer} ${sources})
   target_link_libraries(test_${layer} PRIVATE tessera_test_support)
   target_precompile_headers(test_${layer} REUSE_FROM tessera_test_support)
@@ -87,7 +90,7 @@ endif()
 
 include(distributed/Ranks.cmake)
 
-target_include_directories(test_nn SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+target_include_directories(test_nn SYSTEM PRIVATE $<$<BOOL:${PROTOZERO_INCLUDE_DIR}>:${PROTOZERO_INCLUDE_DIR}>)
 target_link_libraries(test_data PRIVATE LibArchive::LibArchive ZLIB::ZLIB)
 include(tools/Tools.cmake)
 

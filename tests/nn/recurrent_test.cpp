@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "autograd/gradcheck.h"
 #include "autograd/grad.h"
+#include "autograd/gradcheck.h"
 #include "autograd/graph.h"
 #include "autograd/ops/recurrent.h"
 #include "core/memory.h"

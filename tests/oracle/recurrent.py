@@ -35,7 +35,9 @@ def record_gradients(module: nn.Module) -> dict[str, Tensor]:
     fill_parameters(module.double())
     x = noise((3, 5, 2), 100).requires_grad_()
     output, last = module(rnn.pack_padded_sequence(x, LENGTHS, True, False))
-    total = output.data.square().sum() + sum(state.square().sum() for state in (last if isinstance(last, tuple) else [last]))
+    total = output.data.square().sum() + sum(
+        state.square().sum() for state in (last if isinstance(last, tuple) else [last])
+    )
     return results_of(module, [x], list(torch.autograd.grad(total, [x, module.weight_hh_l0], create_graph=True)))
 
 

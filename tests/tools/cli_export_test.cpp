@@ -148,6 +148,7 @@ TEST_CASE("export refuses a name that promises another format") {
 TEST_CASE("export writes a run's model as ONNX") {
   const Sandbox box;
   box.train("run", "--model mlp --steps 1");
+  if (contains(box.run("export run --out a.onnx").err, "without protozero")) SKIP("built without protozero");
   const std::string said = box.ok("export run --out a.onnx");
   CHECK(said.starts_with("the model of step 1 is in a.onnx\n"));
   CHECK(contains(said, "logits: f32 [batch, 10]"));
