@@ -9,15 +9,22 @@ namespace tessera {
 
 using namespace detail;
 
+namespace {
+
+/// max(0, x). Unlike `relu`, it passes no gradient at NaN.
+Tensor hinge(const Tensor& x) { return where(x > 0, x, relu(x.detach())); }
+
+}  // namespace
+
 Tensor margin_ranking_loss(const Tensor& a, const Tensor& b, const Tensor& target, const MarginLossOptions& options) {
   const DType dtype = broadcast_loss_type("margin_ranking_loss", {a, b, target});
   const Tensor lead = target.to(dtype) * (a.to(dtype) - b.to(dtype));
-  return reduced(relu(options.margin.value_or(0) - lead), options.reduction);
+  return reduced(hinge(options.margin.value_or(0) - lead), options.reduction);
 }
 
 Tensor hinge_embedding_loss(const Tensor& distance, const Tensor& target, const MarginLossOptions& options) {
   const Tensor x = distance.to(broadcast_loss_type("hinge_embedding_loss", {distance, target}));
-  const Tensor shortfall = relu(options.margin.value_or(1) - x);
+  const Tensor shortfall = hinge(options.margin.value_or(1) - x);
   return reduced(where(target != 1, shortfall, 0) + where(target != -1, x, 0), options.reduction);
 }
 
@@ -33,7 +40,7 @@ Tensor cosine_embedding_loss(const Tensor& a, const Tensor& b, const Tensor& tar
   const Tensor y = b.to(dtype);
   const Tensor cosine = (x * y).sum(-1) / sqrt((square(x).sum(-1) + eps) * (square(y).sum(-1) + eps));
   broadcast_loss_type(op, {cosine, target});
-  const Tensor excess = relu(cosine - options.margin.value_or(0));
+  const Tensor excess = hinge(cosine - options.margin.value_or(0));
   return reduced(where(target == 1, 1 - cosine, 0) + where(target == -1, excess, 0), options.reduction);
 }
 
@@ -88,7 +95,7 @@ Tensor triplet_margin_loss(const Tensor& anchor, const Tensor& positive, const T
   };
   Tensor apart = distance(anchor, negative);
   if (options.swap) apart = minimum(apart, distance(positive, negative));
-  return reduced(relu(options.margin + distance(anchor, positive) - apart), options.reduction);
+  return reduced(hinge(options.margin + distance(anchor, positive) - apart), options.reduction);
 }
 
 }  // namespace tessera

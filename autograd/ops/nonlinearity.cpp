@@ -17,11 +17,6 @@ Tensor exponential_below_zero(const Tensor& x, double depth, double width) {
   return where(below, depth * expm1(where(below, x, 0) / width), x);
 }
 
-/// `shrunk` where |x| is above `lambda`, and elsewhere 0 or x's NaN.
-Tensor outside_band(const Tensor& x, double lambda, const Tensor& shrunk) {
-  return where(abs(x.detach()) > lambda, shrunk, x.detach() * 0);
-}
-
 }  // namespace
 
 Tensor celu(const Tensor& x, double alpha) {
@@ -60,9 +55,8 @@ Tensor softmin(const Tensor& x, int64_t dim) {
 
 Tensor hardtanh(const Tensor& x, double min_val, double max_val) {
   if (!(min_val <= max_val)) fail("hardtanh: min_val is {}; it must be at most max_val, {}", min_val, max_val);
-  return rounded_once("hardtanh", x, [&](const Tensor& a) {
-    return where(logical_and(a > min_val, a < max_val), a, clamp(a.detach(), min_val, max_val));
-  });
+  return rounded_once("hardtanh", x,
+                      [&](const Tensor& a) { return where(a <= min_val, min_val, where(a >= max_val, max_val, a)); });
 }
 
 Tensor threshold(const Tensor& x, double limit, double value) {
@@ -72,13 +66,14 @@ Tensor threshold(const Tensor& x, double limit, double value) {
 
 Tensor hardshrink(const Tensor& x, double lambda) {
   floating_array("hardshrink", x);
-  return outside_band(x, lambda, x);
+  return where(abs(x.detach()) <= lambda, 0, x);
 }
 
 Tensor softshrink(const Tensor& x, double lambda) {
   require_non_negative("softshrink", "lambda", lambda);
-  return rounded_once("softshrink", x,
-                      [lambda](const Tensor& a) { return outside_band(a, lambda, a - sign(a.detach()) * lambda); });
+  return rounded_once("softshrink", x, [lambda](const Tensor& a) {
+    return where(abs(a.detach()) <= lambda, 0, a - sign(a.detach()) * lambda);
+  });
 }
 
 Tensor tanhshrink(const Tensor& x) {

@@ -42,6 +42,16 @@ Tensor with_multiple(std::string_view op, const Tensor& a, const TensorOrScalar&
   return (converted(a, options) + converted(b, options) * (converted(alpha, options) * sign)).to(dtype);
 }
 
+/// The values of `clamped`, with PyTorch's gradients where the bounds are equal or an operand is NaN.
+Tensor with_clamp_corners(const Tensor& clamped, const Tensor& x, const TensorOrScalar& min,
+                          const TensorOrScalar& max) {
+  const Tensor below = x < min;
+  const Tensor above = x > max;
+  const Tensor unshared = where(below, min, where(above, max, x));
+  const Tensor at_nan = clamped.detach() + where(logical_or(below, above), 0, x) + where(min > max, max, 0);
+  return where(isnan(clamped), at_nan, where(min == max, unshared, clamped));
+}
+
 }  // namespace
 
 Tensor xlogy(const TensorOrScalar& a, const TensorOrScalar& b) {
@@ -79,8 +89,7 @@ Tensor Tensor::clamp(const std::optional<TensorOrScalar>& min, const std::option
   const DType result = prepare_operands("clamp", {&input, min ? &*min : &*max, max ? &*max : &*min}).dtype;
   const Tensor raised = min ? to(result).maximum(*min) : to(result);
   const Tensor clamped = (max ? raised.minimum(*max) : raised).to(result);
-  // As in PyTorch, a NaN lies on no side of two bounds, so nothing gets its gradient.
-  return min && max && tracks(clamped) ? clamped.detach().where(clamped.isnan(), clamped) : clamped;
+  return min && max && tracks(clamped) ? with_clamp_corners(clamped, *this, *min, *max).to(result) : clamped;
 }
 
 Tensor Tensor::clamp(const std::optional<TensorOrScalar>& min) const { return clamp(min, std::nullopt); }

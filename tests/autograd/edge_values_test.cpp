@@ -43,6 +43,18 @@ TEST_CASE("clamp passes the gradient at its bounds", "[device]") {
   test::require_close(gradient_at({-1, 0, 1, 2}, [](const Tensor& x) { return clamp(x, 0, 1).sum(); }), {0, 1, 1, 0});
 }
 
+TEST_CASE("clamp between tensors has PyTorch's gradients at equal bounds and at NaN", "[device]") {
+  const Tensor x = values({0, 1, 2, nan, 1, 2, nan}).requires_grad_();
+  const Tensor low = values({1, 1, 1, 0, nan, nan, 2}).requires_grad_();
+  const Tensor high = values({1, 1, 1, 1, 2, 0, 1}).requires_grad_();
+  const Tensor y = clamp(x, low, high);
+  y.sum().backward();
+  test::require_close(y, {1, 1, 1, nan, nan, nan, nan});
+  test::require_close(x.grad(), {0, 1, 0, 1, 1, 0, 1});
+  test::require_close(low.grad(), {1, 0, 0, 0, 0, 0, 0});
+  test::require_close(high.grad(), {0, 0, 1, 0, 0, 0, 1});
+}
+
 TEST_CASE("add_ and sub_ round a 16-bit result once, with a gradient or without", "[device]") {
   for (const bool tracked : {false, true}) {
     const Tensor x = values({-8.5}, DType::bf16).requires_grad_(tracked);

@@ -73,7 +73,7 @@ DOCUMENTED = {
         r"^(digamma|F\.celu|F\.hardsigmoid) f64 wrong: gradient 0",
         r"^digamma \w+ wrong: gradient 0 .* is -?inf",
     ],
-    "At NaN, the gradient of `elu`": [r"^F\.(elu|relu6) \w+ wrong: gradient .* at \[nan\]"],
+    "At NaN, an activation's gradient": [r"^F\.([cs]?elu|relu6|hardtanh|\w+shrink) \w+ wrong: gradient .* at \[nan\]"],
     "A few calls that PyTorch refuses succeed": [
         r"^F\.multi_margin_loss \w+ accepted: .* not differentiable with respect to argument 'weight'",
         r"^F\.group_norm any accepted: Expected .* to be greater than 0",

@@ -37,7 +37,10 @@ struct Table {
 #define MEAN " reduction=\"mean\""
 
 inline TensorOrScalar lhs(Args& a) { return a["input"]; }
-inline TensorOrScalar rhs(Args& a) { return a["other"]; }
+/// Tessera's operations need a tensor on one side.
+inline TensorOrScalar rhs(Args& a) {
+  return lhs(a).scalar() ? a["other"].as<Tensor>() : a["other"].as<TensorOrScalar>();
+}
 inline Reduction reduction(Args& a) { return a["reduction"].choose<Reduction>({"none", "mean", "sum"}); }
 
 inline TensorOptions options(Args& a, std::optional<DType> fallback = {}) {

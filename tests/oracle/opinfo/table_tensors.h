@@ -36,7 +36,7 @@ inline Tensor call_to(Args& a) {
 inline int64_t whole_number(const Value& value) {
   if (!value.is_tensor()) return value;
   const Tensor number = value;
-  if (number.dim() != 0 || is_floating_point(number.dtype())) value.reject();
+  if (number.dim() != 0 || (number.dtype() != DType::i64 && number.dtype() != DType::i32)) value.reject();
   return number.item<int64_t>();
 }
 
