@@ -1,7 +1,7 @@
 #include "autograd/tensor.h"
 
 #include "autograd/engine/backward.h"
-#include "autograd/engine/higher_order.h"
+#include "autograd/engine/gradient_history.h"
 #include "autograd/engine/label_mean.h"
 #include "autograd/engine/tape.h"
 #include "autograd/engine/view_history.h"
@@ -118,7 +118,7 @@ Tensor Tensor::requires_grad_(bool requires_grad) const {
 
 Tensor Tensor::grad() const {
   const auto& leaf = impl_of(*this, "grad").leaf;
-  return leaf == nullptr ? Tensor() : with_history(leaf->sink->expose(), {leaf->sink->history()});
+  return leaf == nullptr ? Tensor() : exposed_gradient(*leaf->sink);
 }
 
 void Tensor::set_grad(const Tensor& grad) const {

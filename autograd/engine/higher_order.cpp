@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "autograd/engine/backward.h"
+#include "autograd/engine/gradient_history.h"
 #include "autograd/engine/tape.h"
 #include "core/array/array_ops.h"
 #include "core/dispatch/context.h"
@@ -49,14 +50,14 @@ Tensor sum_to_shape(const Tensor& x, const Shape& shape) {
 
 void accumulate_with_history(TensorImpl& tensor, const Tensor& grad) {
   GradientSink& sink = *leaf_state(tensor).sink;
+  const Tensor before = exposed_gradient(sink);
   sink.unscale();
-  const Tensor before = with_history(sink.expose(), {sink.history()});
   // The sum is new, so that a handle to the gradient so far keeps the values that its history describes.
   const Tensor sum = (before.defined() ? grad.to(before.device(), before.dtype()) : grad).clone();
   if (before.defined()) sum.add_(before);
   sink.clear();
   sink.add(array_of(sum), {});
-  sink.set_history(gradient_edge(sum).node);
+  keep_gradient_history(sink, sum);
 }
 
 Tensor Backward::input(Position place, const Array& value) const { return with_history(value, node_.inputs[place]); }

@@ -210,6 +210,23 @@ TEST_CASE("higher order: backward with create_graph gives the gradients a histor
   REQUIRE_FALSE(x.grad().requires_grad());
 }
 
+TEST_CASE("higher order: a gradient that has been edited does not keep its old history", "[device]") {
+  const Tensor x = leaf({2});
+  const auto accumulate = [&] { pow(x, 3).backward({}, {}, /*create_graph=*/true); };
+  accumulate();
+  x.grad().div_(4);
+  require_close(x.grad(), {3});
+  REQUIRE_ERROR(derivative(x.grad(), x), "edited", "set_grad({})");
+  x.grad().zero_();
+  accumulate();
+  require_close(x.grad(), {12});
+  REQUIRE_ERROR(derivative(x.grad(), x), "edited", "set_grad({})");
+  x.set_grad({});
+  accumulate();
+  require_close(derivative(x.grad(), x), {12});
+  x.set_grad({});
+}
+
 TEST_CASE("higher order: an edit between the two passes is noticed", "[device]") {
   const Tensor x = leaf({2});
   const Tensor hidden = x * 3;
