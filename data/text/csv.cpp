@@ -45,6 +45,8 @@ double evenness(std::string_view contents, char delimiter) {
     rows += parser.stray_quotes() == stray_quotes ? 1 : 0.5;
     most = std::max(most, rows);
   }
+  // Such a row is then refused for its width, and not misread as one cell.
+  if (parser.has_met_wide_row()) return 1;
   return most / std::max(count, 1);
 }
 
@@ -70,7 +72,14 @@ bool CsvRow::is_empty() const {
 std::optional<CsvRow> CsvParser::next_row() {
   if (rest_.empty()) return {};
   CsvRow row{.line = line_, .cells = {cell()}};
-  while (take(delimiter_)) row.cells.push_back(cell());
+  while (take(delimiter_)) {
+    if (row.cells.size() == max_csv_columns) {
+      has_met_wide_row_ = true;
+      rest_ = {};
+      return {};
+    }
+    row.cells.push_back(cell());
+  }
   if (open_quote_line_ != 0) return {};
   // Python's csv module ends lines with CR CR LF on Windows, unless it is told not to.
   if (rest_.starts_with("\r\r\n")) take('\r');
@@ -80,7 +89,11 @@ std::optional<CsvRow> CsvParser::next_row() {
   return row;
 }
 
-void CsvParser::require_closed_quotes(const std::string& label) const {
+void CsvParser::require_whole_rows(const std::string& label) const {
+  if (has_met_wide_row_) {
+    fail<InputError>("{}, line {}: the row has more than the {} cells that a table may have; save the values as .npy",
+                     label, line_, max_csv_columns);
+  }
   if (open_quote_line_ == 0) return;
   fail<InputError>("{}, line {}: a quote is never closed; close it, and double any quote inside the cell", label,
                    open_quote_line_);
@@ -152,7 +165,7 @@ std::vector<CsvRow> read_csv_rows(const std::filesystem::path& path) {
   while (std::optional<CsvRow> row = parser.next_row()) {
     if (!row->is_empty()) rows.push_back(std::move(*row));
   }
-  parser.require_closed_quotes(file.label());
+  parser.require_whole_rows(file.label());
   return rows;
 }
 

@@ -11,6 +11,7 @@
 namespace tessera::detail {
 
 constexpr int64_t max_csv_bytes = int64_t{1} << 28;
+constexpr size_t max_csv_columns = size_t{1} << 20U;
 
 struct CsvRow {
   int64_t line = 0;                ///< Where it starts, from 1.
@@ -25,10 +26,11 @@ class CsvParser {
   CsvParser(std::string_view contents, char delimiter, int64_t line = 1)
       : rest_(contents), delimiter_(delimiter), line_(line) {}
 
-  /// Unset at the end, and at a quote that is not closed.
+  /// Unset at the end, at a quote that is not closed, and at a row with too many cells.
   std::optional<CsvRow> next_row();
-  /// Throws InputError if the rows ended at an open quote.
-  void require_closed_quotes(const std::string& label) const;
+  /// Throws InputError if the rows ended before the text did.
+  void require_whole_rows(const std::string& label) const;
+  bool has_met_wide_row() const { return has_met_wide_row_; }
   /// The quotes so far that did not start a cell, and were kept as text.
   int64_t stray_quotes() const { return stray_quotes_; }
 
@@ -43,6 +45,7 @@ class CsvParser {
   int64_t line_;
   int64_t open_quote_line_ = 0;
   int64_t stray_quotes_ = 0;
+  bool has_met_wide_row_ = false;
 };
 
 /// A table's text, without a UTF-8 byte-order mark.

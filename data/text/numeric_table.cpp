@@ -51,10 +51,6 @@ class NumericReader {
         layout_(find_table_layout(file_, options.header)) {}
 
   NumericTable read() {
-    if (width() > max_csv_columns) {
-      fail<InputError>("{} has {} columns, and a table may have {}; save it as .npy", file_.label(), width(),
-                       max_csv_columns);
-    }
     survey();
     const std::vector<size_t> chosen = options_.columns.empty() ? numeric_columns() : named_columns();
     decimal_ = options_.decimal ? *options_.decimal : decimal_mark(chosen);
@@ -78,9 +74,11 @@ class NumericReader {
 
   /// Calls `visit(row, empty_lines)` for each row with a value. `empty_lines` are the rows of empty cells before it,
   /// which is how a row of missing values is written. A blank line is such a row only in a table of one column.
+  /// Returns the first comment that also has the form of a row of values.
   template <class Visit>
-  void for_each_row(const Visit& visit) const {
+  Witness for_each_row(const Visit& visit) const {
     CsvParser parser = layout_.body;
+    Witness comment;
     std::vector<int64_t> empty_lines;
     while (const std::optional<CsvRow> row = parser.next_row()) {
       if (row->is_empty()) {
@@ -88,15 +86,18 @@ class NumericReader {
       } else if (!is_comment(*row)) {
         visit(*row, empty_lines);
         empty_lines.clear();
+      } else if (row->cells.size() == width() && std::ranges::any_of(row->cells, is_number)) {
+        comment.keep_first(*row, 0);
       }
     }
-    parser.require_closed_quotes(file_.label());
+    parser.require_whole_rows(file_.label());
+    return comment;
   }
 
   void survey() {
     columns_.resize(width());
     Witness total;
-    for_each_row([&](const CsvRow& row, const std::vector<int64_t>& empty_lines) {
+    const Witness comment = for_each_row([&](const CsvRow& row, const std::vector<int64_t>& empty_lines) {
       if (row.cells.size() < width() || filled_width(row) > width()) {
         fail<InputError>(
             "{}, line {}: the row that starts with {} has {} cells, and the table has {} columns; correct or remove "
@@ -110,6 +111,9 @@ class NumericReader {
       const std::string first = lower_case(row.cells.front());
       if (first == "total" || first == "totals" || first == "grand total") total.keep_first(row, 0);
     });
+    if (comment && columns_.front().has_text) {
+      fail_at(comment, "could start a comment or a row of values; remove the row, or its # if it is data");
+    }
     if (total) fail_at(total, "looks like the heading of a row of sums; remove the row, or rename it if it is data");
   }
 
@@ -137,12 +141,13 @@ class NumericReader {
     return file_.delimiter() != ';' && cell.find(',') == std::string::npos;
   }
 
+  static bool is_number(const std::string& cell) { return kind_of_cell(cell) == CellKind::number; }
   static bool is_text(const ColumnSurvey& column) { return column.has_text && !column.has_number; }
 
-  /// pandas writes its index with no name, and calls it "Unnamed: 0" if it has been read back as a column.
+  /// pandas writes each level of its index with no name, and calls it "Unnamed: 0" if it has been read back as a
+  /// column.
   bool is_index(size_t column) const {
-    const std::string& name = layout_.names[column];
-    return layout_.has_header && ((column == 0 && name.empty()) || name.starts_with("Unnamed: 0"));
+    return layout_.has_header && (column < index_levels_ || layout_.names[column].starts_with("Unnamed: 0"));
   }
 
   std::vector<size_t> numeric_columns() const {
@@ -246,6 +251,7 @@ class NumericReader {
   const data::CsvOptions& options_;
   CsvFile file_;
   TableLayout layout_;
+  size_t index_levels_ = std::ranges::find_if_not(layout_.names, &std::string::empty) - layout_.names.begin();
   double too_large_ = is_floating_point(options_.dtype) ? overflow_threshold(options_.dtype) : 0;
   std::vector<ColumnSurvey> columns_;
   int64_t rows_ = 0;

@@ -9,8 +9,6 @@
 
 namespace tessera::detail {
 
-constexpr size_t max_csv_columns = size_t{1} << 20U;
-
 struct NumericTable {
   Array values;  ///< f64 or, for an integer dtype, i64. Every value fits the dtype that was asked for.
   std::vector<std::string> columns;

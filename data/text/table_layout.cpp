@@ -30,7 +30,7 @@ std::vector<PlacedRow> first_rows(const CsvFile& file) {
     if (!row) break;
     if (!row->is_empty()) rows.push_back({std::move(*row), before, parser});
   }
-  parser.require_closed_quotes(file.label());
+  parser.require_whole_rows(file.label());
   return rows;
 }
 
@@ -87,12 +87,15 @@ bool is_header(const CsvFile& file, PlacedRows rows) {
   const bool has_names = has_text_above_numbers(row, rows.subspan(1));
   if (!has_values(row)) return has_names || rows.size() == 1 || is_comment(row);
   const bool counts = counts_columns(row);
-  if (counts && (has_names || row.cells.front().empty())) return true;
-  if (!counts && !has_names) return false;
+  // pandas leaves the corner above its index empty, and the columns' names may be any numbers.
+  const bool has_corner = row.cells.front().empty();
+  if (counts && (has_names || has_corner)) return true;
+  if (!counts && !has_names && !has_corner) return false;
+  const char* sign = counts ? "consecutive numbers" : has_names ? "text above numbers" : "an empty first cell";
   fail<InputError>(
       "{}, line {}: the row that starts with {} could be a header, as it has {}, or could hold values; set .header to "
       "true or false",
-      file.label(), row.line, shown(row.cells.front()), counts ? "consecutive numbers" : "text above numbers");
+      file.label(), row.line, shown(row.cells.front()), sign);
 }
 
 /// NumPy writes a header as a comment.

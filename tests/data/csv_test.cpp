@@ -34,6 +34,7 @@ TEST_CASE("csv: the ways of saving one table give the same values") {
                "234,25\t,001\n",
                "a;b\n1.5;-2\n1'234.25;.001\n", "\"a\",\"b\"\n\"1.5\", \"-2\"\n\"1,234.25\" , 0.001 \n",
                "a,b\n\"1,5\",-2\n\"1234,25\",\"0,001\"\n", ",a,b\n7,1.5,-2\n3,1234.25,0.001\n",
+               ",,a,b\n7,0,1.5,-2\n7,1,1234.25,0.001\n", "a,b\n1.5,-2\n# 5,6\n1234.25,0.001\n",
                ",Unnamed: 0,a,b\n0,7,1.5,-2\n1,3,1234.25,0.001\n",
                "day,a,note,b\n2024-01-02,1.5,\"x,\n\"\"y\"\"\",-2\n,,,\n03.01.2024,1234.25,,0.001\n",
                "Sensor log,,\nsecond line,,\n,,\na,b,\n1.5,-2,\n\n1234.25,0.001,\n",
@@ -70,6 +71,10 @@ TEST_CASE("csv: a header is found, or asked about") {
     REQUIRE_INPUT_ERROR(read(contents), "line 1", "set .header");
     CHECK(read(contents, {.header = true}).values.size(0) == 1);
   }
+  const std::string spectra = ",400,450\n0,5,6\n1,7,8\n";
+  REQUIRE_INPUT_ERROR(read(spectra, {.missing = NAN}), "line 1", "empty first cell", "set .header");
+  test::require_close(read(spectra, {.header = true}).values, {5, 6, 7, 8});
+  CHECK(read(spectra, {.missing = NAN, .header = false}).values.shape() == Shape{3, 3});
   CHECK(read("0,1,2\n5,6,7\n", {.header = false}).values.size(0) == 2);
   REQUIRE_INPUT_ERROR(read("x\n1,5\n2,5\n"), "1 names", "2 cells", ".delimiter");
   test::require_close(read("x\n1,5\n2,5\n", {.delimiter = ';'}).values, {1.5, 2.5});
@@ -119,6 +124,8 @@ TEST_CASE("csv: a malformed table is refused at its place") {
   REQUIRE_INPUT_ERROR(read("a,b\n1,2%\n3,$4\n"), "line 2, column \"b\": \"2%\"");
   REQUIRE_INPUT_ERROR(read("1,5 -2,5\n3,5 -4,5\n"), "\"5 -2\"", ".delimiter");
   REQUIRE_INPUT_ERROR(read("a,b\nx,2\ny,3\nTotal,5\n"), "line 4", "sums");
+  REQUIRE_INPUT_ERROR(read("item,b\nbeds,2\n# of rooms,3\n"), "line 3", "\"# of rooms\"", "comment");
+  REQUIRE_INPUT_ERROR(read("a,b\n" + std::string(1U << 20U, ',')), "line 2", "1048576 cells");
   REQUIRE_INPUT_ERROR(read("a,b\n1,\"2\n"), "line 2", "never closed");
   REQUIRE_INPUT_ERROR(read("a,b\nx,y\n"), "no column of numbers");
   REQUIRE_INPUT_ERROR(read("\n"), "no rows");
