@@ -105,7 +105,7 @@ Bernoulli::Bernoulli(const ProbsOrLogits& parameters) {
 }
 
 Tensor Bernoulli::sample(const Shape& sample_shape) const {
-  return probs_.expand(draw_shape(sample_shape, probs_.shape())).bernoulli();
+  return probs_.detach().expand(draw_shape(sample_shape, probs_.shape())).bernoulli();
 }
 
 Tensor Bernoulli::log_prob(const Tensor& value) const {

@@ -73,7 +73,9 @@ Tensor isin(const Tensor& elements, const Tensor& candidates) {
   if (candidates.numel() == 0) return full(elements.shape(), false, {.device = elements.device()});
   const Tensor sorted = candidates.detach().to(dtype).flatten().sort().values;
   const Tensor values = elements.detach().to(dtype).flatten();
-  const Tensor nearest = minimum(searchsorted(sorted, values), sorted.numel() - 1);
+  // NaNs sort last, but would lead the bisection past the numbers before them.
+  const Tensor ordered = is_floating_point(dtype) ? sorted.masked_fill(isnan(sorted), HUGE_VAL) : sorted;
+  const Tensor nearest = minimum(searchsorted(ordered, values), sorted.numel() - 1);
   return (sorted.index_select(0, nearest) == values).view(elements.shape());
 }
 

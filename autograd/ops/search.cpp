@@ -109,7 +109,7 @@ Tensor Tensor::median() const {
   if (!tracks(*this)) return middle;
   // Elements that equal the median share its gradient, as those that equal a maximum do.
   const Tensor side = tessera::where(middle < 0, -1, 1);
-  return (*this * side).where(eq(middle).logical_or(isnan()), -1).amax() * side;
+  return (*this * side).where(eq(middle).logical_or(isnan()), -1).max() * side;
 }
 
 }  // namespace tessera

@@ -98,4 +98,14 @@ TEST_CASE("fill_ takes an expanded tensor", "[device]") {
   test::require_close(leaf.grad(), {0, 0, 1});
 }
 
+TEST_CASE("a NaN among the candidates of isin hides no other", "[device]") {
+  const Tensor x = values({1, 2, inf, nan});
+  CHECK(isin(x, values({nan, 1})).to_vector<bool>() == std::vector{true, false, false, false});
+  CHECK(isin(x, values({nan, inf, nan, 2, nan})).to_vector<bool>() == std::vector{false, true, true, false});
+}
+
+TEST_CASE("the NaNs share the gradient of a median that is NaN", "[device]") {
+  test::require_close(gradient_at({1, nan, 3, nan}, [](const Tensor& x) { return x.median(); }), {0, 0.5, 0, 0.5});
+}
+
 }  // namespace edge_values_test

@@ -76,6 +76,7 @@ TEST_CASE("distributions: rsample has a gradient, and a graph draws afresh", "[d
   test::require_close(loc.grad(), {4, 4});
   test::require_close(scale.grad(), ((drawn - loc) / 3).sum().view({1}));
   CHECK_FALSE(Normal(loc, scale).sample().requires_grad());
+  CHECK_FALSE(Bernoulli({.logits = loc}).sample().requires_grad());
 
   const auto draw = [](const Tensor& x) {
     const Tensor chosen = Categorical({.probs = x}).sample({20, 1});
