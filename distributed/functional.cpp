@@ -19,7 +19,7 @@ using detail::wrap;
 
 /// Each collective is linear, and its transpose is a collective too.
 template <class Transpose>
-Tensor record_collective(std::string_view name, const Tensor& input, Array output, Transpose transpose) {
+Tensor record_collective(std::string_view name, const Tensor& input, Array output, const Transpose& transpose) {
   Tensor result = detail::record(name, {input}, std::move(output), {},
                                  [transpose](detail::Backward& pass) { pass.set(transpose(pass.grad_tensor())); });
   if (const auto& node = detail::impl_of(result).history.node) node->is_collective = true;

@@ -91,7 +91,7 @@ TEST_CASE("functional: a rank that sends no gradient still takes part, also in a
     auto step = graph([&](const Tensor& values) {
       const Tensor x = values.detach().requires_grad_();
       const Tensor sum = dist::all_reduce(x, group);
-      const auto forward = [&](FunctionContext&) { return sum; };
+      const auto forward = [&](FunctionContext&) { return sum.clone(); };
       const auto silent = [](FunctionContext&, const Tensor&) { return Tensors{Tensor()}; };
       return grad({group.rank() == 0 ? square(sum) : custom_op("silent", {sum}, forward, silent)}, {x})[0];
     });
