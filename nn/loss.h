@@ -98,8 +98,8 @@ class BCEWithLogitsLoss : public Loss {
  public:
   using Options = LossOptions;
   explicit BCEWithLogitsLoss(const Options& options = {})
-      : weight(buffer("weight", options.weight)),
-        pos_weight(buffer("pos_weight", options.pos_weight)),
+      : weight(buffer("weight", options.weight.value_or(Tensor()))),
+        pos_weight(buffer("pos_weight", options.pos_weight.value_or(Tensor()))),
         options_(options) {}
   Tensor forward(const Tensor& input, const Tensor& target) override {
     Options options = options_;

@@ -153,11 +153,15 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& target, int class_
   return reduced(-(weights * log_softmax(logits.to(dtype), class_dim)).sum(class_dim), options.reduction);
 }
 
+/// LossOptions holds its tensors in optionals so that it can be constexpr.
+Tensor given(const std::optional<Tensor>& weight) { return weight.value_or(Tensor()); }
+
 Tensor weighted_distance(std::string_view op, const Tensor& losses, const LossOptions& options) {
-  if (options.pos_weight.defined()) fail("{}: pos_weight applies only to binary_cross_entropy_with_logits", op);
-  const Tensor terms = weighted_terms(op, losses, options.weight);
-  if (!options.weight.defined() || options.reduction != Reduction::mean) return reduced(terms, options.reduction);
-  return terms.sum() / options.weight.to(terms.dtype()).expand(terms.shape()).sum();
+  if (given(options.pos_weight).defined()) fail("{}: pos_weight applies only to binary_cross_entropy_with_logits", op);
+  const Tensor terms = weighted_terms(op, losses, given(options.weight));
+  if (!given(options.weight).defined() || options.reduction != Reduction::mean)
+    return reduced(terms, options.reduction);
+  return terms.sum() / given(options.weight).to(terms.dtype()).expand(terms.shape()).sum();
 }
 
 Tensor smoothed_distance(std::string_view op, const Tensor& input, const Tensor& target, double beta) {
@@ -245,11 +249,11 @@ Tensor l1_loss(const Tensor& input, const Tensor& target, const LossOptions& opt
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target, const LossOptions& options) {
   constexpr std::string_view op = "binary_cross_entropy_with_logits";
   const DType dtype = loss_type(op, logits, target);
-  if (options.pos_weight.defined()) {
+  if (given(options.pos_weight).defined()) {
     const Tensor x = logits.to(dtype);
     const Tensor y = target.to(dtype);
-    const Tensor losses = (y - 1) * logsigmoid(-x) - weighted_terms(op, y, options.pos_weight) * logsigmoid(x);
-    return reduced(weighted_terms(op, losses, options.weight), options.reduction);
+    const Tensor losses = (y - 1) * logsigmoid(-x) - weighted_terms(op, y, given(options.pos_weight)) * logsigmoid(x);
+    return reduced(weighted_terms(op, losses, given(options.weight)), options.reduction);
   }
   const Array& a = array_of(logits);
   const Array& b = array_of(target);
@@ -269,7 +273,7 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
         if (pass.needs(Input::logits)) pass.set(Input::logits, map(Fn::bce_with_logits_grad, {pass.grad(), x, y}));
         if (pass.needs(Input::target)) pass.set(Input::target, map(Fn::scaled_difference, {pass.grad(), 0, x, 1}));
       });
-  return reduced(weighted_terms(op, losses, options.weight), options.reduction);
+  return reduced(weighted_terms(op, losses, given(options.weight)), options.reduction);
 }
 
 Tensor smooth_l1_loss(const Tensor& input, const Tensor& target, const SmoothL1LossOptions& options) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "../tensor.h"
 
 // Losses of 16-bit inputs are computed and returned in f32.
@@ -22,9 +24,9 @@ struct LossOptions {
   Reduction reduction = Reduction::mean;
   /// Multiplies each element's loss, and broadcasts to the input. As in PyTorch, the mean of `mse_loss` and `l1_loss`
   /// then divides by the sum of the weights, and that of the binary cross-entropy still by the number of elements.
-  Tensor weight{};
+  std::optional<Tensor> weight{};
   /// For the binary cross-entropy only: multiplies the loss of positive targets, and broadcasts to the input.
-  Tensor pos_weight{};
+  std::optional<Tensor> pos_weight{};
 };
 
 // The two shapes must be equal: broadcasting a loss is nearly always a mistake.

@@ -172,6 +172,8 @@ TEST_CASE("functional: errors name the operation and the values") {
   REQUIRE_ERROR(gumbel_softmax(signal, {.tau = 0}), "gumbel_softmax", "tau");
   REQUIRE_ERROR(dropout3d(signal), "dropout3d", "[2, 3, 4]");
   REQUIRE_ERROR(nll_loss(zeros({1, 3}), tensor({3})), "nll_loss: label", "3");
+  constexpr LossOptions summed{.reduction = Reduction::sum};  // Released programs may declare these constexpr.
+  CHECK(mse_loss(ones({4}), zeros({4}), summed).item<float>() == 4);
   REQUIRE_ERROR(mse_loss(signal, signal, {.pos_weight = ones({4})}), "mse_loss", "pos_weight");
   REQUIRE_ERROR(binary_cross_entropy_with_logits(signal, signal, {.weight = ones({3})}), "weight [3]", "[2, 3, 4]");
 }
