@@ -47,8 +47,10 @@ size_t usual_width(PlacedRows rows) {
   int most = 0;
   for (const PlacedRow& each : rows) {
     const size_t width = filled_width(each.row);
-    if (!has_values(each.row) || ++counts[width] < most || (counts[width] == most && width < usual)) continue;
-    most = counts[width];
+    if (!has_values(each.row)) continue;
+    const int count = ++counts[width];
+    if (count < most || (count == most && width < usual)) continue;
+    most = count;
     usual = width;
   }
   return usual;
