@@ -108,7 +108,8 @@ std::vector<Tensor> run_cell(RecurrentCell cell, const Tensor& x, std::vector<Te
   const auto batched = [rank](const Tensor& tensor) { return rank == 1 ? tensor.unsqueeze(0) : tensor; };
   for (Tensor& state : states) state = batched(state);
   states = recurrent_layer(cell, batched(x).unsqueeze(0), states, weights);
-  for (Tensor& state : states) state = state.view(shape);
+  // Backward needs the originals, and a caller may edit these in place.
+  for (Tensor& state : states) state = state.view(shape).clone();
   return states;
 }
 

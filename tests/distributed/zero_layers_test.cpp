@@ -1,5 +1,6 @@
 // Layers whose backward functions or weights are unlike a Linear's, and the optimizers that are not kernels.
 
+#include "autograd/grad.h"
 #include "nn/convolution_nd.h"
 #include "nn/recurrent.h"
 #include "nn/weight_norm.h"
@@ -30,7 +31,7 @@ struct SequenceModel : nn::Module {
 
 }  // namespace
 
-TEST_CASE("zero: Conv1d, LSTM and GRU train with RMSprop as on one rank", "[ranks][device]") {
+TEST_CASE("zero: Conv1d, LSTM and GRU train as on one rank, with RMSprop and a gradient penalty", "[ranks][device]") {
   const Script script = [](Run& run) {
     manual_seed(6);
     const auto made = std::make_shared<SequenceModel>();
@@ -40,7 +41,10 @@ TEST_CASE("zero: Conv1d, LSTM and GRU train with RMSprop as on one rank", "[rank
     for (int step = 0; step < 3; ++step) {
       optimizer.zero_grad();
       run.backward([&](int rank) {
-        return square(model(noise({2, 2, 3}, 10 * step + rank, {DType::f64, run.device()})) - 0.5).mean();
+        const Tensor x = noise({2, 2, 3}, 10 * step + rank, {DType::f64, run.device()}).requires_grad_();
+        Tensor loss = square(model(x) - 0.5).mean();
+        if (step < 2) return loss;
+        return loss + 100 * square(grad({loss}, {x}, {.create_graph = true})[0]).sum();
       });
       run.note_gradients();
       optimizer.step();

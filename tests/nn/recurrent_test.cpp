@@ -45,7 +45,7 @@ Tensors call(nn::LSTMCell& cell, const Tensor& x, Tensors states) {
 }
 
 Tensors call(nn::GRUCell& cell, const Tensor& x, const Tensors& states) {
-  return {states.empty() ? cell(x) : cell(x, states[0])};
+  return {(states.empty() ? cell(x) : cell(x, states[0])).mul_(1)};  // The result may be edited in place.
 }
 
 Tensors listed(Tensors outputs) { return outputs; }
