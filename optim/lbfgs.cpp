@@ -109,8 +109,8 @@ struct LbfgsMemory {
     Tensor direction = -current;
     if (history.empty()) return direction;
     std::vector<Tensor> shares;
-    for (auto pair = history.rbegin(); pair != history.rend();
-         ++pair) {  // NOLINT(modernize-loop-convert): <ranges> is slow
+    // NOLINTNEXTLINE(modernize-loop-convert): <ranges> is slow to compile.
+    for (auto pair = history.rbegin(); pair != history.rend(); ++pair) {
       shares.push_back(inner_product(pair->s, direction) / pair->curvature);
       direction -= shares.back() * pair->y;
     }
