@@ -51,6 +51,7 @@ TEST_CASE("L-BFGS follows PyTorch, also when it is saved and loaded between step
       {"fixed steps", {.lr = 0.2, .max_iter = 4, .history_size = 3}},
       {"search", {.max_iter = 4, .max_eval = 30, .line_search_fn = wolfe}},
       {"search from afar", {.lr = 30, .max_iter = 3, .max_eval = 30, .history_size = 2, .line_search_fn = wolfe}},
+      {"trials near an end", {.lr = 300, .max_iter = 2, .max_eval = 30, .line_search_fn = wolfe}},
       {"search from nearby", {.lr = 1e-3, .max_iter = 3, .max_eval = 30, .line_search_fn = wolfe}},
       {"few evaluations", {.lr = 5, .max_iter = 4, .max_eval = 3, .line_search_fn = wolfe}},
       {"to the tolerances", {.tolerance_grad = 1e-3, .tolerance_change = 1e-6, .line_search_fn = wolfe}},

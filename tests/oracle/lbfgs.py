@@ -35,6 +35,7 @@ def write() -> None:
         "fixed steps": trajectory(lr=0.2, max_iter=4, history_size=3),
         "search": trajectory(max_iter=4, max_eval=30, **wolfe),
         "search from afar": trajectory(lr=30, max_iter=3, max_eval=30, history_size=2, **wolfe),
+        "trials near an end": trajectory(lr=300, max_iter=2, max_eval=30, **wolfe),
         "search from nearby": trajectory(lr=1e-3, max_iter=3, max_eval=30, **wolfe),
         "few evaluations": trajectory(lr=5, max_iter=4, max_eval=3, **wolfe),
         "to the tolerances": trajectory(tolerance_grad=1e-3, tolerance_change=1e-6, **wolfe),
