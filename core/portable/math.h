@@ -139,8 +139,8 @@ TESSERA_HOST_DEVICE T erfinv(T y) {
 /// NaN in any operand gives NaN.
 template <class T>
 TESSERA_HOST_DEVICE T clamp(T x, T low, T high) {
-  const T raised = x < low || low != low ? low : x;
-  return raised > high || high != high ? high : raised;
+  const T raised = x < low || low != low ? low : x;      // NOLINT(misc-redundant-expression)
+  return raised > high || high != high ? high : raised;  // NOLINT(misc-redundant-expression)
 }
 
 template <class T>

@@ -23,9 +23,10 @@ size_t leading_digits(std::string_view cell) { return std::min(cell.find_first_n
 
 /// Takes a number in the form of the C locale.
 std::optional<CellNumber> parse_plain(std::string_view cell) {
-  const char* end = cell.data() + cell.size();
+  const char* begin = cell.data();
+  const char* end = begin + cell.size();
   CellNumber number;
-  const auto [stop, error] = std::from_chars(cell.data(), end, number.value);
+  const auto [stop, error] = std::from_chars(begin, end, number.value);
   if (stop != end || error == std::errc::invalid_argument) return {};
   if (error == std::errc::result_out_of_range) {
     const size_t exponent = cell.find_first_of("eE");
@@ -36,7 +37,7 @@ std::optional<CellNumber> parse_plain(std::string_view cell) {
     return number;
   }
   int64_t integer = 0;
-  if (const auto [last, failure] = std::from_chars(cell.data(), end, integer); last == end && failure == std::errc()) {
+  if (const auto [last, failure] = std::from_chars(begin, end, integer); last == end && failure == std::errc()) {
     number.integer = integer;
   } else if (std::abs(number.value) < 0x1p53 && number.value == std::trunc(number.value)) {
     number.integer = static_cast<int64_t>(number.value);
