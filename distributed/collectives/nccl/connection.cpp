@@ -13,6 +13,7 @@ constexpr std::chrono::microseconds connecting_interval{100};
 /// NCCL launches every call from a thread of its own, in less time than the shortest sleep. Only connecting, which
 /// waits for other ranks, outlasts this many polls.
 constexpr int polls_before_sleeping = 2000;
+constexpr double seconds_to_hear_cause = 2;
 
 }  // namespace
 
@@ -38,6 +39,11 @@ void Connection::stop() {
 
 bool Connection::is_in_progress(const char* what, ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return result == ncclInProgress;
+  // A rank that fails aborts its communicators, which NCCL may report here before the monitor brings the cause.
+  for (const Stopwatch waited; result == ncclRemoteError && waited.seconds() < seconds_to_hear_cause;) {
+    tracker_->alarm().check();
+    std::this_thread::sleep_for(watching_interval);
+  }
   fail<dist::CommunicationError>("{} among {}: NCCL reports {}: {}; NCCL_DEBUG=WARN shows more", what,
                                  name_ranks(channel_.ranks), ncclGetErrorString(result),
                                  ncclGetLastError(communicator_));
