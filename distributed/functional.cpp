@@ -1,5 +1,8 @@
 #include "distributed/functional.h"
 
+#include <fmt/ranges.h>
+
+#include <limits>
 #include <string_view>
 #include <utility>
 
@@ -75,6 +78,25 @@ Tensor exchange_stacked(const Tensor& sent, const ProcessGroup& group) {
                            [group](const Tensor& grad) { return exchange_stacked(grad, group); });
 }
 
+/// The number of rows that an all-to-all with these sizes gives this rank.
+int64_t received_rows(const Shape& shape, const std::vector<int64_t>& output_sizes,
+                      const std::vector<int64_t>& input_sizes) {
+  if (shape.size() == 0) detail::fail("all_to_all_single: the input is a scalar; it needs a dimension 0 to split");
+  if (output_sizes.empty() != input_sizes.empty()) {
+    detail::fail("all_to_all_single: there are {} output_split_sizes and {} input_split_sizes; give both or neither",
+                 output_sizes.size(), input_sizes.size());
+  }
+  int64_t rows = output_sizes.empty() ? shape[0] : 0;
+  for (const int64_t size : output_sizes) {
+    if (size < 0 || size > std::numeric_limits<int64_t>::max() - rows) {
+      detail::fail("all_to_all_single: output_split_sizes is [{}]; each must be a number of rows",
+                   fmt::to_string(fmt::join(output_sizes, ", ")));
+    }
+    rows += size;
+  }
+  return rows;
+}
+
 }  // namespace
 
 Tensor all_reduce(const Tensor& tensor, ReduceOp op, const ProcessGroup& group) {
@@ -106,6 +128,18 @@ Tensor reduce_scatter(const std::vector<Tensor>& inputs, const ProcessGroup& gro
 
 std::vector<Tensor> all_to_all(const std::vector<Tensor>& inputs, const ProcessGroup& group) {
   return exchange_stacked(stacked_by_rank("all_to_all", inputs, group), group).unbind();
+}
+
+Tensor all_to_all_single(const Tensor& input, const std::vector<int64_t>& output_split_sizes,
+                         const std::vector<int64_t>& input_split_sizes, const ProcessGroup& group) {
+  const Shape shape = array_of(input, "all_to_all_single").shape();
+  const int64_t rows = received_rows(shape, output_split_sizes, input_split_sizes);
+  const Array received = result_like(input, detail::with_size(shape, 0, rows));
+  group.all_to_all_single(wrap(received), message_of(input), output_split_sizes, input_split_sizes);
+  return record_collective("all_to_all_single", input, received,
+                           [sent = input_split_sizes, arrived = output_split_sizes, group](const Tensor& grad) {
+                             return all_to_all_single(grad, sent, arrived, group);
+                           });
 }
 
 }  // namespace tessera::dist

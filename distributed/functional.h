@@ -1,13 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "process_group.h"
 
 // Differentiable collectives, like those of `torch.distributed.nn.functional`. They return new tensors, take any
-// strides, and have derivatives of any order. Every rank passes tensors of one shape and dtype, which require gradients
-// on all ranks or on none. Every rank must then run backward through the result, because that communicates too. The
-// gradients are those of the sum of the ranks' losses.
+// strides, and have derivatives of any order. Every rank passes tensors of one dtype and, except to
+// `all_to_all_single`, of one shape. They require gradients on all ranks or on none. Every rank must then run backward
+// through the result, because that communicates too. The gradients are those of the sum of the ranks' losses.
 namespace tessera::dist {
 
 /// Returns the ranks' tensors reduced elementwise. Only `sum` and `avg` are differentiable.
@@ -25,5 +26,10 @@ Tensor reduce_scatter(const std::vector<Tensor>& inputs, const ProcessGroup& gro
 
 /// Takes a tensor for each rank. `inputs[i]` goes to rank i, and result i comes from it.
 std::vector<Tensor> all_to_all(const std::vector<Tensor>& inputs, const ProcessGroup& group);
+
+/// Sends `input_split_sizes[i]` rows of `input` to rank i, and returns the rows that it receives, of which
+/// `output_split_sizes[i]` come from rank i. Sizes may be 0. Two empty lists mean equal slices.
+Tensor all_to_all_single(const Tensor& input, const std::vector<int64_t>& output_split_sizes,
+                         const std::vector<int64_t>& input_split_sizes, const ProcessGroup& group);
 
 }  // namespace tessera::dist

@@ -94,6 +94,28 @@ void require_part_of(const ProcessGroup& group, const char* name, const Array& p
   }
 }
 
+/// The elements in each rank's slice of `array`, which is the call's `role`.
+std::vector<int64_t> split_counts(const ProcessGroup& group, const char* name, const char* role, const Array& array,
+                                  std::vector<int64_t> sizes) {
+  if (array.rank() == 0) fail("{}: the {} is a scalar; it needs a dimension 0 to split", name, role);
+  const int64_t rows = array.size(0);
+  if (sizes.empty()) {
+    if (rows % group.size() != 0) {
+      fail("{}: {} ranks cannot split the {}'s {} rows equally; give {}_split_sizes", name, group.size(), role, rows,
+           role);
+    }
+    sizes.assign(group.size(), rows / group.size());
+  }
+  int64_t left = rows;  // Subtracting cannot overflow, as adding the sizes could.
+  for (const int64_t size : sizes) left = size < 0 || size > left ? -1 : left - size;
+  if (std::ssize(sizes) != group.size() || left != 0) {
+    fail("{}: {}_split_sizes is [{}]; it needs a size of 0 or more for each of {} ranks, adding up to the {}'s {} rows",
+         name, role, fmt::to_string(fmt::join(sizes, ", ")), group.size(), role, rows);
+  }
+  for (int64_t& size : sizes) size *= rows == 0 ? 0 : array.numel() / rows;
+  return sizes;
+}
+
 /// Replays start and wait on the host, just as an eager step does, so ranks need not agree on when they replay.
 void record(detail::PendingWork& pending, detail::op::Collective collective) {
   collective.state = std::make_shared<detail::CollectiveState>();
@@ -222,6 +244,25 @@ Work ProcessGroup::all_to_all(const Tensor& output, const Tensor& input) const {
   }
   if (overlap(from, to)) fail("{}: the output overlaps the input; they must be separate", name);
   return start(*this, {.kind = CollectiveKind::all_to_all, .name = name, .count = from.numel() / size()}, from, to);
+}
+
+Work ProcessGroup::all_to_all_single(const Tensor& output, const Tensor& input,
+                                     const std::vector<int64_t>& output_split_sizes,
+                                     const std::vector<int64_t>& input_split_sizes) const {
+  const char* name = "all_to_all_single";
+  const Array from = checked_array(*this, name, input);
+  const Array to = checked_array(*this, name, output);
+  require_alike(name, to, from);
+  CollectiveCall call{.kind = CollectiveKind::uneven_all_to_all,
+                      .name = name,
+                      .input_counts = split_counts(*this, name, "input", from, input_split_sizes),
+                      .output_counts = split_counts(*this, name, "output", to, output_split_sizes)};
+  if (call.input_counts[rank()] != call.output_counts[rank()]) {
+    fail("{}: rank {}'s own slice has {} elements in the {} input and {} in the {} output; they must agree", name,
+         rank(), call.input_counts[rank()], from.shape(), call.output_counts[rank()], to.shape());
+  }
+  if (overlap(from, to)) fail("{}: the output overlaps the input; they must be separate", name);
+  return start(*this, std::move(call), from, to);
 }
 
 Work ProcessGroup::send(const Tensor& values, int to) const {

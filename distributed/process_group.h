@@ -66,6 +66,10 @@ class ProcessGroup {
   Work reduce_scatter(const Tensor& part, const Tensor& whole, ReduceOp op = ReduceOp::sum) const;
   /// Slice i of `input` goes to rank i, and slice i of `output` comes from it.
   Work all_to_all(const Tensor& output, const Tensor& input) const;
+  /// The same with slices of unequal lengths along dimension 0, which may be 0. Rank i's `input_split_sizes[j]` must
+  /// equal rank j's `output_split_sizes[i]`. An empty list means equal slices.
+  Work all_to_all_single(const Tensor& output, const Tensor& input, const std::vector<int64_t>& output_split_sizes = {},
+                         const std::vector<int64_t>& input_split_sizes = {}) const;
 
   /// Messages from one rank to another arrive in order. `send` and `recv` wait for the peer only when their Work does.
   Work send(const Tensor& values, int to) const;

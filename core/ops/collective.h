@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/ops/operation.h"
 
@@ -17,6 +18,7 @@ enum class CollectiveKind : uint8_t {
   all_gather,
   reduce_scatter,
   all_to_all,
+  uneven_all_to_all,
   send,
   recv
 };
@@ -30,8 +32,13 @@ struct CollectiveCall {
   int64_t count = 0;  ///< Elements; of one rank's slice where the operation has slices.
   CollectiveReduction reduction = CollectiveReduction::sum;
   int peer = 0;  ///< The root, or the other end of a message, in the group.
+  /// An uneven all-to-all has these in place of `count`: the elements for each member, and from each.
+  std::vector<int64_t> input_counts{};
+  std::vector<int64_t> output_counts{};
 
-  TESSERA_FIELDS(kind, name, dtype, count, reduction, peer)
+  TESSERA_FIELDS(kind, name, dtype, count, reduction, peer, input_counts, output_counts)
+  /// Whether this rank knows that no member has anything to move.
+  bool moves_nothing() const { return count == 0 && kind != CollectiveKind::uneven_all_to_all; }
   bool is_message() const { return kind == CollectiveKind::send || kind == CollectiveKind::recv; }
   size_t bytes() const { return static_cast<size_t>(count) * element_size(dtype); }
 };

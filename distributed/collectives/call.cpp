@@ -2,10 +2,33 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "core/errors/fail.h"
 
 namespace tessera::detail {
+namespace {
+
+std::vector<MemberPart> consecutive_parts(const CollectiveCall& call, const std::vector<int64_t>& counts, int size) {
+  std::vector<MemberPart> parts;
+  size_t offset = 0;
+  for (int member = 0; member < size; ++member) {
+    parts.push_back({offset, counts.empty() ? call.bytes() : counts[member] * element_size(call.dtype)});
+    offset += parts.back().bytes;
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::vector<MemberPart> input_parts(const CollectiveCall& call, int size) {
+  if (call.kind != CollectiveKind::all_gather) return consecutive_parts(call, call.input_counts, size);
+  return std::vector(size, MemberPart{.bytes = call.bytes()});
+}
+
+std::vector<MemberPart> output_parts(const CollectiveCall& call, int size) {
+  return consecutive_parts(call, call.output_counts, size);
+}
 
 std::string describe(const CollectiveCall& call) {
   static constexpr std::array reductions = {"sum", "avg", "max", "min"};
@@ -23,6 +46,8 @@ std::string describe(const CollectiveCall& call) {
     case CollectiveKind::all_gather:
     case CollectiveKind::all_to_all:
       return text("{} of {} per rank", call.name, data);
+    case CollectiveKind::uneven_all_to_all:
+      return text("{} of {}", call.name, call.dtype);
     default:
       return text("send or recv of {}", data);
   }
@@ -41,6 +66,21 @@ std::string describe_mismatch(const std::vector<int>& ranks, const std::vector<s
   }
   return text("mismatched call number {} among {}: {}every rank must make the same calls in the same order",
               sequence + 1, name_ranks(ranks), versions);
+}
+
+std::string describe_split_mismatch(const std::vector<int>& ranks, const std::vector<Call>& calls, int64_t sequence) {
+  for (size_t from = 0; from < calls.size(); ++from) {
+    for (size_t to = 0; to < calls.size(); ++to) {
+      const int64_t sent = calls[from].input_counts[to];
+      const int64_t expected = calls[to].output_counts[from];
+      if (sent == expected) continue;
+      return text(
+          "mismatched call number {} among {}: in {}, rank {} sends {} elements to rank {}, which expects {}; exchange "
+          "the split sizes first",
+          sequence + 1, name_ranks(ranks), describe(calls[from]), ranks[from], sent, ranks[to], expected);
+    }
+  }
+  return {};
 }
 
 std::string name_ranks(const std::vector<int>& ranks) {
@@ -67,6 +107,9 @@ int64_t sent_bytes(const CollectiveCall& call, int rank, int size) {
       return bytes;
     case CollectiveKind::recv:
       return 0;
+    case CollectiveKind::uneven_all_to_all:
+      return (std::reduce(call.input_counts.begin(), call.input_counts.end()) - call.input_counts[rank]) *
+             static_cast<int64_t>(element_size(call.dtype));
     default:
       return bytes * (size - 1);
   }

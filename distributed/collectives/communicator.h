@@ -75,12 +75,15 @@ class Communicator : public CollectiveGroup {
   /// Where this rank stands among those of the call's channel.
   int place_in_channel(const CollectiveCall& call) const;
   Ticket next_ticket(const CollectiveCall& call) const;
+  /// In the checking mode, where a call takes several tickets: how many calls have been checked before this one.
+  int64_t next_checked_call() { return checked_calls_++; }
   /// For the subgroup of these members, which this rank is about to join.
   Membership next_subgroup(const std::vector<int>& ranks);
 
  private:
   Membership members_;
   int subgroups_ = 0;
+  int64_t checked_calls_ = 0;
 };
 
 }  // namespace tessera::detail

@@ -31,6 +31,25 @@ CollectiveCall gather_call(const std::string& name, int64_t bytes) {
   return {.kind = CollectiveKind::all_gather, .name = name, .count = bytes};
 }
 
+/// All members are known to be making an uneven all-to-all. Returns the mismatch, if any.
+std::string compare_splits(const std::shared_ptr<Communicator>& group, const CollectiveCall& call, int64_t sequence) {
+  const int size = group->size();
+  std::vector<int64_t> counts = call.input_counts;
+  counts.insert(counts.end(), call.output_counts.begin(), call.output_counts.end());
+  const auto bytes = static_cast<int64_t>(counts.size() * sizeof(int64_t));
+  const Array own = host_array({reinterpret_cast<const char*>(counts.data()), static_cast<size_t>(bytes)}, bytes);
+  const Array all = host_array({}, bytes * size);
+  PendingWork(group, gather_call(text("the check of {}'s sizes, an all_gather", call.name), bytes), own, all).wait();
+
+  std::vector<Call> calls(size, Call{call});
+  for (int member = 0; member < size; ++member) {
+    std::memcpy(counts.data(), all.data<char>() + member * bytes, bytes);
+    calls[member].input_counts.assign(counts.begin(), counts.begin() + size);
+    calls[member].output_counts.assign(counts.begin() + size, counts.end());
+  }
+  return describe_split_mismatch(group->members().ranks, calls, sequence);
+}
+
 void compare_across_ranks(const std::shared_ptr<Communicator>& group, const CollectiveCall& call) {
   const Array texts = host_array({}, description_bytes * group->size());
   const Array own = host_array(describe(call), description_bytes);
@@ -38,10 +57,11 @@ void compare_across_ranks(const std::shared_ptr<Communicator>& group, const Coll
   PendingWork(group, gather_call(name, description_bytes), own, texts).wait();
   std::vector<std::string> calls(group->size());
   for (int member = 0; member < group->size(); ++member) calls[member] = description_at(texts, member);
-  if (std::count(calls.begin(), calls.end(), calls.front()) == group->size()) return;
-  // Each call of the user's takes two tickets.
-  group->tracker().alarm().fail(
-      describe_mismatch(group->members().ranks, calls, group->next_ticket(call).sequence / 2));
+  const int64_t sequence = group->next_checked_call();
+  std::string mismatch = describe_mismatch(group->members().ranks, calls, sequence);
+  if (mismatch.empty() && call.kind == CollectiveKind::uneven_all_to_all)
+    mismatch = compare_splits(group, call, sequence);
+  if (!mismatch.empty()) group->tracker().alarm().fail(mismatch);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <random>
 #include <thread>
+#include <utility>
 
 #include "distributed/collectives/combine.h"
 
@@ -19,12 +20,38 @@ struct Meeting {
   std::vector<Call> calls;  ///< In the order of the channel's ranks.
   size_t arrived = 0;
   int64_t slices = -1;  ///< Set when all have arrived, and agree.
+  int64_t elements = 0;
   int64_t claimed = 0;
   int64_t finished = 0;
   std::condition_variable changed;
   /// Of members that left without waiting.
   std::vector<Array> abandoned;
 };
+
+/// The elements in the longest slice of any rank.
+int64_t longest_count(const std::vector<Call>& calls) {
+  int64_t longest = calls.front().count;
+  for (const Call& call : calls) {
+    for (const int64_t count : call.input_counts) longest = std::max(longest, count);
+  }
+  return longest;
+}
+
+/// Copies bytes `begin` to `end` of what each rank has for each other, as far as it has them.
+void exchange_parts(const std::vector<Call>& calls, size_t begin, size_t end) {
+  const auto size = static_cast<int>(calls.size());
+  // Where the next rank's part goes, in each output.
+  std::vector<size_t> filled(size);
+  for (const Call& sender : calls) {
+    const std::vector<MemberPart> parts = input_parts(sender, size);
+    for (int to = 0; to < size; ++to) {
+      const auto [offset, bytes] = parts[to];
+      const size_t place = std::exchange(filled[to], filled[to] + bytes);
+      if (bytes <= begin || calls[to].output + place == sender.input + offset) continue;
+      std::memcpy(calls[to].output + place + begin, sender.input + offset + begin, std::min(bytes, end) - begin);
+    }
+  }
+}
 
 /// Moves elements `begin` to `end` of every rank's slice.
 void move_data(const std::vector<Call>& calls, int64_t begin, int64_t end) {
@@ -58,11 +85,8 @@ void move_data(const std::vector<Call>& calls, int64_t begin, int64_t end) {
       break;
     case CollectiveKind::all_gather:
     case CollectiveKind::all_to_all:
-      for (size_t to = 0; to < calls.size(); ++to) {
-        const size_t slice = first.kind == CollectiveKind::all_to_all ? to : 0;
-        for (size_t from = 0; from < calls.size(); ++from)
-          copy(at(calls[to].output, from), at(calls[from].input, slice));
-      }
+    case CollectiveKind::uneven_all_to_all:
+      exchange_parts(calls, begin * width, end * width);
       break;
     default:
       copy(at(calls.back().output, 0), at(first.input, 0));
@@ -90,12 +114,16 @@ class ThreadHub {
 
     std::vector<std::string> calls(ranks.size());
     std::transform(meeting->calls.begin(), meeting->calls.end(), calls.begin(), describe);
-    if (const std::string mismatch = describe_mismatch(ranks, calls, ticket.sequence); !mismatch.empty()) {
+    std::string mismatch = describe_mismatch(ranks, calls, ticket.sequence);
+    if (mismatch.empty() && call.kind == CollectiveKind::uneven_all_to_all)
+      mismatch = describe_split_mismatch(ranks, meeting->calls, ticket.sequence);
+    if (!mismatch.empty()) {
       lock.unlock();
       alarm_.fail(mismatch);
     }
     gathering_.erase(entry);
-    meeting->slices = (call.count + slice_elements - 1) / slice_elements;
+    meeting->elements = longest_count(meeting->calls);
+    meeting->slices = (meeting->elements + slice_elements - 1) / slice_elements;
     meeting->changed.notify_all();
     return meeting;
   }
@@ -110,7 +138,7 @@ class ThreadHub {
       const int64_t begin = meeting.claimed++ * slice_elements;
       lock.unlock();
       delay();
-      move_data(meeting.calls, begin, std::min(begin + slice_elements, meeting.calls.front().count));
+      move_data(meeting.calls, begin, std::min(begin + slice_elements, meeting.elements));
       lock.lock();
       if (++meeting.finished == meeting.slices) meeting.changed.notify_all();
     }

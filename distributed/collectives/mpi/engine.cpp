@@ -99,11 +99,12 @@ int Engine::reserve_tags(int peer, int count) {
 
 void Engine::post(Transfer& transfer, std::span<const Parcel> parcels) {
   for (const Parcel& parcel : parcels) {
-    for (size_t offset = 0; offset < parcel.bytes; offset += largest_message) {
+    const size_t end = std::max<size_t>(parcel.bytes, parcel.travels_empty ? 1 : 0);
+    for (size_t offset = 0; offset < end; offset += largest_message) {
       const auto count = static_cast<int>(std::min(largest_message, parcel.bytes - offset));
       MPI_Request* request = &transfer.requests.emplace_back(MPI_REQUEST_NULL);
-      transfer.expected_bytes.push_back(parcel.source != nullptr ? -1 : count);
-      if (parcel.source != nullptr) {
+      transfer.expected_bytes.push_back(parcel.is_send ? -1 : count);
+      if (parcel.is_send) {
         check(MPI_Isend(parcel.source + offset, count, MPI_BYTE, parcel.peer, parcel.tag, communicator_, request),
               "MPI_Isend");
       } else {

@@ -20,9 +20,11 @@ void check(int status, const char* what);
 struct Parcel {
   int peer = 0;  ///< In the world.
   int tag = 0;
-  const std::byte* source = nullptr;  ///< Null to receive.
+  bool is_send = false;
+  const std::byte* source = nullptr;
   std::byte* target = nullptr;
   size_t bytes = 0;
+  bool travels_empty = false;  ///< It is a message even if it has no bytes.
 };
 
 /// One call, as up to two rounds of messages.

@@ -55,7 +55,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work) override {
-    if (call.count == 0) return nullptr;
+    if (call.moves_nothing()) return nullptr;
     const auto transfer = std::make_shared<Transfer>(
         Transfer{.channel = ticket.channel, .call = call, .arrays = operands_of(work), .alarm = &tracker().alarm()});
     switch (call.kind) {
@@ -67,6 +67,7 @@ class MpiCommunicator final : public Communicator {
         break;
       case CollectiveKind::all_gather:
       case CollectiveKind::all_to_all:
+      case CollectiveKind::uneven_all_to_all:
         plan_exchange(call, *transfer);
         break;
       case CollectiveKind::broadcast:
@@ -93,23 +94,26 @@ class MpiCommunicator final : public Communicator {
   }
 
   Parcel to(int member, Tag tag, const std::byte* data, size_t bytes) const {
-    return {.peer = members().ranks[member], .tag = tags_[member] + tag, .source = data, .bytes = bytes};
+    return {
+        .peer = members().ranks[member], .tag = tags_[member] + tag, .is_send = true, .source = data, .bytes = bytes};
   }
   Parcel from(int member, Tag tag, std::byte* data, size_t bytes) const {
     return {.peer = members().ranks[member], .tag = tags_[member] + tag, .target = data, .bytes = bytes};
   }
 
   void plan_exchange(const Call& call, Transfer& transfer) const {
-    const size_t bytes = call.bytes();
-    const auto input_for = [&](int member) {
-      return call.input + (call.kind == CollectiveKind::all_to_all ? member * bytes : 0);
-    };
+    const std::vector<MemberPart> inputs = input_parts(call, size());
+    const std::vector<MemberPart> outputs = output_parts(call, size());
+    const auto source = [&](int member) { return call.input + inputs[member].offset; };
+    const auto target = [&](int member) { return call.output + outputs[member].offset; };
     for (const int other : others_) {
-      transfer.first_round.push_back(from(other, first_round_tag, call.output + other * bytes, bytes));
-      transfer.first_round.push_back(to(other, first_round_tag, input_for(other), bytes));
+      transfer.first_round.push_back(from(other, first_round_tag, target(other), outputs[other].bytes));
+      transfer.first_round.push_back(to(other, first_round_tag, source(other), inputs[other].bytes));
     }
-    std::byte* own = call.output + rank() * bytes;
-    if (own != input_for(rank())) std::memcpy(own, input_for(rank()), bytes);
+    // The ends of an uneven exchange may disagree on whether a part is empty, and only a message can show that.
+    for (Parcel& parcel : transfer.first_round) parcel.travels_empty = true;
+    const size_t own_bytes = inputs[rank()].bytes;
+    if (own_bytes > 0 && target(rank()) != source(rank())) std::memcpy(target(rank()), source(rank()), own_bytes);
   }
 
   /// The root deals out shares, and the others pass theirs on.

@@ -1,4 +1,5 @@
 #include <array>
+#include <vector>
 
 #include "distributed/collectives/nccl/connection.h"
 
@@ -26,13 +27,16 @@ ncclDataType_t type_of(DType dtype) {
   fail_unsupported("NCCL", dtype);
 }
 
+/// Empty parts are posted too, so every rank takes part in every exchange.
 ncclResult_t exchange(const Call& call, int size, ncclComm_t communicator, cudaStream_t stream) {
   const auto is_good = [](ncclResult_t result) { return result == ncclSuccess || result == ncclInProgress; };
-  const size_t bytes = call.bytes();
+  const std::vector<MemberPart> inputs = input_parts(call, size);
+  const std::vector<MemberPart> outputs = output_parts(call, size);
   ncclResult_t result = ncclGroupStart();
   for (int peer = 0; peer < size && is_good(result); ++peer) {
-    result = ncclSend(call.input + peer * bytes, bytes, ncclUint8, peer, communicator, stream);
-    if (is_good(result)) result = ncclRecv(call.output + peer * bytes, bytes, ncclUint8, peer, communicator, stream);
+    result = ncclSend(call.input + inputs[peer].offset, inputs[peer].bytes, ncclUint8, peer, communicator, stream);
+    if (!is_good(result)) break;
+    result = ncclRecv(call.output + outputs[peer].offset, outputs[peer].bytes, ncclUint8, peer, communicator, stream);
   }
   const ncclResult_t end = ncclGroupEnd();
   return is_good(result) ? end : result;
@@ -59,6 +63,7 @@ ncclResult_t enqueue(const Call& call, int size, ncclComm_t communicator, cudaSt
     case CollectiveKind::reduce_scatter:
       return ncclReduceScatter(call.input, call.output, count, type, reduction, communicator, stream);
     case CollectiveKind::all_to_all:
+    case CollectiveKind::uneven_all_to_all:
       return exchange(call, size, communicator, stream);
     case CollectiveKind::send:
       return ncclSend(call.input, count, type, 1, communicator, stream);

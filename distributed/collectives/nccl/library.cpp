@@ -65,7 +65,7 @@ class NcclCommunicator final : public Communicator {
       : Communicator(std::move(members)), connections_(std::move(connections)) {}
 
   std::unique_ptr<Request> post(const Call& call, const Ticket& ticket, const Launch& work) override {
-    if (call.count == 0) return nullptr;
+    if (call.moves_nothing()) return nullptr;
     const std::shared_ptr<Connection> connection = connections_->of(*ticket.channel, place_in_channel(call), members());
     const auto step = std::make_shared<Connection::Step>(
         Connection::Step{.call = call, .ticket = ticket, .ready = Event::without_timing(work.stream)});

@@ -20,6 +20,9 @@ std::vector<std::byte> identity_of(int device) {
   return {bytes.begin(), bytes.end()};
 }
 
+/// NCCL does not look at the address of an empty part.
+std::byte* resolve_part(const void* data, size_t bytes) { return bytes == 0 ? nullptr : resolve(data, bytes); }
+
 }  // namespace
 
 Communicator::Communicator(const std::string& id, int rank, int size)
@@ -103,12 +106,12 @@ void Communicator::start(const Call& call, const std::function<void()>& finish) 
   std::map<int, Parcel> parcels = parcels_for(call);
   std::vector<std::byte> own;
   for (const auto& [peer, data, bytes] : call.sends) {
-    const std::byte* source = resolve(data, bytes);
+    const std::byte* source = resolve_part(data, bytes);
     (peer == rank_ ? own : parcels[peer].sent).assign(source, source + bytes);
   }
   std::vector<std::byte*> targets;
   for (const auto& [peer, data, bytes] : call.receives) {
-    targets.push_back(resolve(data, bytes));
+    targets.push_back(resolve_part(data, bytes));
     if (peer != rank_) parcels[peer].received.resize(bytes);
   }
 
