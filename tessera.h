@@ -49,6 +49,7 @@
 #include "nn/local_norm.h"
 #include "nn/lora.h"
 #include "nn/loss.h"
+#include "nn/mixture_of_experts.h"
 #include "nn/models/causal_lm.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/resnet.h"

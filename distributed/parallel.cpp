@@ -5,6 +5,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
+#include "distributed/parallel/balance_pass.h"
 #include "distributed/parallel/same_run.h"
 #include "distributed/parallel/sync_batch_norm.h"
 #include "distributed/pipeline/pipeline.h"
@@ -111,6 +112,7 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   state->pipeline = cut_into_stages(*state, layouts);
   if (mesh.tensor().size() > 1) apply_tensor_plan(*state, layouts);
   if (options.sync_batch_norm && groups_of(mesh).samples.size() > 1) synchronize_batch_norms(*state);
+  connect_routers(*state);
   state->engine = ShardEngine::create(*state, layouts);
   state->pipeline->buffers() = StageBuffers(model, layouts, mesh.pipeline().size());
   state->replica = make_replica(*state);

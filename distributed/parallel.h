@@ -35,6 +35,11 @@ struct PassOptions {
   /// Picks the side inputs of an `nn::Segmented` model from a micro-batch. Unlike `forward`, it works in a pipeline.
   /// A loss that the segments compute from them is weighted by samples, unless `loss_terms` is set.
   std::function<std::vector<Tensor>(const data::Batch&)> side_inputs{};
+  /// `forward_backward` adds this multiple of the global batch's `nn::BalanceLoss`. With micro-batches or a pipeline it
+  /// first counts the routing in a forward pass without gradients. `evaluate` leaves it out.
+  double balance_loss = 0;
+  /// Returns a bool for each token of a micro-batch, which is false for padding. The balance loss leaves those out.
+  std::function<Tensor(const data::Batch&)> token_mask{};
 };
 
 /// A model that has been parallelised over a mesh. Keep this object for as long as you use the model. Its methods are

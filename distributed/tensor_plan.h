@@ -47,6 +47,7 @@ struct SequenceOptions {
 namespace detail {
 
 struct SummedGradients {};
+struct SplitExperts {};
 /// Finds a count in a module, or returns null if the module has another type.
 using CountFinder = std::function<int64_t*(nn::ModuleBase&)>;
 
@@ -57,7 +58,7 @@ namespace dist {
 /// How a rule shards a module. The functions below create one.
 struct Split {
   std::variant<ColumnOptions, RowOptions, VocabularyOptions, SequenceOptions, detail::SummedGradients,
-               detail::CountFinder>
+               detail::CountFinder, detail::SplitExperts>
       how;
 };
 
@@ -74,6 +75,9 @@ inline Split sequence(const SequenceOptions& options = {}) { return {options}; }
 /// Sums the gradients of a module whose parameters are replicated but act between a column and a row layer, such as a
 /// norm that all heads share.
 inline Split sum_gradients() { return {detail::SummedGradients{}}; }
+/// Shards the intermediate width of every expert in an `nn::MixtureOfExperts`. Each rank routes all the tokens, and the
+/// layer communicates as one column and one row layer do.
+inline Split split_experts() { return {detail::SplitExperts{}}; }
 
 /// Divides an integer member of a module, such as its number of heads, by the number of tensor-parallel ranks.
 template <class M>

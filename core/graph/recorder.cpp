@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/array/geometry.h"
+#include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
 #include "core/memory.h"
 #include "core/ops/host.h"
@@ -43,7 +44,7 @@ void Recorder::check_stream(const Launch& work) const {
 }
 
 void Recorder::add_step(const Launch& work, bool is_on_host) {
-  if (record_.is_too_long) {
+  if (record_.is_abandoned) {
     // Aliased arguments are still to be found.
     for_each_array(work, [&](const Array& array, Access access) {
       if (array.storage()->generation() <= last_earlier_generation_) stand_in_for(array, is_output(access), {});
@@ -60,8 +61,18 @@ void Recorder::add_step(const Launch& work, bool is_on_host) {
   relate_draw(step);
   record_.trace.steps.push_back(std::move(step));
   if (!has_grown_too_long()) return;
-  record_.is_too_long = true;
+  abandon("a step of many micro-batches", "its recording would take too much memory; it runs eagerly");
+}
+
+void Recorder::abandon(std::string_view problem, std::string_view reason) {
+  note_fallback("graph", problem, reason);
+  record_.is_abandoned = true;
   record_.trace.steps = std::vector<Step>();
+}
+
+void Recorder::run_step_eagerly(std::string_view problem, std::string_view reason) {
+  is_lenient_ = true;
+  abandon(problem, reason);
 }
 
 // Eager mode holds one micro-batch at a time, whereas a recording grows with each.
@@ -132,7 +143,7 @@ std::shared_ptr<void> Recorder::begin_unfinished_work(std::string why) {
 }
 
 void Recorder::track(const std::shared_ptr<const void>& owner, const std::function<void(HostState&)>& declare) {
-  if (record_.is_too_long || !owners_.insert(owner).second) return;
+  if (record_.is_abandoned || !owners_.insert(owner).second) return;
   const Pause before_the_step;
   auto state = std::make_unique<HostState>();
   declare(*state);

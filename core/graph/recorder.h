@@ -18,14 +18,14 @@ struct Record {
   Trace trace;
   std::vector<TrackedState> states;
   std::vector<std::function<void()>> effects;
-  /// The step has so many micro-batches that its recording would outweigh its tensors. The trace then has no steps.
-  bool is_too_long = false;
+  /// The step is to run eagerly, as when its recording would outweigh its tensors. The trace then has no steps.
+  bool is_abandoned = false;
 };
 
 /// Follows one call of a step, which runs as it would without it.
 ///
 /// It listens from its construction until `end`, and `take_record` then closes the record. While it listens it may be
-/// paused (see Pause), and once the step has grown too long it keeps only the buffers that were there before.
+/// paused (see Pause), and once the step is abandoned it keeps only the buffers that were there before.
 ///
 /// Invariants:
 /// - It keeps no memory alive. Steps refer to stand-ins, one for each generation of a storage, so the step allocates
@@ -47,6 +47,8 @@ class Recorder final : public LaunchObserver {
   Record take_record();
 
   bool is_lenient() const { return is_lenient_; }
+  /// As in eager_step.h.
+  void run_step_eagerly(std::string_view problem, std::string_view reason);
 
   // As in recording.h.
   void add_step(const Launch& work, bool is_on_host);
@@ -60,6 +62,7 @@ class Recorder final : public LaunchObserver {
  private:
   Array stand_in_for(const Array& array, bool is_written, const Step& step);
   bool has_grown_too_long();
+  void abandon(std::string_view problem, std::string_view reason);
   void check_stream(const Launch& work) const;
   void relate_draw(Step& step) const;
   /// Returns the generations that the states hold now.

@@ -1,6 +1,7 @@
 #include "core/graph/recording.h"
 
 #include "core/errors/fail.h"
+#include "core/graph/eager_step.h"
 #include "core/graph/recorder.h"
 #include "core/ops/host.h"
 
@@ -18,6 +19,10 @@ void refuse(std::string_view op, std::string_view why) {
   if (!is_recording()) return;
   if (!context().recorder->is_lenient()) fail("{}: this cannot be part of a graph, as {}", op, why);
   context().recorder->note_obstacle(text("{}: {}", op, why));
+}
+
+void run_step_eagerly(std::string_view problem, std::string_view reason) {
+  if (Recorder* recorder = context().recorder) recorder->run_step_eagerly(problem, reason);
 }
 
 Pause::Pause(std::string_view why) : paused_(context().recorder, with_obstacle(why)) {}

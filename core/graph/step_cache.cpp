@@ -5,7 +5,6 @@
 #include <exception>
 
 #include "core/array/array_ops.h"
-#include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
 #include "core/graph/arguments.h"
 #include "core/ops/host.h"
@@ -170,8 +169,7 @@ StepCache::Results StepCache::record(const Call& call, const Function& function,
     latest = recorder.take_record();
   }
   copies.finish(latest.trace);
-  if (latest.is_too_long) {
-    note_fallback("graph", "a step of many micro-batches", "its recording would take too much memory; it runs eagerly");
+  if (latest.is_abandoned) {
     recording = {.signature = std::move(recording.signature), .arguments = recording.arguments, .runs_eagerly = true};
     return results;
   }

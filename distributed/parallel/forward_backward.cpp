@@ -11,6 +11,7 @@
 #include "autograd/ops/join.h"
 #include "core/array/array_ops.h"
 #include "core/errors/fail.h"
+#include "distributed/parallel/balance_pass.h"
 #include "distributed/parallel/label_weighting.h"
 #include "distributed/parallel/same_run.h"
 #include "distributed/pipeline/executor.h"
@@ -165,6 +166,9 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
   if (!options.loss_terms && (parts.size() > 1 || data_ranks > 1))
     labels.emplace(groups_of(state.mesh).samples, parts, result.device);
 
+  std::optional<BalancePass> balance;
+  if (options.balance_loss != 0) balance.emplace(state, parts, options);
+
   ObservedPasses observed(options, labels.has_value());
   std::vector<LabelTerm> terms;
   const auto apply = [&](const Tensor& output, int index) {
@@ -184,6 +188,7 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
   };
   Tensor total;
   const auto weigh = [&](const Tensor& by_samples, int index) {
+    if (balance) balance->settle();
     Tensor share = labels ? labels->corrected(by_samples, std::exchange(terms, {}), index) : by_samples;
     if (parts[index].size() > 0) total = total.defined() ? total + share.detach() : share.detach();
     return share;
@@ -194,7 +199,7 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
   total = total.defined() ? total.to(result.device, result.dtype.value()) : zeros({}, result);
   if (labels) total = labels->checked(total);
   share_results(state.mesh, total, ReduceOp::avg);
-  return total;
+  return balance ? total + balance->loss().to(total.device(), total.dtype()) : total;
 }
 
 std::vector<Tensor> Parallel::evaluate(const Batch& batch, const std::vector<LossFunction>& functions,

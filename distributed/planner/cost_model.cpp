@@ -1,6 +1,7 @@
 #include "distributed/planner/cost_model.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/errors/fail.h"
 #include "distributed/parallel/mesh_axes.h"
@@ -106,6 +107,12 @@ std::vector<size_t> bounds_of(const Profile& profile, int stages, const dist::Pi
   return chunk_bounds(profile.segmented()->segments(), stages, options);
 }
 
+/// The forward passes in which a BalancePass counts the routing.
+double counting_seconds(const std::vector<double>& forward_by_chunk, int stages, double micro_batches) {
+  const double forward = std::reduce(forward_by_chunk.begin(), forward_by_chunk.end());
+  return (micro_batches - 1) * forward / stages + (stages > 1 ? forward : 0);
+}
+
 }  // namespace
 
 BatchSplit::BatchSplit(const dist::TrainingJob& job, const dist::Layout& layout)
@@ -159,6 +166,8 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
                         (micro_batches - batch.played_micro_batches) * slowest;
   cost.bubble = mesh.pipeline == 1 ? 0 : 1 - busy / passes;
   cost.step_seconds = passes + cut_latency + longest_tail;
+  if (job.pass.balance_loss != 0)
+    cost.step_seconds += counting_seconds(loads.forward_seconds, mesh.pipeline, micro_batches);
   return cost;
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <typeinfo>
+#include <unordered_set>
 
 #include "core/errors/fail.h"
 #include "distributed/parallel/parallel_state.h"
@@ -7,6 +8,7 @@
 #include "distributed/tensor_parallel/bundled_plans.h"
 #include "distributed/tensor_parallel/split_layers.h"
 #include "nn/attention.h"
+#include "nn/experts/routing.h"
 #include "nn/lora/adapter.h"
 #include "nn/module_state.h"
 
@@ -84,7 +86,7 @@ class PlanBuilder {
     for (int64_t* count : assignment.counts) divide_count(assignment, count);
     if (assignment.is_sequence_module) shard_tokens(assignment);
     if (assignment.layer_split == nullptr) {
-      keep_whole(assignment);
+      if (!in_split_experts_.contains(assignment.module)) keep_whole(assignment);
       return;
     }
     if (!ModuleAccess::state(*assignment.module).around_hooks.empty()) {
@@ -94,6 +96,7 @@ class PlanBuilder {
     if (const auto* options = std::get_if<dist::ColumnOptions>(&how)) split_column(assignment, *options);
     if (const auto* options = std::get_if<dist::RowOptions>(&how)) split_row(assignment, *options);
     if (const auto* options = std::get_if<dist::VocabularyOptions>(&how)) split_vocabulary(assignment, *options);
+    if (std::holds_alternative<SplitExperts>(how)) split_experts(assignment);
   }
 
   void install(std::vector<HookHandle>& hooks, LayoutMap& layouts) const {
@@ -140,6 +143,11 @@ class PlanBuilder {
                                  dynamic_cast<const nn::MultiheadAttention*>(assignment.parent) != nullptr)) {
       fail<InputError>(
           "parallelize: under sequence parallelism, attention would see only one rank's tokens; split '{}'",
+          assignment.path);
+    }
+    if (assignment.token_dim && dynamic_cast<const nn::MixtureOfExperts*>(assignment.module) != nullptr) {
+      fail<InputError>(
+          "parallelize: under sequence parallelism, '{}' would route only one rank's tokens; give it split_experts()",
           assignment.path);
     }
     const bool is_partial = assignment.sums_gradients || assignment.token_dim.has_value();
@@ -220,6 +228,33 @@ class PlanBuilder {
                                                  : head_forward(std::move(layer), options.gather_output));
   }
 
+  void split_experts(const Assignment& assignment) {
+    const auto* layer = dynamic_cast<const nn::MixtureOfExperts*>(assignment.module);
+    if (layer == nullptr) {
+      fail<InputError>("parallelize: the plan gives split_experts() to '{}', a {}; it needs an nn::MixtureOfExperts",
+                       assignment.path, class_name(*assignment.module));
+    }
+    const Partition width = Partition::even(layer->experts.weights(0).up.size(0), {}, group_.size(),
+                                            text("parallelize: each expert of '{}'", assignment.path), "features");
+    for (int64_t expert = 0; expert < layer->experts.size(); ++expert) {
+      const auto [gate, up, down] = layer->experts.weights(expert);
+      request(assignment, gate, sharded(width, group_.rank(), 0));
+      request(assignment, up, sharded(width, group_.rank(), 0));
+      request(assignment, down, sharded(width, group_.rank(), 1));
+    }
+    // The routing weights multiply this rank's term of the experts' outputs.
+    request(assignment, layer->router_weight, unsharded(/*gradient_is_partial=*/true));
+    for (const auto& [path, inner] : layer->named_modules()) in_split_experts_.insert(inner);
+    replace_forward(
+        assignment,
+        experts_forward(
+            {assignment.path, layer->router_weight, {}, false, width, group_, assignment.token_dim, layer}));
+    changes_.emplace_back([router = RouterState::of(*layer), ranks = group_.size()] {
+      router->tensor_ranks = ranks;
+      return HookHandle([router] { router->tensor_ranks = 1; });
+    });
+  }
+
   void shard_tokens(const Assignment& assignment) {
     const SequenceModule sequence{assignment.path, assignment.token_dim.value_or(0), group_};
     run_before(assignment, enter_sequence(sequence, assignment.begins_sequence));
@@ -247,6 +282,7 @@ class PlanBuilder {
   std::vector<std::function<HookHandle()>> changes_;
   std::unordered_map<const TensorImpl*, Request> requests_;
   std::unordered_map<const nn::ModuleBase*, Siblings> siblings_;
+  std::unordered_set<const nn::ModuleBase*> in_split_experts_;
 };
 
 }  // namespace

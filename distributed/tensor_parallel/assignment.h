@@ -14,7 +14,7 @@ struct Assignment {
   nn::ModuleBase* module = nullptr;
   nn::ModuleBase* parent = nullptr;
 
-  const dist::Split* layer_split = nullptr;  ///< By column, row or vocabulary.
+  const dist::Split* layer_split = nullptr;  ///< By column, row or vocabulary, or of experts.
   std::vector<int64_t*> counts{};            ///< Counts, such as of heads, to divide by the number of ranks.
   bool sums_gradients = false;
 

@@ -1,8 +1,14 @@
 #include "distributed/tensor_parallel/bundled_plans.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
 #include "core/errors/fail.h"
 #include "distributed/tensor_parallel/partition.h"
 #include "distributed/tensor_plan.h"
+#include "nn/mixture_of_experts.h"
 #include "nn/models/causal_lm.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/vit.h"
@@ -22,15 +28,17 @@ Plan causal_lm_plan(const nn::CausalLMConfig& config) {
             {"transformer.h.*", sequence()},
             {"lm_head", vocabulary()}};
   }
+  const bool may_lack_mlps = config.has_experts();
   return {{"model.embed_tokens", vocabulary()},
           {"model.layers.*.self_attn.q_proj", column({.head_dim = head_dim})},
           {"model.layers.*.self_attn.k_proj", column({.head_dim = head_dim, .replicate_heads = true})},
           {"model.layers.*.self_attn.v_proj", column({.head_dim = head_dim, .replicate_heads = true})},
           {"model.layers.*.self_attn.*_norm", sum_gradients(), /*optional=*/true},
           {"model.layers.*.self_attn.o_proj", row()},
-          {"model.layers.*.mlp.gate_proj", column()},
-          {"model.layers.*.mlp.up_proj", column()},
-          {"model.layers.*.mlp.down_proj", row()},
+          {"model.layers.*.mlp.gate_proj", column(), may_lack_mlps},
+          {"model.layers.*.mlp.up_proj", column(), may_lack_mlps},
+          {"model.layers.*.mlp.down_proj", row(), may_lack_mlps},
+          {of_type<nn::MixtureOfExperts>(), split_experts(), /*optional=*/true},
           {"model.layers.*", sequence()},
           {"lm_head", vocabulary()}};
 }
@@ -68,15 +76,19 @@ void require_bundled_plan_fits(const nn::ModuleBase& model, int ranks) {
   if (decoder == nullptr) return;
   const nn::CausalLMConfig& config = decoder->config();
   const int64_t key_heads = config.key_value_heads();
+  std::set<int64_t> widths;
+  for (int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
+    widths.insert(config.has_experts(layer) ? config.expert_width() : config.intermediate_size);
+  }
   const auto fits = [&](int64_t count) {
     return config.num_attention_heads % count == 0 && (key_heads % count == 0 || count % key_heads == 0) &&
-           config.intermediate_size % count == 0 && count <= config.vocab_size;
+           std::ranges::all_of(widths, [&](int64_t width) { return width % count == 0; }) && count <= config.vocab_size;
   };
   if (fits(ranks)) return;
   fail<InputError>(
       "parallelize: {} tensor ranks cannot split a model with {} heads, {} key heads, an MLP of width {} and {} token "
       "ids; use {} tensor ranks",
-      ranks, config.num_attention_heads, key_heads, config.intermediate_size, config.vocab_size,
+      ranks, config.num_attention_heads, key_heads, fmt::format("{}", fmt::join(widths, " or ")), config.vocab_size,
       rank_counts_where(fits));
 }
 

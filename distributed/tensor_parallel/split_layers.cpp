@@ -132,6 +132,15 @@ Tensor row_input(const SplitLayer& layer, const Tensor& x) {
   return take_part(x, static_cast<int>(x.dim()) - 1, layer.partition, layer.group);
 }
 
+/// The sum of the ranks' terms, and of the bias.
+Tensor row_output(const SplitLayer& layer, const Tensor& term) {
+  if (!layer.token_dim) return sum_terms(term, layer.bias, layer.group);
+  const int dim = token_dim_of(term, *layer.token_dim, layer.path);
+  const Partition tokens = Partition::balanced(term.size(dim), layer.group.size());
+  return with_sharding(sum_terms_to_part(term, layer.bias, dim, tokens, layer.group),
+                       by_token(layer.group, tokens.size()));
+}
+
 }  // namespace
 
 std::shared_ptr<SiblingInputs> make_sibling_inputs() { return std::make_shared<SiblingInputs>(); }
@@ -159,12 +168,13 @@ nn::AroundHook column_forward(SplitLayer layer, bool gather_output) {
 nn::AroundHook row_forward(SplitLayer layer) {
   return [layer = std::move(layer)](const Tensors& inputs, const TensorFunction& /*forward*/) {
     const Tensor part = row_input(layer, input_of(layer, inputs));
-    const Tensor term = add_row_adapter(layer, linear(part, matrix_of(layer)), part);
-    if (!layer.token_dim) return Tensors{sum_terms(term, layer.bias, layer.group)};
-    const int dim = token_dim_of(term, *layer.token_dim, layer.path);
-    const Partition tokens = Partition::balanced(term.size(dim), layer.group.size());
-    return Tensors{with_sharding(sum_terms_to_part(term, layer.bias, dim, tokens, layer.group),
-                                 by_token(layer.group, tokens.size()))};
+    return Tensors{row_output(layer, add_row_adapter(layer, linear(part, matrix_of(layer)), part))};
+  };
+}
+
+nn::AroundHook experts_forward(SplitLayer layer) {
+  return [layer = std::move(layer)](const Tensors& inputs, const TensorFunction& forward) {
+    return Tensors{row_output(layer, forward({gather_input(layer, input_of(layer, inputs)).whole}).at(0))};
   };
 }
 

@@ -35,6 +35,8 @@ nn::ForwardHook close_sharing(std::shared_ptr<SiblingInputs> siblings);
 
 nn::AroundHook column_forward(SplitLayer layer, bool gather_output);
 nn::AroundHook row_forward(SplitLayer layer);
+/// For a mixture of experts, whose own `forward` gives one term of its output. `layer.weight` is the router's.
+nn::AroundHook experts_forward(SplitLayer layer);
 /// A column layer that computes the summed loss instead when it is also given labels: see `summed_head_loss`.
 nn::AroundHook head_forward(SplitLayer layer, bool gather_output);
 nn::AroundHook embedding_forward(SplitLayer layer, std::optional<int64_t> padding_idx);

@@ -1,4 +1,4 @@
-// One decoder for Llama, Qwen2, Qwen3 and GPT-2. Each of its layers computes
+// One decoder for every ModelType. Each of its layers computes
 //
 //     x = x + attention(norm(x))
 //     x = x + mlp(norm(x))
@@ -8,6 +8,8 @@
 //     Qwen2    RMSNorm     rotary      with biases                        the same
 //     Qwen3    RMSNorm     rotary      with a norm on each q and k head   the same
 //     GPT-2    LayerNorm   learned     one projection                     down(gelu(up(x)))
+//
+// Mixtral is Llama, and Qwen3-MoE is Qwen3, with a MixtureOfExperts in place of all or some of the MLPs.
 //
 // Nothing here knows how many heads there are, only their size, so the same code runs on a tensor rank's share of them.
 
@@ -24,6 +26,7 @@
 #include "autograd/ops/loss.h"
 #include "core/errors/fail.h"
 #include "nn/containers.h"
+#include "nn/experts/routing.h"
 #include "nn/init.h"
 #include "nn/models/head_loss.h"
 #include "nn/models/rotary_frequencies.h"
@@ -113,7 +116,7 @@ class DecoderAttention : public ContextModule {
     }
     output_ = &add(names_of(config).attention_output,
                    make_projection(queries, width, output_bias, residual_deviation(config)));
-    if (config.model_type != ModelType::qwen3) return;
+    if (config.model_type != ModelType::qwen3 && config.model_type != ModelType::qwen3_moe) return;
     query_norm_ = &add("q_norm", make_norm(config, head_size_));
     key_norm_ = &add("k_norm", make_norm(config, head_size_));
   }
@@ -176,13 +179,27 @@ class DecoderMLP : public nn::Module {
   nn::Linear* down_ = nullptr;
 };
 
+std::shared_ptr<nn::Module> make_mlp(const CausalLMConfig& config, int64_t layer) {
+  if (!config.has_experts(layer)) return std::make_shared<DecoderMLP>(config);
+  nn::MixtureOfExpertsOptions options{.top_k = config.num_experts_per_tok};
+  if (config.model_type == ModelType::mixtral) {
+    options.projection_names = {"w1", "w3", "w2"};
+  } else {
+    options.norm_topk_prob = config.norm_topk_prob;
+  }
+  auto mixture =
+      std::make_shared<nn::MixtureOfExperts>(config.hidden_size, config.expert_width(), config.num_experts, options);
+  for (const Tensor& weight : mixture->parameters()) nn::init::normal_(weight, 0, config.initializer_range);
+  return mixture;
+}
+
 class DecoderLayer : public ContextModule {
  public:
   DecoderLayer(const CausalLMConfig& config, int64_t layer)
       : attention_norm_(add(names_of(config).attention_norm, make_norm(config, config.hidden_size))),
         attention_(add<DecoderAttention>(names_of(config).attention, config, layer)),
         mlp_norm_(add(names_of(config).mlp_norm, make_norm(config, config.hidden_size))),
-        mlp_(add<DecoderMLP>("mlp", config)),
+        mlp_(add(config.model_type == ModelType::mixtral ? "block_sparse_moe" : "mlp", make_mlp(config, layer))),
         dropout_(config.residual_dropout) {}
 
   Tensor forward(const Tensor& x, const TokenContext& context) override {
@@ -194,7 +211,7 @@ class DecoderLayer : public ContextModule {
   nn::Module& attention_norm_;
   DecoderAttention& attention_;
   nn::Module& mlp_norm_;
-  DecoderMLP& mlp_;
+  nn::Module& mlp_;
   double dropout_;
 };
 
@@ -306,9 +323,14 @@ CausalLM::CausalLM(const CausalLMConfig& config)
     add_segment({.uses = {in_stack(text("{}.{}", names.layers, index))}, .run_with_side_inputs = layer});
   }
 
-  const auto predict = [this](const Tensors& stream, const Tensors& side) -> Tensors {
-    const Tensor hidden = stack_.normalize(stream.at(0));
-    const Tensor labels = side_input(side, SideInput::labels);
+  const std::vector<MixtureOfExperts*> mixtures = mixtures_in(stack_);
+  const auto router = mixtures.empty() ? nullptr : RouterState::of(*mixtures.front());
+  const auto predict = [this, router](const Tensors& stream, const Tensors& side) -> Tensors {
+    // The head is not skipped altogether, because ZeRO-3 learns its order of all-gathers from the first pass.
+    const bool is_dropped = router != nullptr && router->is_only_counting;
+    const auto needed = [&](const Tensor& x) { return is_dropped && x.defined() ? x.slice(1, 0, 1) : x; };
+    const Tensor hidden = stack_.normalize(needed(stream.at(0)));
+    const Tensor labels = needed(side_input(side, SideInput::labels));
     if (!labels.defined()) return {head_(hidden)};
     const Tensor count = (labels != CrossEntropyOptions().ignore_index).sum();
     return {summed_head_loss(head_, hidden, labels) / maximum(count, 1)};

@@ -20,8 +20,9 @@ namespace nn {
 using AttentionFunction =
     std::function<Tensor(int64_t layer, const Tensor& query, const Tensor& key, const Tensor& value)>;
 
-/// A decoder-only language model: Llama, Qwen2, Qwen3 or GPT-2, with transformers' parameter names and initialisation.
-/// Every projection is a `Linear`, so GPT-2's weights are the transposes of those in transformers' files.
+/// A decoder-only language model: Llama, Qwen2, Qwen3, GPT-2, Mixtral or Qwen3-MoE, with the parameter names of
+/// transformers' files and with its initialisation. Every projection outside a `MixtureOfExperts` is a `Linear`, so
+/// GPT-2's weights are the transposes of those in the files.
 ///
 /// `model(tokens)` maps token ids [B, L] to logits [B, L, V]. The side inputs (see `Segmented`) are labels and
 /// positions, in that order, and each may be undefined or left out. With labels, the output is that of `loss`.
@@ -38,7 +39,7 @@ class CausalLM : public Segmented {
   /// Returns the logits [B, L, V] of packed documents.
   Tensor logits(const Tensor& tokens, const Tensor& positions = {});
   /// Returns the mean cross-entropy over the labels [B, L] that are not -100, or 0 if there is none. `labels[b][i]` is
-  /// the token that follows `tokens[b][i]`. The logits are never all in memory.
+  /// the token that follows `tokens[b][i]`. The logits are never all in memory. It includes no `BalanceLoss`.
   Tensor loss(const Tensor& tokens, const Tensor& labels, const Tensor& positions = {});
   /// One step of generation, with gradients off: returns the logits [B, V] that follow the last of `tokens` [B, L].
   /// `positions` ([B, L] or [L]) only place the tokens, and `attention` decides what each one sees. It needs a layout

@@ -30,10 +30,20 @@ struct Family {
 constexpr std::array families{Family{ModelType::llama, "llama", "LlamaForCausalLM", "LlamaModel"},
                               Family{ModelType::qwen2, "qwen2", "Qwen2ForCausalLM", "Qwen2Model"},
                               Family{ModelType::qwen3, "qwen3", "Qwen3ForCausalLM", "Qwen3Model"},
-                              Family{ModelType::gpt2, "gpt2", "GPT2LMHeadModel", "GPT2Model"}};
+                              Family{ModelType::gpt2, "gpt2", "GPT2LMHeadModel", "GPT2Model"},
+                              Family{ModelType::mixtral, "mixtral", "MixtralForCausalLM", "MixtralModel"},
+                              Family{ModelType::qwen3_moe, "qwen3_moe", "Qwen3MoeForCausalLM", "Qwen3MoeModel"}};
 constexpr std::array<std::string_view, 4> rope_names{"default", "linear", "llama3", "yarn"};
 
 const Family& family_of(ModelType type) { return families.at(static_cast<size_t>(type)); }
+
+bool may_have_experts(ModelType type) { return type == ModelType::mixtral || type == ModelType::qwen3_moe; }
+bool may_have_attention_bias(ModelType type) {
+  return type == ModelType::llama || type == ModelType::qwen3 || type == ModelType::qwen3_moe;
+}
+/// transformers takes either name for both types.
+constexpr std::array expert_count_keys{"num_local_experts", "num_experts"};
+const char* expert_count_key(ModelType type) { return expert_count_keys.at(type == ModelType::mixtral ? 0 : 1); }
 
 /// A size, with its key for Llama and Qwen and its key for GPT-2.
 struct SizeKey {
@@ -59,7 +69,9 @@ const Family& read_family(const ConfigKeys& keys) {
   std::string name;
   keys.read_required("model_type", name);
   const auto* family = std::find_if(families.begin(), families.end(), [&](auto& each) { return name == each.name; });
-  if (family == families.end()) keys.refuse("model_type", "the known architectures are llama, qwen2, qwen3 and gpt2");
+  if (family == families.end()) {
+    keys.refuse("model_type", "the known architectures are llama, qwen2, qwen3, gpt2, mixtral and qwen3_moe");
+  }
   for (const std::string& given : keys.get("architectures", std::vector<std::string>())) {
     const bool is_first_llama = family->type == ModelType::llama && given == "LLaMAForCausalLM";
     if (given == family->architecture || given == family->headless_architecture || is_first_llama) continue;
@@ -85,6 +97,29 @@ CausalLMConfig defaults_of(ModelType type) {
             .residual_dropout = 0.1,
             .bos_token_id = 50256,
             .eos_token_ids = {50256}};
+  }
+  if (type == ModelType::mixtral) {
+    return {.model_type = type,
+            .intermediate_size = 14336,
+            .num_key_value_heads = 8,
+            .max_position_embeddings = 131072,
+            .norm_eps = 1e-5,
+            .rope_theta = 1e6,
+            .bos_token_id = 1,
+            .eos_token_ids = {2},
+            .num_experts = 8};
+  }
+  if (type == ModelType::qwen3_moe) {
+    return {.model_type = type,
+            .vocab_size = 151936,
+            .hidden_size = 2048,
+            .intermediate_size = 6144,
+            .num_hidden_layers = 24,
+            .num_key_value_heads = 4,
+            .max_position_embeddings = 32768,
+            .num_experts = 128,
+            .num_experts_per_tok = 8,
+            .moe_intermediate_size = 768};
   }
   return {.model_type = type,
           .vocab_size = 151936,
@@ -139,13 +174,31 @@ void refuse_sliding_windows(const ConfigKeys& keys, const CausalLMConfig& config
   for (const std::string& type : keys.get("layer_types", std::vector<std::string>())) {
     if (type != "full_attention") keys.refuse("layer_types", "only full_attention is implemented");
   }
-  if (config.model_type == ModelType::llama) {
+  if (config.model_type == ModelType::llama || config.model_type == ModelType::mixtral) {
     const int64_t context = config.max_position_embeddings;
     if (keys.get("sliding_window", context) < context) keys.refuse("sliding_window", reason);
   } else if (keys.get("use_sliding_window", false) && !keys.is_null("sliding_window") &&
-             keys.get<int64_t>("max_window_layers", 28) < config.num_hidden_layers) {
+             (config.model_type == ModelType::qwen3_moe ||
+              keys.get<int64_t>("max_window_layers", 28) < config.num_hidden_layers)) {
     keys.refuse("use_sliding_window", reason);
   }
+}
+
+void read_experts(const ConfigKeys& keys, CausalLMConfig& config) {
+  for (const char* key : expert_count_keys) keys.read(key, config.num_experts);
+  if (keys.get("num_local_experts", config.num_experts) != config.num_experts) {
+    keys.refuse("num_local_experts", text("num_experts is {}, so keep one of them", config.num_experts));
+  }
+  keys.read("num_experts_per_tok", config.num_experts_per_tok);
+  keys.read("router_aux_loss_coef", config.router_aux_loss_coef);
+  if (config.model_type == ModelType::mixtral) {
+    if (keys.get("router_jitter_noise", 0.0) == 0) return;
+    keys.refuse("router_jitter_noise", "this noise in training is not implemented, so set it to 0");
+  }
+  keys.read("moe_intermediate_size", config.moe_intermediate_size);
+  keys.read("norm_topk_prob", config.norm_topk_prob);
+  keys.read("decoder_sparse_step", config.decoder_sparse_step);
+  keys.read("mlp_only_layers", config.mlp_only_layers);
 }
 
 void read_llama(const ConfigKeys& keys, CausalLMConfig& config) {
@@ -156,8 +209,9 @@ void read_llama(const ConfigKeys& keys, CausalLMConfig& config) {
   keys.read("head_dim", config.head_dim);
   keys.read("rms_norm_eps", config.norm_eps);
   keys.read("attention_dropout", config.attention_dropout);
-  if (config.model_type != ModelType::qwen2) keys.read("attention_bias", config.attention_bias);
+  if (may_have_attention_bias(config.model_type)) keys.read("attention_bias", config.attention_bias);
   if (config.model_type == ModelType::llama) keys.read("mlp_bias", config.mlp_bias);
+  if (may_have_experts(config.model_type)) read_experts(keys, config);
   read_rope(keys, config);
 }
 
@@ -200,6 +254,18 @@ Json rope_scaling_json(const CausalLMConfig& config) {
   return rope;
 }
 
+void write_experts(const CausalLMConfig& config, Json& root) {
+  for (const char* key : expert_count_keys) root.erase(key);
+  root.update({{expert_count_key(config.model_type), config.num_experts},
+               {"num_experts_per_tok", config.num_experts_per_tok},
+               {"router_aux_loss_coef", config.router_aux_loss_coef}});
+  if (config.model_type == ModelType::mixtral) return;
+  root.update({{"moe_intermediate_size", config.expert_width()},
+               {"norm_topk_prob", config.norm_topk_prob},
+               {"decoder_sparse_step", config.decoder_sparse_step},
+               {"mlp_only_layers", config.mlp_only_layers}});
+}
+
 void write_llama(const CausalLMConfig& config, Json& root) {
   // Every version of transformers reads the older spelling of the rotary settings.
   root.erase("rope_parameters");
@@ -211,7 +277,8 @@ void write_llama(const CausalLMConfig& config, Json& root) {
                {"attention_dropout", config.attention_dropout},
                {"rope_theta", config.rope_theta},
                {"rope_scaling", rope_scaling_json(config)}});
-  if (config.model_type != ModelType::qwen2) root["attention_bias"] = config.attention_bias;
+  if (may_have_experts(config.model_type)) write_experts(config, root);
+  if (may_have_attention_bias(config.model_type)) root["attention_bias"] = config.attention_bias;
   if (config.model_type == ModelType::llama) root["mlp_bias"] = config.mlp_bias;
   if (root.contains("layer_types")) {
     root["layer_types"] = std::vector<std::string>(config.num_hidden_layers, "full_attention");
@@ -281,33 +348,65 @@ void validate_rope(const CausalLMConfig& config, const std::string& name) {
   require_between(name, "attention_factor", scaling.attention_factor.value_or(1), least, most);
 }
 
+void validate_experts(const CausalLMConfig& config, const std::string& name) {
+  // Each expert is a few modules, however small it is.
+  constexpr int64_t most_in_all_layers = 1 << 16;
+  require_between(name, expert_count_key(config.model_type), config.num_experts,
+                  config.model_type == ModelType::mixtral ? 1 : 0, most_in_all_layers / config.num_hidden_layers);
+  if (config.num_experts > 0) {
+    require_between(name, "num_experts_per_tok", config.num_experts_per_tok, 1, config.num_experts);
+  }
+  require_between(name, "moe_intermediate_size", config.expert_width(), 1, 1 << 20);
+  require_between(name, "decoder_sparse_step", config.decoder_sparse_step, 1, 1 << 20);
+  require_between(name, "router_aux_loss_coef", config.router_aux_loss_coef, 0, 1e6);
+}
+
 /// A field that this type's config.json has no key for would be lost when the model is saved.
 void refuse_foreign_settings(const CausalLMConfig& config, const std::string& name) {
   const auto refuse_if = [&](bool is_foreign, const char* field) {
     if (is_foreign) fail<InputError>("{}: {} has no setting {}; leave it unset", name, config.model_type, field);
   };
   const bool is_gpt2 = config.model_type == ModelType::gpt2;
-  refuse_if(config.attention_bias && (is_gpt2 || config.model_type == ModelType::qwen2), "attention_bias");
+  refuse_if(config.attention_bias && !may_have_attention_bias(config.model_type), "attention_bias");
   refuse_if(config.mlp_bias && config.model_type != ModelType::llama, "mlp_bias");
   refuse_if(config.embedding_dropout != 0 && !is_gpt2, "embedding_dropout");
   refuse_if(config.residual_dropout != 0 && !is_gpt2, "residual_dropout");
   refuse_if(config.rope_scaling.type != RopeType::none && is_gpt2, "rope_scaling");
+  refuse_if(config.num_experts != 0 && !may_have_experts(config.model_type), "num_experts");
+  if (config.model_type == ModelType::qwen3_moe) return;
+  refuse_if(config.moe_intermediate_size.has_value(), "moe_intermediate_size");
+  refuse_if(config.decoder_sparse_step != 1, "decoder_sparse_step");
+  refuse_if(!config.mlp_only_layers.empty(), "mlp_only_layers");
 }
 
 /// Of the matrices, in floating point so that it cannot overflow.
 double rough_parameter_count(const CausalLMConfig& config) {
   const bool is_gpt2 = config.model_type == ModelType::gpt2;
-  const int64_t layer_rows = 2 * (config.num_attention_heads + config.key_value_heads()) * config.head_size() +
-                             (is_gpt2 ? 2 : 3) * config.intermediate_size;
-  const int64_t rows = config.num_hidden_layers * layer_rows +
-                       (config.tie_word_embeddings ? 1 : 2) * config.vocab_size +
-                       (is_gpt2 ? config.max_position_embeddings : 0);
+  int64_t rows =
+      (config.tie_word_embeddings ? 1 : 2) * config.vocab_size + (is_gpt2 ? config.max_position_embeddings : 0);
+  for (int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
+    rows += 2 * (config.num_attention_heads + config.key_value_heads()) * config.head_size();
+    rows += config.has_experts(layer) ? config.num_experts * (3 * config.expert_width() + 1)
+                                      : (is_gpt2 ? 2 : 3) * config.intermediate_size;
+  }
   return static_cast<double>(rows) * static_cast<double>(config.hidden_size);
 }
 
 }  // namespace
 
 std::string to_string(ModelType type) { return family_of(type).name; }
+
+bool CausalLMConfig::has_experts(int64_t layer) const {
+  return num_experts > 0 && decoder_sparse_step > 0 && (layer + 1) % decoder_sparse_step == 0 &&
+         std::ranges::find(mlp_only_layers, layer) == mlp_only_layers.end();
+}
+
+bool CausalLMConfig::has_experts() const {
+  for (int64_t layer = 0; layer < num_hidden_layers; ++layer) {
+    if (has_experts(layer)) return true;
+  }
+  return false;
+}
 
 CausalLMConfig CausalLMConfig::from_file(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -383,6 +482,7 @@ void CausalLMConfig::validate(const std::string& name) const {
   validate_heads(*this, name);
   validate_rope(*this, name);
   refuse_foreign_settings(*this, name);
+  if (may_have_experts(model_type)) validate_experts(*this, name);
   require_between(name, is_gpt2 ? "layer_norm_epsilon" : "rms_norm_eps", norm_eps, 0, 1);
   require_between(name, "initializer_range", initializer_range, 0, 1);
   require_between(name, is_gpt2 ? "attn_pdrop" : "attention_dropout", attention_dropout, 0, 1);

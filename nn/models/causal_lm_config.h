@@ -12,7 +12,7 @@
 namespace tessera::nn {
 
 /// The `model_type` of a config.json.
-enum class ModelType : uint8_t { llama, qwen2, qwen3, gpt2 };
+enum class ModelType : uint8_t { llama, qwen2, qwen3, gpt2, mixtral, qwen3_moe };
 
 enum class RopeType : uint8_t { none, linear, llama3, yarn };
 
@@ -48,7 +48,7 @@ struct CausalLMConfig {
   double norm_eps = 1e-6;  ///< `rms_norm_eps`, or GPT-2's `layer_norm_epsilon`.
   double rope_theta = 10000;
   RopeScaling rope_scaling{};
-  bool attention_bias = false;  ///< For Llama and Qwen3. The biases of Qwen2 and GPT-2 are fixed.
+  bool attention_bias = false;  ///< For Llama, Qwen3 and Qwen3-MoE. The biases of Qwen2 and GPT-2 are fixed.
   bool mlp_bias = false;        ///< For Llama.
   bool tie_word_embeddings = false;
   double initializer_range = 0.02;
@@ -63,6 +63,17 @@ struct CausalLMConfig {
   std::string source_json{};
   /// The text of any generation_config.json beside the file that was read, which is saved again with the model.
   std::string generation_config_json{};
+
+  // For Mixtral and Qwen3-MoE.
+  int64_t num_experts = 0;  ///< Mixtral's `num_local_experts`.
+  int64_t num_experts_per_tok = 2;
+  /// The coefficient that the balance loss is meant to have. The model itself does not add that loss.
+  double router_aux_loss_coef = 0.001;
+  // For Qwen3-MoE.
+  std::optional<int64_t> moe_intermediate_size{};  ///< See `expert_width`.
+  bool norm_topk_prob = false;                     ///< Mixtral always does this.
+  int64_t decoder_sparse_step = 1;                 ///< Only every nth layer has experts, and the others an MLP.
+  std::vector<int64_t> mlp_only_layers{};          ///< These have an MLP in any case.
 
   /// Reads a config.json, given the file or its folder. Throws InputError, naming the file and the key, for a setting
   /// that is invalid, or that changes the arithmetic and is not implemented.
@@ -80,6 +91,11 @@ struct CausalLMConfig {
 
   int64_t key_value_heads() const { return num_key_value_heads.value_or(num_attention_heads); }
   int64_t head_size() const { return head_dim ? *head_dim : hidden_size / num_attention_heads; }
+  int64_t expert_width() const { return moe_intermediate_size.value_or(intermediate_size); }
+  /// Returns whether a layer has a mixture of experts in place of its MLP.
+  bool has_experts(int64_t layer) const;
+  /// Returns whether any layer has.
+  bool has_experts() const;
 };
 
 /// Returns the name that config.json uses, such as "qwen2".

@@ -408,6 +408,21 @@ void tokenizers() {
   const data::EncodedChat sample = data::encode_chat(tokenizer, messages);
 }
 
+// mixture-of-experts.md
+
+struct SparseBlock : nn::Module {
+  nn::RMSNorm& norm = add<nn::RMSNorm>("norm", 512);
+  nn::MixtureOfExperts& mlp = add<nn::MixtureOfExperts>("mlp", 512, 1024, 8, {.top_k = 2});
+
+  Tensor forward(const Tensor& x) override { return x + mlp(norm(x)); }
+};
+
+void balanced_step(SparseBlock& model, const Tensor& x, const Tensor& labels) {
+  const nn::BalanceLoss balance(model);
+  Tensor loss = cross_entropy(model(x), labels);
+  (loss + 0.01 * balance.value()).backward();
+}
+
 // lora.md
 
 void adapts(const std::string& base, const data::TensorDataset& dataset) {

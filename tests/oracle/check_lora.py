@@ -55,7 +55,9 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     published = [(folder, {"lora_alpha": 1}, 2) for folder in arguments.folders]
-    for base, settings, ranks in published or [(FOLDER / name, settings, 4) for name, settings in SETTINGS.items()]:
+    small = [(FOLDER / name, settings, 4) for name, settings in SETTINGS.items()]
+    small += [(FOLDER / name, {"r": 2, "target_modules": ["q_proj", "o_proj"]}, 4) for name in ("mixtral", "qwen3_moe")]
+    for base, settings, ranks in published or small:
         with tempfile.TemporaryDirectory() as work, torch.no_grad():
             error, ratio = check(arguments.runner, base, settings, ranks, Path(work))
         if not error < 1e-3:

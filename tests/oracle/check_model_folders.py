@@ -38,7 +38,7 @@ def main() -> None:
     runner, *published = sys.argv[1:]
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        for name in ("llama", "llama_biases", "qwen2", "qwen3", "gpt2"):
+        for name in ("llama", "llama_biases", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe"):
             # The source is in transformers' own shards, and each save replaces the one before it.
             source = Path(scratch) / name
             model = AutoModelForCausalLM.from_pretrained(ROOT / "tests/fixtures/language" / name, dtype=torch.bfloat16)

@@ -16,7 +16,7 @@ NAMES += ["tokenizer_styles"]  # This needs transformers.
 NAMES += ["augment", "images"]  # These need Pillow.
 NAMES += ["lora"]  # This needs PEFT, and the models of causal_lm.
 NAMES += ["published"]  # This needs timm and transformers.
-NAMES += ["causal_lm", "generation"]  # These need transformers.
+NAMES += ["causal_lm", "generation", "experts"]  # These need transformers.
 
 
 def main() -> None:

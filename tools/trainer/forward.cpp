@@ -55,7 +55,9 @@ dist::PassOptions pass_options(const nn::ModuleBase& model, const train::Task& t
   return {.autocast = dtype_of(precision),
           .loss_terms = task.loss_terms,
           .forward = task.forward,
-          .side_inputs = task.side_inputs};
+          .side_inputs = task.side_inputs,
+          .balance_loss = task.balance_loss,
+          .token_mask = task.token_mask};
 }
 
 std::optional<GraphOptions> graph_options(const train::TrainerOptions& options) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "autograd/engine/label_mean.h"
+#include "autograd/ops/creation.h"
 #include "autograd/ops/elementwise.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/loss.h"
@@ -59,6 +60,14 @@ struct LabelCount {
   }
 };
 
+Tensor all_but_padding(const Batch& batch) {
+  require_language_batch(batch);
+  const Tensor& labels = batch[1];
+  const Tensor places = arange(labels.size(-1), {.device = labels.device()});
+  const Tensor last_label = where(labels != CrossEntropyOptions().ignore_index, places, -1).amax(-1, /*keepdim=*/true);
+  return (batch.tensors.size() == 3 ? places - batch[2] : places) <= last_label;
+}
+
 struct ModelsOwnLoss {
   Tensor operator()(const Tensor& output, const Batch& /*batch*/) const {
     if (output.dim() == 0) return output;
@@ -109,7 +118,8 @@ Task language_modeling() {
   return {.loss = ModelsOwnLoss{},
           .loss_terms = LabelCount{},
           .side_inputs = LabelsAndPositions{},
-          .loss_metrics = {{"perplexity", [](double loss) { return std::exp(loss); }}}};
+          .loss_metrics = {{"perplexity", [](double loss) { return std::exp(loss); }}},
+          .token_mask = all_but_padding};
 }
 
 }  // namespace tessera::train

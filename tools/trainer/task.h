@@ -30,6 +30,10 @@ struct Task {
   std::function<std::vector<Tensor>(const data::Batch& batch)> side_inputs{};
   /// Named metrics that are functions of the whole evaluation's mean loss, such as perplexity.
   std::vector<std::pair<std::string, std::function<double(double loss)>>> loss_metrics{};
+  /// The coefficient of `nn::BalanceLoss`, which is added to the loss in training only.
+  double balance_loss = 0;
+  /// Returns a bool for each token, which is false for padding. The balance loss leaves those out.
+  std::function<Tensor(const data::Batch& batch)> token_mask{};
 };
 
 enum class TestViews : uint8_t {
@@ -52,6 +56,9 @@ Task classification(double label_smoothing = 0);
 /// are packed, positions, each i64 [B, L]. The loss is the mean over the labels of the global batch that are not -100,
 /// and the metric `perplexity` is its exponential. The model computes the loss itself, so that it need not hold the
 /// logits: a loop of your own must pass the task's `loss_terms` and `side_inputs` in `dist::PassOptions`.
+///
+/// Its `token_mask` takes for padding the documents that follow a sample's last label or, without positions, the
+/// tokens.
 Task language_modeling();
 
 }  // namespace tessera::train

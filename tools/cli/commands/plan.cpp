@@ -63,7 +63,9 @@ dist::TrainingJob training_job(const Settings& settings) {
           .pass = {.micro_batch_size = settings.trainer.micro_batch_size,
                    .autocast = dtype,
                    .loss_terms = task.loss_terms,
-                   .side_inputs = task.side_inputs}};
+                   .side_inputs = task.side_inputs,
+                   .balance_loss = task.balance_loss,
+                   .token_mask = task.token_mask}};
 }
 
 dist::PlannerOptions planner_options(const Settings& settings) {

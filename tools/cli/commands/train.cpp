@@ -10,6 +10,7 @@
 
 #include "core/errors/fail.h"
 #include "distributed/health/failure.h"
+#include "nn/experts/routing.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/layout.h"
 #include "tools/cli/commands/memory_check.h"
@@ -210,6 +211,9 @@ std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Dev
   const bool is_first = mesh.all().rank() == 0;
   if (is_first) {
     announce(job, mesh, train_batches.options().num_workers, init_notice, resumed);
+    if (settings.mode == "graph" && !detail::mixtures_in(*model).empty()) {
+      warn("--mode graph: the shapes in a mixture of experts change from step to step, so the steps run eagerly");
+    }
     trainer.add_callback(progress);
     if (settings.profile) trainer.add_callback(profile);
   }

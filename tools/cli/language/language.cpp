@@ -19,7 +19,13 @@ Model decoder_entry(const char* name) {
           .not_decayed = {"model.embed_tokens.weight", "transformer.wte.weight", "transformer.wpe.weight"}};
 }
 
-train::Task make_task(nn::Module& /*model*/, const Settings& /*settings*/) { return train::language_modeling(); }
+train::Task make_task(nn::Module& /*model*/, const Settings& settings) {
+  const nn::CausalLMConfig& config = model_config(settings);
+  train::Task task = train::language_modeling();
+  if (config.has_experts())
+    task.balance_loss = language_of(settings).balance_loss.value_or(config.router_aux_loss_coef);
+  return task;
+}
 
 std::optional<int64_t> tokens_per_sample(const Settings& settings) { return seq_len_of(settings); }
 
@@ -48,6 +54,9 @@ std::string report_section(Settings& settings) {
   std::string about =
       detail::text("A {} model with {} layers of width {} and a vocabulary of {}", to_string(config.model_type),
                    config.num_hidden_layers, config.hidden_size, config.vocab_size);
+  if (config.has_experts()) {
+    about += detail::text(", whose tokens each use {} of {} experts", config.num_experts_per_tok, config.num_experts);
+  }
   if (source.lora) about += detail::text(", from {}, with LoRA of rank {}", source.folder, source.lora->r);
   about += detail::text(". It was trained on {}, in sequences of {} tokens.", join(recorded_data(settings).files, ", "),
                         seq_len_of(settings));

@@ -10,6 +10,12 @@ namespace {
 
 constexpr Condition adapts{[](const Settings& s) { return language_of(s).lora_rank > 0; }, "--lora-rank"};
 
+/// The settings of an earlier run name a folder without having read it.
+bool may_have_experts(const Settings& settings) {
+  const ModelSource& source = language_of(settings).source;
+  return source.folder.empty() ? is_folder_model(settings.model) : source.config.has_experts();
+}
+
 // clang-format off
 /// torchtitan's, whose rate is for training from scratch.
 Defaults baseline_recipe(const Settings& settings) {
@@ -29,7 +35,7 @@ Defaults baseline_recipe(const Settings& settings) {
 Defaults plain_recipe(const Settings& settings) {
   return {{"optimizer", "sgd"}, {"lr", 0.01}, {"weight-decay", 0}, {"warmup", 0},
           {"epochs", 1}, {"batch-size", model_of(settings).baseline.batch_size},
-          {"shuffle", false}, {"pack", false}, {"holdout", 0}};
+          {"shuffle", false}, {"pack", false}, {"holdout", 0}, {"balance-loss", 0}};
 }
 // clang-format on
 
@@ -64,6 +70,9 @@ void add_options(OptionTable& table, Settings& settings) {
       .add("pack", &own.pack, "", "Let documents share a sequence without attending to each other", {},
            in_train_eval | in_plan)
       .recorded = Recorded::for_scoring;
+  table.add("balance-loss", &own.balance_loss, "X",
+            "The coefficient of the experts' balance loss (default: the model's router_aux_loss_coef)", {.high = 1e6},
+            in_adapted, {may_have_experts, "a model with experts"});
   table.add("merge", &own.merge, "", "Add a LoRA run's adapters to its base model, and write the whole model", {},
             in_export);
 

@@ -27,6 +27,7 @@ struct LanguageSettings {
   std::string tokenizer;
   std::optional<int64_t> seq_len;  ///< `read_model` fills it in.
   bool pack = true;
+  std::optional<double> balance_loss;
 
   int64_t lora_rank = 0;
   nn::LoraOptions lora;
