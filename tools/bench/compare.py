@@ -1,104 +1,144 @@
-"""Times Tessera and PyTorch in turn, and prints the median speed ratios as a Markdown table.
+"""Times Tessera and PyTorch in turn, and prints the table of docs/performance.md for each precision.
 
-    python tools/bench/compare.py --device cpu mlp:128 convnet:128 resnet9:32 vit:32
+    python tools/bench/compare.py --threads 2 mlp:128 convnet:128 resnet9:32 vit:32 llama:2
 
 Run it with a Python that has PyTorch, or name one with --python. A shared machine's speed drifts, so each round times
-both programs back to back, and the table gives the median of the rounds' ratios. Above 1, Tessera is faster.
+all the programs back to back. The peer is the PyTorch mode with the lowest median, and the speedup is the median of the
+rounds' ratios. Above 1, Tessera is faster.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean, median
 
 HERE = Path(__file__).resolve().parent
+OURS = "Tessera"
 
 
 @dataclass
 class Run:
     step_ms: float
     startup_s: float
-    tflops: float
-    peak_mib: float | None
+    tflops: float | None
+    peak_mib: float  # Of the GPU, or else of the whole process.
 
 
-@dataclass
-class Round:
-    ours: Run
-    theirs: Run
+Runs = dict[str, list[Run]]  # By OURS or PyTorch's mode, with one run for each round.
 
 
-def run(command: list[str], environment: dict[str, str]) -> Run:
+def last_line_and_memory(command: list[str]) -> tuple[dict[str, float], float]:
+    """The JSON that a program prints last, and its peak resident memory in MiB."""
     try:
-        result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    except OSError as error:
         sys.exit(f"compare: {error}")
-    row = json.loads(result.stdout.splitlines()[-1])
-    return Run(row["step_ms"], row["startup_s"], row["tflops"], row.get("peak_mib"))
+    assert process.stdout is not None
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        sys.exit(f"compare: {' '.join(command)} ended with status {process.returncode}")
+    return json.loads(output.splitlines()[-1]), usage.ru_maxrss / 1024
 
 
-def measure(workload: str, args: argparse.Namespace) -> list[Round]:
-    environment = dict(os.environ)
-    if args.threads:
-        environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(args.threads)
-    shared = [workload, "--device", args.device]
-    tessera = [str(args.tessera), "bench", *shared, "--mode", args.mode, "--json", *["--autotune"] * args.autotune]
-    torch = [args.python, str(HERE / "bench.py"), *shared, "--modes", args.torch_mode]
-    rounds = []
+def run(command: list[str]) -> Run:
+    row, resident_mib = last_line_and_memory(command)
+    return Run(row["step_ms"], row["startup_s"], row.get("tflops"), row.get("peak_mib", resident_mib))
+
+
+def measure(workload: str, precision: str, args: argparse.Namespace) -> Runs:
+    shared = [workload, "--device", args.device, "--precision", precision]
+    if workload.startswith("llama:"):
+        shared += ["--seq-len", str(args.seq_len)]
+    tuning = ["--autotune"] if args.autotune else []
+    commands = {OURS: [str(args.tessera), "bench", *shared, "--mode", args.mode, "--json", *tuning]}
+    for mode in args.torch_mode or ["eager", "compile"]:
+        commands[mode] = [args.python, str(HERE / "bench.py"), *shared, "--modes", mode]
+    runs: Runs = {name: [] for name in commands}
     for number in range(1, args.rounds + 1):
-        # Swapping the order keeps a steady drift from favouring either side.
-        if number % 2:
-            ours, theirs = run(tessera, environment), run(torch, environment)
-        else:
-            theirs, ours = run(torch, environment), run(tessera, environment)
-        rounds.append(Round(ours, theirs))
-        print(f"{workload} round {number}: Tessera {ours.step_ms} ms, PyTorch {theirs.step_ms} ms", file=sys.stderr)
-    return rounds
+        # Reversing the order keeps a steady drift from favouring either side.
+        for name in commands if number % 2 else reversed(commands):
+            runs[name].append(run(commands[name]))
+        times = ", ".join(f"{name} {own[-1].step_ms} ms" for name, own in runs.items())
+        print(f"{workload} {precision} round {number}: {times}", file=sys.stderr)
+    return runs
 
 
-def medians(rounds: list[Round], field: str, digits: int) -> str:
-    ours = statistics.median(getattr(each.ours, field) for each in rounds)
-    theirs = statistics.median(getattr(each.theirs, field) for each in rounds)
-    return f"{ours:.{digits}f} / {theirs:.{digits}f}"
+def middle(runs: list[Run], field: str) -> float:
+    return float(median(getattr(each, field) for each in runs))
 
 
-def table(results: dict[str, list[Round]], args: argparse.Namespace) -> str:
-    """Each pair of figures is Tessera's and then PyTorch's."""
-    columns = {"Step (ms)": ("step_ms", 3), "TFLOP/s": ("tflops", 3), "Start-up (s)": ("startup_s", 2)}
-    if args.device == "cuda":
-        columns["Peak (MiB)"] = ("peak_mib", 0)
-    rows = [[f"Tessera {args.mode} / PyTorch {args.torch_mode}", "Median ratio", "Range", *columns]]
-    rows.append(["---"] * len(rows[0]))
-    middles = []
-    for workload, rounds in results.items():
-        ratios = [each.theirs.step_ms / each.ours.step_ms for each in rounds]
-        middles.append(statistics.median(ratios))
-        pairs = [medians(rounds, field, digits) for field, digits in columns.values()]
-        rows.append([f"`{workload}`", f"{middles[-1]:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", *pairs])
-    rows.append(["Geometric mean", f"{statistics.geometric_mean(middles):.2f}", *[""] * (len(columns) + 1)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def speedup_and_row(runs: Runs, peak_tflops: float | None) -> tuple[float, dict[str, str]]:
+    ours = runs[OURS]
+    modes = [name for name in runs if name != OURS]
+    peer = min(modes, key=lambda mode: middle(runs[mode], "step_ms"))
+    ratios = [theirs.step_ms / own.step_ms for own, theirs in zip(ours, runs[peer], strict=True)]
+
+    def figures(field: str, names: list[str], digits: int) -> str:
+        return " / ".join(f"{middle(runs[name], field):,.{digits}f}" for name in [OURS, *names])
+
+    row = {
+        "Speedup": f"{median(ratios):.2f}",
+        "Range": f"{min(ratios):.2f} to {max(ratios):.2f}",
+        "Step (ms)": figures("step_ms", modes, 2 if middle(ours, "step_ms") < 100 else 0),
+        "TFLOP/s": figures("tflops", [], 3),
+    }
+    if peak_tflops is not None:
+        row["Share of peak"] = f"{middle(ours, 'tflops') / peak_tflops:.0%}"
+    row["Memory (MiB)"] = figures("peak_mib", modes, 0)
+    row["Start-up (s)"] = figures("startup_s", modes, 2)
+    return median(ratios), row
+
+
+def table(results: dict[str, Runs], precision: str, peak_tflops: float | None) -> str:
+    measured = {workload: speedup_and_row(runs, peak_tflops) for workload, runs in results.items()}
+    columns = list(next(iter(measured.values()))[1])
+    mean = geometric_mean(speedup for speedup, _ in measured.values())
+    rows = [[precision, *columns], ["---"] * (len(columns) + 1)]
+    rows += [[f"`{workload}`", *row.values()] for workload, (_, row) in measured.items()]
+    rows.append(["Geometric mean", f"{mean:.2f}", *[""] * (len(columns) - 1)])
+    order = " / ".join(next(iter(results.values())))
+    peak = "" if peak_tflops is None else f" The peak is {peak_tflops:.3f} TFLOP/s."
+    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", f"Figures are {order}.{peak}", ""])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", metavar="MODEL:BATCH")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], action="append", help="default: both on a CPU, and bf16 on a GPU"
+    )
     parser.add_argument("--mode", choices=["eager", "graph"], default="graph", help="Tessera's mode")
     parser.add_argument("--autotune", action="store_true", help="let Tessera time its GPU kernels, as PyTorch does")
-    parser.add_argument("--torch-mode", choices=["eager", "graph", "compile", "autotune"], default="eager")
+    parser.add_argument(
+        "--torch-mode",
+        choices=["eager", "graph", "compile", "autotune"],
+        action="append",
+        help="default: eager and compile",
+    )
+    parser.add_argument("--seq-len", type=int, default=256, help="tokens in a sample of llama")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, help="CPU threads for both programs")
+    parser.add_argument("--threads", type=int, help="CPU threads for all the programs")
     parser.add_argument("--tessera", type=Path, default=HERE.parents[1] / "build/bin/tessera", help="the program")
     parser.add_argument("--python", default=sys.executable, help="a Python that has PyTorch")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error(f"--rounds is {args.rounds}; it must be at least 1")
+    if args.threads:
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(args.threads)
     args.tessera = args.tessera.absolute()
-    print(table({workload: measure(workload, args) for workload in args.workloads}, args))
+    # It is built with the tests, so an installed program has none beside it.
+    bench_peak = args.tessera.with_name("bench_peak")
+    peaks = last_line_and_memory([str(bench_peak)])[0] if args.device == "cpu" and bench_peak.exists() else {}
+    for precision in args.precision or (["fp32", "bf16"] if args.device == "cpu" else ["bf16"]):
+        results = {workload: measure(workload, precision, args) for workload in args.workloads}
+        print(table(results, precision, peaks.get(precision)), flush=True)
 
 
 if __name__ == "__main__":
