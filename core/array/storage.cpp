@@ -42,6 +42,12 @@ void Storage::borrow(void* data, std::shared_ptr<void> owner) {
   generation_ = ++generations;
 }
 
+void Storage::borrow_instead(void* data, std::shared_ptr<void> owner) {
+  data_ = static_cast<std::byte*>(data);
+  owner_ = std::move(owner);
+  bump_version();
+}
+
 void Storage::release() {
   if (block_ != nullptr) {
     try {

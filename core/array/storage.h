@@ -37,6 +37,8 @@ class Storage {
   void release();
   /// Lets go of any memory, and borrows other memory that `owner` keeps alive.
   void borrow(void* data, std::shared_ptr<void> owner);
+  /// Borrows other memory in place of what is borrowed now. It counts as a write, and keeps the generation.
+  void borrow_instead(void* data, std::shared_ptr<void> owner);
   bool is_borrowed() const { return resident_ && allocator_ == nullptr; }
 
   /// Names the memory now held: later acquisitions, by any storage, have higher numbers. 0 while none is held.

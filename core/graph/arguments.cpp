@@ -24,6 +24,16 @@ void copy_elements(const Array& out, const Array& source) {
   if (source.numel() > 0) copy_into(without_repeats(out), without_repeats(source));
 }
 
+bool is_lent(const Array& argument) {
+  return argument.defined() && argument.device().is_cpu() && argument.is_dense() && argument.numel() > 0;
+}
+
+void lend(const Array& copy, const Array& argument) {
+  // Memory that has been released is supplied, or refused, by the launch that copies it.
+  const Array lent = argument.storage()->is_resident() ? argument : clone(argument);
+  copy.storage()->borrow_instead(lent.data(), lent.storage());
+}
+
 }  // namespace
 
 Shape strides_of_copy(const Array& argument) {
@@ -51,6 +61,11 @@ std::vector<Array> buffers_for(const std::vector<Array>& arguments) {
     const Array& argument = arguments[index];
     if (!argument.defined()) continue;
     const Shape strides = strides_of_copy(argument);
+    if (is_lent(argument)) {
+      const auto storage = std::make_shared<Storage>(nullptr, argument.nbytes(), argument.device(), nullptr);
+      buffers[index] = {storage, argument.dtype(), argument.shape(), strides};
+      continue;
+    }
     const int64_t extent = argument.numel() == 0 ? 0 : extent_of(argument.shape(), strides);
     buffers[index] =
         Array::empty({extent}, argument.dtype(), argument.device()).as_strided(argument.shape(), strides, 0);
@@ -61,24 +76,33 @@ std::vector<Array> buffers_for(const std::vector<Array>& arguments) {
 ArgumentCopies::ArgumentCopies(const std::vector<Array>& given, const std::vector<Array>& copies)
     : given_(given), copies_(copies) {
   for (size_t index = 0; index < given.size(); ++index) {
-    if (given[index].defined()) copy_elements(copies[index], given[index]);
+    if (is_lent(given[index])) {
+      lend(copies[index], given[index]);
+    } else if (given[index].defined()) {
+      copy_elements(copies[index], given[index]);
+    }
     versions_.push_back(versions_of(index));
+  }
+}
+
+// A lent argument has been edited even if the step then threw.
+ArgumentCopies::~ArgumentCopies() {
+  for (size_t index = 0; index < given_.size(); ++index) {
+    if (is_lent(given_[index]) && is_edited(index)) given_[index].storage()->bump_version();
   }
 }
 
 void ArgumentCopies::finish(const Trace& trace) const {
   for (size_t index = 0; index < given_.size(); ++index) {
-    const auto [given, copy] = versions_of(index);
-    const bool is_edited = copy != versions_[index].second;
-    if (given != versions_[index].first || (is_edited && is_shared(index, trace))) {
+    if (versions_of(index).first != versions_[index].first || (is_edited(index) && is_shared(index, trace))) {
       fail(
           "graph: argument {} shares its memory with another tensor that the step uses, and one of them is edited in "
-          "place; the step worked on a copy, so pass a clone() or capture the tensor",
+          "place; a graph takes the two for separate tensors, so pass a clone() or capture the tensor",
           index);
     }
   }
   for (size_t index = 0; index < given_.size(); ++index) {
-    if (versions_of(index).second != versions_[index].second) copy_elements(given_[index], copies_[index]);
+    if (is_edited(index) && !is_lent(given_[index])) copy_elements(given_[index], copies_[index]);
   }
 }
 

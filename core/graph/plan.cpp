@@ -16,6 +16,7 @@ constexpr int64_t words_per_place = 3;
 
 Trace optimized(Trace trace, bool fuses) {
   optimize(trace, fuses);
+  if (fuses) update_early(trace);
   return trace;
 }
 
@@ -88,6 +89,8 @@ void Plan::borrow_memory(Arenas& arenas) {
     Storage& source = *lenders_->emplace_back(buffer.source.lock());
     source.used_on(Stream::current(source.device()));
     if (buffer.is_written) source.bump_version();
+    // An argument that is lent moves from call to call. It is on the host, so no capture has its address.
+    if (is_bound_ && buffer.stand_in->data() != source.data()) buffer.stand_in->borrow(source.data(), lenders_);
   }
   if (is_bound_ && addresses == arena_addresses_) return;
 
@@ -144,6 +147,7 @@ void Plan::run_segment(Segment& segment) {
   for (size_t index = segment.begin; index < segment.end; ++index) {
     const Launch& work = launches_[index];
     trace_.steps[index].is_on_host ? work.op.run(work) : submit(work);
+    has_updated_ = has_updated_ || work.op.is<op::SgdUpdate, op::AdamUpdate>();
   }
 }
 
@@ -151,7 +155,13 @@ std::vector<Array> Plan::run(Arenas& arenas, SamplePosition position) {
   borrow_memory(arenas);
   carried_.refresh(arenas);
   upload_places(position);
-  for (Segment& segment : segments_) run_segment(segment);
+  has_updated_ = false;
+  try {
+    for (Segment& segment : segments_) run_segment(segment);
+  } catch (const OutOfMemoryError& error) {
+    if (!has_updated_) throw;
+    throw UnfinishedUpdate(error.what());
+  }
   is_warm_ = true;
 
   std::vector<Array> results = launches_.back().op.get<op::Custom>().inputs;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/dispatch/backend.h"
+#include "core/error.h"
 #include "core/graph/arena.h"
 #include "core/graph/passes/carried_copies.h"
 #include "core/graph/scratch_pool.h"
@@ -12,6 +13,12 @@
 #include "core/random.h"
 
 namespace tessera::detail::graphs {
+
+/// A replay ran out of memory when it had already updated some weights.
+class UnfinishedUpdate : public OutOfMemoryError {
+ public:
+  using OutOfMemoryError::OutOfMemoryError;
+};
 
 /// A trace, optimised and ready to run.
 class Plan {
@@ -65,6 +72,7 @@ class Plan {
   std::shared_ptr<Lenders> lenders_ = std::make_shared<Lenders>();
   std::vector<void*> arena_addresses_;
   bool is_bound_ = false;
+  bool has_updated_ = false;  ///< In this run.
   /// Every kernel has run at these addresses, and so has been compiled, planned and tuned.
   bool is_warm_ = false;
   ErrorWord host_errors_;

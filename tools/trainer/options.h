@@ -68,6 +68,9 @@ struct TrainerOptions {
 
   Mode mode = Mode::eager;  ///< `detect_anomaly` overrides it.
   GraphOptions graph{};
+  /// If false, graph mode frees the gradients after each update, so that they can share memory with the activations.
+  /// Callbacks then cannot read them.
+  bool keep_gradients = true;
 };
 
 }  // namespace tessera::train

@@ -2,9 +2,11 @@
 
 #include "autograd/modes.h"
 #include "core/errors/fail.h"
+#include "core/graph/plan.h"
 #include "distributed/parallel/parallel_state.h"
 #include "distributed/pipeline/stages.h"
 #include "tools/trainer/forward.h"
+#include "tools/trainer/usage.h"
 
 namespace tessera::detail {
 namespace {
@@ -47,8 +49,13 @@ TrainStep::TrainStep(dist::Parallel& parallel, optim::Optimizer& optimizer, cons
 
 StepOutput TrainStep::operator()(const Batch& batch) {
   const Batch placed = place_batch(batch, device_, options_.precision);
-  const auto [loss, skipped, grad_norm, loss_scale] = graph_ ? (*graph_)(placed) : run(placed);
-  return {loss, skipped, grad_norm, loss_scale};
+  try {
+    const auto [loss, skipped, grad_norm, loss_scale] = graph_ ? (*graph_)(placed) : run(placed);
+    return {loss, skipped, grad_norm, loss_scale};
+  } catch (const graphs::UnfinishedUpdate&) {
+    is_updating_ = true;
+    throw;
+  }
 }
 
 TrainStep::Outputs TrainStep::run(const Batch& batch) {
@@ -61,8 +68,17 @@ TrainStep::Outputs TrainStep::run(const Batch& batch) {
   const Tensor loss_scale = scaler_ ? scaler_->loss_scale() : Tensor();
   if (scaler_) scaler_->update();
   is_updating_ = false;
+  if (graph_ && !options_.keep_gradients) free_gradients();
   return {loss, result.skipped, result.grad_norm, loss_scale};
 }
+
+void TrainStep::free_gradients() {
+  const int64_t before = detail::state_bytes(parallel_->model(), *optimizer_);
+  optimizer_->zero_grad();
+  freed_bytes_ = before - detail::state_bytes(parallel_->model(), *optimizer_);
+}
+
+int64_t TrainStep::state_bytes() const { return detail::state_bytes(parallel_->model(), *optimizer_) + freed_bytes_; }
 
 Tensor TrainStep::forward_backward(const Batch& batch) {
   std::optional<DetectAnomalyGuard> anomalies;

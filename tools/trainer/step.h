@@ -36,6 +36,8 @@ class TrainStep {
   GraphStats graph_stats() const { return graph_ ? graph_->stats() : GraphStats(); }
   /// Null where nothing is scaled.
   optim::GradScaler* scaler() const { return scaler_.get(); }
+  /// The memory of the weights, the optimizer's state and the gradients, also of those that a step has freed.
+  int64_t state_bytes() const;
   /// After a step has thrown: whether the optimizer had begun to change the weights.
   bool is_updating() const { return is_updating_; }
 
@@ -44,6 +46,7 @@ class TrainStep {
 
   Outputs run(const data::Batch& batch);
   Tensor forward_backward(const data::Batch& batch);
+  void free_gradients();
 
   dist::Parallel* parallel_;
   optim::Optimizer* optimizer_;
@@ -55,6 +58,7 @@ class TrainStep {
   dist::PassOptions pass_;
   std::optional<Graph<Outputs(const data::Batch&)>> graph_;
   bool is_updating_ = false;
+  int64_t freed_bytes_ = 0;
 };
 
 }  // namespace tessera::detail

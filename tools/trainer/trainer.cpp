@@ -245,7 +245,7 @@ class Trainer::Loop {
     const std::optional<std::string> diverged = diverged_parameter();
     failure_.attempt([&] { divergence_.check_ending(diverged); });
     failure_.check();
-    const int64_t state_bytes = detail::state_bytes(parallel_.model(), optimizer_);
+    const int64_t state_bytes = train_step_.state_bytes();
     const bool is_scored = result_.evaluation && result_.evaluation->step == step_;
     if (test_loader != nullptr && !is_scored && result_.signal == 0) score(*test_loader);
     settle(result_.signal != 0 || (checkpoints_ && checkpoints_->is_due(step_, true)));

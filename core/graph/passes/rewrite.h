@@ -18,4 +18,7 @@ void pool_before_relu(Dataflow& flow, size_t step);
 /// Joins elementwise operations into op::FusedMap.
 void fuse_maps(Dataflow& flow);
 
+/// On a CPU: moves the update of each large parameter into backward, to where nothing needs its old value any more.
+void update_early(Trace& trace);
+
 }  // namespace tessera::detail::graphs

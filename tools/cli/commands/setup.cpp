@@ -87,6 +87,7 @@ train::TrainerOptions trainer_options(const Settings& settings) {
   train::TrainerOptions options = settings.trainer;
   options.precision = precision_named(settings.precision);
   options.mode = mode_of(settings);
+  options.keep_gradients = false;
   options.half_weights = options.half_weights && settings.precision.ends_with("16");
   if (settings.clip_norm > 0) options.clip_norm = settings.clip_norm;
   if (options.eval_every == 0) options.eval_every.reset();
