@@ -15,6 +15,18 @@ namespace {
 constexpr size_t alignment = 512;
 constexpr size_t huge_page_bytes = size_t{2} << 20U;
 
+const char* describe_bf16() {
+  switch (cpu::onednn::bf16_instructions()) {
+    case cpu::onednn::Bf16Instructions::amx:
+      return "native, with AMX";
+    case cpu::onednn::Bf16Instructions::avx512:
+      return "native, with AVX512-BF16";
+    case cpu::onednn::Bf16Instructions::none:
+      break;
+  }
+  return "widened to f32; native products need oneDNN, and AVX512-BF16 or AMX";
+}
+
 class CpuBackend final : public HostBackend {
  public:
   void* allocate(int /*device*/, size_t bytes) override {
@@ -31,6 +43,7 @@ class CpuBackend final : public HostBackend {
   std::vector<std::pair<std::string, std::string>> describe() override {
     return {{"CPU threads", std::to_string(get_num_threads())},
             {"CPU vectors", cpu::vector_instructions()},
+            {"CPU bf16", describe_bf16()},
             {"Eigen", cpu::eigen_version()},
             {"oneDNN", cpu::onednn::describe()}};
   }

@@ -24,6 +24,10 @@ enum class ConvPass : uint8_t {
   weight_grad,  ///< Writes weight.
 };
 
+// Whether the two kernels below take a convolution of these sizes.
+bool suits_winograd(const Convolution& conv);
+bool suits_direct(ConvPass pass, const Convolution& conv);
+
 // These two return false, having done nothing, for a convolution that they do not speed up.
 
 /// For f32 3x3 kernels with stride 1 and many channels.

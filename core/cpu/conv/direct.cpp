@@ -159,11 +159,15 @@ void convolve(ConvPass pass, const Convolution& conv) {
 
 }  // namespace
 
-bool try_direct(ConvPass pass, const Convolution& conv) {
+bool suits_direct(ConvPass pass, const Convolution& conv) {
   if (pass == ConvPass::input_grad || conv.groups != 1 || conv.dilation != Size2(1)) return false;
   if (conv.x.size(1) > most_channels || conv.y.size(1) > most_filters) return false;
   const int64_t padded_pixels = (conv.x.size(2) + 2 * conv.padding.height) * (conv.x.size(3) + 2 * conv.padding.width);
-  if (padded_pixels * conv.x.size(1) > largest_image) return false;
+  return padded_pixels * conv.x.size(1) <= largest_image;
+}
+
+bool try_direct(ConvPass pass, const Convolution& conv) {
+  if (!suits_direct(pass, conv)) return false;
   (conv.x.dtype() == DType::f64 ? convolve<double> : convolve<float>)(pass, conv);
   return true;
 }

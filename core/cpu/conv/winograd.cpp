@@ -305,11 +305,13 @@ bool is_faster_than_direct(const Convolution& conv) {
 
 }  // namespace
 
+bool suits_winograd(const Convolution& conv) {
+  return conv.weight.size(2) == kernel_side && conv.weight.size(3) == kernel_side && conv.groups == 1 &&
+         conv.stride == Size2(1) && conv.dilation == Size2(1) && is_faster_than_direct(conv);
+}
+
 bool try_winograd(ConvPass pass, const Convolution& conv) {
-  const bool applies = conv.x.dtype() == DType::f32 && conv.weight.size(2) == kernel_side &&
-                       conv.weight.size(3) == kernel_side && conv.groups == 1 && conv.stride == Size2(1) &&
-                       conv.dilation == Size2(1);
-  if (!applies || !is_faster_than_direct(conv)) return false;
+  if (conv.x.dtype() != DType::f32 || !suits_winograd(conv)) return false;
 
   const int64_t filter_stride = conv.x.size(1) * taps;
   auto* weights = conv.weight.data<float>();

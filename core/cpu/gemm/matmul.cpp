@@ -93,6 +93,7 @@ void matmul(const op::Matmul& args) {
 
 void run(const op::Matmul& args, const Launch& /*work*/) {
   if (suits_thin_gemm(args)) return thin_gemm(args);
+  if (onednn::try_bf16(args)) return;
   run_widened(args, matmul<float>, matmul<double>);
 }
 

@@ -4,6 +4,7 @@
 #include "core/cpu/gemm/small_gemm.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/rows.h"
+#include "core/cpu/onednn/onednn.h"
 #include "core/cpu/transpose.h"
 #include "core/cpu/widen.h"
 #include "core/portable/attention.h"
@@ -355,9 +356,13 @@ void attention_grad(const op::AttentionGrad& args) {
 
 }  // namespace
 
-void run(const op::Attention& args, const Launch& /*work*/) { run_widened(args, attention<float>, attention<double>); }
+void run(const op::Attention& args, const Launch& /*work*/) {
+  if (onednn::try_bf16(args)) return;
+  run_widened(args, attention<float>, attention<double>);
+}
 
 void run(const op::AttentionGrad& args, const Launch& /*work*/) {
+  if (onednn::try_bf16(args)) return;
   run_widened(args, attention_grad<float>, attention_grad<double>);
 }
 

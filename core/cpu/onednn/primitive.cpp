@@ -1,7 +1,5 @@
 #include "core/cpu/onednn/primitive.h"
 
-#include <omp.h>
-
 #include <map>
 #include <string_view>
 
@@ -16,18 +14,6 @@ namespace {
 
 /// A program whose shapes never repeat must not grow without bound.
 constexpr size_t max_cached_primitives = 512;
-
-/// oneDNN takes its thread count from OpenMP.
-class ThreadCountGuard {
- public:
-  explicit ThreadCountGuard(int threads) { omp_set_num_threads(threads); }
-  ~ThreadCountGuard() { omp_set_num_threads(previous_); }
-  ThreadCountGuard(const ThreadCountGuard&) = delete;
-  ThreadCountGuard& operator=(const ThreadCountGuard&) = delete;
-
- private:
-  int previous_ = omp_get_max_threads();
-};
 
 Array attach_scratch(const dnnl::memory& memory, size_t bytes) {
   Array scratch = Array::empty({static_cast<int64_t>(bytes)}, DType::u8, Device::cpu());
@@ -89,13 +75,27 @@ class BoundPrimitive {
   size_t scratch_bytes_ = 0;
 };
 
-/// Null for oneDNN's reference kernels too, which are far slower than Eigen.
 std::unique_ptr<BoundPrimitive> bind(const Recipe& recipe) {
-  if (!recipe.descriptor || std::string_view(recipe.descriptor.impl_info_str()).starts_with("ref")) return nullptr;
-  return std::make_unique<BoundPrimitive>(recipe);
+  return is_optimised(recipe.descriptor) ? std::make_unique<BoundPrimitive>(recipe) : nullptr;
+}
+
+/// oneDNN's name for an instruction set has the bits of each set that it extends.
+bool has(dnnl::cpu_isa wanted) {
+  const auto bits = static_cast<unsigned>(wanted);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
+
+Bf16Instructions find_bf16_instructions() {
+  if (has(dnnl::cpu_isa::avx512_core_amx)) return Bf16Instructions::amx;
+  return has(dnnl::cpu_isa::avx512_core_bf16) ? Bf16Instructions::avx512 : Bf16Instructions::none;
 }
 
 }  // namespace
+
+Bf16Instructions bf16_instructions() {
+  static const Bf16Instructions found = find_bf16_instructions();
+  return context().use_onednn ? found : Bf16Instructions::none;
+}
 
 std::string describe() {
   const dnnl::version_t& version = *dnnl::version();
@@ -111,6 +111,20 @@ dnnl::primitive_attr base_attributes() {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   return attributes;
+}
+
+dnnl::primitive_attr product_attributes(bool accumulate) {
+  dnnl::primitive_attr attributes = base_attributes();
+  if (accumulate) {
+    dnnl::post_ops add_previous;
+    add_previous.append_sum(1);
+    attributes.set_post_ops(add_previous);
+  }
+  return attributes;
+}
+
+bool is_optimised(const dnnl::primitive_desc& descriptor) {
+  return descriptor && std::string_view(descriptor.impl_info_str()).find("ref") == std::string_view::npos;
 }
 
 bool run_cached(std::vector<int64_t> key, const std::function<Recipe()>& describe,

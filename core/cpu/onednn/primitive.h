@@ -1,10 +1,14 @@
 #pragma once
 
+#include <omp.h>
+
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <vector>
+
+#include "core/dtype.h"
 
 namespace tessera::detail::cpu::onednn {
 
@@ -14,16 +18,43 @@ const dnnl::engine& engine();
 /// Every primitive needs these: scratch memory then comes from the rank's allocator.
 dnnl::primitive_attr base_attributes();
 
-inline Layout strided(const dnnl::memory::dims& sizes, const dnnl::memory::dims& strides) {
-  return {sizes, dnnl::memory::data_type::f32, strides};
+/// For a product that is added to its output, if `accumulate` is set.
+dnnl::primitive_attr product_attributes(bool accumulate);
+
+/// False for an empty descriptor, and for oneDNN's reference kernels, which are far slower than Tessera's own.
+bool is_optimised(const dnnl::primitive_desc& descriptor);
+
+/// oneDNN takes its thread count from OpenMP.
+class ThreadCountGuard {
+ public:
+  explicit ThreadCountGuard(int threads) { omp_set_num_threads(threads); }
+  ~ThreadCountGuard() { omp_set_num_threads(previous_); }
+  ThreadCountGuard(const ThreadCountGuard&) = delete;
+  ThreadCountGuard& operator=(const ThreadCountGuard&) = delete;
+
+ private:
+  int previous_ = omp_get_max_threads();
+};
+
+/// The columns of an AMX tile, and the f32 lanes of a vector. oneDNN 2.6 gives wrong bf16 results for some sizes that
+/// are not multiples of it, so those are widened.
+inline constexpr int64_t tile_width = 16;
+
+/// Of f32 or bf16.
+inline dnnl::memory::data_type type_of(DType dtype) {
+  return dtype == DType::bf16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
+}
+
+inline Layout strided(const dnnl::memory::dims& sizes, const dnnl::memory::dims& strides, DType dtype = DType::f32) {
+  return {sizes, type_of(dtype), strides};
 }
 
 /// Leaves the layout to the primitive.
-inline Layout any_layout(const Layout& layout) {
+inline Layout any_layout(const Layout& layout, DType dtype) {
 #if DNNL_VERSION_MAJOR >= 3
-  return {layout.get_dims(), dnnl::memory::data_type::f32, dnnl::memory::format_tag::any};
+  return {layout.get_dims(), type_of(dtype), dnnl::memory::format_tag::any};
 #else
-  return {layout.dims(), dnnl::memory::data_type::f32, dnnl::memory::format_tag::any};
+  return {layout.dims(), type_of(dtype), dnnl::memory::format_tag::any};
 #endif
 }
 
