@@ -12,11 +12,12 @@
 namespace tessera::detail {
 namespace {
 
-/// Lists "name size" for each axis, without the inferred axis if its size is left out.
+/// Lists "name size" for each axis, without the inferred axis if its size is left out, or an unused optional one.
 std::string list_sizes(const dist::MeshOptions& sizes, std::string_view separator) {
   std::vector<std::string> parts;
   for (const AxisTraits& row : mesh_axes) {
-    if (row.axis != inferred_axis || sizes.*row.size != 0) parts.push_back(text("{} {}", row.name, sizes.*row.size));
+    const int size = sizes.*row.size;
+    if ((row.axis != inferred_axis || size != 0) && row.is_listed(size)) parts.push_back(text("{} {}", row.name, size));
   }
   return fmt::to_string(fmt::join(parts, separator));
 }
@@ -128,5 +129,6 @@ const ProcessGroup& Mesh::all() const { return detail::groups_of(*this).all; }
 const ProcessGroup& Mesh::data() const { return detail::groups_of(*this).along[detail::Axis::data]; }
 const ProcessGroup& Mesh::tensor() const { return detail::groups_of(*this).along[detail::Axis::tensor]; }
 const ProcessGroup& Mesh::pipeline() const { return detail::groups_of(*this).along[detail::Axis::pipeline]; }
+const ProcessGroup& Mesh::context() const { return detail::groups_of(*this).along[detail::Axis::context]; }
 
 }  // namespace tessera::dist

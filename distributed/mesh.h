@@ -18,12 +18,16 @@ const MeshGroups& groups_of(const dist::Mesh& mesh);
 namespace dist {
 
 struct MeshOptions {
-  int data = 0;  ///< 0: as many as the other two leave.
+  int data = 0;  ///< 0: as many as the other axes leave.
   int tensor = 1;
   int pipeline = 1;
+  int context = 1;  ///< The ranks that split each sample's sequence.
+  /// Splits the experts among this many of the data and context ranks. It adds no ranks.
+  int expert = 1;
 };
 
-/// Arranges a group's ranks along three axes: rank = (stage * data + data rank) * tensor + tensor rank.
+/// Arranges a group's ranks along four axes:
+/// rank = ((stage * data + data rank) * context + context rank) * tensor + tensor rank.
 class Mesh {
  public:
   /// This rank alone.
@@ -36,6 +40,7 @@ class Mesh {
   const ProcessGroup& data() const;
   const ProcessGroup& tensor() const;
   const ProcessGroup& pipeline() const;
+  const ProcessGroup& context() const;
 
  private:
   friend const detail::MeshGroups& detail::groups_of(const Mesh& mesh);

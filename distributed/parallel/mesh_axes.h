@@ -12,7 +12,7 @@
 // kind of rank asks for it by role. Only the code that implements an axis, such as the pipeline, names that axis.
 namespace tessera::detail {
 
-enum class Axis : uint8_t { data, tensor, pipeline };
+enum class Axis : uint8_t { data, tensor, pipeline, context };
 
 /// What the ranks along an axis have to do with each other. An axis may have several roles.
 struct AxisRoles {
@@ -24,6 +24,8 @@ struct AxisRoles {
   bool splits_weights = false;
   /// Each rank runs some of the model's layers.
   bool splits_layers = false;
+  /// Each rank computes with a part of every sample's sequence.
+  bool splits_sequence = false;
 };
 
 using AxisRole = bool AxisRoles::*;
@@ -38,23 +40,31 @@ struct AxisTraits {
   AxisRoles roles;
   std::string_view flag;  ///< The program's option for its size.
   const char* help;
+  /// Messages that list the sizes leave this axis out while its size is 1.
+  bool is_optional = false;
+
+  constexpr bool is_listed(int64_t given_size) const { return !is_optional || given_size != 1; }
 };
 
 // clang-format off
 inline constexpr std::array mesh_axes{
-    AxisTraits{Axis::data, "data", &dist::MeshOptions::data, 1, {.splits_samples = true, .holds_gradient_peers = true},
+    AxisTraits{Axis::data, "data", &dist::MeshOptions::data, 2, {.splits_samples = true, .holds_gradient_peers = true},
                "dp", "Data-parallel ranks, which split each batch (default: those that are left)"},
     AxisTraits{Axis::tensor, "tensor", &dist::MeshOptions::tensor, 0, {.splits_weights = true},
                "tp", "Tensor-parallel ranks, which split each layer"},
-    AxisTraits{Axis::pipeline, "pipeline", &dist::MeshOptions::pipeline, 2, {.splits_layers = true},
+    AxisTraits{Axis::pipeline, "pipeline", &dist::MeshOptions::pipeline, 3, {.splits_layers = true},
                "pp", "Pipeline stages"},
+    AxisTraits{Axis::context, "context", &dist::MeshOptions::context, 1,
+               {.holds_gradient_peers = true, .splits_sequence = true},
+               "cp", "Context-parallel ranks, which split each sequence of a language model", true},
 };
 // clang-format on
 
 /// The axis whose size may be left out, and which then takes the ranks that the others leave.
 inline constexpr Axis inferred_axis = Axis::data;
 
-static_assert(sizeof(dist::MeshOptions) == mesh_axes.size() * sizeof(int), "each field of MeshOptions needs a row");
+static_assert(sizeof(dist::MeshOptions) == (mesh_axes.size() + 1) * sizeof(int),
+              "each field of MeshOptions needs a row, except `expert`, which does not multiply the ranks");
 static_assert(std::ranges::all_of(mesh_axes,
                                   [](const AxisTraits& row) {
                                     return &row == &mesh_axes[static_cast<size_t>(row.axis)] &&

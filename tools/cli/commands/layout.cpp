@@ -47,7 +47,8 @@ int64_t requested_ranks(const LayoutSettings& layout) {
 std::string product_of_flags(const LayoutSettings& layout) {
   std::vector<std::string> flags;
   for (const AxisTraits& row : mesh_axes) {
-    if (const auto size = layout.sizes[row.axis]) flags.push_back(text("--{} {}", row.flag, *size));
+    const auto size = layout.sizes[row.axis];
+    if (size && row.is_listed(*size)) flags.push_back(text("--{} {}", row.flag, *size));
   }
   return fmt::to_string(fmt::join(flags, " times "));
 }
