@@ -38,6 +38,7 @@
 #include "nn/activation.h"
 #include "nn/attention.h"
 #include "nn/containers.h"
+#include "nn/context_parallel.h"
 #include "nn/convert_weights.h"
 #include "nn/convolution.h"
 #include "nn/convolution_nd.h"

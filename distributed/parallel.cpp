@@ -6,6 +6,7 @@
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
 #include "distributed/parallel/balance_pass.h"
+#include "distributed/context_parallel/context_pass.h"
 #include "distributed/parallel/same_run.h"
 #include "distributed/parallel/sync_batch_norm.h"
 #include "distributed/pipeline/pipeline.h"
@@ -107,6 +108,7 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   state->model = &model;
   state->mesh = mesh;
   state->options = options;
+  check_context_axis(*state);
   const int64_t earlier_hooks = count_forward_hooks(model);
   LayoutMap layouts;
   state->pipeline = cut_into_stages(*state, layouts);

@@ -56,6 +56,7 @@ class Parallel {
 
   /// Accumulates the gradient of the global batch's mean loss, and returns that loss on every rank. `batch` is this
   /// data-parallel rank's shard. Without a pipeline you may call `loss.backward()` instead, which averages over ranks.
+  /// Context ranks are all given the whole sequences, which only this function and `evaluate` split.
   Tensor forward_backward(const data::Batch& batch, const LossFunction& loss, const PassOptions& options = {});
 
   /// Returns the mean of each function over the global batch, as f64 scalars on every rank, with gradients off.

@@ -9,11 +9,21 @@
 
 namespace tessera::dist {
 
+/// For a mesh with a context axis, whose ranks each take a part of every sequence.
+struct ContextOptions {
+  /// The indices of the batch's tensors that hold the sequence, in dimension 1. The ranks split these, and each keeps
+  /// the others whole. Only an `nn::CausalLM` may leave it empty, which then means all the tensors [B, L, ...].
+  std::vector<int64_t> sequence_inputs{};
+  /// In the first step and the first evaluation, throws InputError if the model or the loss mixes tokens outside
+  /// attention, or numbers them from 0 on every rank.
+  bool check_model = true;
+};
+
 struct ParallelOptions {
-  /// What is sharded across data-parallel ranks: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights.
+  /// What is sharded across the data and context ranks: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights.
   int zero_stage = 0;
-  /// Shards within groups of this many consecutive data-parallel ranks, and replicates across groups. 0 or less means
-  /// one group of all of them.
+  /// Shards within groups of this many consecutive data and context ranks, and replicates across groups. 0 or less
+  /// means one group of all of them.
   int zero_group = 0;
 
   /// The tensor-parallel plan. A mesh with a tensor axis needs one, unless the model is a bundled one.
@@ -36,6 +46,7 @@ struct ParallelOptions {
   bool offload = false;
   /// Makes BatchNorm layers compute statistics over all data-parallel ranks.
   bool sync_batch_norm = false;
+  ContextOptions context{};
 };
 
 }  // namespace tessera::dist

@@ -65,7 +65,7 @@ struct PlannerOptions {
 struct LayoutReport {
   /// Sorted fastest first. Each mesh and ZeRO stage appears once, with the fastest settings that fit.
   std::vector<LayoutEstimate> layouts;
-  /// The reasons why some tensor-parallel sizes were left out.
+  /// The reasons why some tensor- and context-parallel sizes were left out.
   std::vector<std::string> notes;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/engine/anomaly.h"
+#include "autograd/engine/sequence_split.h"
 #include "autograd/engine/view_history.h"
 #include "core/array/storage.h"
 #include "core/dispatch/context.h"
@@ -102,6 +103,10 @@ Tensor record(std::string_view name, const std::vector<Tensor>& inputs, Array ou
 
 std::vector<Tensor> record_views(std::string_view name, const Tensor& input, std::vector<Array> views,
                                  BackwardFunction backward) {
+  // Chunks may each be computed alone and joined again, so only a view that picks tokens is checked.
+  if (TokenChecker* checker = sequence_split().checker; checker != nullptr && (views.size() == 1 || name == "unbind")) {
+    for (const Array& view : views) checker->check_view(name, impl_of(input).value, view);
+  }
   const ScopedValue computes_nothing(context().detect_anomalies, false);
   std::vector<Tensor> results = record_many(name, {input}, std::move(views), {}, std::move(backward));
   // A view taken without gradients of a tensor that has them is as good as detached.

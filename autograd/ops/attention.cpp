@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "autograd/engine/sequence_split.h"
 #include "autograd/modes.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/dropout.h"
@@ -249,6 +250,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
     fail("{}: query {}, key {} and value {} must be [..., L, D], [..., S, D] and [..., S, E]", name, query.shape(),
          key.shape(), value.shape());
   }
+  if (const SequenceExchange* ranks = sequence_split().exchange) return ranks->attend(query, key, value, options);
   const auto full_batch = [&](const Tensor& x) { return options.enable_gqa ? ungrouped_batch(x, query) : batch_of(x); };
   const Shape batch =
       broadcast_shapes(name, broadcast_shapes(name, batch_of(query), full_batch(key)), full_batch(value));

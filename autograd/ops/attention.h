@@ -31,7 +31,8 @@ struct RotaryOptions {
   int64_t offset = 0;  ///< Added to every position. When decoding, pass the number of tokens already seen.
   /// If true, pairs feature 2i with 2i + 1, as GPT-J does. Otherwise pairs i with i + D / 2, as Llama does.
   bool interleaved = false;
-  Tensor positions{};  ///< Broadcasts to [..., L]. The default is 0 to L - 1.
+  /// Broadcasts to [..., L]. The default is 0 to L - 1 or, under context parallelism, the rank's part of the sequence.
+  Tensor positions{};
   /// Cosines and sines from `rotary_table`, which broadcast to x. They replace `base`, `offset` and `positions`.
   Tensor table{};
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autograd/engine/sequence_split.h"
 #include "autograd/ops/support.h"
 #include "autograd/parameter/shard.h"
 #include "core/array/storage.h"
@@ -64,9 +65,22 @@ int64_t range_length(Scalar start, Scalar end, Scalar step, bool integral) {
   return static_cast<int64_t>(std::ceil(steps));
 }
 
+/// Gives a context rank its tokens' part of the draw that one rank would make. `by_sample` has a row for each sample.
+void fill_own_tokens(const Array& by_sample, op::Random how, int64_t first_sample, int64_t token_stride) {
+  const SequenceSplit& split = sequence_split();
+  const int64_t samples = by_sample.size(0);
+  const Shape shape{samples, by_sample.numel() / (samples * split.count * token_stride), split.count, token_stride};
+  constexpr int token_dim = 2;
+  how.index_strides = contiguous_strides(with_size(shape, token_dim, split.whole));
+  how.first_index += first_sample * how.index_strides[0] + split.first * token_stride;
+  const Array by_token = reshape(by_sample, shape);
+  fill_random(by_token, how);
+  if (split.checker != nullptr) split.checker->mark(by_token, token_dim);
+}
+
 }  // namespace
 
-void detail::fill_per_sample(const Array& out, op::Random how, bool is_weight) {
+void detail::fill_per_sample(const Array& out, op::Random how, bool is_weight, bool ends_in_features) {
   RandomState& random = context().random;
   if (random.position && random.position->first_sample == 0 && out.numel() > 0) note_draw_at_first_sample();
   how.key = draw_key([&] { return random.next_sample_key(current_scope()); });
@@ -76,6 +90,11 @@ void detail::fill_per_sample(const Array& out, op::Random how, bool is_weight) {
     const int64_t samples = replica_state().micro_batch_size;
     if (samples > 0 && out.size(0) > samples && out.size(0) % samples == 0) {
       by_sample = reshape(out, {samples, out.numel() / samples});
+    }
+    if (!is_weight && out.numel() > 0) {
+      if (const auto stride = token_stride_of_draw(out.shape(), out.size(0) / by_sample.size(0), ends_in_features)) {
+        return fill_own_tokens(by_sample, how, random.position->first_sample, *stride);
+      }
     }
     how.first_index += random.position->first_sample * with_erased(by_sample.shape(), 0).numel();
   } else if (out.rank() > 0 && !is_weight) {

@@ -1,5 +1,6 @@
 #include "autograd/ops/dropout.h"
 
+#include "autograd/engine/sequence_split.h"
 #include "autograd/ops/support.h"
 #include "core/array/storage.h"
 
@@ -47,12 +48,15 @@ Tensor drop_channels(std::string_view op, const Tensor& x, double p, bool traini
 void detail::fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank, bool is_weight) {
   // Tensor ranks that hold different parts of an activation draw from far-apart ranges of the same stream.
   constexpr int64_t range_per_rank = int64_t{1} << 48;
+  // Sequence parallelism hides which tokens a context rank has, so those ranks get ranges of their own too.
+  const SequenceSplit& split = sequence_split();
+  const int64_t range = tensor_rank ? int64_t{*tensor_rank} * split.ranks + split.rank : 0;
   fill_per_sample(kept,
                   {.distribution = op::Random::Distribution::bernoulli,
                    .high = 1,
                    .probability = 1 - p,
-                   .first_index = tensor_rank.value_or(0) * range_per_rank},
-                  is_weight);
+                   .first_index = range * range_per_rank},
+                  is_weight, /*ends_in_features=*/true);
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) { return drop("dropout", x, p, training, Shape::max_rank); }

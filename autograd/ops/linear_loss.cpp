@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "autograd/engine/label_mean.h"
+#include "autograd/engine/sequence_split.h"
 #include "autograd/modes.h"
 #include "autograd/ops/join.h"
 #include "autograd/ops/linear.h"
@@ -191,6 +192,8 @@ struct LinearLossBackward {
 /// For `rows` [N, D] with N above 0, and labels [N]. Returns the rows' losses for `Reduction::none`, or else their sum.
 Tensor row_losses_in_chunks(std::string_view op, const Tensor& rows, const Tensor& weight, const Array& labels,
                             const LinearCrossEntropyOptions& options, std::shared_ptr<const RowCrossEntropy> row_loss) {
+  // The early gradient of the weight is a sum over tokens, which is no fault.
+  const ScopedValue unchecked(sequence_split().checker, nullptr);
   const Tensor& bias = options.linear_bias;
   const DType dtype = product_type(op, {rows, weight, bias});
   const DType wide = compute_type(dtype);

@@ -1,3 +1,4 @@
+#include "autograd/engine/sequence_split.h"
 #include "autograd/ops/attention.h"
 #include "autograd/ops/creation.h"
 #include "autograd/ops/join.h"
@@ -27,7 +28,8 @@ Tensor table_for(const Tensor& x, const RotaryOptions& options) {
     fail("{}: positions {} do not broadcast to the tokens {}", rotary_name, options.positions.shape(), tokens);
   const TensorOptions exact{.dtype = DType::f64, .device = x.device()};
   const int64_t half = x.size(-1) / 2;
-  const Tensor positions = options.positions.defined() ? options.positions.to(DType::f64) : arange(x.size(-2), exact);
+  const Tensor positions =
+      options.positions.defined() ? options.positions.to(DType::f64) : token_positions(x.size(-2), exact);
   return rotary_table(positions + options.offset, pow(options.base, arange(half, exact) / -half), {.dtype = x.dtype()});
 }
 

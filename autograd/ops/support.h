@@ -59,8 +59,9 @@ Array from_rows(const Array& rows, const Shape& shape, int dim);
 /// Softmax in which a row of -inf gives zeros.
 Tensor masked_softmax(const Tensor& scores);
 
-/// Fills a row-major array, whose dimension 0 is the batch, with a per-sample draw.
-void fill_per_sample(const Array& out, op::Random how, bool is_weight = false);
+/// Fills a row-major array, whose dimension 0 is the batch, with a per-sample draw. If it `ends_in_features`, its last
+/// dimension is not taken for the tokens that context parallelism splits.
+void fill_per_sample(const Array& out, op::Random how, bool is_weight = false, bool ends_in_features = false);
 /// Such a draw of 0 with probability `p`, and otherwise 1. `tensor_rank` is that of its ActivationSharding.
 void fill_dropout_mask(const Array& kept, double p, std::optional<int> tensor_rank, bool is_weight = false);
 

@@ -116,8 +116,7 @@ void Recorder::relate_draw(Step& step) const {
   const auto noted = draws_.find({random.key.seed, random.key.stream});
   if (noted == draws_.end()) return;
   Draw& draw = step.draw.emplace(noted->second);
-  const Array& out = fill->out;
-  if (draw.module && out.rank() > 0) draw.sample_size = with_erased(out.shape(), 0).numel();
+  if (draw.module && fill->out.rank() > 0) draw.sample_size = random.index_strides[0];
   draw.first_index = std::exchange(random.first_index, 0) - position_.first_sample * draw.sample_size;
   draw.has_run_seed = random.key.seed != context().random.generator.seed();
   random.key = {};

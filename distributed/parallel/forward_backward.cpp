@@ -12,6 +12,7 @@
 #include "core/array/array_ops.h"
 #include "core/errors/fail.h"
 #include "distributed/parallel/balance_pass.h"
+#include "distributed/context_parallel/context_pass.h"
 #include "distributed/parallel/label_weighting.h"
 #include "distributed/parallel/same_run.h"
 #include "distributed/pipeline/executor.h"
@@ -28,12 +29,13 @@ int64_t divide_up(int64_t count, int64_t parts) { return (count + parts - 1) / p
 
 bool is_last_stage(const Mesh& mesh) { return mesh.pipeline().rank() + 1 == mesh.pipeline().size(); }
 
-/// As many on every data rank, so some may be empty.
+/// As many on every data rank, so some may be empty. A context rank's hold only its own tokens.
 std::vector<Batch> micro_batches_of(std::string_view op, const ParallelState& state, const Batch& given,
                                     const PassOptions& options) {
   const ProcessGroup& data = groups_of(state.mesh).samples;
   const bool reads_batch = options.side_inputs || state.mesh.pipeline().rank() == 0 || is_last_stage(state.mesh);
-  Batch batch = reads_batch ? given.to(state.pipeline->loss_options().device) : given;
+  Batch batch = own_tokens(op, state, given);
+  if (reads_batch) batch = batch.to(state.pipeline->loss_options().device);
   const int64_t held = batch.size();
   if (batch.global_size == 0) {
     // Made by hand rather than by a loader: every data rank holds as many samples.
@@ -67,9 +69,10 @@ Tensor as_scalar(const Tensor& value, std::string_view name) {
   return value.dim() == 0 ? value : value.reshape({});
 }
 
-/// Each micro-batch's part of the global batch's `loss_terms`, times `factor`. A batch with none gives zeros.
+/// Each micro-batch's part of the global batch's `loss_terms`, times the number of gradient peers. A batch with none
+/// gives zeros.
 std::vector<Tensor> term_weights(const ParallelState& state, const std::vector<Batch>& parts,
-                                 const PassOptions& options, double factor) {
+                                 const PassOptions& options) {
   if (!options.loss_terms || !is_last_stage(state.mesh)) return {};
   const NoGradGuard no_grad;
   const Device device = state.pipeline->loss_options().device;
@@ -81,9 +84,9 @@ std::vector<Tensor> term_weights(const ParallelState& state, const std::vector<B
   }
   const Tensor counts = stack(terms);
   const Tensor total = counts.sum();
-  const ProcessGroup& samples = groups_of(state.mesh).samples;
-  if (samples.size() > 1) samples.all_reduce(total).wait();
-  return (counts * factor / maximum(total, std::numeric_limits<double>::min())).unbind();
+  const ProcessGroup& peers = groups_of(state.mesh).gradient_peers;
+  if (peers.size() > 1) peers.all_reduce(total).wait();
+  return (counts * peers.size() / maximum(total, std::numeric_limits<double>::min())).unbind();
 }
 
 double sample_weight(const Batch& part, double factor) {
@@ -141,10 +144,10 @@ class ObservedPasses {
   std::optional<LabelMeanObserver> observer_;
 };
 
-/// Combines the last stage's values over the data ranks, and tells the other stages.
+/// Combines the last stage's values over the gradient peers, and tells the other stages.
 void share_results(const Mesh& mesh, const Tensor& values, ReduceOp op) {
-  const ProcessGroup& samples = groups_of(mesh).samples;
-  if (samples.size() > 1 && is_last_stage(mesh)) samples.all_reduce(values, op).wait();
+  const ProcessGroup& peers = groups_of(mesh).gradient_peers;
+  if (peers.size() > 1 && is_last_stage(mesh)) peers.all_reduce(values, op).wait();
   if (mesh.pipeline().size() > 1) mesh.pipeline().broadcast(values, mesh.pipeline().size() - 1).wait();
 }
 
@@ -158,13 +161,16 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
     require_same_run("forward_backward", state, &batch, /*needs_global_size=*/!options.loss_terms);
   }
   const std::vector<Batch> parts = micro_batches_of("forward_backward", state, batch, options);
-  // The engine averages over the data ranks, where these weights want a sum.
+  const ContextPass split(state, parts[0], &state.has_checked_training_tokens);
+  // The engine averages over the gradient peers. That suits context ranks, which have equally many tokens of a sample,
+  // but over the data ranks these weights want a sum.
+  const ProcessGroup& peers = groups_of(state.mesh).gradient_peers;
   const double data_ranks = groups_of(state.mesh).samples.size();
-  const std::vector<Tensor> weights = term_weights(state, parts, options, data_ranks);
+  const std::vector<Tensor> weights = term_weights(state, parts, options);
   const TensorOptions& result = state.pipeline->loss_options();
   std::optional<LabelWeighting> labels;
-  if (!options.loss_terms && (parts.size() > 1 || data_ranks > 1))
-    labels.emplace(groups_of(state.mesh).samples, parts, result.device);
+  if (!options.loss_terms && (parts.size() > 1 || peers.size() > 1))
+    labels.emplace(peers, data_ranks, parts, result.device);
 
   std::optional<BalancePass> balance;
   if (options.balance_loss != 0) balance.emplace(state, parts, options);
@@ -220,6 +226,7 @@ MeanTotals evaluation_totals(ParallelState& state, const data::Batch& batch,
   if (!std::exchange(state.has_checked_evaluation, true)) require_same_run("evaluate", state, &batch);
   const std::vector<data::Batch> parts = dist::micro_batches_of("evaluate", state, batch, options);
   if (state.pipeline->take_buffers_changed()) broadcast_buffers(state);
+  const ContextPass split(state, parts[0], &state.has_checked_evaluation_tokens);
 
   const Device device = state.pipeline->loss_options().device;
   MeanTotals totals(std::ssize(functions), device);

@@ -41,7 +41,7 @@ void LabelWeighting::settle_divisors(const std::vector<LabelTerm>& terms) {
                         .expected = held > first_size ? own.to(device_) : Tensor(),
                         .seen = {}};
   }
-  if (data_.size() > 1) data_.all_reduce(totals).wait();
+  if (peers_.size() > 1) peers_.all_reduce(totals).wait();
 }
 
 Tensor LabelWeighting::corrected(Tensor loss, const std::vector<LabelTerm>& terms, int micro_batch) {
@@ -60,7 +60,7 @@ Tensor LabelWeighting::corrected(Tensor loss, const std::vector<LabelTerm>& term
     // Exactly 0 where all samples have equally many labels. With no label in the global batch it is NaN, as one rank's
     // loss is, and the mean passes no gradient on.
     const Tensor extra_samples = count * divisor.samples / divisor.labels - part.size();
-    const Tensor weight = extra_samples * (term.factor * data_.size() / static_cast<double>(part.global_size));
+    const Tensor weight = extra_samples * (term.factor * data_ranks_ / static_cast<double>(part.global_size));
     loss = loss + term.mean.to(loss.device(), loss.dtype()) * weight.to(loss.device(), loss.dtype());
   }
   return loss;

@@ -15,9 +15,10 @@ namespace tessera::detail {
 /// evenly, and the device reports an error if they turn out not to be.
 class LabelWeighting {
  public:
-  /// `parts` are consecutive views of this data rank's share. They and `data` outlive the object.
-  LabelWeighting(const dist::ProcessGroup& data, const std::vector<data::Batch>& parts, Device device)
-      : data_(data), parts_(parts), device_(device) {}
+  /// `parts` are consecutive views of this data rank's share. They and the gradient `peers` outlive the object.
+  LabelWeighting(const dist::ProcessGroup& peers, double data_ranks, const std::vector<data::Batch>& parts,
+                 Device device)
+      : peers_(peers), data_ranks_(data_ranks), parts_(parts), device_(device) {}
 
   /// `loss` is a micro-batch's, times its part of the samples and the number of data ranks. A collective for the first.
   Tensor corrected(Tensor loss, const std::vector<LabelTerm>& terms, int micro_batch);
@@ -28,14 +29,15 @@ class LabelWeighting {
   /// A term of the first micro-batch.
   struct Divisor {
     Tensor labels;    ///< In the global batch.
-    Tensor samples;   ///< On the data ranks whose loss has this term.
+    Tensor samples;   ///< On the peers whose loss has this term. Each context rank counts a sample again.
     Tensor expected;  ///< This rank's labels; undefined where there is nothing to check.
     Tensor seen;
   };
 
   void settle_divisors(const std::vector<LabelTerm>& terms);
 
-  const dist::ProcessGroup& data_;
+  const dist::ProcessGroup& peers_;
+  double data_ranks_;
   const std::vector<data::Batch>& parts_;
   Device device_;
   std::vector<Divisor> divisors_;

@@ -28,6 +28,9 @@ struct ParallelState {
   // Comparing the ranks' batches makes the host wait, so only the first pass of each kind does it.
   bool has_checked_training = false;
   bool has_checked_evaluation = false;
+  // Likewise for following the tokens through the model, under context parallelism.
+  bool has_checked_training_tokens = false;
+  bool has_checked_evaluation_tokens = false;
 };
 
 struct ParallelAccess {

@@ -5,6 +5,7 @@
 #include "autograd/modes.h"
 #include "core/dispatch/work_counter.h"
 #include "core/memory.h"
+#include "distributed/context_parallel/context_pass.h"
 #include "distributed/pipeline/executor.h"
 #include "distributed/pipeline/stages.h"
 
@@ -29,12 +30,12 @@ class PassMeter final : public LaunchObserver {
   }
 
   /// Adds the pass's traffic and working memory to `cost`, and returns its duration.
-  double finish(SegmentCost& cost, int tensor_ranks) const {
+  double finish(SegmentCost& cost, int ranks) const {
     const auto sent = static_cast<double>(rank_.sent_bytes() - sent_before_);
     const auto peak = static_cast<double>(memory_stats(Device::meta()).peak_allocated_bytes);
     cost.sent_bytes += sent;
     cost.working_bytes = std::max(cost.working_bytes, peak - std::max(live_before_, live_bytes()));
-    return kernel_seconds_ + sent / bandwidth_across(hardware_, tensor_ranks);
+    return kernel_seconds_ + sent / bandwidth_across(hardware_, ranks);
   }
 
   double growth() const { return live_bytes() - live_before_; }
@@ -69,12 +70,14 @@ double bandwidth_across(const dist::Hardware& hardware, int span) {
   return span <= hardware.ranks_per_host ? hardware.host_bandwidth : hardware.network_bandwidth;
 }
 
-Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, int tensor_ranks, bool recompute)
-    : job_(job), hardware_(hardware), tensor_ranks_(tensor_ranks) {
+Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, const dist::MeshOptions& mesh,
+                 bool recompute)
+    : job_(job), hardware_(hardware), ranks_(mesh.tensor * mesh.context) {
   const double before = live_bytes();
   constexpr int64_t few = 2;  // BatchNorm refuses a single value.
-  const dist::Layout layout{
-      .mesh = {.data = 1, .tensor = tensor_ranks}, .micro_batch_size = few, .recompute = recompute};
+  const dist::Layout layout{.mesh = {.data = 1, .tensor = mesh.tensor, .context = mesh.context},
+                            .micro_batch_size = few,
+                            .recompute = recompute};
   rank_ = std::make_unique<SimulatedRank>(job, layout, 0);
   rank_->step(rank_->make_batch(few), few);
 
@@ -109,7 +112,9 @@ std::vector<Tensor> Profile::run_segment(size_t index, const std::vector<Tensor>
 const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
   if (const auto known = costs_.find(micro_batch_size); known != costs_.end()) return known->second;
   std::vector<SegmentCost> costs(state_.size());
-  const data::Batch batch = rank_->make_batch(micro_batch_size);
+  const ParallelState& parallel = ParallelAccess::state(rank_->parallel());
+  const data::Batch batch = own_tokens("planner", parallel, rank_->make_batch(micro_batch_size));
+  const ContextPass split(parallel, batch);
 
   // The graph is cut at every segment, as a pipeline would cut it, so that each has a backward pass of its own.
   std::vector<ChunkGraph> chunk_graphs(costs.size());
@@ -121,7 +126,7 @@ const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
     tensors =
         run_segment(index, chunk_graphs[index].make_inputs({cost.input, arrays_of(tensors)}, /*widens=*/false), batch);
     chunk_graphs[index].keep_outputs(tensors);
-    cost.forward_seconds = meter.finish(cost, tensor_ranks_);
+    cost.forward_seconds = meter.finish(cost, ranks_);
     cost.kept_bytes = meter.growth();
   }
 
@@ -132,7 +137,7 @@ const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
       tensors = index + 1 == costs.size() ? chunk_graphs[index].backward_from_loss({})
                                           : chunk_graphs[index].backward(arrays_of(tensors), {});
       costs[index].input_gradient = format_of(tensors);
-      costs[index].backward_seconds = meter.finish(costs[index], tensor_ranks_);
+      costs[index].backward_seconds = meter.finish(costs[index], ranks_);
     }
   });
   return costs_[micro_batch_size] = std::move(costs);

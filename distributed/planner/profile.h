@@ -14,7 +14,7 @@ namespace tessera::detail {
 struct SegmentCost {
   double forward_seconds = 0;
   double backward_seconds = 0;
-  double sent_bytes = 0;     ///< Among the tensor ranks.
+  double sent_bytes = 0;     ///< Among the tensor and context ranks.
   double kept_bytes = 0;     ///< From forward until backward.
   double working_bytes = 0;  ///< Beyond those, while a pass runs.
   MessageFormat input;
@@ -28,12 +28,13 @@ struct SegmentState {
   double optimizer_bytes = 0;  ///< With the master weights.
 };
 
-/// Measures the segments of the uncut model, at one tensor size and with or without recomputation. A model that lists
-/// no segments is one.
+/// Measures the segments of the uncut model, at a mesh's tensor and context sizes, and with or without
+/// recomputation. A model that lists no segments is one.
 class Profile {
  public:
-  Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, int tensor_ranks, bool recompute);
+  Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, const dist::MeshOptions& mesh, bool recompute);
 
+  const nn::ModuleBase& model() const { return rank_->model(); }
   /// Null for a model that cannot be cut.
   const nn::Segmented* segmented() const { return segmented_; }
   const std::vector<SegmentState>& state() const { return state_; }
@@ -44,7 +45,7 @@ class Profile {
 
   const dist::TrainingJob& job_;
   dist::Hardware hardware_;
-  int tensor_ranks_;
+  int ranks_;
   std::unique_ptr<SimulatedRank> rank_;
   const nn::Segmented* segmented_ = nullptr;
   std::vector<SegmentState> state_;

@@ -10,6 +10,7 @@
 
 #include "core/dispatch/context.h"
 #include "core/errors/require.h"
+#include "distributed/context_parallel/context_pass.h"
 #include "distributed/parallel/mesh_axes.h"
 #include "distributed/pipeline/schedule.h"
 #include "distributed/planner.h"
@@ -66,37 +67,55 @@ class Search {
 
   LayoutReport run() {
     for (int tensor = 1; tensor <= std::min(options_.ranks, options_.hardware.ranks_per_host); ++tensor) {
-      if (options_.ranks % tensor == 0) add_tensor_size(tensor);
+      if (options_.ranks % tensor == 0) add_profiled_sizes(tensor, 1);
     }
+    add_context_sizes(/*spans_hosts=*/false);
+    trace_fastest();
+    // All-to-alls over the network are slow, and every size takes time to profile.
+    if (report_.layouts.empty() && add_context_sizes(/*spans_hosts=*/true)) trace_fastest();
     if (candidates_.empty()) {
       fail<InputError>("planner: no layout of {} ranks divides both the model and a batch of {}{}", options_.ranks,
                        job_.batch_size,
                        job_.pass.micro_batch_size ? text(" in micro-batches of {}", *job_.pass.micro_batch_size) : "");
     }
-    std::stable_sort(candidates_.begin(), candidates_.end(),
-                     [](const Candidate& a, const Candidate& b) { return a.cost.step_seconds < b.cost.step_seconds; });
-    trace_fastest();
     if (report_.layouts.empty()) trace_smallest();
     return std::move(report_);
   }
 
  private:
-  void add_tensor_size(int tensor) {
+  /// These two sizes change what a segment costs, so each pair has profiles of its own.
+  void add_profiled_sizes(int tensor, int context) {
+    const MeshOptions mesh{.tensor = tensor, .context = context};
     try {
-      Profile& plain = profiles_.emplace_back(job_, options_.hardware, tensor, false);
-      add_meshes({.mesh = {.tensor = tensor}}, plain);
+      Profile& plain = profiles_.emplace_back(job_, options_.hardware, mesh, false);
+      add_meshes({.mesh = mesh}, plain);
+      if (context == 1) tensor_sizes_.push_back(tensor);
       if (plain.segmented() == nullptr) return;
-      add_meshes({.mesh = {.tensor = tensor}, .recompute = true},
-                 profiles_.emplace_back(job_, options_.hardware, tensor, true));
+      add_meshes({.mesh = mesh, .recompute = true}, profiles_.emplace_back(job_, options_.hardware, mesh, true));
     } catch (const InputError& refusal) {
-      if (tensor == 1) throw;
-      report_.notes.push_back(text("tensor size {}: {}", tensor, refusal.what()));
+      if (tensor == 1 && context == 1) throw;
+      if (context == 1) report_.notes.push_back(text("tensor size {}: {}", tensor, refusal.what()));
+      if (tensor == 1) report_.notes.push_back(text("context size {}: {}", context, refusal.what()));
     }
+  }
+
+  /// Returns whether it found more candidates.
+  bool add_context_sizes(bool spans_hosts) {
+    if (!has_sequence_inputs(profiles_.front().model(), job_.parallel.context)) return false;
+    const size_t before = candidates_.size();
+    for (const int tensor : tensor_sizes_) {
+      for (int context = 2; tensor * context <= options_.ranks; ++context) {
+        const int ranks = tensor * context;
+        if (options_.ranks % ranks == 0 && (ranks > options_.hardware.ranks_per_host) == spans_hosts)
+          add_profiled_sizes(tensor, context);
+      }
+    }
+    return candidates_.size() > before;
   }
 
   void add_meshes(Layout layout, Profile& profile) {
     MeshOptions& mesh = layout.mesh;
-    const int rest = options_.ranks / mesh.tensor;
+    const int rest = options_.ranks / (mesh.tensor * mesh.context);
     for (mesh.pipeline = 1; mesh.pipeline <= std::min<int64_t>(rest, std::ssize(profile.state())); ++mesh.pipeline) {
       if (rest % mesh.pipeline != 0) continue;
       mesh.data = rest / mesh.pipeline;
@@ -149,6 +168,8 @@ class Search {
   }
 
   void trace_fastest() {
+    std::stable_sort(candidates_.begin(), candidates_.end(),
+                     [](const Candidate& a, const Candidate& b) { return a.cost.step_seconds < b.cost.step_seconds; });
     // For each mesh and ZeRO stage: what tracing has found beyond the rough peak. Infinite once it is listed.
     std::map<std::pair<std::string, int>, double> surcharges;
     for (const Candidate& candidate : candidates_) {
@@ -187,6 +208,7 @@ class Search {
   const TrainingJob& job_;
   const PlannerOptions& options_;
   std::list<Profile> profiles_;
+  std::vector<int> tensor_sizes_;  ///< Those that can split the model.
   std::vector<Candidate> candidates_;
   LayoutEstimate smallest_{.peak_bytes = std::numeric_limits<int64_t>::max()};
   LayoutReport report_;
@@ -218,7 +240,7 @@ LayoutEstimate estimate_layout(const TrainingJob& job, const Layout& layout, con
   require_count("the micro-batch size", layout.micro_batch_size, most_samples);
   Context own;
   const ContextGuard bound(own);
-  Profile profile(job, hardware, mesh.tensor, layout.recompute);
+  Profile profile(job, hardware, mesh, layout.recompute);
   return trace_layout(job, layout, rough_cost(job, layout, hardware, profile), profile);
 }
 

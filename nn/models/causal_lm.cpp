@@ -27,6 +27,7 @@
 #include "core/errors/fail.h"
 #include "nn/containers.h"
 #include "nn/experts/routing.h"
+#include "nn/context_parallel.h"
 #include "nn/init.h"
 #include "nn/models/head_loss.h"
 #include "nn/models/rotary_frequencies.h"
@@ -239,9 +240,9 @@ void check_decoder_inputs(const CausalLMConfig& config, const Tensor& tokens, co
     fail("CausalLM: the positions are {} and the tokens {}; they must be [B, L] or [L]", positions.shape(),
          tokens.shape());
   }
-  if (is_gpt2(config) && !positions.defined() && tokens.size(1) > config.max_position_embeddings) {
+  if (is_gpt2(config) && !positions.defined() && nn::sequence_length(tokens) > config.max_position_embeddings) {
     fail<InputError>("CausalLM: the sequences have {} tokens, and this GPT-2 has {} positions; shorten them",
-                     tokens.size(1), config.max_position_embeddings);
+                     nn::sequence_length(tokens), config.max_position_embeddings);
   }
 }
 
@@ -270,8 +271,7 @@ class DecoderStack : public nn::ModuleBase {
 
   /// Returns the stream that passes from layer to layer: the hidden states and, except in GPT-2, the rotary table.
   Tensors embed(const Tensor& tokens, const Tensor& given_positions) {
-    const Tensor positions =
-        given_positions.defined() ? given_positions : arange(tokens.size(1), {.device = tokens.device()});
+    const Tensor positions = given_positions.defined() ? given_positions : nn::sequence_positions(tokens);
     const Tensor x = (*words_)(tokens);
     if (places_ != nullptr) return {dropout(x + (*places_)(positions), config_.embedding_dropout, is_training())};
     return {x, rotary_table(positions.unsqueeze(-2), rotary_frequencies(config_, x.device()),

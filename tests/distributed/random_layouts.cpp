@@ -15,7 +15,7 @@ namespace {
 using detail::text;
 
 constexpr int64_t classes = 5;
-constexpr int most_ranks = 8;
+constexpr int usual_most_ranks = 8;
 
 constexpr Bounds f64_bounds{1e-8, 1e-8, 1e-8};
 constexpr Bounds f32_bounds{1e-4, 1e-2, 1e-2};
@@ -40,8 +40,9 @@ constexpr std::array other_precisions{
 dist::ParallelOptions draw_parallel_options(Dice& dice, const dist::MeshOptions& mesh) {
   dist::ParallelOptions options;
   options.zero_stage = dice.between(0, 3);
-  options.zero_group = dice.between(1, mesh.data);
-  if (mesh.data % options.zero_group != 0) options.zero_group = 0;
+  const int peers = mesh.data * mesh.context;
+  options.zero_group = dice.between(1, peers);
+  if (peers % options.zero_group != 0) options.zero_group = 0;
   options.offload = dice.between(0, 3) == 0;
   options.sequence_parallel = dice.flip();
   options.pipeline.schedule = static_cast<dist::PipelineSchedule>(dice.between(0, 2));
@@ -52,6 +53,11 @@ dist::ParallelOptions draw_parallel_options(Dice& dice, const dist::MeshOptions&
   return options;
 }
 
+int64_t draw_depth(Dice& dice, const Combination& drawn) {
+  const bool interleaves = drawn.parallel.pipeline.schedule == dist::PipelineSchedule::interleaved;
+  return drawn.mesh.pipeline * (interleaves ? 2 : 1) + dice.between(0, 1);
+}
+
 }  // namespace
 
 Combination draw(uint64_t seed) {
@@ -60,15 +66,14 @@ Combination draw(uint64_t seed) {
   constexpr std::array axis_sizes{1, 1, 1, 2, 2, 2, 2, 2, 3, 4, 8};
   do {
     drawn.mesh = {dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes)};
-  } while (drawn.ranks() > most_ranks);
+  } while (drawn.ranks() > usual_most_ranks);
   drawn.parallel = draw_parallel_options(dice, drawn.mesh);
 
-  const bool interleaves = drawn.parallel.pipeline.schedule == dist::PipelineSchedule::interleaved;
   const int heads = drawn.mesh.tensor * (drawn.mesh.tensor < 3 ? 4 / drawn.mesh.tensor : 1);
   drawn.model = {.image_size = dice.pick(std::array{4, 6}),
                  .patch_size = 2,
                  .width = int64_t{4} * heads,
-                 .depth = drawn.mesh.pipeline * (interleaves ? 2 : 1) + dice.between(0, 1),
+                 .depth = draw_depth(dice, drawn),
                  .num_heads = heads,
                  .num_classes = classes,
                  .mlp_ratio = 2,
@@ -91,10 +96,23 @@ Combination draw(uint64_t seed) {
   return drawn;
 }
 
+Combination draw_on_all_axes(uint64_t seed, int most_ranks) {
+  Dice dice(seed);
+  Combination drawn = draw(dice.between(0, 1 << 30));
+  constexpr std::array axis_sizes{1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3, 4};
+  do {
+    drawn.mesh = {dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes)};
+  } while (drawn.ranks() > most_ranks);
+  drawn.parallel = draw_parallel_options(dice, drawn.mesh);
+  if (dice.between(0, 3) == 0) drawn.parallel.units = {"*.*.*.mlp", "lm_head"};
+  drawn.model.depth = draw_depth(dice, drawn);
+  return drawn;
+}
+
 std::string describe_layout(const Combination& drawn) {
   const dist::ParallelOptions& options = drawn.parallel;
-  return text("data {}, tensor {}, pipeline {}, schedule {}, sequence parallel {}\n", drawn.mesh.data,
-              drawn.mesh.tensor, drawn.mesh.pipeline,
+  return text("data {}, tensor {}, pipeline {}, context {}, schedule {}, sequence parallel {}\n", drawn.mesh.data,
+              drawn.mesh.tensor, drawn.mesh.pipeline, drawn.mesh.context,
               std::array{"gpipe", "1f1b", "interleaved"}.at(static_cast<size_t>(options.pipeline.schedule)),
               options.sequence_parallel) +
          text("ZeRO {} in groups of {}, offload {}, buckets of {}, whole up to {}, overlap {} and {}\n",

@@ -65,10 +65,13 @@ struct Combination {
   bool accumulates = false;  ///< A step adds up two batches, the first under `no_sync`.
   bool reloads = false;      ///< Weights and optimizer state are saved and loaded between steps.
 
-  int ranks() const { return mesh.data * mesh.tensor * mesh.pipeline; }
+  int ranks() const { return mesh.data * mesh.tensor * mesh.pipeline * mesh.context; }
 };
 
+/// With data, tensor and pipeline axes, which suit any model.
 Combination draw(uint64_t seed);
+/// With the axes that need a decoder too.
+Combination draw_on_all_axes(uint64_t seed, int most_ranks);
 /// The mesh, its options, the micro-batches and recomputation.
 std::string describe_layout(const Combination& drawn);
 std::string describe(const Combination& drawn);

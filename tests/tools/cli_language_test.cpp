@@ -123,7 +123,8 @@ TEST_CASE("language: every layout matches one rank") {
   const Reference reference(box, "train --model base --data chats.jsonl story.txt --steps 3 --optimizer sgd" + exact);
   for (const char* layout :
        {"--dp 2 --tp 2 --pp 2 --zero 3 --mode graph", "--tp 4 --sequence-parallel --recompute",
-        "--pp 2 --pp-schedule interleaved --micro-batch-size 1 --mode eager", "--ranks 2 --zero 2 --offload"}) {
+        "--pp 2 --pp-schedule interleaved --micro-batch-size 1 --mode eager", "--ranks 2 --zero 2 --offload",
+        "--cp 4 --zero 3 --whole-tensor-size 0 --mode graph", "--cp 2 --tp 2 --pp 2 --sequence-parallel"}) {
     reference.require_match(layout, in_fp64);
   }
 }
@@ -284,6 +285,9 @@ TEST_CASE("language: bad input gets status 2, names its file and place, and chan
       {train + "--data missing.txt", {"missing.txt does not exist"}},
       {train + "--batch-size 64", {"64 is more than the", "training sequences"}},
       {train + "--tp 3", {"3"}},
+      {train + "--cp 3 --seq-len 48", {"3 context ranks cannot split 4 heads", "use 1, 2 or 4"}},
+      {train + "--cp 4 --seq-len 50", {"--cp 4 cannot split --seq-len 50", "use --seq-len 48"}},
+      {"train --model vit --data shapes --cp 2 --out run", {"--cp 2", "image models"}},
       {"train --model base --out run", {"--data is required"}},
       {"eval --weights base", {"does not record its data"}},
       {train + "--recipe deit", {"deit does not apply"}},

@@ -14,6 +14,7 @@
 #include "distributed/pipeline/schedule.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
+#include "tools/cli/workload.h"
 
 namespace tessera::cli {
 namespace {
@@ -108,6 +109,18 @@ dist::RunOptions run_options(const LayoutSettings& layout, Device device) {
   return options;
 }
 
+/// The library would refuse these too, but the lengths only at the first batch.
+void check_context_ranks(const Settings& settings, int ranks) {
+  if (ranks == 1) return;
+  const Workload& workload = workload_of(settings);
+  const std::optional<int64_t> tokens = workload.tokens_per_sample(settings);
+  if (!tokens)
+    fail<InputError>("--cp {} splits sequences of tokens, which {} do not take; use --dp", ranks, workload.kind);
+  if (*tokens % ranks == 0 && *tokens / ranks >= 2) return;
+  fail<InputError>("--cp {} cannot split --seq-len {} into equal parts of 2 or more tokens; use --seq-len {}", ranks,
+                   *tokens, std::max<int64_t>(*tokens / ranks, 2) * ranks);
+}
+
 }  // namespace
 
 dist::MeshOptions mesh_shape(const Settings& settings) {
@@ -184,6 +197,7 @@ dist::ParallelOptions parallel_options(const Settings& settings) {
 void rehearse_layout(nn::Module& model, const Settings& settings) {
   const dist::MeshOptions shape = mesh_shape(settings);
   const auto ranks = static_cast<int>(detail::rank_count(shape));
+  check_context_ranks(settings, shape.context);
   const Device device(settings.device);
   const int gpus = device.is_cuda() ? device_count(DeviceType::cuda) : 0;
   detail::plan_job(ranks, run_options(settings.layout, device), launcher(), gpus);

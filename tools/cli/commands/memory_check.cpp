@@ -76,8 +76,7 @@ std::optional<std::string> memory_problem(nn::Module& model, const Settings& set
   const int64_t own_samples = settings.batch_size / detail::sample_rank_count(mesh);
   const int64_t samples = std::min(own_samples, settings.trainer.micro_batch_size.value_or(own_samples));
   // Graph mode fuses some activations away, but never half of them.
-  const double total =
-      state + share * detail::gradient_peer_count(mesh) * activation_bytes(model, settings, samples) / 2;
+  const double total = state + share * detail::sample_rank_count(mesh) * activation_bytes(model, settings, samples) / 2;
   if (total <= available) return {};
   return detail::text(
       "training --model {} on {} {} at a time takes at least {:.1f} GB, and this machine has {:.1f} GB; give a "
@@ -92,7 +91,7 @@ std::optional<int64_t> fitting_micro_batch_size(nn::Module& model, const Setting
   const int64_t usual = std::max<int64_t>(1, share / mesh.pipeline);
   if (share == 1) return {};
   const double limit = (settings.device == "cpu" ? 2 : 8) * gigabyte;
-  const double fitting = limit / std::max(1.0, activation_bytes(model, settings, 1));
+  const double fitting = limit / std::max(1.0, activation_bytes(model, settings, 1) / mesh.context);
   if (fitting >= static_cast<double>(usual)) return {};
   // The interleaved schedule needs as many micro-batches as stages, or a multiple.
   const int64_t divided = share % mesh.pipeline == 0 ? usual : share;

@@ -186,8 +186,9 @@ void add_checkpoints(OptionTable& t, Settings& s) {
 void add_ranks(OptionTable& t, Settings& s) {
   LayoutSettings& l = s.layout;
   t.section("Ranks", Change::free);
-  t.add("ranks", &l.ranks, "N", "The total number of ranks (default: the launcher's, or --dp times --tp times --pp)",
-        axis, in_train_eval);
+  t.add("ranks", &l.ranks, "N",
+        "The total number of ranks (default: the launcher's, or the product of --dp, --tp, --pp and --cp)", axis,
+        in_train_eval);
   t.add("ranks", &l.ranks, "N", "The total number of ranks (default: the launcher's, or --tp)", axis, in_generate);
   for (const detail::AxisTraits& row : detail::mesh_axes) {
     t.add(row.flag, &l.sizes[row.axis], "N", row.help, axis,
@@ -195,7 +196,7 @@ void add_ranks(OptionTable& t, Settings& s) {
   }
   t.add("zero", &l.zero, "N", "The ZeRO stage: 1 shards optimizer state, 2 also gradients, and 3 also weights",
         {.high = 3}, in_train_eval);
-  t.add("zero-group", &l.zero_group, "N", "Shard over groups of N data ranks; 0 uses all of them",
+  t.add("zero-group", &l.zero_group, "N", "Shard over groups of N data and context ranks; 0 uses all of them",
         {.low = -1, .high = axis.high}, in_train_eval, shards);
   t.add("offload", &l.parallel.offload, "", "Keep and update master weights and optimizer state on the host", {},
         in_train_plan);

@@ -16,7 +16,7 @@
 #include "tests/support/paths.h"
 #include "tools/trainer/trainer.h"
 
-namespace causal_lm_runs_test {
+namespace random_layouts_decoder_test {
 
 using namespace tessera;
 using namespace tessera::test::combinations;
@@ -29,6 +29,7 @@ struct DecoderRun {
   nn::CausalLMConfig config;
   /// The first also gives the whole run its seed, precision, batch size, optimizer and clipping.
   std::array<Combination, 2> layouts;
+  int64_t tokens = 7;
   bool packs = true;
   bool uses_graphs = false;
   bool uses_muon = false;
@@ -43,10 +44,11 @@ struct DecoderRun {
 
 std::string describe(const DecoderRun& run) {
   const Combination& settings = run.settings();
-  return text("seed {}: {}, batch {}, packed {}, graphs {}, frozen '{}', LoRA {}, on the head {}\nfrom {}to {}{}",
-              settings.seed, settings.precision.name, settings.batch_size, run.packs, run.uses_graphs, run.frozen,
-              run.uses_lora, run.adapts_head, describe_layout(run.layouts[0]), describe_layout(run.layouts[1]),
-              run.config.to_json());
+  return text(
+      "seed {}: {}, batch {} of {} tokens, packed {}, graphs {}, frozen '{}', LoRA {}, on the head {}\nfrom {}to {}{}",
+      settings.seed, settings.precision.name, settings.batch_size, run.tokens, run.packs, run.uses_graphs, run.frozen,
+      run.uses_lora, run.adapts_head, describe_layout(run.layouts[0]), describe_layout(run.layouts[1]),
+      run.config.to_json());
 }
 
 nn::CausalLMConfig small_config(ModelType type, int64_t heads, int64_t key_heads, int64_t layers) {
@@ -71,12 +73,17 @@ Combination f64_layout(const dist::MeshOptions& mesh, int zero_stage, bool seque
           .step = {.clip_norm = 0.05}};
 }
 
-DecoderRun draw_decoder_run(uint64_t seed) {
+DecoderRun draw_decoder_run(uint64_t seed, int most_ranks = 8) {
   Dice dice(seed);
-  DecoderRun run{.layouts = {draw(dice.between(0, 1 << 30)), draw(dice.between(0, 1 << 30))}};
+  DecoderRun run;
+  const auto heads_for = [](const Combination& layout) { return layout.mesh.tensor * layout.mesh.context; };
+  int heads = 0;
+  do {
+    for (Combination& layout : run.layouts) layout = draw_on_all_axes(dice.between(0, 1 << 30), most_ranks);
+    heads = std::max(2, std::lcm(heads_for(run.layouts[0]), heads_for(run.layouts[1])));
+  } while (heads > 12);
   const int first = run.layouts[0].mesh.tensor;
   const int second = run.layouts[1].mesh.tensor;
-  const int heads = std::max(2, std::lcm(first, second));
   int key_heads = dice.between(1, heads);
   const auto suits = [&](int ranks) { return key_heads % ranks == 0 || ranks % key_heads == 0; };
   while (heads % key_heads != 0 || !suits(first) || !suits(second)) --key_heads;
@@ -84,6 +91,9 @@ DecoderRun draw_decoder_run(uint64_t seed) {
   nn::CausalLMConfig& config = run.config;
   config = small_config(static_cast<ModelType>(dice.between(0, 3)), heads, key_heads,
                         std::max(run.layouts[0].model.depth, run.layouts[1].model.depth));
+  const int parts = std::lcm(run.layouts[0].mesh.context, run.layouts[1].mesh.context);
+  if (parts > 1) run.tokens = int64_t{parts} * dice.between(2, 3);
+  config.max_position_embeddings = run.tokens + 1;
   // Wide and deep models would otherwise amplify 16-bit rounding.
   config.initializer_range = 0.5 / std::sqrt(config.hidden_size);
   config.tie_word_embeddings = dice.flip();
@@ -102,7 +112,6 @@ DecoderRun draw_decoder_run(uint64_t seed) {
   run.adapts_head = run.uses_lora && dice.flip();
   for (Combination& layout : run.layouts) {
     if (run.uses_graphs) layout.parallel.offload = false;
-    if (!layout.parallel.units.empty()) layout.parallel.units = {"*.*.*.mlp", "lm_head"};
   }
   return run;
 }
@@ -110,7 +119,7 @@ DecoderRun draw_decoder_run(uint64_t seed) {
 /// An epoch is four whole batches and a short one. Every other sample has no label.
 data::DataLoader make_text_loader(const DecoderRun& run, const dist::ProcessGroup& data, Device device) {
   const int64_t batch_size = run.settings().batch_size;
-  const Shape shape{5 * batch_size - batch_size / 2, 7};
+  const Shape shape{5 * batch_size - batch_size / 2, run.tokens};
   Generator generator(run.settings().seed, 1000);
   const auto ids = [&] { return randint(0, run.config.vocab_size, shape, {}, generator); };
   const Tensor labels = where(rand(shape, {}, generator) < 0.6, ids(), -100);
@@ -300,6 +309,51 @@ TEST_CASE("Decoder: Muon matches one rank where key heads are replicated", "[ran
                      .uses_muon = true});
 }
 
+TEST_CASE("Decoder: context ranks match one rank, also where they outnumber the key heads", "[ranks]") {
+  DecoderRun run{.config = small_config(ModelType::llama, 6, 2, 2),
+                 .layouts = {f64_layout({1, 1, 1, 6}, 3), f64_layout({2, 1, 1, 3}, 1)},
+                 .tokens = 12};
+  run.config.attention_dropout = 0.2;
+  check_decoder_run(run);
+}
+
+TEST_CASE("Decoder: nine heads and three key heads match one rank on nine and on three context ranks") {
+  check_decoder_run({.config = small_config(ModelType::llama, 9, 3, 1),
+                     .layouts = {f64_layout({1, 1, 1, 9}, 2), f64_layout({1, 3, 1, 3}, 0, true)},
+                     .tokens = 18});
+}
+
+TEST_CASE("Decoder: context ranks match one rank in a pipeline, with tensor ranks and LoRA", "[ranks][heavy]") {
+  DecoderRun run{.config = small_config(GENERATE(ModelType::qwen3, ModelType::gpt2), 4, 2, 2),
+                 .layouts = {f64_layout({1, 2, 2, 2}, 3, true), f64_layout({2, 2, 1, 2}, 0)},
+                 .tokens = 8,
+                 .packs = false,
+                 .uses_graphs = true,
+                 .uses_lora = true};
+  run.adapts_head = run.config.model_type == ModelType::gpt2;
+  run.layouts[0].recomputes = true;
+  check_decoder_run(run);
+}
+
+TEST_CASE("Decoder: dropout in an adapter on the head is the same on context ranks", "[ranks]") {
+  const DecoderRun run{
+      .config = small_config(ModelType::llama, 4, 2, 1), .layouts = {f64_layout({1, 1, 1, 4}, 3)}, .tokens = 36};
+  const auto loss_on = [&](const dist::Mesh& mesh) {
+    const auto model = make_decoder(run, 0, mesh.all().device());
+    nn::add_lora(*model, {.r = 2, .lora_dropout = 0.5, .target_modules = {"lm_head"}});
+    nn::init::normal_(model->get_parameter("lm_head.lora_B.weight"), 0, 1);
+    dist::Parallel parallel = dist::parallelize(*model, mesh, run.layouts[0].parallel);
+    const train::Task task = train::language_modeling();
+    const Tensor loss = parallel.forward_backward(make_text_loader(run, {}, mesh.all().device()).next(), task.loss,
+                                                  {.loss_terms = task.loss_terms, .side_inputs = task.side_inputs});
+    return cat({loss.reshape({1}), parallel.full_grad(model->get_parameter("lm_head.lora_A.weight")).flatten()}).cpu();
+  };
+  test::on_ranks(4, [&](dist::ProcessGroup& group) {
+    const Tensor alone = loss_on(dist::Mesh(group.subgroup({group.rank()})));
+    test::expect_match(loss_on(dist::Mesh(group, run.layouts[0].mesh)), alone, 1e-8);
+  });
+}
+
 TEST_CASE("Decoder: random runs that resume on another layout match one rank", "[ranks][heavy]") {
   check_decoder_run(draw_decoder_run(GENERATE(range(0, 16))));
 }
@@ -308,4 +362,4 @@ TEST_CASE("Decoder: 60 more random runs match one rank", "[.slow]") {
   check_decoder_run(draw_decoder_run(GENERATE(range(100, 160))));
 }
 
-}  // namespace causal_lm_runs_test
+}  // namespace random_layouts_decoder_test
