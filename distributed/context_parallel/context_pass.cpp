@@ -55,6 +55,13 @@ void check_context_axis(const ParallelState& state) {
                    rank_counts_dividing(heads / tensor_ranks));
 }
 
+Tensor own_part(const ParallelState& state, const Tensor& whole) {
+  const dist::ProcessGroup& group = state.mesh.context();
+  const int64_t count = whole.size(1) / group.size();
+  const Tensor part = whole.narrow(1, count * group.rank(), count);
+  return part.is_contiguous() ? part.clone() : part.contiguous();
+}
+
 data::Batch own_tokens(std::string_view op, const ParallelState& state, const data::Batch& batch) {
   const dist::ProcessGroup& group = state.mesh.context();
   if (group.size() == 1) return batch;
@@ -74,8 +81,7 @@ data::Batch own_tokens(std::string_view op, const ParallelState& state, const da
           "list those that do in ParallelOptions::context.sequence_inputs",
           op, indices[0], index, batch[indices[0]].shape(), batch[index].shape());
     }
-    const Tensor part = batch[index].narrow(1, count * group.rank(), count);
-    own.tensors[index] = part.is_contiguous() ? part.clone() : part.contiguous();
+    own.tensors[index] = own_part(state, batch[index]);
   }
   return own;
 }

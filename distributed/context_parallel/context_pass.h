@@ -19,6 +19,9 @@ bool has_sequence_inputs(const nn::ModuleBase& model, const dist::ContextOptions
 /// Throws InputError for a model that the mesh's context axis cannot split.
 void check_context_axis(const ParallelState& state);
 
+/// A row-major copy of this rank's tokens of `whole` [B, L, ...].
+Tensor own_part(const ParallelState& state, const Tensor& whole);
+
 /// The batch, with copies of this rank's tokens in place of the sequence inputs.
 data::Batch own_tokens(std::string_view op, const ParallelState& state, const data::Batch& batch);
 

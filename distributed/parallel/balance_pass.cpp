@@ -9,6 +9,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
+#include "distributed/context_parallel/context_pass.h"
 #include "distributed/pipeline/executor.h"
 #include "nn/experts/dispatch.h"
 #include "nn/module_state.h"
@@ -72,7 +73,7 @@ BalancePass::Hooks::~Hooks() {
   for (const HookHandle& hook : handles) hook.remove();
 }
 
-BalancePass::BalancePass(const ParallelState& state, const std::vector<data::Batch>& parts,
+BalancePass::BalancePass(const ParallelState& state, const data::Batch& batch, const std::vector<data::Batch>& parts,
                          const dist::PassOptions& options)
     : state_(state),
       coefficient_(options.balance_loss),
@@ -83,7 +84,13 @@ BalancePass::BalancePass(const ParallelState& state, const std::vector<data::Bat
   }
   keep_step_eager();  // Also on a stage that has no experts.
   for (const data::Batch& part : parts) {
-    if (options.token_mask && part.size() > 0) masks_[part.first_sample] = options.token_mask(part);
+    if (!options.token_mask || part.size() == 0) continue;
+    // Whether a token is padding may depend on those of other context ranks.
+    const data::Batch whole = batch.narrow(part.first_sample - parts[0].first_sample, part.size());
+    masks_[part.first_sample] =
+        state.mesh.context().size() == 1
+            ? options.token_mask(part)
+            : own_part(state, options.token_mask(whole.to(part[0].device())).reshape({part.size(), -1}));
   }
   for (const nn::MixtureOfExperts* layer : layers_) {
     RouterState& router = *RouterState::of(*layer);

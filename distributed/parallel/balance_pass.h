@@ -23,8 +23,9 @@ void connect_routers(ParallelState& state);
 /// no path from a stage to the last one.
 class BalancePass {
  public:
-  /// Runs the counting pass. A collective.
-  BalancePass(const ParallelState& state, const std::vector<data::Batch>& parts, const dist::PassOptions& options);
+  /// Runs the counting pass. A collective. `parts` are the micro-batches of `batch`.
+  BalancePass(const ParallelState& state, const data::Batch& batch, const std::vector<data::Batch>& parts,
+              const dist::PassOptions& options);
   BalancePass(const BalancePass&) = delete;
   BalancePass& operator=(const BalancePass&) = delete;
 

@@ -11,8 +11,8 @@
 #include "autograd/ops/join.h"
 #include "core/array/array_ops.h"
 #include "core/errors/fail.h"
-#include "distributed/parallel/balance_pass.h"
 #include "distributed/context_parallel/context_pass.h"
+#include "distributed/parallel/balance_pass.h"
 #include "distributed/parallel/label_weighting.h"
 #include "distributed/parallel/same_run.h"
 #include "distributed/pipeline/executor.h"
@@ -173,7 +173,7 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
     labels.emplace(peers, data_ranks, parts, result.device);
 
   std::optional<BalancePass> balance;
-  if (options.balance_loss != 0) balance.emplace(state, parts, options);
+  if (options.balance_loss != 0) balance.emplace(state, batch, parts, options);
 
   ObservedPasses observed(options, labels.has_value());
   std::vector<LabelTerm> terms;

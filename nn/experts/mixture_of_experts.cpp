@@ -1,4 +1,6 @@
 #include "nn/mixture_of_experts.h"
+#include "autograd/engine/sequence_split.h"
+#include "core/dispatch/context.h"
 
 #include <algorithm>
 #include <numeric>
@@ -123,6 +125,8 @@ Tensor MixtureOfExperts::forward(const Tensor& x) {
   if (x.dim() == 0 || x.size(-1) != width) {
     fail("MixtureOfExperts: the input has shape {}; its last dimension must be {}", x.shape(), width);
   }
+  // Tokens are sorted by expert, but none affects another's result.
+  const ScopedValue unchecked(sequence_split().checker, nullptr);
   const Tensor tokens = x.reshape({x.numel() / width, width}).to(dtype);
   Tensor probabilities = gate_(tokens).to(compute_type(dtype)).softmax(-1);
   const Tensor chosen = probabilities.detach().topk(options_.top_k).indices;
