@@ -2,12 +2,15 @@
 
 #include <cstdlib>
 
+#include "core/dispatch/heartbeat.h"
 #include "core/errors/fail.h"
 #include "distributed/collectives/group_access.h"
 #include "distributed/collectives/libraries.h"
 #include "distributed/health/socket_link.h"
+#include "distributed/launch/job_record.h"
 #include "distributed/launch/process_job.h"
 #include "distributed/launch/relaunch.h"
+#include "distributed/launch/supervisor.h"
 #include "distributed/launch/thread_job.h"
 
 namespace tessera::dist {
@@ -55,6 +58,22 @@ void run_in_processes(const detail::JobPlan& plan, const std::optional<Launcher>
   });
 }
 
+void run_once(int ranks, const std::optional<Launcher>& launcher, const std::function<void(World&)>& function,
+              const RunOptions& options) {
+  const int gpus = options.device == DeviceType::cpu ? 0 : device_count(DeviceType::cuda);
+  const detail::JobPlan plan = detail::plan_job(ranks, options, launcher, gpus);
+  detail::note_ranks_begin();
+  if (plan.size > 1 && plan.backend != Backend::threads) {
+    run_in_processes(plan, launcher, gpus, function, options);
+    return;
+  }
+  std::vector<Device> devices(plan.size);
+  for (int rank = 0; rank < plan.size; ++rank) {
+    devices[rank] = detail::device_for_rank(plan.device, rank, plan.size, gpus, options.share_gpus);
+  }
+  detail::run_on_threads(devices, function, options);
+}
+
 }  // namespace
 
 World::World(ProcessGroup group, Backend backend, int local_rank, int local_size)
@@ -66,19 +85,23 @@ int64_t World::sent_bytes() const {
 }
 
 void run(int ranks, const std::function<void(World&)>& function, const RunOptions& options) {
+  detail::check_run_options(options);
   const auto launcher =
       options.backend == Backend::threads ? std::nullopt : detail::detect_launcher(detail::current_environment);
-  const int gpus = options.device == DeviceType::cpu ? 0 : device_count(DeviceType::cuda);
-  const detail::JobPlan plan = detail::plan_job(ranks, options, launcher, gpus);
-  if (plan.size > 1 && plan.backend != Backend::threads) {
-    run_in_processes(plan, launcher, gpus, function, options);
-    return;
-  }
-  std::vector<Device> devices(plan.size);
-  for (int rank = 0; rank < plan.size; ++rank) {
-    devices[rank] = detail::device_for_rank(plan.device, rank, plan.size, gpus, options.share_gpus);
-  }
-  detail::run_on_threads(devices, function, options);
+  // One rank's process cannot restart the others.
+  const int max_restarts = launcher ? 0 : options.max_restarts;
+  detail::run_with_restarts({.max_restarts = max_restarts, .timeout_seconds = options.timeout_seconds},
+                            [&] { run_once(ranks, launcher, function, options); });
+}
+
+int restart_count() {
+  const detail::JobRecord* record = detail::own_job_record();
+  return record == nullptr ? 0 : record->policy.restarts();
+}
+
+void report_progress(int64_t step) {
+  if (detail::JobRecord* record = detail::own_job_record()) record->attempt.step = step;
+  detail::heartbeat();
 }
 
 }  // namespace tessera::dist

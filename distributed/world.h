@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 
@@ -37,12 +38,25 @@ struct RunOptions {
   bool check_collectives = false;
   /// Lets several ranks use one GPU. That is slow, and only for testing.
   bool share_gpus = false;
+  /// How often the job may start again after a rank dies, throws or hangs. Under a launcher it has no effect.
+  int max_restarts = 0;
 };
 
 /// Runs `function` once per rank. Without a launcher, it starts `ranks` ranks on this machine. Under mpirun, srun or
 /// torchrun, it runs this process's rank, and `ranks` must be 0 or the launcher's count. Each rank has its own
 /// settings, generator and allocator, and `default_device()` is its device. If any rank fails, this throws on all of
 /// them and names the rank and the cause.
+///
+/// With `max_restarts`, this process only supervises. Each attempt is a child process that runs the program from
+/// `main`, and the program goes on in the attempt in which this call returns. Each restart is reported on stderr. There
+/// is none after an InputError, a signal to stop, or three failures in a row at one step.
 void run(int ranks, const std::function<void(World&)>& function, const RunOptions& options = {});
+
+/// Returns how often `max_restarts` has restarted the job: 0 in its first attempt, and without that option.
+int restart_count();
+
+/// Tells the supervisor of a job with `max_restarts` that the job is alive and has finished `step`. A Trainer calls it
+/// after each step, and a Checkpointer when it saves or loads. It is not a collective, and costs almost nothing.
+void report_progress(int64_t step);
 
 }  // namespace tessera::dist

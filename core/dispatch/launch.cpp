@@ -6,6 +6,7 @@
 #include "core/array/storage.h"
 #include "core/dispatch/backend.h"
 #include "core/dispatch/context.h"
+#include "core/dispatch/heartbeat.h"
 #include "core/dispatch/kernel_error.h"
 #include "core/errors/fail.h"
 #include "core/ops/ops.h"
@@ -60,6 +61,7 @@ void launch(Op op) {
 }
 
 void submit(const Launch& work) {
+  heartbeat();
   if (LaunchObserver* observer = context().observer) {
     observer->on_launch(work);
   } else {

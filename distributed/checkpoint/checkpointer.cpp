@@ -10,6 +10,7 @@
 #include "distributed/checkpoint/agreement.h"
 #include "distributed/checkpoint/entries.h"
 #include "distributed/checkpoint/folder.h"
+#include "distributed/world.h"
 
 namespace tessera {
 
@@ -118,6 +119,7 @@ dist::CheckpointInfo load_from(const CheckpointerState& state, const fs::path& c
     info = reader.info();
   });
   apply(state.group, staged);
+  dist::report_progress(info.step);
   return info;
 }
 
@@ -209,6 +211,7 @@ void Checkpointer::save(int64_t step, const SaveOptions& options) {
   const ProcessGroup& group = state.group;
   require_same_request(state, text("save step {}", step));
   if (step < 0) fail("Checkpointer::save: the step is {}; it cannot be negative", step);
+  report_progress(step);
 
   Manifest manifest{.step = step,
                     .ranks = group.size(),

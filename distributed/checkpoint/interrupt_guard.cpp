@@ -3,12 +3,12 @@
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <ctime>
 #include <mutex>
 #include <optional>
 #include <utility>
 
 #include "distributed/checkpoint.h"
+#include "distributed/launch/signal_relay.h"
 
 namespace tessera::dist {
 namespace {
@@ -32,8 +32,6 @@ constexpr std::array<GuardedSignal, 8> guarded{{{SIGINT, Role::request},
                                                 {SIGXCPU, Role::warning},
                                                 {SIGPIPE, Role::failed_write},
                                                 {SIGXFSZ, Role::failed_write}}};
-/// `timeout` and job launchers signal both a process and its group, so one request may arrive twice within this time.
-constexpr int64_t echo_milliseconds = 100;
 
 /// Signals belong to the process, so ranks that are threads share this.
 struct Interrupts {
@@ -46,12 +44,6 @@ struct Interrupts {
 
 constinit Interrupts interrupts;
 
-int64_t milliseconds_now() {
-  timespec now{};
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (now.tv_sec * 1000) + (now.tv_nsec / 1'000'000);
-}
-
 void note_warning(int number, siginfo_t* /*origin*/, void* /*context*/) {
   int none = 0;
   interrupts.signal.compare_exchange_strong(none, number);
@@ -61,10 +53,11 @@ void note_warning(int number, siginfo_t* /*origin*/, void* /*context*/) {
 void do_nothing(int /*number*/, siginfo_t* /*origin*/, void* /*context*/) {}
 
 void note_request(int number, siginfo_t* origin, void* /*context*/) {
-  const int64_t now = milliseconds_now();
+  const int64_t now = detail::milliseconds_now();
   if (int64_t first_time = 0; interrupts.first_time.compare_exchange_strong(first_time, now)) {
     interrupts.signal = number;
-  } else if (now - first_time > echo_milliseconds || origin->si_pid == getpid()) {
+  } else if (!detail::is_relayed(*origin) &&
+             (now - first_time > detail::echo_milliseconds || origin->si_pid == getpid())) {
     std::signal(number, SIG_DFL);
     std::raise(number);
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/array/array_ops.h"
+#include "core/dispatch/heartbeat.h"
 #include "core/errors/fail.h"
 #include "distributed/checkpoint/parts.h"
 
@@ -157,6 +158,7 @@ Array CheckpointReader::read_block(const std::string& key, const StoredPiece& pi
   try {
     Array block = file.read_range(piece_name(key, piece), first, std::min(count, piece.shape.numel() - first));
     bytes_read_ += static_cast<int64_t>(block.nbytes());
+    heartbeat();
     if (checksum_of({block.data<char>(), block.nbytes()}) != piece.checksums.at(static_cast<size_t>(first / count))) {
       fail<InputError>("block {} of {} in {} fails its checksum", first / count, shown(key),
                        piece_file_name(piece.rank));

@@ -6,6 +6,7 @@
 
 #include "core/array/array_ops.h"
 #include "core/array/geometry.h"
+#include "core/dispatch/heartbeat.h"
 #include "core/errors/fail.h"
 #include "core/io/safetensors.h"
 #include "distributed/checkpoint/parts.h"
@@ -75,6 +76,7 @@ const Manifest& Snapshot::write(const std::filesystem::path& folder) {
       piece.checksums.push_back(checksum_of(std::string_view(copy.bytes).substr(at, block_bytes)));
     }
     out.write(copy.bytes);
+    heartbeat();
   }
   out.commit();
   return manifest_;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "core/errors/fail.h"
+#include "distributed/launch/job_record.h"
 #include "distributed/process_group.h"
 
 namespace tessera::detail {
@@ -36,6 +37,7 @@ void Alarm::ring(const Failure& failure) {
     failure_ = failure;
     has_rung_ = true;
   }
+  record_diagnosis(failure);
   if (on_ring_) on_ring_();
 }
 

@@ -123,10 +123,10 @@ std::optional<Launcher> detect_launcher(const Environment& environment) {
                        names.size, launcher.size);
     }
     // torchrun starts its ranks inside a task of another launcher, but a script may also just copy that task's numbers.
-    const bool is_copy = found && found->rank == launcher.rank && found->size == launcher.size;
+    const bool is_same = found && found->rank == launcher.rank && found->size == launcher.size;
     // srun sets PMI_RANK too.
-    const bool is_slurms = is_copy && names.kind == Kind::srun && !environment(launchers.front().rank);
-    if (!found || is_slurms || (names.kind == Kind::torchrun && !is_copy)) found = launcher;
+    const bool is_slurms = is_same && names.kind == Kind::srun && !environment(launchers.front().rank);
+    if (!found || is_slurms || (names.kind == Kind::torchrun && !is_same)) found = launcher;
   }
   // Slurm counts the tasks of every step, the shell of `srun --pty bash` included.
   if (found && found->kind == Kind::srun && found->size == 1) return std::nullopt;
@@ -134,12 +134,17 @@ std::optional<Launcher> detect_launcher(const Environment& environment) {
   return found;
 }
 
-JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional<Launcher>& launcher, int gpus) {
-  if (ranks < 0)
-    fail<InputError>("run: the number of ranks is {}; it must be 1 or more, or 0 for the launcher's", ranks);
+void check_run_options(const dist::RunOptions& options) {
   if (!(options.timeout_seconds > 0)) {
     fail<InputError>("run: the time-out is {} s; it must be positive", options.timeout_seconds);
   }
+  if (options.max_restarts < 0) fail<InputError>("run: max_restarts is {}; it must be 0 or more", options.max_restarts);
+}
+
+JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional<Launcher>& launcher, int gpus) {
+  if (ranks < 0)
+    fail<InputError>("run: the number of ranks is {}; it must be 1 or more, or 0 for the launcher's", ranks);
+  check_run_options(options);
   if (launcher && ranks != 0 && ranks != launcher->size) {
     fail<InputError>("run: {} ranks were asked for, but {} started {}; leave the number out, or make them agree", ranks,
                      name_of(launcher->kind), launcher->size);

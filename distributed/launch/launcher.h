@@ -41,6 +41,9 @@ struct JobPlan {
   dist::Backend backend = dist::Backend::threads;
 };
 
+/// Throws InputError for an option that is out of range.
+void check_run_options(const dist::RunOptions& options);
+
 /// Fills in the defaults of `dist::run`. Throws InputError for a job that cannot run.
 JobPlan plan_job(int ranks, const dist::RunOptions& options, const std::optional<Launcher>& launcher, int gpus);
 

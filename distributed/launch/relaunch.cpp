@@ -1,27 +1,25 @@
 #include "distributed/launch/relaunch.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <array>
 #include <csignal>
-#include <cstdio>
-#include <cstring>
-#include <fstream>
-#include <iostream>
+#include <cstdlib>
 #include <sstream>
 #include <system_error>
+#include <utility>
 
 #include "core/errors/fail.h"
 #include "distributed/health/socket_link.h"
+#include "distributed/launch/job_record.h"
+#include "distributed/launch/processes.h"
 
 namespace tessera::detail {
 namespace {
 
 constexpr const char* assignment_variable = "TESSERA_COPY";
-constexpr int exec_failed_status = 127;
 
 /// What a copy was started for.
 struct Assignment {
@@ -46,31 +44,15 @@ std::optional<Assignment> own_assignment() {
   fail("run: cannot start rank {}: {}", rank, std::generic_category().message(error));
 }
 
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  for (size_t index = 0; index < words.size(); ++index) pointers[index] = words[index].data();
-  return pointers;
-}
-
 pid_t start_copy(const Assignment& job) {
-  std::vector<std::string> words;
-  std::ifstream command("/proc/self/cmdline");
-  for (std::string word; std::getline(command, word, '\0');) words.push_back(word);
-  // First, so that it hides an inherited one.
-  std::vector<std::string> variables = {
-      text("{}={} {} {} {} {}", assignment_variable, job.parent, job.call, job.rank, job.size, job.socket)};
-  for (char** variable = environ; *variable != nullptr; ++variable) variables.emplace_back(*variable);
-  const std::vector<char*> arguments = pointers_to(words);
-  const std::vector<char*> environment = pointers_to(variables);
-
-  const pid_t child = fork();
+  const std::string variable =
+      text("{}={} {} {} {} {}", assignment_variable, job.parent, job.call, job.rank, job.size, job.socket);
+  const pid_t child = start_this_program(variable, [&] {
+    fcntl(job.socket, F_SETFD, 0);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  });
   if (child < 0) fail_to_start(job.rank);
-  if (child > 0) return child;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  fcntl(job.socket, F_SETFD, 0);
-  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  if (getppid() == job.parent) execve("/proc/self/exe", arguments.data(), environment.data());
-  _exit(exec_failed_status);
+  return child;
 }
 
 class Copies {
@@ -97,13 +79,16 @@ class Copies {
   std::string reap(int rank, Clock::time_point deadline) {
     const pid_t process = running_.extract(rank).mapped();
     int status = 0;
+    bool has_killed = false;
     while (waitpid(process, &status, WNOHANG) == 0) {
-      if (Clock::now() > deadline) kill(process, SIGKILL);
+      if (Clock::now() > deadline && !std::exchange(has_killed, true)) {
+        if (process_status(process).is_stopped) record_outside_cause();
+        kill(process, SIGKILL);
+      }
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
-    if (WIFSIGNALED(status))
-      return text("it was killed by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
-    return text("it exited with status {}", WEXITSTATUS(status));
+    if (!has_killed && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) record_outside_cause();
+    return describe_exit(status);
   }
 
  private:
@@ -120,12 +105,12 @@ class Copies {
   } catch (...) {
     status = EXIT_FAILURE;  // Rank 0 throws the same.
   }
-  std::cout.flush();
-  static_cast<void>(std::fflush(nullptr));
-  std::_Exit(status);
+  flush_and_exit(status);
 }
 
 }  // namespace
+
+bool is_copy() { return own_assignment().has_value(); }
 
 void run_in_copies(int size, const ProcessRank& rank) {
   static std::atomic<int> calls = 0;

@@ -13,4 +13,7 @@ using ProcessRank = std::function<void(const std::shared_ptr<Link>&, const Monit
 /// or this process. The processes are joined by socket pairs, so there is no port.
 void run_in_copies(int size, const ProcessRank& rank);
 
+/// Whether this process is such a copy.
+bool is_copy();
+
 }  // namespace tessera::detail

@@ -4,7 +4,10 @@ add_executable(test_job distributed/job/main.cpp)
 target_link_libraries(test_job PRIVATE tessera tessera_internal)
 target_compile_options(test_job PRIVATE -O0)
 add_dependencies(test_job tessera_communication)
-add_dependencies(test_distributed test_job)
+add_executable(test_restarts distributed/job/restarts.cpp)
+target_link_libraries(test_restarts PRIVATE tessera tessera_internal)
+target_compile_options(test_restarts PRIVATE -O0)
+add_dependencies(test_distributed test_job test_restarts tessera_cli)
 
 # Open MPI's options keep the runs on loopback, so another MPI's launcher will not do.
 if(TARGET tessera_mpi AND MPIEXEC_EXECUTABLE)
@@ -20,6 +23,16 @@ if(PYTHON_PROGRAM)
                      $<$<TARGET_EXISTS:simulated_nccl>:--simulator=${PROJECT_BINARY_DIR}/simulated_gpu/run>)
     set_tests_properties(distributed.${launcher} PROPERTIES SKIP_RETURN_CODE 77 LABELS slow ENVIRONMENT TESSERA_OFFLINE=1)
   endforeach()
+
+  set(restarts ${PYTHON_PROGRAM} -B ${CMAKE_CURRENT_LIST_DIR}/restarts_test.py $<TARGET_FILE_DIR:test_restarts>)
+  set(kills ${PYTHON_PROGRAM} -B ${CMAKE_CURRENT_LIST_DIR}/kill_under_restarts.py $<TARGET_FILE:tessera_cli>)
+  add_test(NAME distributed.restarts COMMAND ${restarts})
+  add_test(NAME distributed.kills COMMAND ${kills} --kills 12 --in-save 4 --layouts 2)
+  add_test(NAME distributed.slow_kills CONFIGURATIONS Slow COMMAND_EXPAND_LISTS
+           COMMAND ${kills} $<$<TARGET_EXISTS:simulated_nccl>:--simulator=${PROJECT_BINARY_DIR}/simulated_gpu/run>)
+  set_tests_properties(distributed.restarts distributed.kills distributed.slow_kills
+                       PROPERTIES ENVIRONMENT TESSERA_OFFLINE=1)
+  set_tests_properties(distributed.slow_kills PROPERTIES LABELS slow)
 endif()
 
 if(NOT launcher_version MATCHES "Open ?(MPI|RTE)")

@@ -30,6 +30,11 @@ endfunction()
 
 if(TARGET simulated_nccl)
   tessera_add_simulated(simulator COMMAND $<TARGET_FILE:test_simulator> --report ${reports}/simulator)
+  find_program(PYTHON_PROGRAM python3)
+  if(PYTHON_PROGRAM)
+    tessera_add_simulated(distributed.simulated_restarts COMMAND ${PYTHON_PROGRAM} -B
+                          ${CMAKE_CURRENT_SOURCE_DIR}/distributed/restarts_test.py $<TARGET_FILE_DIR:tessera_cli> Gpus)
+  endif()
 endif()
 
 foreach(layer ${layers})

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <charconv>
 #include <fstream>
+#include <limits>
 #include <system_error>
 #include <thread>
 
@@ -17,6 +18,7 @@ namespace {
 /// Writes are retried, because a checkpoint that does not fit fills the disk until it is discarded.
 constexpr int full_disk_retries = 20;
 constexpr std::chrono::milliseconds retry_interval{100};
+constexpr std::string_view loss_key = "\"loss\": ";
 
 [[noreturn]] void fail_as_taken(const std::filesystem::path& path) {
   fail<InputError>("train: another process is writing {}; stop it, or choose another folder", path);
@@ -49,6 +51,8 @@ void MetricsFile::find_cut(int64_t last_step) {
   std::ifstream lines(path_, std::ios::binary);
   if (!lines) fail<InputError>("train: cannot read {}: {}", path_, last_error());
   kept_bytes_ = 0;
+  last_kept_line_.clear();
+  last_kept_loss_.clear();
   // A line that reaches the end of the file has no newline, and so is torn.
   for (std::string line; std::getline(lines, line) && !lines.eof();) {
     const std::optional<int64_t> step = step_of(line);
@@ -56,7 +60,15 @@ void MetricsFile::find_cut(int64_t last_step) {
     if (!step) continue;
     kept_bytes_ = lines.tellg();
     last_kept_line_ = line;
+    if (const size_t at = line.find(loss_key); at != std::string::npos)
+      last_kept_loss_ = line.substr(at + loss_key.size());
   }
+}
+
+double MetricsFile::last_kept_loss() const {
+  double loss = std::numeric_limits<double>::quiet_NaN();
+  std::from_chars(last_kept_loss_.data(), last_kept_loss_.data() + last_kept_loss_.size(), loss);
+  return loss;
 }
 
 void MetricsFile::cut() {

@@ -7,7 +7,10 @@
 #include <fmt/ranges.h>
 #include "autograd/ops/creation.h"
 #include "core/errors/fail.h"
+#include "distributed/checkpoint/agreement.h"
 #include "distributed/checkpoint/folder.h"
+#include "distributed/launch/job_record.h"
+#include "distributed/world.h"
 
 namespace tessera::detail {
 namespace {
@@ -46,6 +49,20 @@ std::optional<dist::CheckpointInfo> RunCheckpoints::load_latest() {
   std::optional<dist::CheckpointInfo> loaded = checkpointer_.load_latest();
   if (loaded) saved_ = {.step = loaded->step, .has_score = loaded->score.has_value()};
   return loaded;
+}
+
+bool RunCheckpoints::is_left_by_earlier_attempt(const dist::ProcessGroup& group) const {
+  if (own_job_record() == nullptr) return false;
+  const auto compare = [&] {
+    const std::vector<PublishedStep> steps = published_steps(options_.folder);
+    const std::string newest = steps.empty() ? "" : text("{} {}", steps.back().step, steps.back().inode);
+    // The note says what the job found there, which is another run's.
+    const std::string key = text("newest checkpoint in {}", std::filesystem::absolute(options_.folder));
+    const std::optional<std::string> found = job_note(key);
+    if (!found) add_job_note(key, newest);
+    return found && *found != newest && dist::restart_count() > 0 ? "own" : "";
+  };
+  return !from_first_rank(group, compare).empty();
 }
 
 bool RunCheckpoints::has_best_metric() const {

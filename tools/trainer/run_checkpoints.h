@@ -19,6 +19,9 @@ class RunCheckpoints {
 
   dist::Checkpointer& checkpointer() { return checkpointer_; }
   std::optional<dist::CheckpointInfo> load_latest();
+  /// Whether this is a restarted job, and an earlier attempt of it saved the newest checkpoint. Each attempt must ask
+  /// before its first save. A collective.
+  bool is_left_by_earlier_attempt(const dist::ProcessGroup& group) const;
   /// `save` and `wait` then pass their failures to `report`, and do not throw them.
   void survive_failures(std::function<void(const Error&)> report) { report_failure_ = std::move(report); }
 

@@ -6,6 +6,9 @@
 #include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
 #include "core/io/atomic_file.h"
+#include "distributed/launch/held_folders.h"
+#include "distributed/launch/job_record.h"
+#include "distributed/world.h"
 #include "tools/trainer/json_object.h"
 #include "tools/trainer/metrics_file.h"
 #include "tools/trainer/standard_streams.h"
@@ -47,13 +50,21 @@ RunDirectory::RunDirectory(fs::path path, const RunDirectoryOptions& options)
     : path_(std::move(path)), group_(options.group), tokens_per_sample_(options.tokens_per_sample) {
   detail::reserve_standard_streams();
   if (group_.rank() != 0) return;
-  if (!options.resume_from) check_unused(path_);
+  std::optional<int64_t> resume_from = options.resume_from;
+  if (!resume_from && detail::inherits_folder(path_)) resume_from = 0;
+  if (!resume_from) check_unused(path_);
+  if (detail::is_held_by_another_job(path_)) {
+    fail<InputError>("train: another process is writing {}; stop it, or choose another folder", path_ / metrics_file);
+  }
+  // A new folder is held before its first file exists, which a restart would otherwise take for another run's.
+  if (!resume_from) detail::hold_folder(path_);
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) fail<InputError>("train: cannot create the folder {}: {}", path_, error.message());
-  metrics_ = std::make_unique<detail::MetricsFile>(path_ / metrics_file, options.resume_from);
-  throughput_ = std::make_unique<detail::MetricsFile>(path_ / "throughput.jsonl", options.resume_from.value_or(0));
-  if (!options.resume_from) throughput_->cut();
+  metrics_ = std::make_unique<detail::MetricsFile>(path_ / metrics_file, resume_from);
+  detail::hold_folder(path_);
+  throughput_ = std::make_unique<detail::MetricsFile>(path_ / "throughput.jsonl", resume_from.value_or(0));
+  if (!resume_from) throughput_->cut();
 }
 
 RunDirectory::~RunDirectory() = default;
@@ -77,7 +88,11 @@ void RunDirectory::save_summary(const FitResult& result) const {
   take_over();
   JsonObject summary;
   summary.integer("resumed_from", result.first_step).integer("steps", result.steps);
-  summary.integer("skipped_steps", result.skipped_steps).number("loss", result.loss);
+  if (detail::own_job_record() != nullptr) summary.integer("restarts", dist::restart_count());
+  // An attempt that only had the files left to write took no step.
+  const bool only_finished = dist::restart_count() > 0 && result.first_step == result.steps;
+  summary.integer("skipped_steps", result.skipped_steps);
+  summary.number("loss", only_finished ? metrics_->last_kept_loss() : result.loss);
   if (result.evaluation) add_scores(summary, *result.evaluation);
   summary.number("train_seconds", result.seconds);
   summary.number("samples_per_second", static_cast<double>(result.samples) / result.seconds);
@@ -97,6 +112,13 @@ void RunDirectory::save_summary(const FitResult& result) const {
   }
   summary.objects("ranks", ranks).objects("fallbacks", fallbacks);
   detail::write_file_atomically(path_ / summary_file, summary.line());
+}
+
+void RunDirectory::on_begin(const RunPlan& plan) {
+  // In a restarted job, the step to resume from is known only now.
+  if (!metrics_ || !metrics_->awaits_cut() || !detail::inherits_folder(path_)) return;
+  metrics_->find_cut(plan.first_step);
+  throughput_->find_cut(plan.first_step);
 }
 
 void RunDirectory::on_step(const StepReport& report) {

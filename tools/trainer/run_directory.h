@@ -28,7 +28,8 @@ struct RunDirectoryOptions {
 /// reproducible, so they go to throughput.jsonl.
 class RunDirectory final : public Callback {
  public:
-  /// Creates the folder. Throws InputError if it cannot be written, or holds a run that is not being resumed.
+  /// Creates the folder. Throws InputError if it cannot be written, or holds a run that is not being resumed. A job
+  /// that `RunOptions::max_restarts` has restarted continues the folder that it had.
   explicit RunDirectory(std::filesystem::path path, const RunDirectoryOptions& options = {});
   ~RunDirectory() override;
   /// Throws InputError if `path` is a file or holds a run. It creates nothing.
@@ -41,6 +42,7 @@ class RunDirectory final : public Callback {
   /// Writes summary.json, which marks the run as finished.
   void save_summary(const FitResult& result) const;
 
+  void on_begin(const RunPlan& plan) override;
   void on_step(const StepReport& report) override;
   void on_evaluation(const Evaluation& evaluation) override;
   void on_checkpoint(int64_t step) override;

@@ -16,6 +16,7 @@
 #include "autograd/ops/elementwise.h"
 #include "core/errors/fail.h"
 #include "core/memory.h"
+#include "distributed/world.h"
 #include "optim/optimizer_state.h"
 #include "tools/trainer/divergence.h"
 #include "tools/trainer/evaluator.h"
@@ -98,6 +99,7 @@ class Trainer::Loop {
 
   std::optional<dist::CheckpointInfo> resume() {
     if (!checkpoints_) fail("Trainer: there is nothing to resume from; set checkpoints.folder");
+    has_chosen_start_ = true;
     std::optional<dist::CheckpointInfo> loaded = checkpoints_->load_latest();
     if (!loaded) return loaded;
     step_ = loaded->step;
@@ -110,6 +112,7 @@ class Trainer::Loop {
     const int64_t steps = total_steps(options_, train_loader);
     if (options_.eval_batches == 0) test_loader = nullptr;
     check_loaders(train_loader, test_loader);
+    resume_after_restart();
     std::optional<dist::InterruptGuard> interrupts;
     if (options_.stop_on_signal) interrupts.emplace();
     failure_.begin();
@@ -181,6 +184,11 @@ class Trainer::Loop {
     return task;
   }
 
+  void resume_after_restart() {
+    if (std::exchange(has_chosen_start_, true) || !checkpoints_) return;
+    if (checkpoints_->is_left_by_earlier_attempt(ranks())) resume();
+  }
+
   /// A run that cannot be scored should fail now, not when it has finished.
   void check_loaders(const data::DataLoader& train_loader, const data::DataLoader* test_loader) const {
     detail::check_shard(train_loader, parallel_.mesh());
@@ -201,6 +209,7 @@ class Trainer::Loop {
     result_ = {.first_step = step_, .loss = std::numeric_limits<double>::quiet_NaN()};
     sent_bytes_ = 0;
     stopping_ = false;
+    dist::report_progress(step_);
     if (checkpoints_) checkpoints_->forget_failure();
     notify(&Callback::on_begin, plan);
     failure_.check();
@@ -279,6 +288,7 @@ class Trainer::Loop {
     reports_.push({.step = step_ + 1, .samples = batch.global_size, .lr = optimizer_.lr()}, train_step_(batch));
     sent_bytes_ += detail::sent_bytes(ranks()) - sent_before;
     ++step_;
+    dist::report_progress(step_);
     if (average_) average_->update();
     if (scheduler_) failure_.attempt([&] { scheduler_->step(); });
     notify(&Callback::on_update, step_);
@@ -413,6 +423,7 @@ class Trainer::Loop {
   Ending ending_ = Ending::broken;
   int64_t step_ = 0;
   int64_t sent_bytes_ = 0;
+  bool has_chosen_start_ = false;  ///< By `resume`, or by the first `fit`.
   bool stopping_ = false;
   bool is_average_swapped_ = false;
 };

@@ -52,6 +52,8 @@ class Trainer {
   void add_callback(Callback& callback);
 
   /// Loads the newest checkpoint, from any layout, and continues from its step. Returns nothing if there is none.
+  /// In a job that `RunOptions::max_restarts` has restarted, the first `fit` does this by itself, but only for a
+  /// checkpoint that the job saved.
   std::optional<dist::CheckpointInfo> resume();
 
   /// Trains from `step()` to the end of the run, after moving the loader to that step. Throws if the loss stays NaN or

@@ -10,6 +10,7 @@
 
 #include "core/errors/fail.h"
 #include "distributed/health/failure.h"
+#include "distributed/launch/supervisor.h"
 #include "nn/experts/routing.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/commands/layout.h"
@@ -20,6 +21,7 @@
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/earlier_run.h"
 #include "tools/cli/run/recorded_settings.h"
+#include "tools/cli/run/restarts.h"
 #include "tools/cli/run/run_ending.h"
 #include "tools/cli/run/train_settings.h"
 #include "tools/cli/workload.h"
@@ -232,19 +234,8 @@ std::optional<RunProblem> train_rank(const Job& job, const dist::Mesh& mesh, Dev
   return problem;
 }
 
-}  // namespace
-
-void run_train(const Arguments& arguments) {
-  // A closed pipe loses the progress lines, not the run.
-  std::signal(SIGPIPE, SIG_IGN);
-  Job job;
+void run_job(Job& job, bool may_change_batch) {
   Settings& settings = job.settings;
-  job.options = options_of(in_train, settings);
-  TrainSources sources = resolve_train_settings(job.options, arguments.flags, settings);
-  job.given = std::move(sources.given);
-  job.earlier = std::move(sources.earlier);
-  job.kept = std::move(sources.kept);
-  if (!job.earlier.finished_steps) check_weights_are_safe(settings, job.earlier);
   const Workload& workload = workload_of(settings);
   job.chooses_micro_batch = workload.adapts_batch && !settings.trainer.micro_batch_size;
   std::future<std::unique_ptr<Data>> local_data =
@@ -258,7 +249,7 @@ void run_train(const Arguments& arguments) {
   job.data = local_data.get();
   if (job.data == nullptr) job.data = workload.open_data(settings, /*may_download=*/true);
   const bool has_new_shapes = job.data->update_settings(settings);
-  const bool has_new_batch = sources.may_change_batch && fit_batch_to_data(job);
+  const bool has_new_batch = may_change_batch && fit_batch_to_data(job);
   if (has_new_shapes || has_new_batch) check_model(job);
   if (job.earlier.checkpoint_step) job.data->check_resume(job.earlier.metadata, settings);
   job.steps = total_steps(settings, takes_short_batch(job) ? settings.batch_size : job.data->train_size());
@@ -279,6 +270,7 @@ void run_train(const Arguments& arguments) {
   // Thrown only once every rank has returned, because an exception in one rank stops the others wherever they are.
   std::optional<RunProblem> problem;
   std::mutex mutex;
+  detail::note_ranks_begin();
   on_each_rank(settings, device, [&](const dist::Mesh& mesh, Device own_device) {
     const std::optional<RunProblem> own = train_rank(job, mesh, own_device);
     const std::lock_guard lock(mutex);
@@ -287,7 +279,23 @@ void run_train(const Arguments& arguments) {
   if (problem && problem->is_bad_input && !is_first_process()) throw detail::EchoedInputError(problem->message);
   if (!problem || !is_first_process()) return;
   if (problem->is_bad_input) throw InputError(problem->message);
-  throw Error(problem->message);
+  if (problem->may_pass) throw Error(problem->message);
+  throw detail::FinalError(problem->message);
+}
+
+}  // namespace
+
+void run_train(const Arguments& arguments) {
+  // A closed pipe loses the progress lines, not the run.
+  std::signal(SIGPIPE, SIG_IGN);
+  Job job;
+  job.options = options_of(in_train, job.settings);
+  TrainSources sources = resolve_train_settings(job.options, arguments.flags, job.settings);
+  job.given = std::move(sources.given);
+  job.earlier = std::move(sources.earlier);
+  job.kept = std::move(sources.kept);
+  if (!job.earlier.finished_steps) check_weights_are_safe(job.settings, job.earlier);
+  train_with_restarts(job.settings, sources.config_text, [&] { run_job(job, sources.may_change_batch); });
 }
 
 }  // namespace tessera::cli

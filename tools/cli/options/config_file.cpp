@@ -18,23 +18,6 @@ using detail::text;
 
 constexpr size_t largest_config_bytes = size_t{1} << 20U;
 
-std::string read_text(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string bytes(largest_config_bytes + 1, '\0');
-  file.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  if (!file.is_open() || file.bad()) {
-    fail<InputError>("--config: cannot read {}: {}", path, std::generic_category().message(errno));
-  }
-  bytes.resize(static_cast<size_t>(file.gcount()));
-  if (bytes.size() > largest_config_bytes) fail<InputError>("--config: {} is over 1 MiB; give a TOML file", path);
-  if (bytes.find('\0') != std::string::npos) {
-    fail<InputError>("--config: {} is UTF-16 or binary; TOML files must be saved as UTF-8", path);
-  }
-  // Old Macs end lines with a carriage return alone.
-  if (bytes.find('\n') == std::string::npos) std::replace(bytes.begin(), bytes.end(), '\r', '\n');
-  return bytes;
-}
-
 toml::table parse(const std::string& contents, const std::filesystem::path& path) {
   try {
     return toml::parse(contents);
@@ -85,8 +68,25 @@ Value value_of(const Option& option, const toml::node& node, const std::string& 
 
 }  // namespace
 
+std::string read_config_text(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes(largest_config_bytes + 1, '\0');
+  file.read(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  if (!file.is_open() || file.bad()) {
+    fail<InputError>("--config: cannot read {}: {}", path, std::generic_category().message(errno));
+  }
+  bytes.resize(static_cast<size_t>(file.gcount()));
+  if (bytes.size() > largest_config_bytes) fail<InputError>("--config: {} is over 1 MiB; give a TOML file", path);
+  if (bytes.find('\0') != std::string::npos) {
+    fail<InputError>("--config: {} is UTF-16 or binary; TOML files must be saved as UTF-8", path);
+  }
+  // Old Macs end lines with a carriage return alone.
+  if (bytes.find('\n') == std::string::npos) std::replace(bytes.begin(), bytes.end(), '\r', '\n');
+  return bytes;
+}
+
 Values read_config(const std::filesystem::path& path, const Options& options) {
-  return parse_config(read_text(path), path, options);
+  return parse_config(read_config_text(path), path, options);
 }
 
 Values parse_config(const std::string& contents, const std::filesystem::path& path, const Options& options) {

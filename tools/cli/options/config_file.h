@@ -7,6 +7,8 @@
 
 namespace tessera::cli {
 
+/// Throws InputError if the file cannot be read, or is not short text.
+std::string read_config_text(const std::filesystem::path& path);
 /// Throws InputError, naming the line, for anything but a TOML file whose keys are options.
 Values read_config(const std::filesystem::path& path, const Options& options);
 /// The same for text that came from `path`.

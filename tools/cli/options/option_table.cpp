@@ -181,6 +181,9 @@ void add_checkpoints(OptionTable& t, Settings& s) {
         count_or_zero);
   t.add("keep-checkpoints", &s.keep_checkpoints, "N", "Keep the newest N and the best; 0 keeps all", {.high = 1e6});
   t.add("resume", &s.resume, "", "Continue from the newest checkpoint in --out, if there is one");
+  t.add("max-restarts", &s.max_restarts, "N",
+        "After a rank dies or hangs, resume from the newest checkpoint, at most N times (not under a launcher)",
+        {.high = 1e6});
 }
 
 void add_ranks(OptionTable& t, Settings& s) {

@@ -96,6 +96,7 @@ struct Settings {
   double check_timeout = 30;  ///< Seconds.
 
   bool resume = false;
+  std::optional<int64_t> max_restarts;
   int64_t keep_checkpoints = 3;
   bool best = false;
 

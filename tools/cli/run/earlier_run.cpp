@@ -5,6 +5,7 @@
 
 #include "core/errors/fail.h"
 #include "distributed/checkpoint/reader.h"
+#include "distributed/launch/held_folders.h"
 #include "tools/cli/commands/layout.h"
 #include "tools/cli/options/config_file.h"
 #include "tools/cli/options/words.h"
@@ -146,7 +147,8 @@ EarlierRun find_earlier_run(const Settings& settings) {
 }
 
 void check_weights_are_safe(const Settings& settings, const EarlierRun& earlier) {
-  if (settings.out.empty() || earlier.checkpoint_step) return;
+  // In a folder that this job had before a restart, such weights are those of an attempt that died as it ended.
+  if (settings.out.empty() || earlier.checkpoint_step || detail::inherits_folder(settings.out)) return;
   const fs::path weights = is_there(model_path(settings.out)) || !settings.trainer.average_decay
                                ? model_path(settings.out)
                                : average_path(settings.out);

@@ -73,6 +73,8 @@ void RunEnding::fit(data::DataLoader& train_loader, data::DataLoader& test_loade
   } catch (const std::exception& error) {
     if (TrainerAccess::ending(trainer_) == Ending::broken) throw;
     failure_ = {error.what(), dynamic_cast<const InputError*>(&error) != nullptr};
+    const Ending ending = TrainerAccess::ending(trainer_);
+    failure_->may_pass = ending == Ending::saved || (trainer_.step() == 0 && ending != Ending::diverged);
   }
 }
 

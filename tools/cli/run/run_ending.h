@@ -12,6 +12,8 @@ namespace tessera::cli {
 struct RunProblem {
   std::string message;
   bool is_bad_input = false;
+  /// Whether a restart could get further: nobody stopped the run, it has not diverged, and its steps are saved.
+  bool may_pass = false;
 };
 
 /// Ends a run so that its steps are on disk whatever went wrong: a checkpoint that cannot be written is made up for by

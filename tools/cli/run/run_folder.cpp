@@ -9,6 +9,7 @@
 #include "distributed/checkpoint/folder.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/run/earlier_run.h"
+#include "tools/cli/run/restarts.h"
 #include "tools/cli/workload.h"
 
 namespace tessera::cli {
@@ -53,7 +54,11 @@ fs::path create_numbered_folder(const fs::path& parent, const std::string& stem)
 }  // namespace
 
 std::string claim_new_folder(const std::string& model, const dist::ProcessGroup& ranks) {
-  return detail::from_first_rank(ranks, [&] { return create_numbered_folder("runs", model).string(); });
+  return detail::from_first_rank(ranks, [&] {
+    std::string folder = create_numbered_folder("runs", model).string();
+    keep_folder_for_restarts(folder);
+    return folder;
+  });
 }
 
 RunFolder::RunFolder(const Settings& settings, const EarlierRun& earlier, const dist::ProcessGroup& ranks,

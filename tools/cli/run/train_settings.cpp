@@ -9,6 +9,7 @@
 #include "tools/cli/options/words.h"
 #include "tools/cli/run/earlier_run.h"
 #include "tools/cli/run/recorded_settings.h"
+#include "tools/cli/run/restarts.h"
 #include "tools/cli/workload.h"
 
 namespace tessera::cli {
@@ -126,8 +127,13 @@ TrainSources resolve_train_settings(const Options& options, const Values& flags,
   assign(options, flags);
   TrainSources sources{.given = flags};
   const bool names_only_folder = settings.model.empty() && settings.config.empty();
-  if (!settings.config.empty()) add_beneath(sources.given, read_config(settings.config, options), options);
+  if (!settings.config.empty()) {
+    sources.config_text = config_text_of_job(settings.config);
+    add_beneath(sources.given, parse_config(sources.config_text, settings.config, options), options);
+  }
   // These are assigned now to learn the folder and the recipe, and again later to override the recipe.
+  assign(options, sources.given);
+  for (const auto& [name, value] : flags_after_restart(settings)) sources.given[name] = value;
   assign(options, sources.given);
   if (settings.resume && settings.out.empty()) fail<InputError>("--resume: give the run's folder with --out");
   check_out_is_apart(options, settings);

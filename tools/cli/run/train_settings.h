@@ -6,7 +6,8 @@
 namespace tessera::cli {
 
 struct TrainSources {
-  Values given;  ///< By the user, in flags or a configuration file.
+  Values given;             ///< By the user, in flags or a configuration file.
+  std::string config_text;  ///< Of `--config`.
   EarlierRun earlier;
   /// What the resumed run has in place of a default, as "--lr 0.1".
   std::vector<std::string> kept;

@@ -1,0 +1,172 @@
+"""Kills the ranks of `tessera train --max-restarts` at random, and checks that it ends as an unbroken run does.
+
+    kill_under_restarts.py build/bin/tessera --kills 300 --in-save 50 --simulator build/simulated_gpu/run
+
+Nothing helps the job: its command is started once for each run. The kills are divided among several layouts. If a run
+finishes before its layout's kills are spent, it is compared and another starts afresh.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from supervised import Job, language_flags, listed, write_tokens
+
+SAVE_POLL_SECONDS = 0.0002
+SAVING = "--steps 24 --checkpoint-every 3 --eval-every 6"
+CPU_LAYOUTS = [
+    SAVING,
+    f"{SAVING} --ranks 4 --tp 2 --zero 3 --whole-tensor-size 0",
+    f"{SAVING} --ranks 2 --zero 1 --optimizer muon --mode eager",
+    f"{SAVING} --ranks 4 --pp 2 --zero 2 --micro-batch-size 1",
+    f"{SAVING} --ranks 2 --zero 3 --lora-rank 2 --lora-dropout 0.1 --precision fp16 --recompute",
+    "--steps 4 --checkpoint-every 0 --ranks 2",
+]
+# Each rank is a process here, so a kill may hit any one of them.
+GPU_LAYOUT = "--steps 4 --checkpoint-every 1 --ranks 2 --zero 1 --lora-rank 2 --eval-batches 0 --device cuda"
+
+
+def unfinished_saves(out: Path) -> set[str]:
+    """Returns the hidden names under which checkpoints and the final files are written."""
+    names = listed(out / "checkpoints") | listed(out)
+    return {name for name in names if name.startswith((".saving-", ".tessera-"))}
+
+
+def results(out: Path) -> dict[str, object]:
+    files = {file.name: file.read_bytes() for file in [out / "metrics.jsonl", *out.glob("*.safetensors")]}
+    summary = json.loads((out / "summary.json").read_text())
+    return files | {f"summary.json's {key}": summary.get(key) for key in ("steps", "loss", "test_loss")}
+
+
+@dataclass
+class Killer:
+    start: Callable[[Path], Job]
+    chance: random.Random
+    kills: int
+    in_save: int
+    tally: Counter[str]
+    run_seconds: float = 0
+
+    def wants_more(self) -> bool:
+        return self.tally["kills"] < self.kills or self.tally["in_save"] < self.in_save
+
+    def await_moment(self, job: Job, out: Path, old_saves: set[str]) -> None:
+        kills_left = self.kills - self.tally["kills"]
+        if self.chance.random() * kills_left < 1.5 * (self.in_save - self.tally["in_save"]):
+            job.wait_until(lambda: unfinished_saves(out) - old_saves, SAVE_POLL_SECONDS)
+            time.sleep(0.002 * self.chance.random() ** 2)
+        else:
+            moment = time.monotonic() + self.chance.uniform(0, 0.8 * self.run_seconds)
+            job.wait_until(lambda: time.monotonic() > moment)
+
+    def kill_once(self, job: Job, out: Path) -> None:
+        restarts = len(job.restarts())
+        old_saves = unfinished_saves(out)
+        self.await_moment(job, out, old_saves)
+        if not job.wait_until(job.workers):
+            return
+        workers = job.workers()
+        if not workers or not job.send(self.chance.choice(workers), signal.SIGKILL):
+            return
+        # A process that had all but exited does not count.
+        if not job.wait_until(lambda: len(job.restarts()) > restarts):
+            return
+        if left := set(workers) & set(job.processes(zombies=True)):
+            raise AssertionError(f"the processes {left} outlived their attempt:\n{job.err}")
+        self.tally["kills"] += 1
+        self.tally["in_save"] += bool(unfinished_saves(out) - old_saves)
+        if self.tally["kills"] > 4 * self.kills + 20:
+            raise AssertionError(f"only {self.tally['in_save']} of {self.tally['kills']} kills fell inside a save")
+
+    def run(self, out: Path, is_killed: bool) -> dict[str, object]:
+        kills_before = self.tally["kills"]
+        job = self.start(out)
+        try:
+            while is_killed and self.wants_more() and job.process.poll() is None:
+                self.kill_once(job, out)
+            if (status := job.finish()) != 0:
+                raise AssertionError(f"the job ended with status {status}:\n{job.out}{job.err}")
+        finally:
+            job.close()
+        causes = job.restarts()
+        if len(causes) != self.tally["kills"] - kills_before or not all("signal 9" in cause for cause in causes):
+            raise AssertionError(f"{self.tally['kills'] - kills_before} kills do not explain these:\n{job.err}")
+        self.tally["resumes"] += job.out.count("resuming from step")
+        found = results(out)
+        shutil.rmtree(out)
+        return found
+
+    def check(self, out: Path) -> None:
+        began = time.monotonic()
+        expected = self.run(out, is_killed=False)
+        self.run_seconds = time.monotonic() - began
+        while self.wants_more():
+            found = self.run(out, is_killed=True)
+            if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
+                raise AssertionError(f"after {self.tally['kills']} kills, {wrong} differ from the unbroken run's")
+            self.tally["runs"] += 1
+            if self.tally["runs"] > 10 * self.kills + 20:
+                raise AssertionError("the job keeps finishing before it is killed")
+
+
+def describe(tally: Counter[str]) -> str:
+    return (
+        f"{tally['kills']} kills, {tally['in_save']} inside a save; {tally['resumes']} resumes from a checkpoint; "
+        f"{tally['runs']} finished runs bit-equal to the unbroken one"
+    )
+
+
+def check_layouts(options: argparse.Namespace, scratch: Path) -> Counter[str]:
+    write_tokens(scratch / "tokens.bin")
+    train = [options.program, "train", *language_flags(scratch / "tokens.bin"), "--max-restarts", "10000"]
+    layouts = [([], f"{flags} --device cpu") for flags in CPU_LAYOUTS[: options.layouts]]
+    if options.simulator:
+        layouts.append(([options.simulator, "2"], GPU_LAYOUT))
+    chance = random.Random(options.seed)
+    total: Counter[str] = Counter()
+    for index, (launcher, flags) in enumerate(layouts):
+
+        def start(out: Path, command: tuple[str, ...] = (*launcher, *train, *flags.split())) -> Job:
+            return Job([*command, "--out", out], scratch / "log")
+
+        kills, in_save = ((count + index) // len(layouts) for count in (options.kills, options.in_save))
+        killer = Killer(start, chance, kills, in_save, Counter())
+        print(f"{flags}: ", end="", flush=True)
+        killer.check(scratch / "run")
+        print(describe(killer.tally), flush=True)
+        total += killer.tally
+    if total["resumes"] == 0:
+        raise AssertionError("no kill came after a checkpoint, so nothing was resumed; ask for more kills")
+    return total
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("program", help="the tessera program")
+    parser.add_argument("--kills", type=int, default=300)
+    parser.add_argument("--in-save", type=int, default=50, help="kills that must leave a save unfinished")
+    parser.add_argument("--layouts", type=int, default=len(CPU_LAYOUTS), help="how many of the CPU's layouts to use")
+    parser.add_argument("--simulator", help="the GPU simulator's `run` script, for one more layout")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            total = check_layouts(options, Path(scratch))
+    except AssertionError as error:
+        print(f"kill_under_restarts: {error}", file=sys.stderr)
+        return 1
+    print(f"in all, {describe(total)}; no process was left behind")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
