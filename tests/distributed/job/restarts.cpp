@@ -60,6 +60,11 @@ class Fault final : public train::Callback {
   explicit Fault(const std::string& word)
       : kind_(word.substr(0, word.find('@'))), step_(std::stoll(word.substr(word.find('@') + 1))) {}
 
+  /// The Trainer saves before it throws, so an exception that is to repeat must come again after the resume.
+  void on_begin(const train::RunPlan& plan) override {
+    if (kind_ == "throw") on_update(plan.first_step);
+  }
+
   void on_update(int64_t step) override {
     if (step != step_) return;
     if (kind_ == "orphan") start_helper();
