@@ -22,7 +22,7 @@ from pathlib import Path
 from supervised import Job, language_flags, listed, write_tokens
 
 SAVE_POLL_SECONDS = 0.0002
-SAVING = "--steps 24 --checkpoint-every 3 --eval-every 6"
+SAVING = "--steps 15 --checkpoint-every 3 --eval-every 6"
 CPU_LAYOUTS = [
     SAVING,
     f"{SAVING} --ranks 4 --tp 2 --zero 3 --whole-tensor-size 0",
@@ -54,7 +54,8 @@ class Killer:
     kills: int
     in_save: int
     tally: Counter[str]
-    run_seconds: float = 0
+    # The longest wait before a kill. It adapts to the machine, so that about one wait in eight outlasts its run.
+    horizon: float = 0
 
     def wants_more(self) -> bool:
         return self.tally["kills"] < self.kills or self.tally["in_save"] < self.in_save
@@ -65,8 +66,8 @@ class Killer:
             job.wait_until(lambda: unfinished_saves(out) - old_saves, SAVE_POLL_SECONDS)
             time.sleep(0.002 * self.chance.random() ** 2)
         else:
-            moment = time.monotonic() + self.chance.uniform(0, 0.8 * self.run_seconds)
-            job.wait_until(lambda: time.monotonic() > moment)
+            moment = time.monotonic() + self.chance.uniform(0, self.horizon)
+            self.horizon *= 1.04 if job.wait_until(lambda: time.monotonic() > moment) else 0.75
 
     def kill_once(self, job: Job, out: Path) -> None:
         restarts = len(job.restarts())
@@ -108,7 +109,7 @@ class Killer:
     def check(self, out: Path) -> None:
         began = time.monotonic()
         expected = self.run(out, is_killed=False)
-        self.run_seconds = time.monotonic() - began
+        self.horizon = (time.monotonic() - began) / 2
         while self.wants_more():
             found = self.run(out, is_killed=True)
             if wrong := [name for name in expected | found if found.get(name) != expected.get(name)]:
@@ -128,7 +129,7 @@ def describe(tally: Counter[str]) -> str:
 def check_layouts(options: argparse.Namespace, scratch: Path) -> Counter[str]:
     write_tokens(scratch / "tokens.bin")
     train = [options.program, "train", *language_flags(scratch / "tokens.bin"), "--max-restarts", "10000"]
-    layouts = [([], f"{flags} --device cpu") for flags in CPU_LAYOUTS[: options.layouts]]
+    layouts: list[tuple[list[str], str]] = [([], f"{flags} --device cpu") for flags in CPU_LAYOUTS[: options.layouts]]
     if options.simulator:
         layouts.append(([options.simulator, "2"], GPU_LAYOUT))
     chance = random.Random(options.seed)

@@ -106,7 +106,7 @@ class Library(JobTest):
         os.killpg(suspended.process.pid, signal.SIGSTOP)
         for job, cause in jobs:
             self.check(job, 0, 1 if cause else 0, cause)
-        suspended.process.stdin.close()
+        suspended.end_input()
         os.killpg(suspended.process.pid, signal.SIGCONT)
         self.check(suspended, 0, 0)
 
@@ -147,7 +147,12 @@ class Library(JobTest):
         self.check(self.job("b twice 1 1 60 kill@7 kill@8"), 1, 1, f"test_restarts: {KILLED}; there is no restart")
         self.check(self.job("c trainer 1 3 60 exit@99"), 3, 0)
         self.check(self.job("d trainer 1 3 60 crash@99"), -signal.SIGALRM, 0)
-        self.check(self.job("e trainer 1 3 60 kill@99"), 0, 1)
+
+    def test_an_attempt_with_no_step_left_still_gives_the_final_loss(self) -> None:
+        self.check(self.job("run trainer 1 3 60 kill@99"), 0, 1)
+        summary = json.loads((self.folder / "run/run/summary.json").read_text())
+        last = json.loads((self.folder / "run/run/metrics.jsonl").read_text().splitlines()[-1])
+        self.assertEqual((summary["restarts"], summary["resumed_from"], summary["loss"]), (1, 12, last["loss"]))
 
     def test_each_attempt_reads_the_input_file_from_its_start(self) -> None:
         (self.folder / "input").write_text("first\nsecond\n")
@@ -161,7 +166,7 @@ class Library(JobTest):
         time.sleep(AFTER_ECHO_SECONDS)
         job.process.send_signal(signal.SIGCONT)
         time.sleep(AFTER_ECHO_SECONDS)
-        job.process.stdin.close()
+        job.end_input()
         self.check(job, 0, 0, "signal 15 at step 7")
         self.assertIn("step-00000007", listed(self.folder / "run/checkpoints"))
 
@@ -253,8 +258,7 @@ class Program(ProgramTest):
 
     def test_a_run_keeps_its_folder_and_its_piped_configuration(self) -> None:
         job = self.train("--steps 1e9 --config /dev/stdin")
-        job.process.stdin.write(b"max-restarts = 3\ncheckpoint-every = 2\nranks = 2\n")
-        job.process.stdin.close()
+        job.end_input(b"max-restarts = 3\ncheckpoint-every = 2\nranks = 2\n")
         self.kill_after(job, 5, "runs/llama-1")
         self.stop_and_check(job, 1, KILLED, "resuming from step", out="runs/llama-1")
         self.assertEqual(listed(self.folder / "runs"), {"llama-1"})

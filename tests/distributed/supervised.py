@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-POLL_SECONDS = 0.001
+POLL_SECONDS = 0.002
 PATIENCE_SECONDS = 120
 TINY_LLAMA = Path(__file__).resolve().parents[1] / "fixtures/language/llama"
 
@@ -41,7 +41,7 @@ class Job:
         self.out_file = log.with_suffix(".out")
         self.err_file = log.with_suffix(".err")
         with self.out_file.open("wb") as out, self.err_file.open("wb") as err:
-            options = {"stdin": subprocess.PIPE, "stdout": out, "stderr": err} | options
+            options = {"stdin": subprocess.PIPE, "stdout": out, "stderr": err, **options}
             self.process = subprocess.Popen([str(word) for word in command], start_new_session=True, **options)
 
     @property
@@ -51,6 +51,11 @@ class Job:
     @property
     def err(self) -> str:
         return self.err_file.read_text(errors="replace")
+
+    def end_input(self, last_bytes: bytes = b"") -> None:
+        if self.process.stdin and not self.process.stdin.closed:
+            with self.process.stdin as pipe:
+                pipe.write(last_bytes)
 
     def restarts(self) -> list[str]:
         return [line.split(": ", 1)[1] for line in self.err.splitlines() if ": restart " in line]
@@ -109,5 +114,4 @@ class Job:
         for pid in self.processes():
             self.send(pid, signal.SIGKILL)
         self.process.wait()
-        if self.process.stdin:
-            self.process.stdin.close()
+        self.end_input()

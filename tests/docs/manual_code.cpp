@@ -155,6 +155,24 @@ void collectives(dist::World& world, const Tensor& total, const Tensor& peak) {
   work.wait();
 }
 
+// launch.md
+
+void restarting_loop(int64_t steps) {
+  const auto train = [&](dist::World& world) {
+    data::DataLoader loader(dataset(), {.shard = {world.rank(), world.size()}});
+    dist::Checkpointer checkpoints("run/checkpoints", world);
+    checkpoints.load_latest();
+    if (dist::restart_count() > 0) std::cout << "restarted at step " << loader.step() << '\n';
+    while (loader.step() < steps) {
+      train_step(loader.next());
+      dist::report_progress(loader.step());
+      if (loader.step() % 1000 == 0) checkpoints.save(loader.step());
+    }
+    checkpoints.wait();
+  };
+  dist::run(4, train, {.max_restarts = 10});
+}
+
 // pipelines.md
 
 void pipeline(dist::World& world, Net& net, data::DataLoader& loader, const data::Batch& test_batch,
