@@ -106,7 +106,7 @@ class Killer:
         shutil.rmtree(out)
         return found
 
-    def check(self, out: Path) -> None:
+    def check(self, out: Path, wants_resume: bool) -> None:
         began = time.monotonic()
         expected = self.run(out, is_killed=False)
         self.horizon = (time.monotonic() - began) / 2
@@ -117,6 +117,9 @@ class Killer:
             self.tally["runs"] += 1
             if self.tally["runs"] > 10 * self.kills + 20:
                 raise AssertionError("the job keeps finishing before it is killed")
+            # A few kills may all come before the first checkpoint.
+            if wants_resume and not self.tally["resumes"] and not self.wants_more() and self.tally["runs"] < 20:
+                self.kills += 3
 
 
 def describe(tally: Counter[str]) -> str:
@@ -142,7 +145,7 @@ def check_layouts(options: argparse.Namespace, scratch: Path) -> Counter[str]:
         kills, in_save = ((count + index) // len(layouts) for count in (options.kills, options.in_save))
         killer = Killer(start, chance, kills, in_save, Counter())
         print(f"{flags}: ", end="", flush=True)
-        killer.check(scratch / "run")
+        killer.check(scratch / "run", wants_resume=index == 0)
         print(describe(killer.tally), flush=True)
         total += killer.tally
     if total["resumes"] == 0:
