@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "autograd/engine/anomaly.h"
+#include "autograd/engine/deferred_gradients.h"
 #include "autograd/engine/higher_order.h"
 #include "autograd/engine/tape.h"
 #include "autograd/modes.h"
@@ -232,11 +233,16 @@ void BackwardPass::deliver(const Edge& edge, Array grad, const Array& from_scale
   if (converts && options_.scaling != nullptr) options_.scaling->observe(scaling_scope(node), grad, true);
 
   if (node.leaf != nullptr && is_deferring_) {
-    deferred_.emplace_back(
-        [this, &edge, grad = std::move(grad), scale]() mutable { receive(edge, std::move(grad), scale); });
+    hold(edge, std::move(grad), scale);
   } else {
     receive(edge, std::move(grad), scale);
   }
+}
+
+void BackwardPass::hold(const Edge& edge, Array grad, const Array& scale) {
+  pending_.at(edge.node.get()).reached = true;
+  if (const auto held = options_.deferred->hold(*edge.node->leaf, {std::move(grad), scale}))
+    deferred_.emplace_back([this, edge, held] { receive(edge, std::move(held->grad), held->scale); });
 }
 
 void BackwardPass::receive(const Edge& edge, Array grad, const Array& scale) {
@@ -293,8 +299,12 @@ void BackwardPass::complete_leaf(const Node& node) {
 void BackwardPass::call(const BackwardFunction& function, Backward backward) {
   function(backward);
   for (const auto& [to, grad] : std::exchange(staged_, {})) {
-    with_leaves(
-        [this, &node = *to, grad = at_full_scale(*to, grad)] { add_to(*node.leaf, grad, full_scale_of(node)); });
+    const Array scaled = at_full_scale(*to, grad);
+    if (is_deferring_) {
+      hold({handle_of(*to)}, scaled, full_scale_of(*to));
+    } else {
+      add_to(*to->leaf, scaled, full_scale_of(*to));
+    }
   }
 }
 

@@ -19,7 +19,7 @@ namespace tessera::detail {
 /// One run of backward. A node runs when all its users have; of those that are ready, the latest made goes first.
 ///
 /// Everything that the pass does to a leaf goes through `with_leaves`, and reaches the leaf through `sink_of`. A
-/// deferred pass queues those actions and runs them later in the same order, so its gradients are the same.
+/// deferred pass queues those actions and runs them later in the same order.
 ///
 /// A pass with a subgraph is a call of `grad`. It visits only that subgraph and has no sinks. A pass that creates a
 /// graph holds its gradients as tensors, in `Pending::tracked`, and any other pass holds bare arrays.
@@ -118,6 +118,8 @@ class BackwardPass {
   void deliver_seed(const Edge& root, Tensor seed);
   /// Brings a gradient to the shape, scale, dtype and device of the edge's tensor, and adds it to what has come so far.
   void deliver(const Edge& edge, Array grad, const Array& from_scale);
+  /// Leaves a leaf's gradient in the queue, until the pass is completed.
+  void hold(const Edge& edge, Array grad, const Array& scale);
   /// A leaf with hooks first sums its gradient here, as they must see all of it.
   void receive(const Edge& edge, Array grad, const Array& scale);
   /// Notes that one user of the node is done. A leaf is completed at once, so that its reduction can start.

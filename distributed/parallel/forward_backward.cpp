@@ -27,13 +27,13 @@ namespace {
 
 int64_t divide_up(int64_t count, int64_t parts) { return (count + parts - 1) / parts; }
 
-bool is_last_stage(const Mesh& mesh) { return mesh.pipeline().rank() + 1 == mesh.pipeline().size(); }
+bool is_loss_stage(const ParallelState& state) { return state.mesh.pipeline().rank() == state.pipeline->loss_stage(); }
 
 /// As many on every data rank, so some may be empty. A context rank's hold only its own tokens.
 std::vector<Batch> micro_batches_of(std::string_view op, const ParallelState& state, const Batch& given,
                                     const PassOptions& options) {
   const ProcessGroup& data = groups_of(state.mesh).samples;
-  const bool reads_batch = options.side_inputs || state.mesh.pipeline().rank() == 0 || is_last_stage(state.mesh);
+  const bool reads_batch = options.side_inputs || state.mesh.pipeline().rank() == 0 || is_loss_stage(state);
   Batch batch = own_tokens(op, state, given);
   if (reads_batch) batch = batch.to(state.pipeline->loss_options().device);
   const int64_t held = batch.size();
@@ -73,7 +73,7 @@ Tensor as_scalar(const Tensor& value, std::string_view name) {
 /// gives zeros.
 std::vector<Tensor> term_weights(const ParallelState& state, const std::vector<Batch>& parts,
                                  const PassOptions& options) {
-  if (!options.loss_terms || !is_last_stage(state.mesh)) return {};
+  if (!options.loss_terms || !is_loss_stage(state)) return {};
   const NoGradGuard no_grad;
   const Device device = state.pipeline->loss_options().device;
   std::vector<Tensor> terms;
@@ -144,11 +144,12 @@ class ObservedPasses {
   std::optional<LabelMeanObserver> observer_;
 };
 
-/// Combines the last stage's values over the gradient peers, and tells the other stages.
-void share_results(const Mesh& mesh, const Tensor& values, ReduceOp op) {
+/// Combines the loss stage's values over the gradient peers, and tells the other stages.
+void share_results(const ParallelState& state, const Tensor& values, ReduceOp op) {
+  const Mesh& mesh = state.mesh;
   const ProcessGroup& peers = groups_of(mesh).gradient_peers;
-  if (peers.size() > 1 && is_last_stage(mesh)) peers.all_reduce(values, op).wait();
-  if (mesh.pipeline().size() > 1) mesh.pipeline().broadcast(values, mesh.pipeline().size() - 1).wait();
+  if (peers.size() > 1 && is_loss_stage(state)) peers.all_reduce(values, op).wait();
+  if (mesh.pipeline().size() > 1) mesh.pipeline().broadcast(values, state.pipeline->loss_stage()).wait();
 }
 
 }  // namespace
@@ -204,7 +205,7 @@ Tensor Parallel::forward_backward(const Batch& batch, const LossFunction& loss, 
 
   total = total.defined() ? total.to(result.device, result.dtype.value()) : zeros({}, result);
   if (labels) total = labels->checked(total);
-  share_results(state.mesh, total, ReduceOp::avg);
+  share_results(state, total, ReduceOp::avg);
   return balance ? total + balance->loss().to(total.device(), total.dtype()) : total;
 }
 
@@ -247,7 +248,7 @@ MeanTotals evaluation_totals(ParallelState& state, const data::Batch& batch,
     return Tensor();
   };
   run_schedule(state, parts, observed.options(), false, {add});
-  dist::share_results(state.mesh, totals.sums, dist::ReduceOp::sum);
+  dist::share_results(state, totals.sums, dist::ReduceOp::sum);
   return totals;
 }
 

@@ -7,6 +7,7 @@
 #include "core/array/array_ops.h"
 #include "core/errors/fail.h"
 #include "core/graph/recording.h"
+#include "distributed/pipeline/pipeline.h"
 #include "nn/module_state.h"
 
 namespace tessera::detail {
@@ -63,7 +64,8 @@ void add_loader(Agreement& agreement, const dist::Mesh& mesh) {
                 "give each loader the shard {mesh.data().rank(), mesh.data().size()}");
 }
 
-void add_batch(Agreement& agreement, const dist::Mesh& mesh, const data::Batch& batch, bool needs_global_size) {
+void add_batch(Agreement& agreement, const ParallelState& state, const data::Batch& batch, bool needs_global_size) {
+  const dist::Mesh& mesh = state.mesh;
   if (batch.global_size != 0) {
     agreement.add("", "the batch's global_size", text("{}", batch.global_size), same_batches);
   } else if (needs_global_size) {
@@ -71,7 +73,7 @@ void add_batch(Agreement& agreement, const dist::Mesh& mesh, const data::Batch& 
                   "shares of different sizes need Batch::global_size and Batch::first_sample, or loss_terms");
   }
   const int stage = mesh.pipeline().rank();
-  const bool reads_batch = stage == 0 || stage + 1 == mesh.pipeline().size();
+  const bool reads_batch = stage == 0 || stage == state.pipeline->loss_stage();
   if (!reads_batch || mesh.all().size() == groups_of(mesh).samples.size()) return;
   for (size_t index = 0; index < batch.tensors.size(); ++index) {
     const Array& values = array_of(batch.tensors[index], "Batch");
@@ -123,7 +125,7 @@ void require_same_run(std::string_view op, const ParallelState& state, const dat
   const dist::Mesh& mesh = state.mesh;
   Agreement agreement;
   add_loader(agreement, mesh);
-  if (batch != nullptr) add_batch(agreement, mesh, *batch, needs_global_size);
+  if (batch != nullptr) add_batch(agreement, state, *batch, needs_global_size);
   if (const std::optional<uint64_t> seed = state.replica->drawn_seed) {
     agreement.add(peers_of_data_rank(mesh), "the seed of dropout", text("{}", *seed),
                   "tensor ranks must draw the same masks, so call manual_seed before parallelize, or with one seed");

@@ -1,10 +1,12 @@
 // The pipeline executor. Each stage runs its list of the Schedule in order; without a pipeline axis there is one stage
-// with one chunk, and no messages. On a stage, each pair of a chunk and a micro-batch goes through three states:
+// with one chunk, and no messages. On a stage, each pair of a chunk and a micro-batch goes through these states:
 //
 //   pending    Its forward pass has not run. The receive of its inputs may have been posted.
 //   in flight  Forward has run, and its outputs are being sent or are the loss. `in_flight_` holds its ChunkGraph, and
 //              so its activations. An evaluation skips this state.
-//   done       Backward has run and has freed the graph, and the inputs' gradients are being sent.
+//   deferred   Backward has run as far as the inputs, whose gradients are being sent. `deferred_` holds what the
+//              weights' gradients need. Only a backward pass that is split has this state.
+//   done       The weights have their gradients, and the graph has been freed.
 //
 // Invariants:
 // - The Schedule has proved that each action occurs once, that backward follows forward on the same stage, and that no
@@ -13,13 +15,18 @@
 //   which is what keeps a GPU from deadlocking; mailbox.h has the argument.
 // - All gradient peers run the same actions, on empty micro-batches if need be, so their collectives match.
 // - A chunk runs backward for its micro-batches in ascending order, so its gradients may be reduced during the last.
+//   Its weight passes follow in the same order, so each one completes the oldest deferred pass.
 
 #include "distributed/pipeline/executor.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
+#include "autograd/engine/deferred_gradients.h"
+#include "autograd/engine/higher_order.h"
 #include "autograd/engine/node.h"
+#include "autograd/engine/tape.h"
 #include "autograd/modes.h"
 #include "core/dispatch/context.h"
 #include "core/dispatch/replica.h"
@@ -43,6 +50,7 @@ class Executor {
         on_output_(on_output),
         schedule_(pipeline_.schedule(static_cast<int>(micro_batches.size()), trains)),
         widens_gradients_(dynamic_cast<const optim::LayerScaler*>(options.scaler) != nullptr),
+        may_defer_(trains ? pipeline_.deferring_chunks() : std::vector<bool>()),
         mailbox_(state.mesh.pipeline(), schedule_, pipeline_.formats(), signatures()) {}
 
   void run() {
@@ -50,8 +58,10 @@ class Executor {
       std::optional<Message> message = mailbox_.receive(action);
       if (action.pass == Pass::forward) {
         forward(action, std::move(message));
-      } else {
+      } else if (action.pass == Pass::backward) {
         backward(action, std::move(message));
+      } else if (DeferredGradients& waiting = deferred_[action.chunk]; waiting.size() > 0) {
+        waiting.complete_oldest();
       }
     }
     mailbox_.finish();
@@ -104,13 +114,14 @@ class Executor {
     if (pipeline_.is_cut()) end_forward(*state_.engine);
     if (!schedule_.workload().has_backward) return;
     if (!next) outputs = {on_output_.weigh(outputs[0], action.micro_batch)};
-    graph.keep_outputs(std::move(outputs));
+    graph.keep_outputs(outputs);
     in_flight_[{action.chunk, action.micro_batch}] = std::move(graph);
   }
 
   void backward(const Action& action, std::optional<Message> message) {
     ChunkGraph graph = std::move(in_flight_.extract({action.chunk, action.micro_batch}).mapped());
     BackwardOptions how;
+    if (may_defer_[action.chunk] && schedule_.defers_weights(action)) how.deferred = &deferred_[action.chunk];
     if (options_.scaler != nullptr && ScalerAccess::table(*options_.scaler).is_enabled()) {
       how.scaling = &ScalerAccess::table(*options_.scaler);
       how.scaling->share_among(groups_of(state_.mesh).gradient_peers.size());
@@ -131,8 +142,10 @@ class Executor {
   const Schedule& schedule_;
   /// Gradients cross a cut at the loss scale, where 16 bits may not hold what the layers' own scales have rescued.
   bool widens_gradients_;
+  std::vector<bool> may_defer_;  ///< By chunk.
   Mailbox mailbox_;
   std::map<std::pair<int, int>, ChunkGraph> in_flight_;  ///< By chunk and micro-batch.
+  std::map<int, DeferredGradients> deferred_;  ///< By chunk.
 };
 
 }  // namespace
@@ -156,6 +169,14 @@ std::vector<Tensor> ChunkGraph::make_inputs(Message message, bool widens) {
     for (size_t output = 0; output < places.size(); ++output) (*grads)[places[output]] = wrap(pass.grad(output));
   };
   return inputs;
+}
+
+void ChunkGraph::keep_outputs(const std::vector<Tensor>& outputs) {
+  outputs_.resize(outputs.size());
+  std::ranges::transform(outputs, outputs_.begin(), [](const Tensor& output) {
+    if (!output.defined()) return output;
+    return with_history(Array::unallocated(output.shape(), output.dtype(), output.device()), gradient_edge(output));
+  });
 }
 
 std::vector<Tensor> ChunkGraph::backward(std::vector<Array> output_grads, const BackwardOptions& options) {

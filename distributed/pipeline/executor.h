@@ -15,7 +15,8 @@ class ChunkGraph {
  public:
   /// Returns the chunk's inputs, with history where the sender's had it. If `widens`, 16-bit ones get f32 gradients.
   std::vector<Tensor> make_inputs(Message message, bool widens);
-  void keep_outputs(std::vector<Tensor> outputs) { outputs_ = std::move(outputs); }
+  /// Keeps their histories, and not their values.
+  void keep_outputs(const std::vector<Tensor>& outputs);
 
   /// Takes a gradient, or none, for each output, frees the graph, and returns the same for each input.
   std::vector<Tensor> backward(std::vector<Array> output_grads, const BackwardOptions& options);
@@ -29,7 +30,7 @@ class ChunkGraph {
   std::vector<Tensor> outputs_;
 };
 
-/// What the last stage does with the model's output for each micro-batch.
+/// What the stage with the last chunk does with the model's output for each micro-batch.
 struct OutputHandler {
   /// Runs users' functions as a part of the forward pass, so they may use the stage's weights.
   std::function<Tensor(const Tensor& output, int micro_batch)> apply;

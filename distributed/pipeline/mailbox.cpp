@@ -176,7 +176,15 @@ const MessageFormat& Mailbox::receive_format(const Action& receiver, int peer) {
   return format = decode_format(words.to_vector<int64_t>());
 }
 
+void Mailbox::hand_over(const Action& receiver, const std::vector<Tensor>& tensors) {
+  Message& message = incoming_.emplace_back(Transfer{receiver, {.format = format_of(tensors)}}).message;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    message.arrays.push_back(tensors[index].defined() ? pack(message.format.tensors[index], tensors[index]) : Array());
+  }
+}
+
 void Mailbox::send(const Action& receiver, const std::vector<Tensor>& tensors) {
+  if (schedule_.stage_of(receiver) == stages_.rank()) return hand_over(receiver, tensors);
   post_receives_before(schedule_.message_order(schedule_.producer(receiver).value()));
   const MessageFormat* known = known_format(receiver);
   if (known != nullptr && !fits(*known, tensors)) {

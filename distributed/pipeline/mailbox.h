@@ -57,7 +57,11 @@ struct FormatCache {
 /// On a GPU a send or a receive is a kernel that runs until its partner arrives, and any action may wait for the whole
 /// device: to load a kernel, or to free memory. So every stage starts its messages in the schedule's one order, and
 /// when an action begins it has started exactly those of earlier rounds. None of them depends on this action or a later
-/// one, and by induction over the rounds all finish, even if every action waits for them.
+/// one, and by induction over the rounds all finish, even if every action waits for them. An action that takes and
+/// sends nothing has a round like any other. Collectives inside an action do not matter here, because they stay among
+/// the ranks of one stage, which all run one list.
+///
+/// A message between two chunks of the same stage is handed over as it is, and has no place in that order.
 class Mailbox {
  public:
   /// Micro-batches with equal `signatures` give messages of equal formats.
@@ -86,6 +90,7 @@ class Mailbox {
   const MessageFormat* known_format(const Action& receiver);
   const MessageFormat& send_format(Transfer& transfer, MessageFormat format);
   const MessageFormat& receive_format(const Action& receiver, int peer);
+  void hand_over(const Action& receiver, const std::vector<Tensor>& tensors);
   void post_receives_before(std::pair<int, int> order);
   void release_sends(const std::function<bool(const Action& receiver)>& has_arrived);
 

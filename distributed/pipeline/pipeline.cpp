@@ -32,6 +32,14 @@ Pipeline::Pipeline(const ParallelState& state)
 
 Pipeline::~Pipeline() { training_hook_.remove(); }
 
+std::vector<bool> Pipeline::deferring_chunks() const {
+  std::vector<bool> deferring(chunks());
+  if (!traits_of(kind_).splits_backward) return deferring;
+  const std::vector<bool> recomputed = recomputed_segments(*segmented_);
+  for (int chunk = 0; chunk < chunks(); ++chunk) deferring[chunk] = can_defer_weights(recomputed, bounds_, chunk);
+  return deferring;
+}
+
 void Pipeline::assign_chunks(LayoutMap& layouts) const {
   if (!is_cut()) return;
   const std::vector<std::vector<Tensor>> used = tensors_by_segment(*segmented_);
@@ -40,7 +48,7 @@ void Pipeline::assign_chunks(LayoutMap& layouts) const {
       for (const Tensor& tensor : used[segment]) {
         TensorLayout& layout = layouts[&impl_of(tensor)];
         if (layout.chunks.empty() || layout.chunks.back() != chunk) layout.chunks.push_back(chunk);
-        layout.stages.insert(stage_of_chunk(chunk, stages_));
+        layout.stages.insert(stage_of(chunk));
         if (layout.stages.size() > 1) layout.along[Axis::pipeline] = Distribution::partial;
       }
     }
@@ -60,7 +68,7 @@ std::vector<Tensor> Pipeline::run_chunk(int chunk, std::vector<Tensor> tensors,
 const Schedule& Pipeline::schedule(int micro_batches, bool has_backward) {
   const Workload work{stages_, chunks(), micro_batches, has_backward};
   if (schedule_ && schedule_->workload() == work) return *schedule_;
-  return schedule_.emplace(work, list_actions(kind_, work));
+  return schedule_.emplace(kind_, work);
 }
 
 const TensorOptions& Pipeline::loss_options() {

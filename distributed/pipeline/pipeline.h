@@ -23,6 +23,10 @@ class Pipeline {
   bool is_cut() const { return stages_ > 1; }
   int chunks() const { return static_cast<int>(bounds_.size()) - 1; }
   size_t first_segment(int chunk) const { return bounds_[chunk]; }
+  /// The stage that runs the last chunk, and so the loss function.
+  int loss_stage() const { return stage_of(chunks() - 1); }
+  /// For each chunk, whether its backward passes may now be split.
+  std::vector<bool> deferring_chunks() const;
   /// Notes in each parameter's and buffer's layout the chunks that use it.
   void assign_chunks(LayoutMap& layouts) const;
   /// Runs a chunk's segments as the model's own `forward` would.
@@ -38,6 +42,7 @@ class Pipeline {
   bool take_buffers_changed();
 
  private:
+  int stage_of(int chunk) const { return traits_of(kind_).stage_of_chunk(chunk, stages_); }
   void note_forward();
 
   nn::ModuleBase& model_;

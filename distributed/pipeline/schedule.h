@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,7 +12,13 @@
 
 namespace tessera::detail {
 
-enum class Pass : uint8_t { forward, backward };
+enum class Pass : uint8_t {
+  forward,
+  backward,
+  /// The second half of a backward pass that is split. The first computes the gradients of the chunk's inputs, which
+  /// another stage waits for, and this one computes those of its weights, which none does.
+  weights,
+};
 
 /// One pass of one micro-batch through one chunk of the model.
 struct Action {
@@ -23,9 +30,6 @@ struct Action {
 };
 
 std::string to_string(const Action& action);
-
-/// Chunks are assigned to the stages in turn.
-inline int stage_of_chunk(int chunk, int stages) { return chunk % stages; }
 
 /// What a schedule must cover.
 struct Workload {
@@ -46,12 +50,19 @@ struct ScheduleTraits {
   std::string_view name;  ///< The value of `--pp-schedule`.
   /// Lists one stage's actions, for any number of micro-batches.
   std::vector<Action> (*actions_of_stage)(const Workload& work, int stage);
-  /// The default number of chunks on each stage. If it is 1, the schedule takes no other.
+  /// The default number of chunks on each stage. Only a schedule that `interleaves` takes another.
   int chunks_per_stage = 1;
   /// A stage keeps the activations of all micro-batches, so the planner's search passes this schedule over.
   bool keeps_all_activations = false;
+  /// It lists a `Pass::weights` for each backward pass.
+  bool splits_backward = false;
+  /// The chunks go down the stages and back up, in a V. Otherwise they are dealt to the stages in turn.
+  bool folds = false;
 
-  bool interleaves() const { return chunks_per_stage > 1; }
+  bool interleaves() const { return chunks_per_stage > 1 && !folds; }
+  int stage_of_chunk(int chunk, int stages) const {
+    return folds && chunk >= stages ? 2 * stages - 1 - chunk : chunk % stages;
+  }
 };
 
 const std::vector<ScheduleTraits>& pipeline_schedules();
@@ -65,36 +76,45 @@ ActionLists list_actions(dist::PipelineSchedule kind, const Workload& work);
 class Schedule {
  public:
   /// Throws, naming the action, if one is missing, repeated or misplaced, or would wait forever.
-  Schedule(const Workload& work, ActionLists lists);
+  Schedule(dist::PipelineSchedule kind, const Workload& work, ActionLists lists);
+  Schedule(dist::PipelineSchedule kind, const Workload& work) : Schedule(kind, work, list_actions(kind, work)) {}
 
   const Workload& workload() const { return work_; }
   const std::vector<Action>& actions(int stage) const { return lists_[stage]; }
-  int stage_of(const Action& action) const { return stage_of_chunk(action.chunk, work_.stages); }
+  int stage_of(const Action& action) const { return traits_->stage_of_chunk(action.chunk, work_.stages); }
   /// Its place in its stage's list.
   int position(const Action& action) const { return positions_[index_of(action)]; }
 
-  /// The action in the neighbouring chunk whose result this one takes, and the one that takes this one's.
+  /// The action in the neighbouring chunk whose result this one takes, and the one that takes this one's. Where a
+  /// V turns, that chunk is on the same stage.
   std::optional<Action> producer(const Action& action) const;
   std::optional<Action> consumer(const Action& action) const;
+
+  /// Whether a backward pass gains anything by leaving its weights' gradients to their own action.
+  bool defers_weights(const Action& backward) const;
 
   /// The round in which it runs if all stages move in step, each taking a round for an action.
   int round(const Action& action) const { return rounds_[index_of(action)]; }
   /// One order of all messages, by the action that sends each: by round, and then by stage.
   std::pair<int, int> message_order(const Action& sender) const { return {round(sender), stage_of(sender)}; }
-  /// The actions whose results this stage receives, in that order.
+  /// The actions whose results this stage receives from other stages, in that order.
   const std::vector<Action>& senders_to(int stage) const { return senders_[stage]; }
 
-  /// When the last action ends, given how long each chunk's passes take and with messages free.
-  double duration(const std::vector<double>& forward_times, const std::vector<double>& backward_times) const;
+  /// When the last action ends, given how long each chunk's passes take and with messages free. `weight_times`
+  /// are the parts of the backward times that can be deferred; none can by default.
+  double duration(const std::vector<double>& forward_times, const std::vector<double>& backward_times,
+                  const std::vector<double>& weight_times = {}) const;
 
  private:
   size_t index_of(const Action& action) const;
   std::optional<Action> neighbour(const Action& action, int offset) const;
   void locate_actions();
+  void require_predecessors(const Action& action) const;
   /// When each action ends.
-  std::vector<double> play(const std::vector<double>& forward_times, const std::vector<double>& backward_times) const;
+  std::vector<double> play(const std::function<double(const Action&)>& time_of) const;
   void order_messages();
 
+  const ScheduleTraits* traits_;
   Workload work_;
   ActionLists lists_;
   std::vector<int> positions_;

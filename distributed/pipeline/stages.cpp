@@ -15,7 +15,11 @@ namespace {
 int chunks_per_stage(const dist::PipelineOptions& options) {
   const ScheduleTraits& schedule = traits_of(options.schedule);
   if (options.chunks < 0) fail<InputError>("pipeline: chunks is {}; it cannot be negative", options.chunks);
-  if (options.chunks > 1 && !schedule.interleaves()) {
+  if (options.chunks > 0 && options.chunks != schedule.chunks_per_stage && !schedule.interleaves()) {
+    if (schedule.folds) {
+      fail<InputError>("pipeline: chunks is {}, but the {} schedule has {} on each stage; leave it unset", options.chunks,
+                       schedule.name, schedule.chunks_per_stage);
+    }
     fail<InputError>("pipeline: {} chunks on each stage need the {} schedule", options.chunks,
                      schedule_names(" or ", /*only_interleaving=*/true));
   }
@@ -39,23 +43,26 @@ void check_given_split(const std::vector<int64_t>& counts, int64_t layers, int s
 
 }  // namespace
 
-std::vector<int64_t> balance_layers(int64_t layers, int stages, int chunks_per_stage) {
+std::vector<int64_t> balance_layers(int64_t layers, int stages, int chunks_per_stage, dist::PipelineSchedule kind) {
+  const ScheduleTraits& schedule = traits_of(kind);
   const int64_t chunks = int64_t{stages} * chunks_per_stage;
   if (layers < chunks) {
     fail<InputError>("pipeline: {} layers cannot fill {} stages with {} chunk{} each; use at most {} chunks in all",
                      layers, stages, chunks_per_stage, chunks_per_stage == 1 ? "" : "s", layers);
   }
   // A deep pipeline that would split evenly gives fewer layers to its last stage, which also runs the head and the
-  // loss.
+  // loss. Where backward is split, every stage holds as many micro-batches, so a larger stage would raise the peak.
   constexpr int many_stages = 4;
   constexpr int many_layers = 8;
   const bool spares_last =
-      chunks_per_stage == 1 && stages >= many_stages && layers >= many_layers && layers % stages == 0;
+      !schedule.splits_backward && chunks_per_stage == 1 && stages >= many_stages && layers >= many_layers && layers % stages == 0;
   const int64_t surplus = spares_last ? std::min(chunks - 1, layers / chunks) : 0;
 
   std::vector<int64_t> counts(chunks, (layers + surplus) / chunks);
   std::for_each(counts.end() - (layers + surplus) % chunks, counts.end(), [](int64_t& count) { ++count; });
   counts.back() -= surplus;
+  // The first stage of a V has both the embedding and the head, so it is the last to take any of the remainder.
+  if (schedule.folds) std::reverse(counts.begin() + stages, counts.end());
   return counts;
 }
 
@@ -68,7 +75,7 @@ std::vector<size_t> chunk_bounds(const std::vector<nn::Segment>& segments, int s
   const int per_stage = chunks_per_stage(options);
   if (!options.layers.empty()) check_given_split(options.layers, std::ssize(layers), stages, per_stage);
   const std::vector<int64_t> counts =
-      options.layers.empty() ? balance_layers(std::ssize(layers), stages, per_stage) : options.layers;
+      options.layers.empty() ? balance_layers(std::ssize(layers), stages, per_stage, options.schedule) : options.layers;
 
   // A chunk starts at a layer, so other segments stay with the layer before them. Those after the last layer can also
   // make a chunk of their own, as can those before the first.
@@ -106,6 +113,29 @@ std::vector<std::vector<Tensor>> tensors_by_segment(const nn::Segmented& model) 
     }
   }
   return tensors;
+}
+
+std::vector<bool> recomputed_segments(const nn::Segmented& model) {
+  std::vector<bool> recomputed(model.segments().size());
+  for (const auto& [path, module] : model.named_modules()) {
+    if (!ModuleAccess::state(*module).recompute || std::ranges::none_of(module->parameters(), &Tensor::requires_grad))
+      continue;
+    const std::string prefix = path + '.';
+    const auto overlaps = [&](const std::string& used) {
+      return prefix.starts_with(used + '.') || used.starts_with(prefix);
+    };
+    for (size_t segment = 0; segment < recomputed.size(); ++segment) {
+      if (std::ranges::any_of(model.segments()[segment].uses, overlaps)) recomputed[segment] = true;
+    }
+  }
+  return recomputed;
+}
+
+bool can_defer_weights(const std::vector<bool>& recomputed, const std::vector<size_t>& bounds, int chunk) {
+  for (size_t segment = bounds[chunk]; segment < bounds[chunk + 1]; ++segment) {
+    if (recomputed[segment]) return false;
+  }
+  return true;
 }
 
 void recompute_layers(nn::ModuleBase& model) {

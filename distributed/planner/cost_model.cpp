@@ -27,6 +27,8 @@ struct Loads {
   std::vector<double> forward_seconds;
   std::vector<double> backward_seconds;
   std::vector<double> kept_bytes;
+  std::vector<double> weight_seconds;
+  std::vector<double> deferred_bytes;
 };
 
 double bytes_of(const MessageFormat& format) {
@@ -38,11 +40,11 @@ double bytes_of(const MessageFormat& format) {
 }
 
 Loads add_up(const std::vector<SegmentCost>& costs, const std::vector<SegmentState>& state,
-             const std::vector<size_t>& bounds, int stages) {
+             const std::vector<size_t>& bounds, const Schedule& schedule) {
   const std::vector<double> zeros(bounds.size() - 1);
-  Loads loads{std::vector<StageLoad>(stages), zeros, zeros, zeros};
+  Loads loads{std::vector<StageLoad>(schedule.workload().stages), zeros, zeros, zeros, zeros, zeros};
   for (size_t chunk = 0; chunk < zeros.size(); ++chunk) {
-    StageLoad& stage = loads.stages[stage_of_chunk(static_cast<int>(chunk), stages)];
+    StageLoad& stage = loads.stages[schedule.stage_of({Pass::forward, static_cast<int>(chunk), 0})];
     for (size_t segment = bounds[chunk]; segment < bounds[chunk + 1]; ++segment) {
       const SegmentCost& cost = costs[segment];
       loads.forward_seconds[chunk] += cost.forward_seconds;
@@ -56,17 +58,41 @@ Loads add_up(const std::vector<SegmentCost>& costs, const std::vector<SegmentSta
     }
     stage.seconds += loads.forward_seconds[chunk] + loads.backward_seconds[chunk];
     stage.kept_bytes += loads.kept_bytes[chunk];
-    if (chunk > 0) stage.cut_bytes += bytes_of(costs[bounds[chunk]].input_gradient);
-    if (chunk + 1 < zeros.size()) stage.cut_bytes += bytes_of(costs[bounds[chunk + 1]].input);
+    const auto sends = [&](Pass pass) {
+      const Action action{pass, static_cast<int>(chunk), 0};
+      const std::optional<Action> next = schedule.consumer(action);
+      return next && schedule.stage_of(*next) != schedule.stage_of(action);
+    };
+    if (sends(Pass::backward)) stage.cut_bytes += bytes_of(costs[bounds[chunk]].input_gradient);
+    if (sends(Pass::forward)) stage.cut_bytes += bytes_of(costs[bounds[chunk + 1]].input);
   }
   return loads;
 }
 
-double most_kept(const std::vector<Action>& actions, const std::vector<double>& kept_by_chunk) {
+/// Adds what the chunks leave for their weight passes.
+void add_deferred(Loads& loads, Profile& profile, int64_t micro_batch_size, const std::vector<size_t>& bounds,
+                  const Schedule& schedule) {
+  for (int chunk = 0; chunk < schedule.workload().chunks; ++chunk) {
+    const Action backward{Pass::backward, chunk, 0};
+    if (!schedule.defers_weights(backward) || !can_defer_weights(profile.recomputed(), bounds, chunk)) continue;
+    const std::vector<DeferredCost>& costs = profile.deferred_costs(micro_batch_size);
+    double seconds = 0;
+    for (size_t segment = bounds[chunk]; segment < bounds[chunk + 1]; ++segment) {
+      seconds += costs[segment].seconds;
+      loads.deferred_bytes[chunk] += costs[segment].held_bytes;
+      loads.stages[schedule.stage_of(backward)].working_bytes += costs[segment].summed_bytes;
+    }
+    loads.weight_seconds[chunk] = std::min(seconds, loads.backward_seconds[chunk]);
+  }
+}
+
+double most_kept(const std::vector<Action>& actions, const Loads& loads) {
   double kept = 0;
   double most = 0;
   for (const Action& action : actions) {
-    kept += action.pass == Pass::forward ? kept_by_chunk[action.chunk] : -kept_by_chunk[action.chunk];
+    if (action.pass == Pass::forward) kept += loads.kept_bytes[action.chunk];
+    if (action.pass == Pass::backward) kept += loads.deferred_bytes[action.chunk] - loads.kept_bytes[action.chunk];
+    if (action.pass == Pass::weights) kept -= loads.deferred_bytes[action.chunk];
     most = std::max(most, kept);
   }
   return most;
@@ -135,9 +161,10 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
   const std::vector<size_t> bounds = bounds_of(profile, mesh.pipeline, options.pipeline);
   const BatchSplit batch(job, layout);
   const auto micro_batches = static_cast<double>(batch.micro_batches);
-  const Loads loads = add_up(profile.costs(batch.micro_batch_size), profile.state(), bounds, mesh.pipeline);
   const Workload work{mesh.pipeline, static_cast<int>(bounds.size()) - 1, batch.played_micro_batches};
-  const Schedule schedule(work, list_actions(layout.schedule, work));
+  const Schedule schedule(mesh.pipeline > 1 ? layout.schedule : dist::Layout().schedule, work);
+  Loads loads = add_up(profile.costs(batch.micro_batch_size), profile.state(), bounds, schedule);
+  add_deferred(loads, profile, batch.micro_batch_size, bounds, schedule);
 
   const double data_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::holds_gradient_peers));
   const double cut_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::splits_layers));
@@ -150,7 +177,7 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
     const StageLoad& load = loads.stages[stage];
     const double data_bytes = sharding.sent_bytes(load.state, micro_batches);
     cost.stages.push_back({.peak_bytes = sharding.held_bytes(load.state) +
-                                         most_kept(schedule.actions(stage), loads.kept_bytes) + load.working_bytes,
+                                         most_kept(schedule.actions(stage), loads) + load.working_bytes,
                            .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
                            .kept_bytes = load.kept_bytes});
 
@@ -162,7 +189,7 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
     cut_latency += load.cut_bytes / cut_bandwidth;
     busy += load.seconds * micro_batches / mesh.pipeline;
   }
-  const double passes = schedule.duration(loads.forward_seconds, loads.backward_seconds) +
+  const double passes = schedule.duration(loads.forward_seconds, loads.backward_seconds, loads.weight_seconds) +
                         (micro_batches - batch.played_micro_batches) * slowest;
   cost.bubble = mesh.pipeline == 1 ? 0 : 1 - busy / passes;
   cost.step_seconds = passes + cut_latency + longest_tail;

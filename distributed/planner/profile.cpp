@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autograd/engine/deferred_gradients.h"
 #include "autograd/modes.h"
 #include "core/dispatch/work_counter.h"
 #include "core/memory.h"
@@ -85,6 +86,7 @@ Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, c
   const SegmentState whole = weights_and_gradients(rank_->model().parameters());
   const double optimizer_bytes = std::max(live_bytes() - before - whole.weight_bytes - whole.gradient_bytes, 0.0);
   if (!job.pass.forward) segmented_ = dynamic_cast<const nn::Segmented*>(&rank_->model());
+  if (segmented_ != nullptr) recomputed_ = recomputed_segments(*segmented_);
   for (const std::vector<Tensor>& used : segmented_ != nullptr
                                              ? tensors_by_segment(*segmented_)
                                              : std::vector<std::vector<Tensor>>{rank_->model().parameters()}) {
@@ -141,6 +143,33 @@ const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
     }
   });
   return costs_[micro_batch_size] = std::move(costs);
+}
+
+const std::vector<DeferredCost>& Profile::deferred_costs(int64_t micro_batch_size) {
+  if (const auto known = deferred_costs_.find(micro_batch_size); known != deferred_costs_.end()) return known->second;
+  std::vector<DeferredCost> costs(state_.size());
+  const data::Batch batch = rank_->make_batch(micro_batch_size);
+  std::vector<ChunkGraph> chunk_graphs(costs.size());
+  std::vector<Tensor> tensors{batch[0]};
+  for (size_t index = 0; index < costs.size(); ++index) {
+    ChunkGraph& graph = chunk_graphs[index];
+    tensors = run_segment(index, graph.make_inputs({format_of(tensors), arrays_of(tensors)}, /*widens=*/false), batch);
+    graph.keep_outputs(tensors);
+  }
+
+  rank_->parallel().no_sync([&] {
+    for (size_t index = costs.size(); index-- > 0;) {
+      DeferredGradients deferred;
+      tensors = index + 1 == costs.size() ? chunk_graphs[index].backward_from_loss({.deferred = &deferred})
+                                          : chunk_graphs[index].backward(arrays_of(tensors), {.deferred = &deferred});
+      const auto summed = static_cast<double>(deferred.summed_bytes());
+      const PassMeter meter(hardware_, *rank_);
+      deferred.complete_oldest();
+      SegmentCost unused;
+      costs[index] = {meter.finish(unused, tensor_ranks_), std::max(-meter.growth() - summed, 0.0), summed};
+    }
+  });
+  return deferred_costs_[micro_batch_size] = std::move(costs);
 }
 
 }  // namespace tessera::detail

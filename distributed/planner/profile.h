@@ -21,6 +21,13 @@ struct SegmentCost {
   MessageFormat input_gradient;
 };
 
+/// What one micro-batch leaves for later in one segment, where the backward pass is split.
+struct DeferredCost {
+  double seconds = 0;       ///< A part of `SegmentCost::backward_seconds`.
+  double held_bytes = 0;    ///< For each micro-batch that waits.
+  double summed_bytes = 0;  ///< Once, for all of them.
+};
+
 /// A tensor rank's state for one segment, before any sharding.
 struct SegmentState {
   double weight_bytes = 0;
@@ -39,6 +46,9 @@ class Profile {
   const nn::Segmented* segmented() const { return segmented_; }
   const std::vector<SegmentState>& state() const { return state_; }
   const std::vector<SegmentCost>& costs(int64_t micro_batch_size);
+  const std::vector<DeferredCost>& deferred_costs(int64_t micro_batch_size);
+  /// See `recomputed_segments`.
+  const std::vector<bool>& recomputed() const { return recomputed_; }
 
  private:
   std::vector<Tensor> run_segment(size_t index, const std::vector<Tensor>& inputs, const data::Batch& batch) const;
@@ -50,6 +60,8 @@ class Profile {
   const nn::Segmented* segmented_ = nullptr;
   std::vector<SegmentState> state_;
   std::map<int64_t, std::vector<SegmentCost>> costs_;
+  std::map<int64_t, std::vector<DeferredCost>> deferred_costs_;
+  std::vector<bool> recomputed_;
 };
 
 /// Between the ranks of a group that covers `span` consecutive ranks.

@@ -153,6 +153,8 @@ class Search {
     if (stages == 1) return layout.schedule == Layout().schedule;
     // Such a schedule is never faster than 1F1B, and needs more memory.
     if (traits_of(layout.schedule).keeps_all_activations) return false;
+    // A chunk that recomputes does not split its backward passes, which is what such a schedule is for.
+    if (traits_of(layout.schedule).splits_backward && layout.recompute) return false;
     return !traits_of(layout.schedule).interleaves() || BatchSplit(job_, layout).micro_batches % stages == 0;
   }
 

@@ -95,6 +95,23 @@ TEST_CASE("sink: deferred gradients equal immediate ones, with tied weights and 
   for (size_t index = 0; index < expected.size(); ++index) REQUIRE(equal(actual[index], expected[index]));
 }
 
+TEST_CASE("sink: large gradients that cannot be deferred wait as one sum", "[device]") {
+  const Tensor weight = random_leaf({64, 64});
+  const Tensor hooked = random_leaf({64, 64});
+  hooked.register_hook([](const Tensor& grad) { return grad * grad; });
+  DeferredGradients deferred;
+  for (const int factor : {1, 2, 3}) {
+    const Tensor x = on_device(full({1, 64}, factor));
+    const Tensor loss = (matmul(x, weight) + matmul(x, hooked)).sum() + weight.sum();
+    run_backward({loss}, {Tensor()}, {.deferred = &deferred});
+    REQUIRE(deferred.summed_bytes() == sizeof(float) * 64 * 64);
+    if (factor == 2) deferred.complete_oldest();
+  }
+  while (deferred.size() > 0) deferred.complete_oldest();
+  require_close(weight.grad(), on_device(full({64, 64}, 1 + 2 + 3 + 3)));
+  require_close(hooked.grad(), on_device(full({64, 64}, 1 + 4 + 9)));
+}
+
 TEST_CASE("sink: a deferred gradient notices that its saved input was edited", "[device]") {
   const Tensor x = on_device(ones({1, 2}));
   const Tensor weight = random_leaf({1, 2});

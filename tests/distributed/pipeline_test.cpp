@@ -22,7 +22,7 @@ namespace {
 
 constexpr double exact = 1e-10;
 constexpr std::array schedules = {PipelineSchedule::gpipe, PipelineSchedule::one_f_one_b,
-                                  PipelineSchedule::interleaved};
+                                  PipelineSchedule::interleaved, PipelineSchedule::zero_bubble, PipelineSchedule::zbv};
 
 template <class Model, class... Args>
 std::unique_ptr<Model> seeded(Device device, DType dtype, const Args&... args) {
@@ -133,6 +133,9 @@ TEST_CASE("Given splits, many chunks and shapes that always travel train as one 
     train_beside_one_rank(mesh, {.pipeline = {.layers = {3, 0}}}, 3, false);
     train_beside_one_rank(mesh, {.pipeline = {.schedule = interleaved, .layers = {0, 2, 1, 1}}}, 4, false);
     train_beside_one_rank(mesh, {.pipeline = {.schedule = interleaved, .chunks = 3, .dynamic_shapes = true}}, 7, false);
+    train_beside_one_rank(mesh, {.pipeline = {.schedule = PipelineSchedule::zero_bubble, .layers = {3, 0}}}, 3, false);
+    train_beside_one_rank(
+        mesh, {.pipeline = {.schedule = PipelineSchedule::zbv, .layers = {0, 2, 1, 0}, .dynamic_shapes = true}}, 3, false);
   });
 }
 
@@ -157,12 +160,13 @@ TEST_CASE("A weight tied across stages stays bit-equal on all its ranks", "[rank
 }
 
 TEST_CASE("Calls accumulate without rescaling what is there, with or without no_sync", "[ranks]") {
-  test::on_ranks(4, [](dist::ProcessGroup& group) {
+  const auto schedule = GENERATE(PipelineSchedule::one_f_one_b, PipelineSchedule::zero_bubble, PipelineSchedule::zbv);
+  test::on_ranks(4, [&](dist::ProcessGroup& group) {
     const dist::Mesh mesh(group, {.data = 2, .pipeline = 2});
     for (int stage = 0; stage <= 3; ++stage) {
       const auto reference = seeded<AwkwardModel>(group.device(), DType::f64);
       const auto model = seeded<AwkwardModel>(group.device(), DType::f64);
-      dist::Parallel parallel = dist::parallelize(*model, mesh, {.zero_stage = stage, .whole_tensor_size = 16});
+      dist::Parallel parallel = dist::parallelize(*model, mesh, {.zero_stage = stage, .pipeline = {.schedule = schedule}, .whole_tensor_size = 16});
       const auto add = [&](int64_t step) {
         const Batch batch = AwkwardModel::batch(step, 7, group.device());
         plain_pass(*reference, batch, AwkwardModel::loss);
@@ -196,7 +200,8 @@ TEST_CASE("An empty micro-batch adds exact zeros, whatever the loss does with it
 }
 
 TEST_CASE("A frozen first stage gets no gradients, and batches made by hand are equal shares", "[ranks]") {
-  test::on_ranks(4, [](dist::ProcessGroup& group) {
+  const auto schedule = GENERATE(PipelineSchedule::one_f_one_b, PipelineSchedule::zero_bubble, PipelineSchedule::zbv);
+  test::on_ranks(4, [&](dist::ProcessGroup& group) {
     const dist::Mesh mesh(group, {.data = 2, .pipeline = 2});
     const auto reference = seeded<Chain>(group.device(), DType::f64);
     const auto model = seeded<Chain>(group.device(), DType::f64);
@@ -204,7 +209,7 @@ TEST_CASE("A frozen first stage gets no gradients, and batches made by hand are 
       (*reference)[layer].requires_grad_(false);
       (*model)[layer].requires_grad_(false);
     }
-    dist::Parallel parallel = dist::parallelize(*model, mesh, {.zero_stage = 3, .whole_tensor_size = 0});
+    dist::Parallel parallel = dist::parallelize(*model, mesh, {.zero_stage = 3, .pipeline = {.schedule = schedule}, .whole_tensor_size = 0});
     const Batch batch = random_batch({8, 4}, group.device());
     test::expect_match(parallel.forward_backward({.tensors = share_of(batch, mesh).tensors}, class_loss),
                        plain_pass(*reference, batch, class_loss), exact);
@@ -214,6 +219,7 @@ TEST_CASE("A frozen first stage gets no gradients, and batches made by hand are 
 
 TEST_CASE("Scaled 16-bit gradients cross a cut as they cross a layer on one rank", "[ranks]") {
   const bool per_layer = GENERATE(false, true);
+  const auto schedule = GENERATE(PipelineSchedule::one_f_one_b, PipelineSchedule::zero_bubble, PipelineSchedule::zbv);
   test::on_ranks(2, [&](dist::ProcessGroup& group) {
     // So small that f16 gradients vanish without their scale.
     const auto faint_loss = [](const Tensor& logits, const Batch& batch) {
@@ -240,7 +246,7 @@ TEST_CASE("Scaled 16-bit gradients cross a cut as they cross a layer on one rank
     RANK_REQUIRE(reference->get_parameter("0.weight").grad().norm().item<double>() > 0);
 
     const auto model = widened();
-    dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(group, {.pipeline = 2}));
+    dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(group, {.pipeline = 2}), {.pipeline = {.schedule = schedule}});
     const auto scaler = make_scaler(*model);
     parallel.forward_backward(batch, faint_loss, {.autocast = DType::f16, .scaler = scaler.get()});
     expect_same_gradients(parallel, *reference, 1e-6);
@@ -263,13 +269,14 @@ TEST_CASE("An overflow on one stage makes every stage skip the step", "[ranks]")
 
 TEST_CASE("Evaluation counts every sample and term once, on any layout", "[ranks]") {
   const auto axes = GENERATE(dist::MeshOptions{1, 1, 1}, dist::MeshOptions{2, 1, 1}, dist::MeshOptions{2, 1, 2});
+  const auto schedule = GENERATE(PipelineSchedule::interleaved, PipelineSchedule::zbv);
   test::on_ranks(axes.data * axes.pipeline, [&](dist::ProcessGroup& group) {
     const dist::Mesh mesh(group, axes);
     const auto reference = seeded<AwkwardModel>(group.device(), DType::f64);
     const auto model = seeded<AwkwardModel>(group.device(), DType::f64);
     dist::Parallel parallel = dist::parallelize(
         *model, mesh,
-        {.zero_stage = 3, .pipeline = {.schedule = PipelineSchedule::interleaved}, .whole_tensor_size = 0});
+        {.zero_stage = 3, .pipeline = {.schedule = schedule}, .whole_tensor_size = 0});
     reference->eval();
     model->eval();
     const auto mean_logit = [](const Tensor& logits, const Batch&) { return logits.mean(); };
@@ -319,7 +326,8 @@ TEST_CASE("Evaluation after training uses the first data rank's running statisti
 
 TEST_CASE("Every bundled model can be cut", "[ranks]") {
   using namespace nn::models;
-  test::on_ranks(2, [](dist::ProcessGroup& group) {
+  const auto schedule = GENERATE(PipelineSchedule::one_f_one_b, PipelineSchedule::zero_bubble);
+  test::on_ranks(2, [&](dist::ProcessGroup& group) {
     const dist::Mesh mesh(group, {.pipeline = 2});
     const Device device = group.device();
     const std::vector<std::function<std::unique_ptr<nn::Module>()>> makers = {
@@ -333,7 +341,7 @@ TEST_CASE("Every bundled model can be cut", "[ranks]") {
     for (const auto& make : makers) {
       const auto reference = make();
       const auto model = make();
-      dist::Parallel parallel = dist::parallelize(*model, mesh);
+      dist::Parallel parallel = dist::parallelize(*model, mesh, {.pipeline = {.schedule = schedule}});
       test::expect_match(parallel.forward_backward(batch, class_loss, {.micro_batch_size = 2}),
                          plain_pass(*reference, batch, class_loss), 1e-6);
       const Tensor first = model->parameters()[0];

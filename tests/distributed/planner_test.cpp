@@ -3,6 +3,7 @@
 #include "core/dispatch/launch.h"
 #include "core/memory.h"
 #include "core/settings.h"
+#include "distributed/pipeline/schedule.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/models/classifiers.h"
 #include "nn/models/vit.h"
@@ -112,7 +113,7 @@ std::vector<dist::Layout> all_layouts(int most_ranks) {
 
 void check_schedule(dist::Layout layout, PipelineSchedule schedule) {
   layout.schedule = schedule;
-  const int64_t chunks = layout.mesh.pipeline * (schedule == PipelineSchedule::interleaved ? 2 : 1);
+  const int64_t chunks = layout.mesh.pipeline * detail::traits_of(schedule).chunks_per_stage;
   // More micro-batches than the planner traces.
   check_estimate(small_job(chunks + 1, layout.mesh.tensor), layout, int64_t{3} * std::max(layout.mesh.pipeline, 2));
 }
@@ -129,6 +130,16 @@ TEST_CASE("Estimated memory and traffic are within 10% of measurement on every m
     check_schedule(layout, schedules.at(count % schedules.size()));
   }
   CHECK(count == 92);
+}
+
+TEST_CASE("Estimated memory and traffic are within 10% of measurement under the zero-bubble schedules") {
+  const auto schedule = GENERATE(PipelineSchedule::zero_bubble, PipelineSchedule::zbv);
+  const dist::Layout layout = GENERATE(dist::Layout{.mesh = {1, 1, 2}, .micro_batch_size = 2},
+                                       dist::Layout{.mesh = {1, 1, 4}, .micro_batch_size = 8},
+                                       dist::Layout{.mesh = {1, 1, 3}, .micro_batch_size = 8, .recompute = true},
+                                       dist::Layout{.mesh = {2, 1, 3}, .zero_stage = 2, .micro_batch_size = 2},
+                                       dist::Layout{.mesh = {2, 2, 2}, .zero_stage = 3, .micro_batch_size = 2});
+  REQUIRE_NOTHROW(check_schedule(layout, schedule));
 }
 
 TEST_CASE("The estimates hold for each schedule, with and without recomputation", "[.slow]") {
@@ -184,6 +195,10 @@ TEST_CASE("The bubble and the step time follow the schedule and the hardware") {
   CHECK(std::abs(dist::estimate_layout(job, piped, slow_arithmetic).bubble - 1.0 / (8 + 1)) < 0.015);
   piped.schedule = PipelineSchedule::interleaved;
   CHECK(std::abs(dist::estimate_layout(job, piped, slow_arithmetic).bubble - 1.0 / (2 * 8 + 1)) < 0.015);
+  piped.schedule = PipelineSchedule::zero_bubble;
+  CHECK(std::abs(dist::estimate_layout(job, piped, slow_arithmetic).bubble - 1.0 / (3 * 8 + 1)) < 0.015);
+  piped.schedule = PipelineSchedule::zbv;
+  CHECK(std::abs(dist::estimate_layout(job, piped, slow_arithmetic).bubble - 1.0 / (6 * 8 + 1)) < 0.015);
 
   const dist::Layout replicated{.mesh = {16, 1, 1}, .micro_batch_size = 1 << 12};
   const auto starved = dist::estimate_layout(job, replicated, {.network_bandwidth = 1e6});

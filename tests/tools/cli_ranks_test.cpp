@@ -84,6 +84,8 @@ TEST_CASE("No layout flag changes the run") {
   for (const std::string flags : {
            "--dp 2 --tp 2 --sequence-parallel --zero 1 --offload --check-collectives",
            "--ranks 4 --pp 2 --pp-schedule interleaved --accumulation-steps 2 --zero 2 --bucket-size 100",
+           "--pp 4 --pp-schedule zero-bubble --micro-batch-size 1",
+           "--ranks 4 --pp 2 --pp-schedule zbv --zero 3 --whole-tensor-size 0 --micro-batch-size 1",
            "--pp 3 --pp-schedule gpipe --pp-layers 2,1,1 --micro-batch-size 2 --recompute",
            "--ranks 4 --zero 3 --whole-tensor-size 0 --zero-units blocks.*.mlp --no-overlap-param-gather",
            "--ranks 2 --no-overlap-grad-reduce --backend threads --timeout 100 --threads 1",
@@ -227,6 +229,7 @@ TEST_CASE("An impossible layout is refused before the data is looked for") {
       {"--pp 2 --pp-layers 3 4", "adds up to 7 layers"},
       {"--pp 2 --pp-layers 3,x", "'x' is not a number of layers"},
       {"--pp 4 --pp-schedule interleaved", "6 layers cannot fill 4 stages with 2 chunks"},
+      {"--pp 4 --pp-schedule zbv", "6 layers cannot fill 4 stages with 2 chunks"},
       {"--ranks 2 --zero 3 --zero-units nothing", "nothing"},
       {"--ranks 2 --backend mpi", "mpirun"},
       {"--ranks 2 --backend nccl", "NCCL needs GPUs"},
