@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "autograd/parameter/shard.h"
+#include "autograd/parameter/whole_update.h"
 #include "core/array/array_ops.h"
 #include "core/errors/require.h"
 #include "optim/gradient_norms.h"
@@ -18,7 +20,7 @@ using namespace detail;
 
 namespace {
 
-/// A batch holds at most this many elements, or one matrix, so that a sharded model is never gathered at once.
+/// A batch holds at most this many elements, or one matrix, which bounds the memory of the iteration.
 constexpr int64_t batch_elements = int64_t{1} << 26;
 
 Shape matrix_shape(const Tensor& parameter) {
@@ -29,49 +31,50 @@ Shape matrix_shape(const Tensor& parameter) {
   return {shape[0], shape.numel() / shape[0]};
 }
 
-/// One parameter's update. Tensors cover the elements that this rank owns, unless they are called whole.
+/// The multiply-adds in one step of the iteration.
+double iteration_cost(const Shape& matrix) {
+  const auto shorter = static_cast<double>(std::min(matrix[0], matrix[1]));
+  const auto longer = static_cast<double>(std::max(matrix[0], matrix[1]));
+  return shorter * shorter * (2 * longer + shorter);
+}
+
+/// One parameter's update, for the elements in this rank's shard.
 class MatrixUpdate {
  public:
   MatrixUpdate(const PieceUpdate& piece, const GroupUpdate& group)
-      : piece_(piece), group_(group), shard_(shard_of(impl_of(piece.slot->parameter))), weight_(wrap(piece.weight)) {}
+      : piece_(piece), group_(group), shape_(matrix_shape(piece.slot->parameter)), weight_(wrap(piece.weight)) {}
+
+  const Shape& shape() const { return shape_; }
+  const Tensor& weight() const { return weight_; }
+  const TensorImpl& parameter() const { return impl_of(piece_.slot->parameter); }
 
   /// Advances the momentum.
-  Tensor whole_direction(const MuonOptions& options) const {
-    if (!is_updated_here()) return whole(zeros_like(weight_));
+  Tensor direction(const MuonOptions& options) const {
+    if (!has_gradient()) return zeros_like(weight_);
     Tensor grad = wrap(piece_.grad).reshape(weight_.shape());
     if (piece_.multiplier.defined()) grad = grad * wrap(piece_.multiplier);
     const Tensor momentum = wrap(piece_.state("momentum_buffer")).view(weight_.shape());
     store(momentum, lerp(momentum, grad, 1 - options.momentum));
-    return whole(options.nesterov ? lerp(grad, momentum, options.momentum) : momentum);
+    return options.nesterov ? lerp(grad, momentum, options.momentum) : momentum;
   }
 
-  void apply(const Tensor& whole_update, const MuonOptions& options) const {
-    const auto rows = static_cast<double>(whole_update.size(0));
-    const auto columns = static_cast<double>(whole_update.size(1));
+  /// `norm` is that of the whole weight, and is needed only to normalise it.
+  void apply(const Tensor& update, const Tensor& norm, const MuonOptions& options) const {
+    if (!has_gradient()) return;
+    const auto rows = static_cast<double>(shape_[0]);
+    const auto columns = static_cast<double>(shape_[1]);
     const Tensor lr = wrap(group_.lr);
     Tensor kept = 1 - lr * group_.weight_decay;
-    if (options.normalize_weights) kept = kept * std::sqrt(rows) / maximum(whole(weight_).norm(), options.eps);
-    if (!is_updated_here()) return;
+    if (options.normalize_weights) kept = kept * std::sqrt(rows) / maximum(norm, options.eps);
     const double scale = options.adjust_lr_fn == MuonScaling::original ? std::sqrt(std::max(1.0, rows / columns))
                                                                        : 0.2 * std::sqrt(std::max(rows, columns));
-    store(weight_, weight_ * kept - owned(whole_update) * (lr * scale));
+    store(weight_,
+          weight_ * kept - update.reshape(weight_.shape()).to(weight_.device(), weight_.dtype()) * (lr * scale));
     if (piece_.rounded_copy.defined()) copy_into(piece_.rounded_copy, piece_.weight);
   }
 
  private:
-  bool is_updated_here() const { return owned_gradient(piece_.slot->parameter).defined() && weight_.numel() > 0; }
-
-  Tensor whole(const Tensor& values) const {
-    const Tensor all = shard_ != nullptr ? wrap(gather_whole(shard_->placement, array_of(values))) : values;
-    return all.reshape(matrix_shape(piece_.slot->parameter));
-  }
-
-  Tensor owned(const Tensor& matrix) const {
-    if (shard_ == nullptr) return matrix.reshape(weight_.shape()).to(weight_.dtype());
-    Tensor part = zeros_like(weight_);
-    take_owned(shard_->placement, array_of(part), array_of(matrix.reshape(shard_->placement.global_shape)));
-    return part;
-  }
+  bool has_gradient() const { return owned_gradient(piece_.slot->parameter).defined(); }
 
   void store(const Tensor& target, const Tensor& values) const {
     target.copy_(group_.skip.defined() ? where(wrap(group_.skip), target, values) : values);
@@ -79,7 +82,7 @@ class MatrixUpdate {
 
   const PieceUpdate& piece_;
   const GroupUpdate& group_;
-  const Shard* shard_;
+  Shape shape_;
   Tensor weight_;
 };
 
@@ -99,9 +102,55 @@ Tensor orthogonalized(const Tensor& matrices, const MuonOptions& options) {
 void update_batch(const std::vector<MatrixUpdate>& batch, const MuonOptions& options) {
   std::vector<Tensor> directions;
   directions.reserve(batch.size());
-  for (const MatrixUpdate& matrix : batch) directions.push_back(matrix.whole_direction(options));
+  for (const MatrixUpdate& matrix : batch) directions.push_back(matrix.direction(options).reshape(matrix.shape()));
   const Tensor updates = orthogonalized(stack(directions), options);
-  for (int64_t i = 0; i < std::ssize(batch); ++i) batch[i].apply(updates[i], options);
+  for (int64_t i = 0; i < std::ssize(batch); ++i) {
+    const MatrixUpdate& matrix = batch[i];
+    matrix.apply(updates[i], options.normalize_weights ? matrix.weight().reshape(matrix.shape()).norm() : Tensor(),
+                 options);
+  }
+}
+
+/// The same for the whole directions that an owner has received, which are of any shapes.
+std::vector<Array> orthogonalize_each(std::vector<Array> wholes, const MuonOptions& options) {
+  std::map<std::pair<int64_t, int64_t>, std::vector<size_t>> batches;
+  for (size_t index = 0; index < wholes.size(); ++index)
+    batches[{wholes[index].size(0), wholes[index].numel() / wholes[index].size(0)}].push_back(index);
+  for (const auto& [shape, batch] : batches) {
+    std::vector<Tensor> matrices;
+    for (const size_t index : batch) matrices.push_back(wrap(wholes[index]).reshape({shape.first, shape.second}));
+    const Tensor updates = orthogonalized(batch.size() == 1 ? matrices[0].unsqueeze(0) : stack(matrices), options);
+    for (int64_t i = 0; i < std::ssize(batch); ++i)
+      wholes[batch[i]] = array_of(updates[i].reshape(wholes[batch[i]].shape()));
+  }
+  return wholes;
+}
+
+/// The norms of distributed weights, by one all-reduce.
+Tensor whole_norms(const std::vector<MatrixUpdate>& matrices) {
+  const Tensor squares = zeros({std::ssize(matrices)}, {.dtype = DType::f64, .device = matrices[0].weight().device()});
+  for (int64_t i = 0; i < std::ssize(matrices); ++i) {
+    if (shard_of(matrices[i].parameter())->placement.is_primary) squares[i].copy_(square(matrices[i].weight()).sum());
+  }
+  shard_of(matrices[0].parameter())->placement.group->all_reduce(array_of(squares), Group::Combine::sum);
+  return sqrt(squares);
+}
+
+/// The matrices are of one parallel model.
+void update_by_owners(const std::vector<MatrixUpdate>& matrices, const MuonOptions& options) {
+  const Tensor norms = options.normalize_weights ? whole_norms(matrices) : Tensor();
+  WholeUpdate update{.input_dtype = DType::f32, .result_dtype = options.ns_dtype};
+  for (const MatrixUpdate& matrix : matrices) {
+    update.parameters.push_back(shard_of(matrix.parameter())->index);
+    update.costs.push_back(iteration_cost(matrix.shape()));
+    if (matrix.weight().dtype() == DType::f64) update.input_dtype = DType::f64;
+  }
+  update.input = [&](size_t index) { return array_of(matrices[index].direction(options)); };
+  update.compute = [&](std::vector<Array> wholes) { return orthogonalize_each(std::move(wholes), options); };
+  update.apply = [&](size_t index, const Array& result) {
+    matrices[index].apply(wrap(result), norms.defined() ? norms[static_cast<int64_t>(index)] : Tensor(), options);
+  };
+  dynamic_cast<WholeUpdater&>(*owner_of(matrices[0].parameter())).run(update);
 }
 
 }  // namespace
@@ -121,7 +170,15 @@ Muon::Muon(const ParamGroups& params, const Options& options)
 void Muon::update_group(const GroupUpdate& group) {
   const DetectAnomalyGuard overflows_are_discarded(false);
   std::map<std::pair<int64_t, int64_t>, std::vector<MatrixUpdate>> batches;
+  // By model, in order of appearance, which is the same on all ranks.
+  std::vector<std::vector<MatrixUpdate>> distributed;
   for (const PieceUpdate& piece : group.pieces) {
+    if (const TensorImpl& parameter = impl_of(piece.slot->parameter); shard_of(parameter) != nullptr) {
+      const auto model = std::ranges::find(distributed, owner_of(parameter),
+                                           [](const auto& matrices) { return owner_of(matrices[0].parameter()); });
+      (model != distributed.end() ? *model : distributed.emplace_back()).emplace_back(piece, group);
+      continue;
+    }
     const Shape shape = matrix_shape(piece.slot->parameter);
     std::vector<MatrixUpdate>& batch = batches[{shape[0], shape[1]}];
     if (!batch.empty() && (std::ssize(batch) + 1) * shape.numel() > batch_elements)
@@ -129,6 +186,7 @@ void Muon::update_group(const GroupUpdate& group) {
     batch.emplace_back(piece, group);
   }
   for (const auto& [shape, batch] : batches) update_batch(batch, options_);
+  for (const std::vector<MatrixUpdate>& matrices : distributed) update_by_owners(matrices, options_);
 }
 
 }  // namespace tessera::optim

@@ -28,8 +28,8 @@ struct MuonOptions {
 
 /// Keller Jordan's Muon optimizer, which orthogonalises the momentum by Newton-Schulz iteration. It is for hidden
 /// layers' weights, which it treats as matrices [dimension 0, the rest]. Use `Combined` to give the other parameters to
-/// another optimizer. Matrices of one shape are batched, and sharded ones are first all-gathered. Its state is
-/// momentum_buffer.
+/// another optimizer. Matrices of one shape are batched. In a parallel model, one rank runs the iteration for each
+/// matrix. Its state is momentum_buffer.
 class Muon : public Optimizer {
  public:
   using Options = MuonOptions;

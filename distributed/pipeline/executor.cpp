@@ -145,7 +145,7 @@ class Executor {
   std::vector<bool> may_defer_;  ///< By chunk.
   Mailbox mailbox_;
   std::map<std::pair<int, int>, ChunkGraph> in_flight_;  ///< By chunk and micro-batch.
-  std::map<int, DeferredGradients> deferred_;  ///< By chunk.
+  std::map<int, DeferredGradients> deferred_;            ///< By chunk.
 };
 
 }  // namespace

@@ -156,7 +156,8 @@ ActionLists list_actions(PipelineSchedule kind, const Workload& work) {
   return lists;
 }
 
-Schedule::Schedule(PipelineSchedule kind, const Workload& work, ActionLists lists) : traits_(&traits_of(kind)), work_(work), lists_(std::move(lists)) {
+Schedule::Schedule(PipelineSchedule kind, const Workload& work, ActionLists lists)
+    : traits_(&traits_of(kind)), work_(work), lists_(std::move(lists)) {
   if (std::ssize(lists_) != work.stages) fail("schedule: there are {} lists for {} stages", lists_.size(), work.stages);
   locate_actions();
   order_messages();

@@ -17,8 +17,8 @@ int chunks_per_stage(const dist::PipelineOptions& options) {
   if (options.chunks < 0) fail<InputError>("pipeline: chunks is {}; it cannot be negative", options.chunks);
   if (options.chunks > 0 && options.chunks != schedule.chunks_per_stage && !schedule.interleaves()) {
     if (schedule.folds) {
-      fail<InputError>("pipeline: chunks is {}, but the {} schedule has {} on each stage; leave it unset", options.chunks,
-                       schedule.name, schedule.chunks_per_stage);
+      fail<InputError>("pipeline: chunks is {}, but the {} schedule has {} on each stage; leave it unset",
+                       options.chunks, schedule.name, schedule.chunks_per_stage);
     }
     fail<InputError>("pipeline: {} chunks on each stage need the {} schedule", options.chunks,
                      schedule_names(" or ", /*only_interleaving=*/true));
@@ -54,8 +54,8 @@ std::vector<int64_t> balance_layers(int64_t layers, int stages, int chunks_per_s
   // loss. Where backward is split, every stage holds as many micro-batches, so a larger stage would raise the peak.
   constexpr int many_stages = 4;
   constexpr int many_layers = 8;
-  const bool spares_last =
-      !schedule.splits_backward && chunks_per_stage == 1 && stages >= many_stages && layers >= many_layers && layers % stages == 0;
+  const bool spares_last = !schedule.splits_backward && chunks_per_stage == 1 && stages >= many_stages &&
+                           layers >= many_layers && layers % stages == 0;
   const int64_t surplus = spares_last ? std::min(chunks - 1, layers / chunks) : 0;
 
   std::vector<int64_t> counts(chunks, (layers + surplus) / chunks);

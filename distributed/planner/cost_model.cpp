@@ -176,10 +176,10 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
   for (int stage = 0; stage < mesh.pipeline; ++stage) {
     const StageLoad& load = loads.stages[stage];
     const double data_bytes = sharding.sent_bytes(load.state, micro_batches);
-    cost.stages.push_back({.peak_bytes = sharding.held_bytes(load.state) +
-                                         most_kept(schedule.actions(stage), loads) + load.working_bytes,
-                           .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
-                           .kept_bytes = load.kept_bytes});
+    cost.stages.push_back(
+        {.peak_bytes = sharding.held_bytes(load.state) + most_kept(schedule.actions(stage), loads) + load.working_bytes,
+         .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
+         .kept_bytes = load.kept_bytes});
 
     // Traffic among data ranks hides behind the passes that it overlaps. An update reads and writes its state.
     const double overlap = load.seconds * (layout.zero_stage >= 2 ? micro_batches : 1);

@@ -349,7 +349,8 @@ void Reducer::begin_pass(int chunk, bool is_last) {
     for (const auto& sink : gradients->sinks) sink->match_scale_of_pass(earlier);
     // A bucket that several of this stage's chunks use gets its last contribution from the first of them.
     const Bucket& bucket = *gradients->bucket;
-    if (scatters_in_pass(is_last && (bucket.is_tied || chunk == bucket.kind.chunks.front()))) queue_.push_back(gradients);
+    if (scatters_in_pass(is_last && (bucket.is_tied || chunk == bucket.kind.chunks.front())))
+      queue_.push_back(gradients);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "core/errors/fail.h"
 #include "core/graph/recording.h"
 #include "distributed/parallel/same_run.h"
+#include "distributed/whole_update/owner_exchange.h"
 
 namespace tessera::detail {
 namespace {
@@ -206,6 +207,11 @@ void ShardEngine::finish_gradients() {
 void ShardEngine::absorb_edits() { gatherer_->absorb_edits(); }
 void ShardEngine::publish_weights() { gatherer_->publish(false); }
 void ShardEngine::reload_weights() { gatherer_->publish(true); }
+
+void ShardEngine::run(const WholeUpdate& update) {
+  if (owners_ == nullptr) owners_ = std::make_shared<OwnerExchange>(flat_, state_.mesh, state_.options.bucket_size);
+  owners_->run(update);
+}
 
 void begin_forward(ShardEngine& engine, int chunk) { engine.begin_forward(chunk); }
 void end_forward(ShardEngine& engine) { engine.end_forward(); }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "autograd/parameter/whole_update.h"
 #include "core/dispatch/context.h"
 #include "distributed/sharding/gatherer.h"
 #include "distributed/sharding/reducer.h"
@@ -32,8 +33,10 @@
 // - A call of `grad` gathers weights as a backward pass does, and leaves the reducer and these states alone.
 namespace tessera::detail {
 
+class OwnerExchange;
+
 /// Joins the model's hooks and autograd's events to the gatherer and the reducer.
-class ShardEngine final : public ShardOwner, public std::enable_shared_from_this<ShardEngine> {
+class ShardEngine final : public ShardOwner, public WholeUpdater, public std::enable_shared_from_this<ShardEngine> {
  public:
   /// Takes the model's parameters over and installs hooks in `state`. On one rank with nothing to shard or offload it
   /// takes none, and does nothing.
@@ -55,6 +58,7 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   void absorb_edits() override;
   void publish_weights() override;
   void reload_weights() override;
+  void run(const WholeUpdate& update) override;
 
  private:
   struct PreparedPass {
@@ -73,6 +77,7 @@ class ShardEngine final : public ShardOwner, public std::enable_shared_from_this
   FlatModel flat_;
   std::optional<Gatherer> gatherer_;
   std::unique_ptr<Reducer> reducer_;
+  std::shared_ptr<OwnerExchange> owners_;  ///< Made when an optimizer first needs it.
   std::optional<PreparedPass> prepared_;
   bool has_run_backward_ = false;
   std::weak_ptr<const BackwardPass*> running_pass_;                   ///< It expires also if the pass throws.

@@ -21,8 +21,8 @@ using test::share_of;
 namespace {
 
 constexpr double exact = 1e-10;
-constexpr std::array schedules = {PipelineSchedule::gpipe, PipelineSchedule::one_f_one_b,
-                                  PipelineSchedule::interleaved, PipelineSchedule::zero_bubble, PipelineSchedule::zbv};
+constexpr std::array schedules = {PipelineSchedule::gpipe, PipelineSchedule::one_f_one_b, PipelineSchedule::interleaved,
+                                  PipelineSchedule::zero_bubble, PipelineSchedule::zbv};
 
 template <class Model, class... Args>
 std::unique_ptr<Model> seeded(Device device, DType dtype, const Args&... args) {
@@ -135,7 +135,8 @@ TEST_CASE("Given splits, many chunks and shapes that always travel train as one 
     train_beside_one_rank(mesh, {.pipeline = {.schedule = interleaved, .chunks = 3, .dynamic_shapes = true}}, 7, false);
     train_beside_one_rank(mesh, {.pipeline = {.schedule = PipelineSchedule::zero_bubble, .layers = {3, 0}}}, 3, false);
     train_beside_one_rank(
-        mesh, {.pipeline = {.schedule = PipelineSchedule::zbv, .layers = {0, 2, 1, 0}, .dynamic_shapes = true}}, 3, false);
+        mesh, {.pipeline = {.schedule = PipelineSchedule::zbv, .layers = {0, 2, 1, 0}, .dynamic_shapes = true}}, 3,
+        false);
   });
 }
 
@@ -166,7 +167,8 @@ TEST_CASE("Calls accumulate without rescaling what is there, with or without no_
     for (int stage = 0; stage <= 3; ++stage) {
       const auto reference = seeded<AwkwardModel>(group.device(), DType::f64);
       const auto model = seeded<AwkwardModel>(group.device(), DType::f64);
-      dist::Parallel parallel = dist::parallelize(*model, mesh, {.zero_stage = stage, .pipeline = {.schedule = schedule}, .whole_tensor_size = 16});
+      dist::Parallel parallel = dist::parallelize(
+          *model, mesh, {.zero_stage = stage, .pipeline = {.schedule = schedule}, .whole_tensor_size = 16});
       const auto add = [&](int64_t step) {
         const Batch batch = AwkwardModel::batch(step, 7, group.device());
         plain_pass(*reference, batch, AwkwardModel::loss);
@@ -209,7 +211,8 @@ TEST_CASE("A frozen first stage gets no gradients, and batches made by hand are 
       (*reference)[layer].requires_grad_(false);
       (*model)[layer].requires_grad_(false);
     }
-    dist::Parallel parallel = dist::parallelize(*model, mesh, {.zero_stage = 3, .pipeline = {.schedule = schedule}, .whole_tensor_size = 0});
+    dist::Parallel parallel =
+        dist::parallelize(*model, mesh, {.zero_stage = 3, .pipeline = {.schedule = schedule}, .whole_tensor_size = 0});
     const Batch batch = random_batch({8, 4}, group.device());
     test::expect_match(parallel.forward_backward({.tensors = share_of(batch, mesh).tensors}, class_loss),
                        plain_pass(*reference, batch, class_loss), exact);
@@ -246,7 +249,8 @@ TEST_CASE("Scaled 16-bit gradients cross a cut as they cross a layer on one rank
     RANK_REQUIRE(reference->get_parameter("0.weight").grad().norm().item<double>() > 0);
 
     const auto model = widened();
-    dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(group, {.pipeline = 2}), {.pipeline = {.schedule = schedule}});
+    dist::Parallel parallel =
+        dist::parallelize(*model, dist::Mesh(group, {.pipeline = 2}), {.pipeline = {.schedule = schedule}});
     const auto scaler = make_scaler(*model);
     parallel.forward_backward(batch, faint_loss, {.autocast = DType::f16, .scaler = scaler.get()});
     expect_same_gradients(parallel, *reference, 1e-6);
@@ -274,9 +278,8 @@ TEST_CASE("Evaluation counts every sample and term once, on any layout", "[ranks
     const dist::Mesh mesh(group, axes);
     const auto reference = seeded<AwkwardModel>(group.device(), DType::f64);
     const auto model = seeded<AwkwardModel>(group.device(), DType::f64);
-    dist::Parallel parallel = dist::parallelize(
-        *model, mesh,
-        {.zero_stage = 3, .pipeline = {.schedule = schedule}, .whole_tensor_size = 0});
+    dist::Parallel parallel =
+        dist::parallelize(*model, mesh, {.zero_stage = 3, .pipeline = {.schedule = schedule}, .whole_tensor_size = 0});
     reference->eval();
     model->eval();
     const auto mean_logit = [](const Tensor& logits, const Batch&) { return logits.mean(); };

@@ -33,7 +33,8 @@ std::string spell(const std::vector<Action>& actions) {
 int most_in_flight(const std::vector<Action>& actions, Pass last = Pass::backward) {
   int held = 0;
   int most = 0;
-  for (const Action& action : actions) most = std::max(most, held += action.pass == Pass::forward ? 1 : action.pass == last ? -1 : 0);
+  for (const Action& action : actions)
+    most = std::max(most, held += action.pass == Pass::forward ? 1 : action.pass == last ? -1 : 0);
   return most;
 }
 
@@ -101,8 +102,8 @@ TEST_CASE("No schedule deadlocks when messages overlap with nothing") {
                                                                         {PipelineSchedule::one_f_one_b, 1},
                                                                         {PipelineSchedule::interleaved, 2},
                                                                         {PipelineSchedule::interleaved, 3},
-{PipelineSchedule::zero_bubble, 1},
-{PipelineSchedule::zbv, 2}}));
+                                                                        {PipelineSchedule::zero_bubble, 1},
+                                                                        {PipelineSchedule::zbv, 2}}));
   for (const int stages : {2, 3, 4, 7}) {
     for (int micro_batches = 1; micro_batches <= 2 * stages + 3; ++micro_batches) {
       for (const bool has_backward : {false, true}) {

@@ -111,8 +111,9 @@ int main(int argc, char** argv) {
       .loss = [](const Tensor& logits, const data::Batch& batch) { return cross_entropy(logits, batch[1]); }};
 
   const std::vector<std::vector<double>> seconds = measure(job, rounds);
-  fmt::print("{} micro-batches; speed over that of 1F1B\nschedule      step ms  measured  (quartiles)  planner  formula\n",
-             micro_batches);
+  fmt::print(
+      "{} micro-batches; speed over that of 1F1B\nschedule      step ms  measured  (quartiles)  planner  formula\n",
+      micro_batches);
   for (size_t index = 0; index < contenders.size(); ++index) {
     std::vector<double> own = seconds[index];
     std::vector<double> ratios(own.size());

@@ -168,7 +168,8 @@ void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& b
   const int peers = detail::gradient_peer_count(mesh_shape(settings));
   if (!flags.contains("zero-group") && layout.zero_group > 0 && peers % layout.zero_group != 0) layout.zero_group = 0;
   const auto chunks = [](const LayoutSettings& of) {
-    return *of.sizes[Axis::pipeline] * (schedule_of(of).interleaves() ? of.pp_chunks : schedule_of(of).chunks_per_stage);
+    return *of.sizes[Axis::pipeline] *
+           (schedule_of(of).interleaves() ? of.pp_chunks : schedule_of(of).chunks_per_stage);
   };
   if (!flags.contains("pp-layers") && layout.pp_layers == before.pp_layers && chunks(layout) != chunks(before))
     layout.pp_layers.clear();
