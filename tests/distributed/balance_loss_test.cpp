@@ -166,12 +166,20 @@ TEST_CASE("Balance loss: micro-batches, data ranks and tensor ranks give one ran
 }
 
 TEST_CASE("Balance loss: pipelines give one rank's loss and gradients", "[ranks][heavy]") {
-  check_case(
-      GENERATE(Case{"a stage without experts", {1, 1, 4}, {}, 2, 8, false, Scaler::loss},
-               Case{"GPipe", {1, 1, 2}, {.pipeline = {PipelineSchedule::gpipe}}, 3, 8, true, Scaler::layers},
-               Case{"interleaved", {2, 1, 2}, {.zero_stage = 2, .pipeline = {PipelineSchedule::interleaved}}, 2},
-               Case{"LoRA", {1, 2, 2}, {}, 4, 8, false, Scaler::none, /*uses_lora=*/true},
-               Case{"all axes", {2, 2, 2}, {.zero_stage = 3, .sequence_parallel = true}, 2, 8, true, Scaler::loss}));
+  check_case(GENERATE(
+      Case{"a stage without experts", {1, 1, 4}, {}, 2, 8, false, Scaler::loss},
+      Case{"GPipe", {1, 1, 2}, {.pipeline = {PipelineSchedule::gpipe}}, 3, 8, true, Scaler::layers},
+      Case{"interleaved", {2, 1, 2}, {.zero_stage = 2, .pipeline = {PipelineSchedule::interleaved}}, 2},
+      Case{"zero-bubble", {1, 1, 4}, {.pipeline = {PipelineSchedule::zero_bubble}}, 1, 8, false, Scaler::layers},
+      Case{"zbv",
+           {2, 2, 2},
+           {.zero_stage = 3, .sequence_parallel = true, .pipeline = {PipelineSchedule::zbv}, .whole_tensor_size = 0},
+           1,
+           7,
+           false,
+           Scaler::loss},
+      Case{"LoRA", {1, 2, 2}, {}, 4, 8, false, Scaler::none, /*uses_lora=*/true},
+      Case{"all axes", {2, 2, 2}, {.zero_stage = 3, .sequence_parallel = true}, 2, 8, true, Scaler::loss}));
 }
 
 TEST_CASE("Balance loss: a plain loop on a user's model pools the ranks' tokens", "[ranks]") {
