@@ -148,7 +148,9 @@ const std::vector<SegmentCost>& Profile::costs(int64_t micro_batch_size) {
 const std::vector<DeferredCost>& Profile::deferred_costs(int64_t micro_batch_size) {
   if (const auto known = deferred_costs_.find(micro_batch_size); known != deferred_costs_.end()) return known->second;
   std::vector<DeferredCost> costs(state_.size());
-  const data::Batch batch = rank_->make_batch(micro_batch_size);
+  const ParallelState& parallel = ParallelAccess::state(rank_->parallel());
+  const data::Batch batch = own_tokens("planner", parallel, rank_->make_batch(micro_batch_size));
+  const ContextPass split(parallel, batch);
   std::vector<ChunkGraph> chunk_graphs(costs.size());
   std::vector<Tensor> tensors{batch[0]};
   for (size_t index = 0; index < costs.size(); ++index) {
@@ -166,7 +168,7 @@ const std::vector<DeferredCost>& Profile::deferred_costs(int64_t micro_batch_siz
       const PassMeter meter(hardware_, *rank_);
       deferred.complete_oldest();
       SegmentCost unused;
-      costs[index] = {meter.finish(unused, tensor_ranks_), std::max(-meter.growth() - summed, 0.0), summed};
+      costs[index] = {meter.finish(unused, ranks_), std::max(-meter.growth() - summed, 0.0), summed};
     }
   });
   return deferred_costs_[micro_batch_size] = std::move(costs);
