@@ -9,6 +9,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "core/cpu/vector_math.h"
 #include "core/portable/is_nan.h"
@@ -91,15 +92,33 @@ template <class T>
 #endif
 }
 
+/// Stores the first `count` elements of any vector type, as a half, a quarter and so on. On AMD's processors that is
+/// several times as fast as AVX's masked store.
+template <class T, class Lanes>
+[[gnu::always_inline]] inline void store_in_pieces(T* out, Lanes value, int64_t count) {
+  constexpr int64_t all = sizeof(Lanes) / sizeof(T);
+  if (count == all) {
+    std::memcpy(out, &value, sizeof(Lanes));
+  } else if constexpr (all == 2) {
+    const auto first = value[0];
+    if (count == 1) std::memcpy(out, &first, sizeof(T));
+  } else {
+    [&]<int... Lane>(std::integer_sequence<int, Lane...> /*half*/) __attribute__((always_inline)) {
+      const auto low = __builtin_shufflevector(value, value, Lane...);
+      if (count <= all / 2) return store_in_pieces(out, low, count);
+      std::memcpy(out, &low, sizeof(low));
+      store_in_pieces(out + all / 2, __builtin_shufflevector(value, value, (Lane + all / 2)...), count - all / 2);
+    }(std::make_integer_sequence<int, all / 2>{});
+  }
+}
+
 template <class T>
 [[gnu::always_inline]] inline void store(T* out, Vector<T> value, int64_t count) {
   if (__builtin_constant_p(count) && count == lanes<T>) return store(out, value);
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(out, static_cast<__mmask16>((1U << (count * sizeof(T) / 4)) - 1), __m512(value));
-#elif defined(__AVX__)
-  _mm256_maskstore_ps(reinterpret_cast<float*>(out), __m256i(first_lanes<T>(count)), __m256(value));
 #else
-  std::memcpy(out, &value, count * sizeof(T));
+  store_in_pieces(out, value, count);
 #endif
 }
 

@@ -190,6 +190,14 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
       {"large weights", {2, 70, 5, 6}, {65, 70, 3, 3}, {.stride = 2, .padding = 1}},
       {"many 3x3 tiles", {2, 51, 15, 10}, {49, 51, 3, 3}, {.padding = 1}},
       {"many 3x3 tiles, uneven padding", {3, 48, 10, 9}, {70, 48, 3, 3}, {.padding = {0, 2}}},
+      {"many 3x3 tiles, few panels", {5, 50, 16, 16}, {48, 50, 3, 3}, {.padding = 1}},
+      {"few 3x3 tiles, deep", {17, 139, 4, 4}, {83, 139, 3, 3}, {.padding = 1}},
+      {"vectors of images", {16, 3, 12, 13}, {6, 3, 5, 5}, {}},
+      {"vectors of images, the last not full", {29, 6, 9, 7}, {17, 6, 3, 4}, {.padding = {1, 2}}},
+      {"vectors of images, strided", {15, 2, 14, 17}, {4, 2, 2, 3}, {.stride = {3, 2}, .padding = {3, 4}}},
+      {"vectors of images, one filter", {32, 1, 6, 1}, {1, 1, 3, 1}, {.padding = {2, 0}}},
+      {"many filters, several bands", {2, 2, 21, 20}, {90, 2, 2, 3}, {.padding = 1}},
+      {"few channels, several bands", {2, 2, 40, 37}, {9, 2, 3, 3}, {.padding = 1}},
   };
   for (const ConvCase& conv : cases) {
     // Values that every dtype holds exactly, so that one reference serves them all.
@@ -239,6 +247,31 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
   }
 }
 
+TEST_CASE_METHOD(KernelTest, "A convolution's weight gradient is right when most of the output's is zero") {
+  const ConvCase conv = GENERATE(ConvCase{"one pass", {7, 3, 20, 19}, {6, 3, 5, 5}, {}},
+                                 ConvCase{"long patches", {5, 7, 13, 12}, {10, 7, 5, 4}, {.stride = 2, .padding = 2}},
+                                 ConvCase{"several bands", {3, 1, 40, 37}, {9, 1, 3, 3}, {.padding = 1}});
+  const bool has_infinity = GENERATE(false, true);
+  Doubles x = doubles_of(random(conv.x, DType::bf16));
+  // Zero times infinity is NaN, so these zeros must not be skipped.
+  if (has_infinity) x[x.size() - 5 * conv.x[3] - 5] = inf;
+  Doubles dy = doubles_of(random(conv.y(), DType::bf16));
+  // The first image stays dense.
+  for (size_t i = dy.size() / conv.x[0]; i < dy.size(); ++i) dy[i] = dy[i] > 0.6 ? dy[i] : 0;
+  const ConvReference expected(conv, x, Doubles(conv.weight.numel()), Doubles(conv.weight[0]), dy);
+  for (const DType dtype : {DType::f64, DType::f32, DType::bf16}) {
+    CAPTURE(conv.name, has_infinity, dtype);
+    const op::Conv2dWeightGrad grad{.geometry = conv.geometry,
+                                    .dy = channels_last(array_of(dy, conv.y(), dtype)),
+                                    .x = channels_last(array_of(x, conv.x, dtype)),
+                                    .dweight = blank(conv.weight, compute_type(dtype)),
+                                    .dbias = blank({conv.weight[0]}, compute_type(dtype))};
+    launch(grad);
+    REQUIRE_NEAR(grad.dweight, expected.dweight, tolerance_of(compute_type(dtype)));
+    REQUIRE_NEAR(grad.dbias, expected.dbias, tolerance_of(compute_type(dtype)));
+  }
+}
+
 TEST_CASE_METHOD(KernelTest, "A large f32 convolution stays close to f64", "[device][heavy]") {
   // Enough tiles for several chunks of Winograd's method, which f64 does not use, and so too many for plain loops.
   const ConvCase conv{"large", {9, 130, 31, 32}, {67, 130, 3, 3}, {.padding = 1}};
@@ -256,11 +289,14 @@ TEST_CASE_METHOD(KernelTest, "A large f32 convolution stays close to f64", "[dev
         .geometry = conv.geometry, .dy = channels_last(dy, dtype), .x = channels_last(x, dtype), .dweight = dweight});
     return std::array{y, dx, dweight};
   };
-  const auto actual = passes(DType::f32);
   const auto expected = passes(DType::f64);
-  for (size_t pass = 0; pass < actual.size(); ++pass) {
-    CAPTURE(pass);
-    REQUIRE_NEAR(actual[pass], doubles_of(expected[pass]), tolerance_of(DType::f32));
+  for (const int threads : {1, 2, 6}) {
+    const ScopedValue<int> team(context().threads, threads);
+    const auto actual = passes(DType::f32);
+    for (size_t pass = 0; pass < actual.size(); ++pass) {
+      CAPTURE(threads, pass);
+      REQUIRE_NEAR(actual[pass], doubles_of(expected[pass]), tolerance_of(DType::f32));
+    }
   }
 }
 
@@ -354,6 +390,38 @@ TEST_CASE_METHOD(KernelTest, "Attention matches the definition across blocks of 
       REQUIRE_NEAR(grad.dk, expected.dk, tolerance_of(dtype));
       REQUIRE_NEAR(grad.dv, expected.dv, tolerance_of(dtype));
     }
+  }
+}
+
+TEST_CASE_METHOD(KernelTest, "Attention's gradients are right however threads divide a group of heads") {
+  const op::AttentionRule rule{.scale = 0.3, .causal = true};
+  const Shape queries{2, 3, 150, 19};
+  const Shape keys{2, 1, 150, 19};
+  const op::AttentionInputs in{
+      .q = random(queries, DType::f32), .k = random(keys, DType::f32), .v = random(keys, DType::f32)};
+  const Array dout = random(queries, DType::f32);
+  const AttentionReference expected(rule, {.q = in.q, .k = in.k.expand(queries), .v = in.v.expand(queries)},
+                                    doubles_of(dout));
+  const auto over_heads = [&](const Doubles& grads) {
+    return doubles_of(sum_to(array_of(grads, queries, DType::f64), keys, DType::f64));
+  };
+  for (const int threads : {1, 2, 3, 4, 7}) {
+    CAPTURE(threads);
+    const ScopedValue<int> team(context().threads, threads);
+    const op::AttentionGrad grad{.rule = rule,
+                                 .dout = dout,
+                                 .in = in,
+                                 .out = blank(queries, DType::f32),
+                                 .logsumexp = blank({2, 3, 150}, DType::f32),
+                                 .dq = blank(queries, DType::f32),
+                                 .dk = blank(keys, DType::f32),
+                                 .dv = blank(keys, DType::f32)};
+    launch(op::Attention{.rule = rule, .in = in, .out = Array(grad.out), .logsumexp = Array(grad.logsumexp)});
+    launch(grad);
+    REQUIRE_NEAR(grad.out, expected.out, tolerance_of(DType::f32));
+    REQUIRE_NEAR(grad.dq, expected.dq, tolerance_of(DType::f32));
+    REQUIRE_NEAR(grad.dk, over_heads(expected.dk), tolerance_of(DType::f32));
+    REQUIRE_NEAR(grad.dv, over_heads(expected.dv), tolerance_of(DType::f32));
   }
 }
 

@@ -9,8 +9,8 @@ namespace {
 
 bool suits_onednn(ConvPass pass, const Convolution& conv) {
   // oneDNN vectorises this gradient over channels, so with few of them most of its lanes are empty.
-  const bool is_narrow = pass == ConvPass::input_grad && conv.groups == 1 && conv.x.size(1) < 16;
-  return !is_narrow && conv.y.numel() / conv.y.size(1) * conv.weight.numel() >= onednn::least_multiply_adds;
+  const bool is_thin = pass == ConvPass::input_grad && conv.groups == 1 && conv.x.size(1) < 16;
+  return !is_thin && conv.y.numel() / conv.y.size(1) * conv.weight.numel() >= onednn::least_multiply_adds;
 }
 
 bool try_bf16(ConvPass pass, const Convolution& conv) {
@@ -18,25 +18,28 @@ bool try_bf16(ConvPass pass, const Convolution& conv) {
   const onednn::Bf16Instructions instructions = onednn::bf16_instructions();
   // AVX512-BF16 doubles the rate of a direct convolution, and Winograd's method in f32 more than doubles it.
   const bool is_winograd_faster = instructions == onednn::Bf16Instructions::avx512 && suits_winograd(conv);
-  return instructions != onednn::Bf16Instructions::none && !is_winograd_faster && !suits_direct(pass, conv) &&
+  return instructions != onednn::Bf16Instructions::none && !is_winograd_faster && !suits_direct(conv) &&
          suits_onednn(pass, conv) && onednn::try_run(pass, conv);
-}
-
-void convolve(ConvPass pass, const Convolution& conv) {
-  if (try_winograd(pass, conv) || try_direct(pass, conv)) return;
-  if (conv.x.dtype() == DType::f32 && suits_onednn(pass, conv) && onednn::try_run(pass, conv)) return;
-  convolve_patches(pass, conv);
 }
 
 Convolution arrays_of(const op::Conv2d& args) { return {args.geometry, args.x, args.weight, args.y, args.bias}; }
 Convolution arrays_of(const op::Conv2dInputGrad& args) { return {args.geometry, args.dx, args.weight, args.dy}; }
 Convolution arrays_of(const op::Conv2dWeightGrad& args) { return {args.geometry, args.x, args.dweight, args.dy}; }
 
+/// The kernels that need f32 or f64 arrays.
 template <ConvPass Pass, class Args>
-void run_pass(const Args& args) {
-  if (try_bf16(Pass, arrays_of(args))) return;
-  const auto kernel = [](const Args& wide) { convolve(Pass, arrays_of(wide)); };
-  run_widened(args, kernel, kernel);
+void convolve_wide(const Args& args) {
+  const Convolution conv = arrays_of(args);
+  if (Pass == ConvPass::forward && suits_direct(conv)) return direct_forward(conv);
+  if (conv.x.dtype() == DType::f32 && suits_onednn(Pass, conv) && onednn::try_run(Pass, conv)) return;
+  convolve_patches(Pass, conv);
+}
+
+template <ConvPass Pass, class Args>
+void convolve(const Args& args) {
+  const Convolution conv = arrays_of(args);
+  if (try_bf16(Pass, conv) || try_winograd(Pass, conv) || try_batched_direct(Pass, conv)) return;
+  run_widened(args, convolve_wide<Pass, Args>, convolve_wide<Pass, Args>);
 }
 
 }  // namespace
@@ -48,13 +51,15 @@ Array permuted_copy(const Array& source, const Shape& order) {
   return copy;
 }
 
-void run(const op::Conv2d& args, const Launch& /*work*/) { run_pass<ConvPass::forward>(args); }
+void run(const op::Conv2d& args, const Launch& /*work*/) { convolve<ConvPass::forward>(args); }
 
-void run(const op::Conv2dInputGrad& args, const Launch& /*work*/) { run_pass<ConvPass::input_grad>(args); }
+void run(const op::Conv2dInputGrad& args, const Launch& /*work*/) { convolve<ConvPass::input_grad>(args); }
 
-void run(const op::Conv2dWeightGrad& args, const Launch& /*work*/) {
-  run_pass<ConvPass::weight_grad>(args);
-  if (args.dbias.defined()) run(op::Reduce{.x = args.dy, .out = args.dbias.unsqueeze(0).unsqueeze(2).unsqueeze(3)}, {});
+void run(const op::Conv2dWeightGrad& args, const Launch& work) {
+  if (suits_direct(arrays_of(args))) return direct_weight_grad(arrays_of(args), args.dbias);
+  convolve<ConvPass::weight_grad>(args);
+  if (args.dbias.defined())
+    run(op::Reduce{.x = args.dy, .out = args.dbias.unsqueeze(0).unsqueeze(2).unsqueeze(3)}, work);
 }
 
 }  // namespace tessera::detail::cpu

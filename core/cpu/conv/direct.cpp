@@ -8,7 +8,6 @@ namespace tessera::detail::cpu {
 namespace {
 
 constexpr int64_t most_channels = 15;
-constexpr int64_t most_filters = 32;
 /// In elements. A thread keeps a padded copy of one image, which should stay in cache.
 constexpr int64_t largest_image = 1 << 18;
 
@@ -24,28 +23,6 @@ class DirectConvolution {
     // Vectors of pixels need two transposes, which cost about a third of the arithmetic.
     const bool across_pixels = conv_.stride.width == 1 && lane_use(output_.width) > 1.5 * lane_use(filters_);
     across_pixels ? forward_across_pixels() : forward_across_filters();
-  }
-
-  void weight_grad() const {
-    const ThreadScratch<T> padded(threads_, padded_size_);
-    const ThreadScratch<T> sums(threads_, conv_.weight.numel());
-    for_each_part(threads_, images_, [&](int part, int64_t begin, int64_t end) {
-      for (int64_t image = begin; image < end; ++image) {
-        const T* x = padded_image(image, padded[part]);
-        for (int64_t i = 0; i < kernel_.height; ++i) {
-          small_gemm<T>({.m = filters_,
-                         .n = run_,
-                         .k = output_.width,
-                         .a = {output_row(image, 0), 1, filters_},
-                         .b = {x + i * row_size_, conv_.stride.width * channels_},
-                         .out = sums[part] + i * run_,
-                         .out_stride = kernel_.height * run_,
-                         .accumulate = image != begin},
-                        {output_.height, output_.width * filters_, conv_.stride.height * row_size_});
-        }
-      }
-    });
-    sum_weight_grads(conv_.weight, sums, threads_);
   }
 
  private:
@@ -151,25 +128,17 @@ class DirectConvolution {
       threads_for(images_, ceil_div(multiply_adds_per_thread, conv_.weight.numel() * output_.height * output_.width));
 };
 
-template <class T>
-void convolve(ConvPass pass, const Convolution& conv) {
-  const DirectConvolution<T> direct(conv);
-  pass == ConvPass::forward ? direct.forward() : direct.weight_grad();
-}
-
 }  // namespace
 
-bool suits_direct(ConvPass pass, const Convolution& conv) {
-  if (pass == ConvPass::input_grad || conv.groups != 1 || conv.dilation != Size2(1)) return false;
-  if (conv.x.size(1) > most_channels || conv.y.size(1) > most_filters) return false;
+bool suits_direct(const Convolution& conv) {
   const int64_t padded_pixels = (conv.x.size(2) + 2 * conv.padding.height) * (conv.x.size(3) + 2 * conv.padding.width);
-  return padded_pixels * conv.x.size(1) <= largest_image;
+  return conv.groups == 1 && conv.dilation == Size2(1) && conv.x.size(1) <= most_channels &&
+         (conv.y.size(1) <= few_filters || conv.weight.numel() <= small_operand) &&
+         padded_pixels * conv.x.size(1) <= largest_image;
 }
 
-bool try_direct(ConvPass pass, const Convolution& conv) {
-  if (!suits_direct(pass, conv)) return false;
-  (conv.x.dtype() == DType::f64 ? convolve<double> : convolve<float>)(pass, conv);
-  return true;
+void direct_forward(const Convolution& conv) {
+  conv.x.dtype() == DType::f64 ? DirectConvolution<double>(conv).forward() : DirectConvolution<float>(conv).forward();
 }
 
 }  // namespace tessera::detail::cpu

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <functional>
+
 #include "core/cpu/conv/conv.h"
 #include "core/cpu/gemm/small_gemm.h"
 #include "core/cpu/kernels/tile.h"
@@ -78,7 +81,10 @@ class PatchConvolution {
                   .accumulate = first != begin});
       });
     });
-    sum_weight_grads(conv_.weight, sums, threads);
+    for (int part = 1; part < threads; ++part)
+      std::transform(sums[0], sums[0] + size, sums[part], sums[0], std::plus<>());
+    const Shape unfolded{all_filters_, kernel_.height, kernel_.width, depth_};
+    copy_array(conv_.weight, Array::borrow(sums[0], unfolded, dtype_of<T>()).permute({0, 3, 1, 2}));
   }
 
  private:

@@ -13,45 +13,16 @@ namespace {
 constexpr int tile_rows = 6;
 constexpr int tile_vectors = vector_bytes == 64 ? 4 : 2;
 
-/// Asks for a range of memory a little at a time; a burst would stall the loads of the product itself.
-struct Prefetcher {
-  const char* next;
-  int64_t step;
-
-  void advance() {
-    __builtin_prefetch(next, 0, 2);
-    next += step;
-  }
-};
-
-using Prefetchers = std::array<Prefetcher, 2>;
-
-template <class T>
-Prefetcher prefetcher_for(std::span<const T> range, const Product<T>& p, const Segments& segments) {
-  // Prefetching a null pointer would walk the page tables every time.
-  if (range.empty()) return {reinterpret_cast<const char*>(p.b.data), 0};
-  const int64_t tiles = ceil_div(p.m, tile_rows) * ceil_div(p.n, tile_vectors * lanes<T>);
-  return {reinterpret_cast<const char*>(range.data()),
-          static_cast<int64_t>(range.size_bytes()) / (tiles * segments.count * p.k)};
-}
-
-/// The tile at (row, column), whose last vector is `last_width` wide.
-template <class T, int Rows, int Vectors>
-void multiply_tile(const Product<T>& p, const Segments& segments, Prefetchers& prefetchers, int64_t row, int64_t column,
-                   int64_t last_width) {
-  const auto width = [&](int vector) { return vector + 1 < Vectors ? lanes<T> : last_width; };
+/// The tile at (row, column), whose last vector is `last_width` wide if `Ragged`.
+template <class T, int Rows, int Vectors, bool Ragged>
+void multiply_tile(const Product<T>& p, const Segments& segments, int64_t row, int64_t column, int64_t last_width) {
+  const auto width = [&](int vector) { return Ragged && vector + 1 == Vectors ? last_width : lanes<T>; };
   const int64_t a_row_stride = p.a.row_stride;
-  auto [first, second] = prefetchers;
   Vector<T> sums[Rows][Vectors] = {};
   for (int64_t segment = 0; segment < segments.count; ++segment) {
     const T* a = p.a.data + segment * segments.a_step + row * a_row_stride;
     const T* b = p.b.data + segment * segments.b_step + column;
     for (int64_t left = p.k; left > 0; --left, a += p.a.column_stride, b += p.b.row_stride) {
-      // Narrow tiles have no load slots to spare.
-      if constexpr (Vectors == tile_vectors) {
-        first.advance();
-        second.advance();
-      }
       Vector<T> factors[Vectors];
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) factors[v] = load(b + v * lanes<T>, width(v));
@@ -62,7 +33,6 @@ void multiply_tile(const Product<T>& p, const Segments& segments, Prefetchers& p
       }
     }
   }
-  prefetchers = {first, second};
 
   T* const out = p.out + row * p.out_stride + column;
   const int64_t out_stride = p.out_stride;
@@ -81,9 +51,9 @@ void multiply_tile(const Product<T>& p, const Segments& segments, Prefetchers& p
   }
 }
 
-template <class T, int... Index>
+template <class T, bool Ragged, int... Index>
 constexpr auto tile_kernels(std::integer_sequence<int, Index...> /*indices*/) {
-  return std::array{multiply_tile<T, Index / tile_vectors + 1, Index % tile_vectors + 1>...};
+  return std::array{multiply_tile<T, Index / tile_vectors + 1, Index % tile_vectors + 1, Ragged>...};
 }
 
 /// The next share of `left` items, at most `most`, such that the last share is not tiny.
@@ -95,23 +65,25 @@ int64_t next_share(int64_t left, int64_t most) {
 }  // namespace
 
 template <class T>
-void small_gemm(const Product<T>& product, const Segments& segments, const Upcoming<T>& upcoming) {
-  static constexpr auto kernels = tile_kernels<T>(std::make_integer_sequence<int, tile_rows * tile_vectors>{});
-  Prefetchers prefetchers{prefetcher_for(upcoming[0], product, segments),
-                          prefetcher_for(upcoming[1], product, segments)};
+void small_gemm(const Product<T>& product, const Segments& segments) {
+  constexpr std::make_integer_sequence<int, tile_rows * tile_vectors> shapes;
+  static constexpr auto ragged_kernels = tile_kernels<T, true>(shapes);
+  // AVX-512's masks cost nothing, so it needs only one set of kernels.
+  static constexpr auto whole_kernels = tile_kernels<T, vector_bytes == 64>(shapes);
   for (int64_t column = 0; column < product.n;) {
     const int64_t vectors = next_share(round_up_to_vectors<T>(product.n - column) / lanes<T>, tile_vectors);
     const int64_t last_width = std::min(lanes<T>, product.n - column - (vectors - 1) * lanes<T>);
+    const auto& kernels = last_width == lanes<T> ? whole_kernels : ragged_kernels;
     for (int64_t row = 0; row < product.m;) {
       const int64_t rows = next_share(product.m - row, tile_rows);
-      kernels[(rows - 1) * tile_vectors + vectors - 1](product, segments, prefetchers, row, column, last_width);
+      kernels[(rows - 1) * tile_vectors + vectors - 1](product, segments, row, column, last_width);
       row += rows;
     }
     column += vectors * lanes<T>;
   }
 }
 
-template void small_gemm(const Product<float>&, const Segments&, const Upcoming<float>&);
-template void small_gemm(const Product<double>&, const Segments&, const Upcoming<double>&);
+template void small_gemm(const Product<float>&, const Segments&);
+template void small_gemm(const Product<double>&, const Segments&);
 
 }  // namespace tessera::detail::cpu

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <array>
-#include <span>
-
 #include "core/cpu/gemm/gemm.h"
 
 namespace tessera::detail::cpu {
@@ -20,13 +17,9 @@ struct Segments {
   int64_t b_step = 0;
 };
 
-/// Memory that the caller's next product will use.
-template <class T>
-using Upcoming = std::array<std::span<const T>, 2>;
-
 /// As `gemm`, for operands that are already in cache: it reads them where they lie, so it has no packing to repay.
-/// `a` has any strides, and the rows of `b` are contiguous. `upcoming` is prefetched during the arithmetic.
+/// `a` has any strides, and the rows of `b` are contiguous.
 template <class T>
-void small_gemm(const Product<T>& product, const Segments& segments = {}, const Upcoming<T>& upcoming = {});
+void small_gemm(const Product<T>& product, const Segments& segments = {});
 
 }  // namespace tessera::detail::cpu

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <initializer_list>
 #include <vector>
 
 #include "core/cpu/gemm/small_gemm.h"
@@ -6,35 +8,48 @@
 #include "core/cpu/kernels/rows.h"
 #include "core/cpu/onednn/onednn.h"
 #include "core/cpu/transpose.h"
-#include "core/cpu/widen.h"
 #include "core/portable/attention.h"
 
 // A job is one block of one head's queries, and a thread holds the scores of one job at a time, for only the keys that
-// the block can see. Each thread takes consecutive jobs, so it transposes a group's keys once. The gradient recomputes
-// the scores.
+// the block can see. The products work on the thread's own copies of the head's matrices, which are widened, padded to
+// whole vectors and spread over the cache's sets. Each thread takes consecutive jobs, so it copies a group's keys once.
+// The gradient recomputes the scores.
 namespace tessera::detail::cpu {
 namespace {
 
 constexpr int64_t queries_per_block = 72;
 constexpr int64_t values_per_product = 64;
 
-/// One head's matrix in an array [B, H, rows, columns]; null for an undefined array.
+/// A thread's own matrix.
 template <class T>
-struct HeadMatrix {
+struct Rows {
   T* data = nullptr;
-  int64_t row_stride = 0;
-  int64_t column_stride = 1;
+  int64_t pitch = 0;
 
-  HeadMatrix(T* rows, int64_t columns) : data(rows), row_stride(columns) {}
-  HeadMatrix(const Array& array, int64_t head) {
-    if (!array.defined()) return;
-    data = array.data<T>() + head / array.size(1) * array.stride(0) + head % array.size(1) * array.stride(1);
-    row_stride = array.stride(2);
-    column_stride = array.stride(3);
+  T* row(int64_t index) const { return data + index * pitch; }
+  Matrix<T> from(int64_t index, int64_t column = 0) const { return {row(index) + column, pitch, 1}; }
+};
+
+/// One head's matrix in an array [B, H, rows, columns].
+template <class S, class T = Wide<S>>
+struct HeadMatrix {
+  S* data;
+  int64_t row_stride;
+  int64_t columns;
+
+  HeadMatrix(const Array& array, int64_t head)
+      : data(array.data<S>() + head / array.size(1) * array.stride(0) + head % array.size(1) * array.stride(1)),
+        row_stride(array.stride(2)),
+        columns(array.size(3)) {}
+
+  S* row(int64_t index) const { return data + index * row_stride; }
+
+  void read(Rows<T> out, int64_t first, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) copy_row(out.row(i), row(first + i), columns);
   }
-
-  T* row(int64_t index) const { return data + index * row_stride; }
-  Matrix<T> from_row(int64_t index) const { return {row(index), row_stride, 1}; }
+  void write(Rows<T> values, int64_t first, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) copy_row(row(first + i), values.row(i), columns);
+  }
 };
 
 /// The queries [first, first + queries) of one head, and the keys that any of them can see.
@@ -55,7 +70,7 @@ std::vector<KeyRange> documents_of(const Array& positions) {
   return documents;
 }
 
-template <class T>
+template <class S, class T = Wide<S>>
 class Attention {
  public:
   Attention(const op::AttentionRule& rule, const op::AttentionInputs& in)
@@ -69,164 +84,209 @@ class Attention {
 
   void forward(const Array& out, T* logsumexp) const {
     if (queries_ == 1) return decode(out, logsumexp);
-    const ThreadScratch<T> scratch(threads_, (key_size_ + block_rows_) * pitch_);
+    const int64_t size =
+        (key_size_ + block_rows_) * pitch_ + block_rows_ * key_pitch_ + (keys_ + block_rows_) * value_pitch_;
+    const ThreadScratch<T> scratch(threads_, size);
     for_each_part(threads_, jobs_, [&](int part, int64_t begin, int64_t end) {
-      T* scaled_keys = scratch[part];
-      T* scores = scaled_keys + key_size_ * pitch_;
+      std::fill_n(scratch[part], size, T(0));
+      const Rows<T> scaled_keys{scratch[part], pitch_};
+      const Rows<T> scores{scaled_keys.row(key_size_), pitch_};
+      const Rows<T> q{scores.row(block_rows_), key_pitch_};
+      const Rows<T> v{q.row(block_rows_), value_pitch_};
+      const Rows<T> results{v.row(keys_), value_pitch_};
       for (int64_t job = begin; job < end; ++job) {
         const Block block = block_of(job);
         const auto [head, first, queries, keys] = block;
-        if (job == begin || starts_group(job)) transpose_into(scaled_keys, {k_, head / group_}, key_size_, rule_.scale);
-        multiply_by_transposed(scores, block, {q_, head}, scaled_keys, key_size_);
-        for (int64_t i = 0; i < queries; ++i)
-          logsumexp[head * queries_ + first + i] = find_weights(scores + i * pitch_, head, first + i, keys);
-        const HeadMatrix<T> result(out, head);
-        small_gemm<T>({queries,
-                       value_size_,
-                       keys.size(),
-                       {scores + keys.begin, pitch_},
-                       HeadMatrix<T>(v_, head / group_).from_row(keys.begin),
-                       result.row(first),
-                       result.row_stride});
+        if (job == begin || starts_group(job)) {
+          transpose_into(scaled_keys, {k_, head / group_}, rule_.scale);
+          Head(v_, head / group_).read(v, 0, keys_);
+        }
+        Head(q_, head).read(q, first, queries);
+        multiply_by_transposed(scores, block, q, scaled_keys, key_size_);
+        const NextJob next(*this, std::min(job + 1, end - 1), {&q_, &out}, {&k_, &v_});
+        for (int64_t i = 0; i < queries; ++i) {
+          next.prefetch(i);
+          logsumexp[head * queries_ + first + i] = find_weights(scores.row(i), head, first + i, keys);
+        }
+        multiply(results, queries, value_size_, keys.size(), scores.from(0, keys.begin), v.from(keys.begin));
+        Head(out, head).write(results, first, queries);
       }
     });
   }
 
-  /// The heads of a group add to the same gradients of keys and values. The thread that starts a group owns those, and
-  /// one that joins it later adds to spare ones.
+  /// The heads of a group add to the same gradients of keys and values. Where threads share a group, each keeps its
+  /// sums, and they are added up at the end.
   void backward(const op::AttentionGrad& args) const {
-    const ThreadScratch<T> scratch(threads_, (key_size_ + value_size_ + 2 * block_rows_) * pitch_);
-    const ThreadScratch<T> spares(threads_, threads_ > 1 ? keys_ * (key_size_ + value_size_) : 0);
-    const auto own_grads = [&](int64_t job) {
-      const int64_t group = job / blocks_ / group_;
-      return GroupGrads{{args.dk, group}, {args.dv, group}};
-    };
-    const auto spare_grads = [&](int part) {
-      return GroupGrads{{spares[part], key_size_}, {spares[part] + keys_ * key_size_, value_size_}};
-    };
-    std::vector<int64_t> first_jobs(threads_);
+    const int64_t group_jobs = group_ * blocks_;
+    const int64_t grads_size = keys_ * (key_pitch_ + value_pitch_);
+    const ThreadScratch<T> scratch(threads_, backward_size());
+    const ThreadScratch<T> started(threads_, grads_size);
+    const ThreadScratch<T> joined(threads_, threads_ > 1 && group_jobs > 1 ? grads_size : 0);
+    std::vector<int64_t> first_jobs(threads_ + 1, jobs_);
     for_each_part(threads_, jobs_, [&](int part, int64_t begin, int64_t end) {
       first_jobs[part] = begin;
+      std::fill_n(scratch[part], backward_size(), T(0));
       for (int64_t job = begin; job < end;) {
-        const int64_t group_end = std::min(end, (job / (group_ * blocks_) + 1) * group_ * blocks_);
-        backward_group(job, group_end, args, starts_group(job) ? own_grads(job) : spare_grads(part), scratch[part]);
+        const int64_t group_end = std::min(end, (job / group_jobs + 1) * group_jobs);
+        T* grads = starts_group(job) ? started[part] : joined[part];
+        std::fill_n(grads, grads_size, T(0));
+        backward_group(job, group_end, args, grads_at(grads), scratch[part]);
+        if (group_end - job == group_jobs) write_grads(args, job / group_jobs, grads_at(grads), {0, keys_});
         job = group_end;
       }
     });
     if (std::ranges::all_of(first_jobs, [&](int64_t job) { return starts_group(job); })) return;
     parallel_for(keys_, row_grain(threads_ * key_size_), [&](int64_t begin, int64_t end) {
-      for (int part = 0; part < threads_; ++part) {
+      GroupGrads sums;
+      for (int part = 1; part < threads_; ++part) {
         if (starts_group(first_jobs[part])) continue;
-        const GroupGrads sums = own_grads(first_jobs[part]);
-        add_rows(sums.dk, spare_grads(part).dk, {begin, end}, key_size_);
-        add_rows(sums.dv, spare_grads(part).dv, {begin, end}, value_size_);
+        const int64_t group = first_jobs[part] / group_jobs;
+        if (first_jobs[part - 1] <= group * group_jobs) sums = grads_at(started[part - 1]);
+        add_rows(sums.dk, grads_at(joined[part]).dk, {begin, end});
+        add_rows(sums.dv, grads_at(joined[part]).dv, {begin, end});
+        if (first_jobs[part + 1] >= (group + 1) * group_jobs) write_grads(args, group, sums, {begin, end});
       }
     });
   }
 
  private:
+  using Head = HeadMatrix<S>;
+
   struct GroupGrads {
-    HeadMatrix<T> dk;
-    HeadMatrix<T> dv;
+    Rows<T> dk;
+    Rows<T> dv;
   };
 
-  /// One query would not repay transposing the keys. A group's heads go together, so the cache is read once.
+  /// A head's rows lie far apart, so they are prefetched while the job before takes its exponentials.
+  class NextJob {
+   public:
+    using Arrays = std::initializer_list<const Array*>;
+
+    NextJob(const Attention& attention, int64_t job, Arrays by_query, Arrays by_key) {
+      const Block block = attention.block_of(job);
+      for (const Array* array : by_query) add(Head(*array, block.head), block.first);
+      if (!attention.starts_group(job)) return;
+      for (const Array* array : by_key) add(Head(*array, block.head / attention.group_), 0);
+    }
+
+    void prefetch(int64_t row) const {
+      for (size_t i = 0; i < count_; ++i) prefetch_row(parts_[i].first + row * parts_[i].stride, parts_[i].columns);
+    }
+
+   private:
+    struct Part {
+      const S* first;
+      int64_t stride;
+      int64_t columns;
+    };
+
+    void add(const Head& head, int64_t row) { parts_[count_++] = {head.row(row), head.row_stride, head.columns}; }
+
+    std::array<Part, 8> parts_;
+    size_t count_ = 0;
+  };
+
+  /// One query would not repay copying the keys. A group's heads go together, so the cache is read once.
   void decode(const Array& out, T* logsumexp) const {
     const int64_t groups = heads_ / group_;
     const int threads = threads_for(groups, row_grain(keys_ * key_size_));
-    const ThreadScratch<T> scratch(threads, group_ * pitch_);
+    const int64_t size = group_ * (pitch_ + key_pitch_ + value_pitch_);
+    const ThreadScratch<T> scratch(threads, size + values_per_product * value_pitch_);
     const auto scale = static_cast<T>(rule_.scale);
     for_each_part(threads, groups, [&](int part, int64_t begin, int64_t end) {
-      T* scores = scratch[part];
+      const Rows<T> scores{scratch[part], pitch_};
+      const Rows<T> q{scores.row(group_), key_pitch_};
+      const Rows<T> results{q.row(group_), value_pitch_};
+      const Rows<T> widened{results.row(group_), value_pitch_};
       for (int64_t head = begin * group_; head < end * group_; head += group_) {
         const KeyRange keys = visible_to(head, 0);
-        const HeadMatrix<T> k(k_, head / group_);
-        const Matrix<T> q{HeadMatrix<T>(q_, head).data, q_.stride(1)};
+        const Head k(k_, head / group_);
+        for (int64_t i = 0; i < group_; ++i) Head(q_, head + i).read({q.row(i), 0}, 0, 1);
         for (int64_t key = keys.begin; key < keys.end; ++key) {
-          for (int64_t i = 0; i < group_; ++i)
-            scores[i * pitch_ + key] = row_dot(q.data + i * q.row_stride, k.row(key), key_size_) * scale;
+          for (int64_t i = 0; i < group_; ++i) scores.row(i)[key] = row_dot(q.row(i), k.row(key), key_size_) * scale;
         }
-        for (int64_t i = 0; i < group_; ++i) logsumexp[head + i] = find_weights(scores + i * pitch_, head + i, 0, keys);
-        const HeadMatrix<T> v(v_, head / group_);
-        T* result = HeadMatrix<T>(out, head).data;
+        for (int64_t i = 0; i < group_; ++i) logsumexp[head + i] = find_weights(scores.row(i), head + i, 0, keys);
+        const Head v(v_, head / group_);
         // The product passes over its values several times, so it gets as many as stay in the L1 cache.
         for (int64_t key = keys.begin; key < keys.end; key += values_per_product) {
-          small_gemm<T>({group_,
-                         value_size_,
-                         std::min(values_per_product, keys.end - key),
-                         {scores + key, pitch_},
-                         v.from_row(key),
-                         result,
-                         out.stride(1),
-                         key > keys.begin});
+          const int64_t count = std::min(values_per_product, keys.end - key);
+          Matrix<T> values = widened.from(0);
+          if constexpr (is_narrow<S>) {
+            v.read(widened, key, count);
+          } else {
+            values = {v.row(key), v.row_stride};
+          }
+          small_gemm<T>(
+              {group_, value_size_, count, scores.from(0, key), values, results.data, results.pitch, key > keys.begin});
         }
+        for (int64_t i = 0; i < group_; ++i) Head(out, head + i).write({results.row(i), 0}, 0, 1);
       }
     });
   }
 
-  /// Runs the jobs [begin, end), which are of one group, and overwrites `grads` with their sum.
+  int64_t backward_size() const {
+    return (key_size_ + value_size_ + 2 * block_rows_) * pitch_ + (keys_ + block_rows_) * key_pitch_ +
+           block_rows_ * value_pitch_;
+  }
+
+  /// Runs the jobs [begin, end), which are of one group, and adds to `grads`.
   void backward_group(int64_t begin, int64_t end, const op::AttentionGrad& args, const GroupGrads& grads,
                       T* scratch) const {
     const int64_t group = begin / blocks_ / group_;
-    const HeadMatrix<T> k(k_, group);
-    const auto [dk, dv] = grads;
-    T* scaled_keys = scratch;
-    T* values = scaled_keys + key_size_ * pitch_;
-    T* weights = values + value_size_ * pitch_;
-    T* slopes = weights + block_rows_ * pitch_;
-    transpose_into(scaled_keys, k, key_size_, rule_.scale);
-    transpose_into(values, {v_, group}, value_size_, 1);
-    for (int64_t key = 0; key < keys_; ++key) {
-      std::fill_n(dk.row(key), key_size_, T(0));
-      std::fill_n(dv.row(key), value_size_, T(0));
-    }
+    const Rows<T> scaled_keys{scratch, pitch_};
+    const Rows<T> values{scaled_keys.row(key_size_), pitch_};
+    const Rows<T> weights{values.row(value_size_), pitch_};
+    const Rows<T> slopes{weights.row(block_rows_), pitch_};
+    const Rows<T> k{slopes.row(block_rows_), key_pitch_};
+    const Rows<T> q{k.row(keys_), key_pitch_};
+    const Rows<T> dout{q.row(block_rows_), value_pitch_};
+    Head(k_, group).read(k, 0, keys_);
+    transpose_into(scaled_keys, {k_, group}, rule_.scale);
+    transpose_into(values, {v_, group}, 1);
 
     for (int64_t job = begin; job < end; ++job) {
       const Block block = block_of(job);
       const auto [head, first, queries, keys] = block;
-      const HeadMatrix<T> q(q_, head);
-      const HeadMatrix<T> out(args.out, head);
-      const HeadMatrix<T> dout(args.dout, head);
-      const HeadMatrix<T> dq(args.dq, head);
+      const Head out(args.out, head);
       const T* logsumexp = args.logsumexp.data<T>() + head * queries_;
+      Head(q_, head).read(q, first, queries);
+      Head(args.dout, head).read(dout, first, queries);
       multiply_by_transposed(weights, block, q, scaled_keys, key_size_);
       multiply_by_transposed(slopes, block, dout, values, value_size_);
-      for (int64_t query = first; query < first + queries; ++query) {
-        T* weight_row = weights + (query - first) * pitch_;
-        T* slope_row = slopes + (query - first) * pitch_;
+      const NextJob next(*this, std::min(job + 1, jobs_ - 1), {&q_, &args.dout, &args.out, &args.dq},
+                         {&k_, &v_, &args.dk, &args.dv});
+      for (int64_t i = 0, query = first; i < queries; ++i, ++query) {
+        next.prefetch(i);
         const KeyRange seen = visible_to(head, query);
-        add_mask(weight_row, head, query, seen);
-        drop(slope_row, head, query, seen);
-        differentiate(weight_row + seen.begin, slope_row + seen.begin, seen.size(), logsumexp[query],
-                      row_dot(dout.row(query), out.row(query), value_size_));
-        drop(weight_row, head, query, seen);
-        clear_unseen(weight_row, keys, seen);
-        clear_unseen(slope_row, keys, seen);
+        add_mask(weights.row(i), head, query, seen);
+        drop(slopes.row(i), head, query, seen);
+        differentiate(weights.row(i) + seen.begin, slopes.row(i) + seen.begin, seen.size(), logsumexp[query],
+                      row_dot(dout.row(i), out.row(query), value_size_));
+        drop(weights.row(i), head, query, seen);
+        clear_unseen(weights.row(i), keys, seen);
+        clear_unseen(slopes.row(i), keys, seen);
       }
-      small_gemm<T>({keys.size(),
-                     value_size_,
-                     queries,
-                     {weights + keys.begin, 1, pitch_},
-                     dout.from_row(first),
-                     dv.row(keys.begin),
-                     dv.row_stride,
-                     true});
-      small_gemm<T>({keys.size(),
-                     key_size_,
-                     queries,
-                     {slopes + keys.begin, 1, pitch_},
-                     q.from_row(first),
-                     dk.row(keys.begin),
-                     dk.row_stride,
-                     true});
-      small_gemm<T>({queries,
-                     key_size_,
-                     keys.size(),
-                     {slopes + keys.begin, pitch_},
-                     k.from_row(keys.begin),
-                     dq.row(first),
-                     dq.row_stride});
+      multiply({grads.dv.row(keys.begin), value_pitch_}, keys.size(), value_size_, queries,
+               weights.from(0, keys.begin).transposed(), dout.from(0), true);
+      multiply({grads.dk.row(keys.begin), key_pitch_}, keys.size(), key_size_, queries,
+               slopes.from(0, keys.begin).transposed(), q.from(0), true);
+      // The queries are no longer needed, so their gradients take their place.
+      multiply(q, queries, key_size_, keys.size(), slopes.from(0, keys.begin), k.from(keys.begin));
+      Head(args.dq, head).write(q, first, queries);
     }
+  }
+
+  GroupGrads grads_at(T* memory) const { return {{memory, key_pitch_}, {memory + keys_ * key_pitch_, value_pitch_}}; }
+
+  static void write_grads(const op::AttentionGrad& args, int64_t group, const GroupGrads& grads, KeyRange keys) {
+    Head(args.dk, group).write({grads.dk.row(keys.begin), grads.dk.pitch}, keys.begin, keys.size());
+    Head(args.dv, group).write({grads.dv.row(keys.begin), grads.dv.pitch}, keys.begin, keys.size());
+  }
+
+  /// An odd number of cache lines spreads the rows over the cache's sets.
+  static int64_t pitch_for(int64_t columns) {
+    constexpr int64_t line = cache_line_bytes / sizeof(T);
+    return (ceil_div(columns, line) | 1) * line;
   }
 
   bool starts_group(int64_t job) const { return job % (group_ * blocks_) == 0; }
@@ -242,23 +302,22 @@ class Attention {
 
   KeyRange visible_to(int64_t head, int64_t query) const { return visible_.of(head / q_.size(1), query); }
 
-  void transpose_into(T* out, HeadMatrix<T> source, int64_t columns, double scale) const {
-    transpose(out, pitch_, source.data, source.row_stride, keys_, columns);
-    if (scale == 1) return;
-    for (int64_t i = 0; i < columns; ++i) scale_row(out + i * pitch_, keys_, static_cast<T>(scale));
+  void transpose_into(Rows<T> out, const Head& source, double scale) const {
+    transpose(out.data, out.pitch, source.data, source.row_stride, keys_, source.columns);
+    if (scale != 1) scale_row(out.data, source.columns * out.pitch, static_cast<T>(scale));
   }
 
-  /// The block's rows of `left` times its keys' columns of `transposed`.
-  void multiply_by_transposed(T* out, const Block& block, HeadMatrix<T> left, const T* transposed,
-                              int64_t depth) const {
+  /// The columns are rounded up to whole vectors, for which the rows have room.
+  static void multiply(Rows<T> out, int64_t rows, int64_t columns, int64_t depth, Matrix<T> left, Matrix<T> right,
+                       bool accumulate = false) {
+    small_gemm<T>({rows, round_up_to_vectors<T>(columns), depth, left, right, out.data, out.pitch, accumulate});
+  }
+
+  /// The block's rows, `left`, times its keys' columns of `transposed`.
+  static void multiply_by_transposed(Rows<T> out, const Block& block, Rows<T> left, Rows<T> transposed, int64_t depth) {
     const int64_t key = block.keys.begin;
-    small_gemm<T>({block.queries,
-                   block.keys.size(),
-                   depth,
-                   left.from_row(block.first),
-                   {transposed + key, pitch_},
-                   out + key,
-                   pitch_});
+    multiply({out.data + key, out.pitch}, block.queries, block.keys.size(), depth, left.from(0),
+             transposed.from(0, key));
   }
 
   /// Turns a query's scores for `keys` into its weights after dropout, and returns their logsumexp.
@@ -273,9 +332,15 @@ class Attention {
 
   void add_mask(T* scores, int64_t head, int64_t query, KeyRange keys) const {
     if (!mask_.defined()) return;
-    const HeadMatrix<T> mask(mask_, head);
-    const T* added = mask.row(query);
-    for (int64_t key = keys.begin; key < keys.end; ++key) scores[key] += added[key * mask.column_stride];
+    const S* added = Head(mask_, head).row(query);
+    const int64_t stride = mask_.stride(3);
+    if (stride != 1) {
+      for (int64_t key = keys.begin; key < keys.end; ++key) scores[key] += T(added[key * stride]);
+      return;
+    }
+    for_each_vector<T>(keys.size(), [=](int64_t i, auto width) {
+      store(scores + keys.begin + i, load(scores + keys.begin + i) + load_wide(added + keys.begin + i, width));
+    });
   }
 
   static void clear_unseen(T* row, KeyRange keys, KeyRange seen) {
@@ -283,22 +348,31 @@ class Attention {
     std::fill(row + seen.end, row + keys.end, T(0));
   }
 
-  static void add_rows(HeadMatrix<T> sums, HeadMatrix<T> terms, KeyRange rows, int64_t columns) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (int64_t column = 0; column < columns; ++column) sums.row(row)[column] += terms.row(row)[column];
-    }
+  static void add_rows(Rows<T> sums, Rows<T> terms, KeyRange rows) {
+    for (int64_t i = rows.begin * sums.pitch; i < rows.end * sums.pitch; ++i) sums.data[i] += terms.data[i];
   }
 
   /// Applies any dropout to a query's weights, or to their gradients.
   void drop(T* row, int64_t head, int64_t query, KeyRange keys) const {
     if (!kept_.defined()) return;
-    const T* kept = kept_.data<T>() + (head * queries_ + query) * keys_;
+    const S* kept = kept_.data<S>() + (head * queries_ + query) * keys_ + keys.begin;
     const auto scale = static_cast<T>(rule_.dropout_scale);
-    for (int64_t key = keys.begin; key < keys.end; ++key) row[key] = row[key] * kept[key] * scale;
+    for_each_vector<T>(keys.size(), [=](int64_t i, auto width) {
+      store(row + keys.begin + i, load(row + keys.begin + i) * load_wide(kept + i, width) * scale);
+    });
+  }
+
+  /// Extends scores to whole vectors with -inf, so that no later pass needs a mask. Returns their new number.
+  static int64_t pad_scores(T* scores, int64_t keys) {
+    const int64_t whole = keys / lanes<T> * lanes<T>;
+    if (whole == keys) return keys;
+    store(scores + whole, keep_lanes(load(scores + whole), keys - whole, -infinity<T>));
+    return whole + lanes<T>;
   }
 
   /// Turns a query's scores into weights. Returns their logsumexp, or 0 if it sees no key.
   static T normalise(T* scores, int64_t keys) {
+    keys = pad_scores(scores, keys);
     const T top = row_max(scores, keys);
     if (top == -infinity<T>) {
       std::fill_n(scores, keys, T(0));
@@ -311,6 +385,7 @@ class Attention {
 
   /// Turns a query's scores into weights, and the weights' gradients into those of its products with the keys.
   void differentiate(T* scores, T* slopes, int64_t keys, T logsumexp, T overlap) const {
+    keys = pad_scores(scores, keys);
     // Renormalising matters where a huge finite mask hides every key: logsumexp is then too coarse to hold log(keys).
     const T total = sum_of_exponentials(scores, keys, logsumexp, scores);
     const T correction = total == 0 ? 0 : 1 / total;
@@ -340,30 +415,24 @@ class Attention {
   int64_t jobs_ = heads_ * blocks_;
   int threads_ = threads_for(jobs_, ceil_div(multiply_adds_per_thread, block_rows_ * keys_ * key_size_));
   VisibleKeys visible_{rule_.causal, rule_.query_offset, keys_, documents_.empty() ? nullptr : documents_.data()};
-  /// Of scratch matrices with a column per key. An odd number of vectors spreads the rows over the cache's sets.
-  int64_t pitch_ = round_up_to_vectors<T>(keys_) | lanes<T>;
+  /// Of scratch matrices with a column per key. A vector may start at any key.
+  int64_t pitch_ = pitch_for(keys_ + lanes<T> - 1);
+  int64_t key_pitch_ = pitch_for(key_size_);
+  int64_t value_pitch_ = pitch_for(value_size_);
 };
-
-template <class T>
-void attention(const op::Attention& args) {
-  Attention<T>(args.rule, args.in).forward(args.out, args.logsumexp.data<T>());
-}
-
-template <class T>
-void attention_grad(const op::AttentionGrad& args) {
-  Attention<T>(args.rule, args.in).backward(args);
-}
 
 }  // namespace
 
 void run(const op::Attention& args, const Launch& /*work*/) {
   if (onednn::try_bf16(args)) return;
-  run_widened(args, attention<float>, attention<double>);
+  with_floating_element(args.in.q.dtype(), [&]<class S>() {
+    Attention<S>(args.rule, args.in).forward(args.out, args.logsumexp.data<Wide<S>>());
+  });
 }
 
 void run(const op::AttentionGrad& args, const Launch& /*work*/) {
   if (onednn::try_bf16(args)) return;
-  run_widened(args, attention_grad<float>, attention_grad<double>);
+  with_floating_element(args.in.q.dtype(), [&]<class S>() { Attention<S>(args.rule, args.in).backward(args); });
 }
 
 }  // namespace tessera::detail::cpu

@@ -2,32 +2,33 @@
 
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/rows.h"
-#include "core/cpu/widen.h"
 
 // Channels-last images are a matrix with a row per pixel and a column per channel.
 namespace tessera::detail::cpu {
 
-template <class T>
+template <class S>
 void find_batch_statistics(const op::BatchNorm& args) {
+  using T = Wide<S>;
   const int64_t channels = args.x.size(1);
   const int64_t pixels = args.x.numel() / channels;
   const auto count = static_cast<double>(pixels);
-  const T* x = args.x.data<T>();
+  const S* x = args.x.data<S>();
   T* mean = args.mean.data<T>();
   T* rstd = args.rstd.data<T>();
 
   // Differences from the first pixel keep the mean of a constant channel exact.
   const auto offsets = sum_over_rows<T>(pixels, channels, [=](int64_t pixel, T* sums) {
-#pragma omp simd
-    for (int64_t c = 0; c < channels; ++c) sums[c] += x[pixel * channels + c] - x[c];
+    for_each_vector<T>(channels, [=](int64_t c, auto width) {
+      const Vector<T> offset = load_wide(x + pixel * channels + c, width) - load_wide(x + c, width);
+      store(sums + c, load(sums + c, width) + offset, width);
+    });
   });
-  for (int64_t c = 0; c < channels; ++c) mean[c] = static_cast<T>(x[c] + offsets[c] / count);
+  for (int64_t c = 0; c < channels; ++c) mean[c] = static_cast<T>(T(x[c]) + offsets[c] / count);
   const auto squares = sum_over_rows<T>(pixels, channels, [=](int64_t pixel, T* sums) {
-#pragma omp simd
-    for (int64_t c = 0; c < channels; ++c) {
-      const T centred = x[pixel * channels + c] - mean[c];
-      sums[c] += centred * centred;
-    }
+    for_each_vector<T>(channels, [=](int64_t c, auto width) {
+      const Vector<T> centred = load_wide(x + pixel * channels + c, width) - load(mean + c, width);
+      store(sums + c, load(sums + c, width) + centred * centred, width);
+    });
   });
 
   T* running_mean = args.running_mean.data<T>();
@@ -42,8 +43,8 @@ void find_batch_statistics(const op::BatchNorm& args) {
   }
 }
 
-template <class T>
-Normaliser<T>::Normaliser(const Array& mean, const Array& deviation, std::optional<double> eps, const T* weight,
+template <class S>
+Normaliser<S>::Normaliser(const Array& mean, const Array& deviation, std::optional<double> eps, const T* weight,
                           const T* bias)
     : mean_(mean.data<T>()), scales_(mean.numel()), shifts_(mean.numel()) {
   for (int64_t c = 0; c < mean.numel(); ++c) {
@@ -53,37 +54,52 @@ Normaliser<T>::Normaliser(const Array& mean, const Array& deviation, std::option
   }
 }
 
-template <class T>
-void Normaliser<T>::operator()(const T* x, T* y, int64_t pixels) const {
+template <class S>
+template <class Out>
+void Normaliser<S>::apply(const S* x, Out* y, int64_t pixels) const {
   const int64_t channels = std::ssize(scales_);
   const T* mean = mean_;
   const T* scale = scales_.data();
   const T* shift = shifts_.data();
   for (int64_t i = 0; i < pixels * channels; i += channels) {
-#pragma omp simd
-    for (int64_t c = 0; c < channels; ++c) y[i + c] = (x[i + c] - mean[c]) * scale[c] + shift[c];
+    for_each_vector<T>(channels, [=](int64_t c, auto width) {
+      const Vector<T> centred = load_wide(x + i + c, width) - load(mean + c, width);
+      store_exact(y + i + c, round_as<S>(centred * load(scale + c, width) + load(shift + c, width)), width);
+    });
   }
 }
 
-template <class T>
-void batch_norm_grad_of(const T* dy, const op::BatchNormGrad& args) {
+template <class S>
+void Normaliser<S>::operator()(const S* x, S* y, int64_t pixels) const {
+  apply(x, y, pixels);
+}
+
+template <class S>
+void Normaliser<S>::to_wide(const S* x, T* y, int64_t pixels) const {
+  apply(x, y, pixels);
+}
+
+template <class S>
+void batch_norm_grad_of(const S* dy, const op::BatchNormGrad& args) {
+  using T = Wide<S>;
   const int64_t channels = args.x.size(1);
   const int64_t pixels = args.x.numel() / channels;
-  const T* x = args.x.data<T>();
+  const S* x = args.x.data<S>();
   const T* weight = args.weight.data<T>();
   const T* mean = args.mean.data<T>();
   const T* rstd = args.rstd.data<T>();
-  T* dx = args.dx.data<T>();
+  S* dx = args.dx.data<S>();
   T* dweight = args.dweight.data<T>();
   T* dbias = args.dbias.data<T>();
 
   const auto totals = sum_over_rows<T>(pixels, 2 * channels, [=](int64_t pixel, T* sums) {
     const int64_t i = pixel * channels;
-#pragma omp simd
-    for (int64_t c = 0; c < channels; ++c) {
-      sums[c] += dy[i + c] * (x[i + c] - mean[c]);
-      sums[channels + c] += dy[i + c];
-    }
+    for_each_vector<T>(channels, [=](int64_t c, auto width) {
+      const Vector<T> grad = load_wide(dy + i + c, width);
+      const Vector<T> centred = load_wide(x + i + c, width) - load(mean + c, width);
+      store(sums + c, load(sums + c, width) + grad * centred, width);
+      store(sums + channels + c, load(sums + channels + c, width) + grad, width);
+    });
   });
 
   std::vector<T> coefficients(3 * channels);
@@ -99,49 +115,50 @@ void batch_norm_grad_of(const T* dy, const op::BatchNormGrad& args) {
   }
   parallel_for(pixels, row_grain(channels), [=](int64_t begin, int64_t end) {
     for (int64_t i = begin * channels; i < end * channels; i += channels) {
-#pragma omp simd
-      for (int64_t c = 0; c < channels; ++c)
-        dx[i + c] = (dy[i + c] - offset[c] - (x[i + c] - mean[c]) * slope[c]) * scale[c];
+      for_each_vector<T>(channels, [=](int64_t c, auto width) {
+        const Vector<T> centred = load_wide(x + i + c, width) - load(mean + c, width);
+        const Vector<T> grad = load_wide(dy + i + c, width) - load(offset + c, width);
+        store_rounded(dx + i + c, (grad - centred * load(slope + c, width)) * load(scale + c, width), width);
+      });
     }
   });
 }
 
-template void find_batch_statistics<float>(const op::BatchNorm&);
-template void find_batch_statistics<double>(const op::BatchNorm&);
-template class Normaliser<float>;
-template class Normaliser<double>;
-template void batch_norm_grad_of(const float*, const op::BatchNormGrad&);
-template void batch_norm_grad_of(const double*, const op::BatchNormGrad&);
+#define TESSERA_INSTANTIATE(S)                                  \
+  template void find_batch_statistics<S>(const op::BatchNorm&); \
+  template class Normaliser<S>;                                 \
+  template void batch_norm_grad_of(const S*, const op::BatchNormGrad&);
+TESSERA_INSTANTIATE(Half)
+TESSERA_INSTANTIATE(BFloat16)
+TESSERA_INSTANTIATE(float)
+TESSERA_INSTANTIATE(double)
+#undef TESSERA_INSTANTIATE
 
 namespace {
 
-template <class T>
+template <class S>
 void batch_norm(const op::BatchNorm& args) {
-  if (args.training) find_batch_statistics<T>(args);
-  const Normaliser<T> normalise(args.training ? Array(args.mean) : Array(args.fixed_mean),
+  using T = Wide<S>;
+  if (args.training) find_batch_statistics<S>(args);
+  const Normaliser<S> normalise(args.training ? Array(args.mean) : Array(args.fixed_mean),
                                 args.training ? Array(args.rstd) : Array(args.fixed_var),
                                 args.training ? std::nullopt : std::optional(args.eps), args.weight.data<T>(),
                                 args.bias.data<T>());
   const int64_t channels = args.x.size(1);
-  const T* x = args.x.data<T>();
-  T* y = args.y.data<T>();
+  const S* x = args.x.data<S>();
+  S* y = args.y.data<S>();
   parallel_for(args.x.numel() / channels, row_grain(channels),
                [&](int64_t begin, int64_t end) { normalise(x + begin * channels, y + begin * channels, end - begin); });
-}
-
-template <class T>
-void batch_norm_grad(const op::BatchNormGrad& args) {
-  batch_norm_grad_of(args.dy.data<T>(), args);
 }
 
 }  // namespace
 
 void run(const op::BatchNorm& args, const Launch& /*work*/) {
-  run_widened(args, batch_norm<float>, batch_norm<double>);
+  with_floating_element(args.x.dtype(), [&]<class S>() { batch_norm<S>(args); });
 }
 
 void run(const op::BatchNormGrad& args, const Launch& /*work*/) {
-  run_widened(args, batch_norm_grad<float>, batch_norm_grad<double>);
+  with_floating_element(args.x.dtype(), [&]<class S>() { batch_norm_grad_of(args.dy.data<S>(), args); });
 }
 
 }  // namespace tessera::detail::cpu

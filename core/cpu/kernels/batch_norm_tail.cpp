@@ -1,12 +1,11 @@
 // BatchNorm with its activation and pooling, a band of one or two image rows at a time, so that what lies between them
-// stays in the cache. 16-bit values are left to the composed form, which rounds between the parts.
+// stays in the cache. 16-bit values are rounded between the parts, as they are when those run one by one.
 
 #include "core/graph/fusions/batch_norm_tail.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/batch_norm.h"
 #include "core/cpu/kernels/map_loops.h"
 #include "core/cpu/kernels/rows.h"
-#include "core/cpu/widen.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -48,28 +47,59 @@ template <class T>
   return best;
 }
 
-template <class T>
+/// An elementwise function on a band, whose results are rounded as storing them in S would.
+template <class S, class T = Wide<S>>
+class BandMap {
+ public:
+  explicit BandMap(Fn fn) : loop_(fn, dtype_of<T>()), is_exact_(fn == Fn::relu || fn == Fn::relu_grad) {}
+
+  void operator()(T* out, const MapOperands& operands, int64_t count) const {
+    loop_(out, operands, count);
+    if (!is_narrow<S> || is_exact_) return;
+    for_each_vector<T>(count, [=](int64_t i, auto width) { store(out + i, round_as<S>(load(out + i, width)), width); });
+  }
+
+ private:
+  MapLoop loop_;
+  bool is_exact_;
+};
+
+/// Stores a band that was computed in its `wide_target`, and is rounded already.
+template <class S>
+void store_band(S* out, const Wide<S>* band, int64_t count) {
+  if constexpr (is_narrow<S>) {
+    for_each_vector<float>(count, [=](int64_t i, auto width) { store_exact(out + i, load(band + i, width), width); });
+  }
+}
+
+template <class S, class T = Wide<S>>
 void forward(const op::BatchNormTail& args) {
-  find_batch_statistics<T>(args.norm);
-  const Normaliser<T> normalise(args.norm.mean, args.norm.rstd, {}, args.norm.weight.data<T>(),
+  find_batch_statistics<S>(args.norm);
+  const Normaliser<S> normalise(args.norm.mean, args.norm.rstd, {}, args.norm.weight.data<T>(),
                                 args.norm.bias.data<T>());
-  const MapLoop activate(args.tail.activation, dtype_of<T>());
-  const MapLoop add(Fn::add, dtype_of<T>());
-  const T* residual = args.residual.data<T>();
+  const BandMap<S> activate(args.tail.activation);
+  const BandMap<S> add(Fn::add);
+  const S* residual = args.residual.data<S>();
   const Bands bands(args.norm.x, args.tail.pools);
-  const ThreadScratch<T> scratch(bands.threads, bands.size);
+  const ThreadScratch<T> scratch(bands.threads, bands.size + bands.result_size);
   for_each_part(bands.threads, bands.count, [&](int part, int64_t begin, int64_t end) {
+    T* spare = scratch[part];
     for (int64_t band = begin; band < end; ++band) {
-      T* result = args.norm.y.data<T>() + band * bands.result_size;
-      T* y = args.tail.pools ? scratch[part] : result;
-      normalise(args.norm.x.data<T>() + band * bands.size, y, bands.pixels);
+      S* out = args.norm.y.data<S>() + band * bands.result_size;
+      T* result = wide_target(out, spare + bands.size);
+      T* y = args.tail.pools ? spare : result;
+      normalise.to_wide(args.norm.x.data<S>() + band * bands.size, y, bands.pixels);
       activate(y, {y}, bands.size);
       if (args.tail.pools) {
         bands.for_each_window<T>([=](const auto& corners, int64_t output, auto width) {
           store(result + output, maximum_at(y, corners, width), width);
         });
       }
-      if (residual != nullptr) add(result, {result, residual + band * bands.result_size}, bands.result_size);
+      if (residual != nullptr) {
+        const T* addend = wide_source(residual + band * bands.result_size, bands.result_size, spare);
+        add(result, {result, addend}, bands.result_size);
+      }
+      store_band(out, result, bands.result_size);
     }
   });
 }
@@ -89,43 +119,47 @@ void unpool(const Bands& bands, const T* pooled_grad, T* band) {
   });
 }
 
-template <class T>
+template <class S, class T = Wide<S>>
 void backward(const op::BatchNormTailGrad& args) {
-  const Normaliser<T> normalise(args.grad.mean, args.grad.rstd, {}, args.grad.weight.data<T>(), args.bias.data<T>());
-  const MapLoop activate(args.tail.activation, dtype_of<T>());
-  const MapLoop slope(op::slope_of(args.tail.activation).value_or(Fn::copy), dtype_of<T>());
-  const MapLoop add(Fn::add, dtype_of<T>());
-  const T* addend = args.addend.data<T>();
+  const Normaliser<S> normalise(args.grad.mean, args.grad.rstd, {}, args.grad.weight.data<T>(), args.bias.data<T>());
+  const BandMap<S> activate(args.tail.activation);
+  const BandMap<S> slope(op::slope_of(args.tail.activation).value_or(Fn::copy));
+  const BandMap<S> add(Fn::add);
+  const S* addend = args.addend.data<S>();
   const Bands bands(args.grad.x, args.tail.pools);
   const ThreadScratch<T> scratch(bands.threads, 2 * bands.size + bands.result_size);
-  T* dy = args.grad.dx.data<T>();
+  S* dy = args.grad.dx.data<S>();
   for_each_part(bands.threads, bands.count, [&](int part, int64_t begin, int64_t end) {
     T* y = scratch[part];
     T* unpooled = y + bands.size;
     T* sum = unpooled + bands.size;
     for (int64_t band = begin; band < end; ++band) {
-      const T* grad = args.grad.dy.data<T>() + band * bands.result_size;
+      const T* grad = wide_source(args.grad.dy.data<S>() + band * bands.result_size, bands.result_size, sum);
       if (addend != nullptr) {
-        add(sum, {grad, addend + band * bands.result_size}, bands.result_size);
+        add(sum, {grad, wide_source(addend + band * bands.result_size, bands.result_size, y)}, bands.result_size);
         grad = sum;
       }
-      normalise(args.grad.x.data<T>() + band * bands.size, y, bands.pixels);
+      normalise.to_wide(args.grad.x.data<S>() + band * bands.size, y, bands.pixels);
       if (args.tail.pools) {
         activate(unpooled, {y}, bands.size);
         unpool(bands, grad, unpooled);
       }
-      slope(dy + band * bands.size, {args.tail.pools ? unpooled : grad, y}, bands.size);
+      T* result = wide_target(dy + band * bands.size, y);
+      slope(result, {args.tail.pools ? unpooled : grad, y}, bands.size);
+      store_band(dy + band * bands.size, result, bands.size);
     }
   });
   batch_norm_grad_of(dy, args.grad);
 }
 
 bool try_run(const op::BatchNormTail& args, const Launch& /*work*/) {
-  return run_unless_narrow(args, forward<float>, forward<double>);
+  with_floating_element(args.norm.x.dtype(), [&]<class S>() { forward<S>(args); });
+  return true;
 }
 
 bool try_run(const op::BatchNormTailGrad& args, const Launch& /*work*/) {
-  return run_unless_narrow(args, backward<float>, backward<double>);
+  with_floating_element(args.grad.x.dtype(), [&]<class S>() { backward<S>(args); });
+  return true;
 }
 
 const FusedKernel<op::BatchNormTail, try_run> fused_batch_norm_tail(kernels());

@@ -2,19 +2,18 @@
 
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/rows.h"
-#include "core/cpu/widen.h"
 
 namespace tessera::detail::cpu {
 namespace {
 
 using Reduction = op::CrossEntropyRule::Reduction;
 
-template <class T>
+template <class S, class T = Wide<S>>
 void cross_entropy(const op::CrossEntropy& args, ErrorWord* errors) {
   const op::CrossEntropyRule& rule = args.rule;
   const int64_t rows = args.logits.size(0);
   const int64_t classes = args.logits.size(1);
-  const T* logits = args.logits.data<T>();
+  const S* logits = args.logits.data<S>();
   const auto* labels = args.labels.data<int64_t>();
   T* logsumexp = args.logsumexp.data<T>();
   const Array row_losses =
@@ -31,7 +30,7 @@ void cross_entropy(const op::CrossEntropy& args, ErrorWord* errors) {
   const auto smoothing = static_cast<T>(rule.label_smoothing);
   parallel_for(rows, row_grain(classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const T* x = logits + row * classes;
+      const S* x = logits + row * classes;
       const T top = row_max(x, classes);
       const T log_sum = std::log(sum_of_exponentials(x, classes, top));
       logsumexp[2 * row] = top;
@@ -39,7 +38,7 @@ void cross_entropy(const op::CrossEntropy& args, ErrorWord* errors) {
       losses[row] = 0;
       if (!is_counted_label(labels[row], classes, rule.ignore_index)) continue;
       const T mean = smoothing == 0 ? 0 : row_sum(x, classes) / static_cast<T>(classes);
-      losses[row] = cross_entropy_loss(log_sum, x[labels[row]] - top, mean - top, smoothing);
+      losses[row] = cross_entropy_loss(log_sum, T(x[labels[row]]) - top, mean - top, smoothing);
     }
   });
 
@@ -47,33 +46,38 @@ void cross_entropy(const op::CrossEntropy& args, ErrorWord* errors) {
   *args.loss.data<T>() = row_sum(losses, rows) / static_cast<T>(rule.reduction == Reduction::mean ? counted : 1);
 }
 
-template <class T>
+template <class S, class T = Wide<S>>
 void cross_entropy_grad(const op::CrossEntropyGrad& args) {
   const op::CrossEntropyRule& rule = args.rule;
   const int64_t classes = args.logits.size(1);
   const T* dloss = args.dloss.data<T>();
-  const T* logits = args.logits.data<T>();
+  const S* logits = args.logits.data<S>();
   const auto* labels = args.labels.data<int64_t>();
   const T* logsumexp = args.logsumexp.data<T>();
   const T divisor = rule.reduction == Reduction::mean ? *args.count.data<T>() : 1;
   const auto smoothing = static_cast<T>(rule.label_smoothing);
   parallel_for(args.logits.size(0), row_grain(classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const T* x = logits + row * classes;
-      T* dx = args.dlogits.data<T>() + row * classes;
+      const S* x = logits + row * classes;
+      S* dx = args.dlogits.data<S>() + row * classes;
       const int64_t label = labels[row];
       if (!is_counted_label(label, classes, rule.ignore_index)) {
-        std::fill_n(dx, classes, T(0));
+        std::fill_n(dx, classes, S(0));
         continue;
       }
       const T scale = dloss[rule.reduction == Reduction::none ? row : 0] / divisor;
       const T top = logsumexp[2 * row];
       const T log_sum = logsumexp[2 * row + 1];
+      for_each_vector<T>(classes, [=](int64_t i, auto width) {
+        T values[lanes<T>];
+        store(values, load_wide(x + i, width) - top);
 #pragma omp simd
-      for (int64_t i = 0; i < classes; ++i) {
-        dx[i] = scale * cross_entropy_slope(x[i] - top, log_sum, false, smoothing, classes);
-      }
-      dx[label] = scale * cross_entropy_slope(x[label] - top, log_sum, true, smoothing, classes);
+        for (int lane = 0; lane < lanes<T>; ++lane) {
+          values[lane] = scale * cross_entropy_slope(values[lane], log_sum, false, smoothing, classes);
+        }
+        store_rounded(dx + i, load(values), width);
+      });
+      dx[label] = S(scale * cross_entropy_slope(T(x[label]) - top, log_sum, true, smoothing, classes));
     }
   });
 }
@@ -81,11 +85,11 @@ void cross_entropy_grad(const op::CrossEntropyGrad& args) {
 }  // namespace
 
 void run(const op::CrossEntropy& args, const Launch& work) {
-  run_widened(args, cross_entropy<float>, cross_entropy<double>, work.errors);
+  with_floating_element(args.logits.dtype(), [&]<class S>() { cross_entropy<S>(args, work.errors); });
 }
 
 void run(const op::CrossEntropyGrad& args, const Launch& /*work*/) {
-  run_widened(args, cross_entropy_grad<float>, cross_entropy_grad<double>);
+  with_floating_element(args.logits.dtype(), [&]<class S>() { cross_entropy_grad<S>(args); });
 }
 
 }  // namespace tessera::detail::cpu

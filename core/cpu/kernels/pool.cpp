@@ -2,7 +2,6 @@
 
 #include "core/cpu/kernels.h"
 #include "core/cpu/kernels/rows.h"
-#include "core/cpu/widen.h"
 #include "core/portable/pool_window.h"
 
 namespace tessera::detail::cpu {
@@ -93,26 +92,26 @@ template <class Visit>
   visit(base + pair.begin + pair.step);
 }
 
-template <class T>
+template <class S, class T = Wide<S>>
 void pool(const op::Pool2d& args) {
   const Windows windows(args.geometry, args.x, args.y);
-  const T* x = args.x.data<T>();
-  T* y = args.y.data<T>();
+  const S* x = args.x.data<S>();
+  S* y = args.y.data<S>();
   const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     Vector<T> best = splat(-infinity<T>);
     for_each_offset(rows, input, [&](int64_t row) {
-      for_each_offset(columns, row, [&](int64_t i) { best = larger(load(x + i, width), best); });
+      for_each_offset(columns, row, [&](int64_t i) { best = larger(load_wide(x + i, width), best); });
     });
-    store(y + output, best, width);
+    store_exact(y + output, best, width);
   };
   const auto average = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
     Vector<T> total{};
     for_each_offset(rows, input, [&](int64_t row) {
       Vector<T> row_total{};
-      for_each_offset(columns, row, [&](int64_t i) { row_total += load(x + i, width); });
+      for_each_offset(columns, row, [&](int64_t i) { row_total += load_wide(x + i, width); });
       total += row_total;
     });
-    store(y + output, total / static_cast<T>(rows.divisor * columns.divisor), width);
+    store_rounded(y + output, total / static_cast<T>(rows.divisor * columns.divisor), width);
   };
   parallel_for(args.x.size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
     args.geometry.kind == Kind::max ? windows.for_each<T>(begin, end, maximum)
@@ -120,48 +119,70 @@ void pool(const op::Pool2d& args) {
   });
 }
 
-template <class T>
-void pool_grad(const op::Pool2dGrad& args) {
-  const Windows windows(args.geometry, args.x, args.y);
-  const T* dy = args.dy.data<T>();
-  const T* x = args.x.data<T>();
-  const T* y = args.y.data<T>();
-  T* dx = args.dx.data<T>();
-  const bool written_once =
-      is_partition(windows.rows, windows.image_size) && is_partition(windows.columns, windows.rows[0].step);
-  const auto add = [=](int64_t i, Vector<T> share, auto width) {
-    store(dx + i, written_once ? share : share + load(dx + i, width), width);
-  };
+/// Calls `put(input, share, width, is_exact)` with each input's share of the gradient of each window of some images.
+/// An exact share needs no rounding to S.
+template <class S, class Put, class T = Wide<S>>
+void share_out(const op::Pool2dGrad& args, const Windows& windows, int64_t begin, int64_t end, const Put put) {
+  const S* dy = args.dy.data<S>();
+  const S* x = args.x.data<S>();
+  const S* y = args.y.data<S>();
   const auto maximum = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
-    const Vector<T> best = load(y + output, width);
-    Vector<T> unclaimed = load(dy + output, width);
+    const Vector<T> best = load_wide(y + output, width);
+    Vector<T> unclaimed = load_wide(dy + output, width);
     for_each_offset(rows, input, [&](int64_t row) {
       for_each_offset(columns, row, [&](int64_t i) {
-        const Vector<T> value = load(x + i, width);
+        const Vector<T> value = load_wide(x + i, width);
         const auto is_max = value == best || is_nan(value);
-        add(i, is_max ? unclaimed : Vector<T>{}, width);
+        put(i, is_max ? unclaimed : Vector<T>{}, width, std::true_type{});
         unclaimed = is_max ? Vector<T>{} : unclaimed;
       });
     });
   };
   const auto average = [=](auto rows, auto columns, int64_t input, int64_t output, auto width) {
-    const Vector<T> share = load(dy + output, width) / static_cast<T>(rows.divisor * columns.divisor);
-    for_each_offset(rows, input,
-                    [&](int64_t row) { for_each_offset(columns, row, [&](int64_t i) { add(i, share, width); }); });
+    const Vector<T> share = load_wide(dy + output, width) / static_cast<T>(rows.divisor * columns.divisor);
+    for_each_offset(rows, input, [&](int64_t row) {
+      for_each_offset(columns, row, [&](int64_t i) { put(i, share, width, std::false_type{}); });
+    });
   };
-  parallel_for(args.dy.size(0), row_grain(windows.image_size), [&](int64_t begin, int64_t end) {
+  args.geometry.kind == Kind::max ? windows.for_each<T>(begin, end, maximum) : windows.for_each<T>(begin, end, average);
+}
+
+template <class S, class T = Wide<S>>
+void pool_grad(const op::Pool2dGrad& args) {
+  const Windows windows(args.geometry, args.x, args.y);
+  const int64_t size = windows.image_size;
+  const int threads = threads_for(args.dy.size(0), row_grain(size));
+  S* dx = args.dx.data<S>();
+  if (is_partition(windows.rows, size) && is_partition(windows.columns, windows.rows[0].step)) {
+    for_each_part(threads, args.dy.size(0), [&](int /*part*/, int64_t begin, int64_t end) {
+      share_out<S>(args, windows, begin, end, [=](int64_t i, Vector<T> share, auto width, auto is_exact) {
+        store_exact(dx + i, is_exact ? share : round_as<S>(share), width);
+      });
+    });
+    return;
+  }
+  const ThreadScratch<T> scratch(threads, is_narrow<S> ? size : 0);
+  for_each_part(threads, args.dy.size(0), [&](int part, int64_t begin, int64_t end) {
     for (int64_t image = begin; image < end; ++image) {
-      if (!written_once) std::fill_n(dx + image * windows.image_size, windows.image_size, T(0));
-      args.geometry.kind == Kind::max ? windows.for_each<T>(image, image + 1, maximum)
-                                      : windows.for_each<T>(image, image + 1, average);
+      const int64_t first = image * size;
+      T* sums = wide_target(dx + first, scratch[part]);
+      std::fill_n(sums, size, T(0));
+      share_out<S>(args, windows, image, image + 1, [=](int64_t i, Vector<T> share, auto width, auto /*is_exact*/) {
+        store(sums + (i - first), share + load(sums + (i - first), width), width);
+      });
+      if constexpr (is_narrow<S>) copy_row(dx + first, sums, size);
     }
   });
 }
 
 }  // namespace
 
-void run(const op::Pool2d& args, const Launch& /*work*/) { run_widened(args, pool<float>, pool<double>); }
+void run(const op::Pool2d& args, const Launch& /*work*/) {
+  with_floating_element(args.x.dtype(), [&]<class S>() { pool<S>(args); });
+}
 
-void run(const op::Pool2dGrad& args, const Launch& /*work*/) { run_widened(args, pool_grad<float>, pool_grad<double>); }
+void run(const op::Pool2dGrad& args, const Launch& /*work*/) {
+  with_floating_element(args.x.dtype(), [&]<class S>() { pool_grad<S>(args); });
+}
 
 }  // namespace tessera::detail::cpu

@@ -4,10 +4,10 @@
 
 #include "core/cpu/kernels/tile.h"
 #include "core/cpu/scratch.h"
-#include "core/cpu/simd.h"
+#include "core/cpu/simd_wide.h"
 
 // Building blocks for kernels on row-major matrices. Long sums move to a double at intervals, so their rounding error
-// does not grow with their length.
+// does not grow with their length. A row of S may be 16-bit, and is widened as it is read.
 namespace tessera::detail::cpu {
 
 /// How many rows repay waking a thread.
@@ -27,14 +27,14 @@ template <class T, class Terms>
   return static_cast<T>(total);
 }
 
-template <class T>
-T row_sum(const T* row, int64_t count) {
-  return sum_over_row<T>(count, [&](int64_t i, auto width) { return load(row + i, width); });
+template <class S>
+Wide<S> row_sum(const S* row, int64_t count) {
+  return sum_over_row<Wide<S>>(count, [&](int64_t i, auto width) { return load_wide(row + i, width); });
 }
 
-template <class T>
-T row_dot(const T* a, const T* b, int64_t count) {
-  return sum_over_row<T>(count, [&](int64_t i, auto width) { return load(a + i, width) * load(b + i, width); });
+template <class T, class S>
+T row_dot(const T* a, const S* b, int64_t count) {
+  return sum_over_row<T>(count, [&](int64_t i, auto width) { return load(a + i, width) * load_wide(b + i, width); });
 }
 
 template <class T>
@@ -43,13 +43,14 @@ void scale_row(T* row, int64_t count, T factor) {
 }
 
 /// Passes NaN on.
-template <class T>
-T row_max(const T* row, int64_t count) {
+template <class S>
+Wide<S> row_max(const S* row, int64_t count) {
+  using T = Wide<S>;
   // NaN is tracked apart, which keeps each step's dependence on the last to one instruction.
   Vector<T> best = splat(-infinity<T>);
   Vector<T> nans = best;
   for_each_vector<T>(count, [&](int64_t i, auto width) {
-    const Vector<T> values = keep_lanes(load(row + i, width), width, -infinity<T>);
+    const Vector<T> values = keep_lanes(load_wide(row + i, width), width, -infinity<T>);
     best = values > best ? values : best;
     nans = is_nan(values) ? values : nans;
   });
@@ -57,10 +58,11 @@ T row_max(const T* row, int64_t count) {
 }
 
 /// The sum of exp(row - shift). The terms go to `out`, if given, which may be `row`.
-template <class T>
-T sum_of_exponentials(const T* row, int64_t count, T shift, T* out = nullptr) {
+template <class S>
+Wide<S> sum_of_exponentials(const S* row, int64_t count, Wide<S> shift, Wide<S>* out = nullptr) {
+  using T = Wide<S>;
   return sum_over_row<T>(count, [&](int64_t i, auto width) {
-    const Vector<T> terms = exp_lanes<T>(keep_lanes(load(row + i, width) - shift, width, T(0)));
+    const Vector<T> terms = exp_lanes<T>(keep_lanes(load_wide(row + i, width) - shift, width, T(0)));
     if (out != nullptr) store(out + i, terms, width);
     return terms;
   });

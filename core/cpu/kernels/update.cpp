@@ -7,13 +7,15 @@
 
 #include "core/cpu/kernels.h"
 #include "core/cpu/parallel.h"
+#include "core/cpu/simd_wide.h"
 #include "core/portable/element_types.h"
 
 namespace tessera::detail::cpu {
 namespace {
 
-/// Small enough that a chunk's new weights are still cached when they are copied.
 constexpr int64_t chunk_size = 1 << 13;
+/// New weights are copied this many at a time, so that the memory system keeps fetching the next ones meanwhile.
+constexpr int64_t piece_size = 256;
 
 /// A part of one of several arrays. Threads share a list of chunks evenly, however uneven the arrays are.
 struct Chunk {
@@ -37,16 +39,16 @@ void for_each_chunk(const std::vector<Chunk>& chunks, const Body& body) {
 
 template <class T>
 double sum_of_squares(const T* values, int64_t count) {
-  constexpr int64_t lanes = 32;
-  std::array<double, lanes> sums{};
+  constexpr int64_t partials = 32;
+  std::array<double, partials> sums{};
   const auto add = [&](int64_t first, int64_t width) {
     for (int64_t lane = 0; lane < width; ++lane) {
       const auto value = convert<double>(values[first + lane]);
       sums[lane] += value * value;
     }
   };
-  const int64_t whole = count - count % lanes;
-  for (int64_t first = 0; first < whole; first += lanes) add(first, lanes);
+  const int64_t whole = count - count % partials;
+  for (int64_t first = 0; first < whole; first += partials) add(first, partials);
   add(whole, count - whole);
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
@@ -72,24 +74,32 @@ template <class Copy, class T>
 void copy_weights(const UpdatedParameter& parameter, int64_t begin, int64_t end) {
   const auto* weights = static_cast<const T*>(parameter.weight);
   auto* copies = static_cast<Copy*>(parameter.copy);
-  for (int64_t i = begin; i < end; ++i) copies[i] = convert<Copy>(weights[i]);
+  if constexpr (std::is_same_v<T, float>) {
+    copy_row(copies + begin, weights + begin, end - begin);
+  } else {
+    for (int64_t i = begin; i < end; ++i) copies[i] = convert<Copy>(weights[i]);
+  }
 }
 
 template <class T, class Attributes>
 void update_chunk(const Attributes& attributes, double lr, const UpdatedParameter& parameter, const Chunk& chunk) {
   using Rule = UpdateRule<Attributes, T>;
   const Rule rule(attributes, lr, parameter);
-  const int64_t end = chunk.begin + chunk.count;
-  if constexpr (std::is_same_v<Attributes, op::AdamRule>) {
-    apply_rule<2, Rule, T>(rule, parameter, chunk.begin, end);
-  } else if (parameter.first_moment != nullptr) {
-    apply_rule<1, Rule, T>(rule, parameter, chunk.begin, end);
-  } else {
-    apply_rule<0, Rule, T>(rule, parameter, chunk.begin, end);
+  const int64_t last = chunk.begin + chunk.count;
+  const int64_t piece = parameter.copy == nullptr ? chunk_size : piece_size;
+  for (int64_t begin = chunk.begin; begin < last; begin += piece) {
+    const int64_t end = std::min(last, begin + piece);
+    if constexpr (std::is_same_v<Attributes, op::AdamRule>) {
+      apply_rule<2, Rule, T>(rule, parameter, begin, end);
+    } else if (parameter.first_moment != nullptr) {
+      apply_rule<1, Rule, T>(rule, parameter, begin, end);
+    } else {
+      apply_rule<0, Rule, T>(rule, parameter, begin, end);
+    }
+    if (parameter.copy == nullptr) continue;
+    with_element_if<is_low_precision>(parameter.copy_dtype,
+                                      [&]<class Copy>() { copy_weights<Copy, T>(parameter, begin, end); });
   }
-  if (parameter.copy == nullptr) return;
-  with_element_if<is_low_precision>(parameter.copy_dtype,
-                                    [&]<class Copy>() { copy_weights<Copy, T>(parameter, chunk.begin, end); });
 }
 
 template <class Attributes>
