@@ -405,4 +405,30 @@ TEST_CASE("graph: ReLU moves behind max pooling, with ties and overlapping windo
   CHECK(step.stats().arena_bytes == 512);
 }
 
+TEST_CASE("graph: on a CPU, ReLU and pooling join the convolution before them") {
+  const DType dtype = GENERATE(DType::f32, DType::bf16);
+  const Tensor images = noise({16, 3, 14, 14}, dtype);
+  const std::vector<Tensor> p{noise({6, 3, 3, 3}, dtype), noise({6}, dtype), noise({16, 6, 3, 3}, dtype),
+                              noise({4, 16, 1, 1}, dtype)};
+  const auto pooled = [](const Tensor& x) { return max_pool2d(relu(x), 2); };
+  const Names names =
+      replayed(p, [&] { return pooled(conv2d(pooled(conv2d(pooled(conv2d(images, p[0], p[1])), p[2])), p[3])); });
+  CHECK(names.count("Conv2dReluPool") == 2);
+  CHECK(names.count("ReluPool") == 1);
+  CHECK(names.count("Conv2dReluPoolWeightGrad") == 1);
+  CHECK(names.count("ReluPoolGrad") == 2);
+  CHECK_FALSE(names.contains("Pool2d"));
+
+  // A convolution's result that something else reads is still stored, and so is an activation.
+  const Names shared = replayed({p[0]}, [&] {
+    const Tensor y = conv2d(images, p[0]);
+    return pooled(y) + y.mean();
+  });
+  CHECK(shared.contains("ReluPool"));
+  CHECK(replayed({p[0]}, [&] {
+          const Tensor y = relu(conv2d(images, p[0]));
+          return max_pool2d(y, 2) + y.mean();
+        }).contains("Pool2d"));
+}
+
 }  // namespace graph_rewrite_test

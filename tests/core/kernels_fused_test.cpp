@@ -9,6 +9,7 @@
 #include "core/graph/fusions/matmul_activation.h"
 #include "core/graph/fusions/matmul_and_sums.h"
 #include "core/graph/fusions/matmul_gelu_grad.h"
+#include "core/graph/fusions/relu_pool.h"
 #include "core/settings.h"
 #include "tests/core/against_cpu.h"
 #include "tests/core/kernels_support.h"
@@ -212,6 +213,47 @@ TEST_CASE_METHOD(FusedTest, "BatchNorm with an activation, pooling and a residua
                                           .dbias = per_channel()},
                                  .bias = bias,
                                  .addend = addend};
+  });
+}
+
+TEST_CASE_METHOD(FusedTest, "ReLU with pooling equals its parts, with ties and NaN") {
+  const DType dtype = GENERATE(from_range(floating));
+  const Shape shape = GENERATE(Shape{1, 1, 2, 2}, Shape{3, 6, 4, 6}, Shape{9, 19, 14, 22});
+  const Shape pooled{shape[0], shape[1], shape[2] / 2, shape[3] / 2};
+  test::Doubles values = random_doubles(shape.numel(), -3, 3);
+  for (double& value : values) value = value > 2.5 ? test::nan : std::round(value);
+  const Array x = channels_last(test::array_of(values, shape, dtype));
+  op::ReluPool forward;
+  require_as_composed([&] { return forward = {.x = x, .y = images(pooled, dtype), .winners = images(pooled, dtype)}; });
+  const Array dy = channels_last(random(pooled, dtype));
+  require_as_composed(
+      [&] { return op::ReluPoolGrad{.dy = dy, .winners = Array(forward.winners), .dx = images(shape, dtype)}; });
+}
+
+TEST_CASE_METHOD(FusedTest, "A convolution with ReLU and pooling equals its parts") {
+  const DType dtype = GENERATE(from_range(floating));
+  const int64_t count = GENERATE(2, 29);
+  const int64_t filters = GENERATE(3, 7, 37);
+  // The weight gradient's bands then have an odd number of rows for 7 filters.
+  const Shape pooled{count, filters, 14, 19};
+  const op::ConvGeometry geometry{.stride = {2, 1}, .padding = 1};
+  const Array x = channels_last(random({count, 2, 55, 38}, dtype));
+  const Array weight = random({filters, 2, 3, 3}, dtype);
+  const Array bias = random({filters}, dtype);
+  op::Conv2dReluPool forward;
+  require_as_composed([&] {
+    return forward = {
+               .conv = {.geometry = geometry, .x = x, .weight = weight, .bias = bias, .y = images(pooled, dtype)},
+               .winners = images(pooled, dtype)};
+  });
+  const Array dy = channels_last(random(pooled, dtype));
+  require_as_composed([&] {
+    return op::Conv2dReluPoolWeightGrad{.grad = {.geometry = geometry,
+                                                 .dy = dy,
+                                                 .x = x,
+                                                 .dweight = blank(weight.shape(), compute_type(dtype)),
+                                                 .dbias = blank({filters}, compute_type(dtype))},
+                                        .winners = Array(forward.winners)};
   });
 }
 

@@ -97,7 +97,9 @@ TEST_CASE("--profile prints tables and saves a trace, for a run of any length", 
   CHECK(contains(out, "conv2 (backward)"));
   CHECK(contains(out, "\nfc1  "));
   const json events = json::parse(box.read("run/profile.json"))["traceEvents"];
-  CHECK(std::ranges::count_if(events, [](const json& event) { return event["name"] == "Conv2d"; }) == 2 * count);
+  CHECK(std::ranges::count_if(events, [](const json& event) {
+          return event["name"] == "Conv2d" || event["name"] == "Conv2dReluPool";
+        }) == 2 * count);
 }
 
 TEST_CASE("bench --profile keeps its JSON apart from the tables", "[device]") {

@@ -3,6 +3,7 @@
 
 #include "core/cpu/conv/conv.h"
 #include "core/cpu/gemm/small_gemm.h"
+#include "core/cpu/kernels/relu_pool.h"
 #include "core/cpu/kernels/tile.h"
 #include "core/cpu/transpose.h"
 
@@ -97,7 +98,7 @@ class BatchedCorrelation {
            kernel_.height * row_size_ * int64_t{sizeof(float)} <= most_window_bytes;
   }
 
-  /// A job is one output row of a vector of images.
+  /// A job is one row of the result, for a vector of images. With pooling it takes two rows of the convolution.
   template <class S>
   void run() const {
     const std::vector<float> weights = reordered_weights<S>();
@@ -105,37 +106,73 @@ class BatchedCorrelation {
     if (conv_.bias.defined()) copy_row(bias.data(), conv_.bias.data<S>(), shape_.filters);
     const int64_t height = output_.size(2);
     const int64_t jobs = ceil_div(images_, batch_lanes) * height;
-    const int64_t job_size = batch_lanes * shape_.output_width * std::ssize(weights);
+    const int64_t job_rows = pools_ ? 2 : 1;
+    const int64_t job_size = job_rows * batch_lanes * shape_.output_width * std::ssize(weights);
     const int threads = threads_for(jobs, ceil_div(multiply_adds_per_thread, job_size));
-    const int64_t results_size = padded_pixels_ * shape_.filters * batch_lanes;
     const ThreadScratch<float> rings(threads, kernel_.height * row_size_);
-    const ThreadScratch<float> results(threads, 2 * results_size);
+    const ThreadScratch<float> results(threads, (job_rows + 1) * results_size_);
     for_each_part(threads, jobs, [&](int part, int64_t begin, int64_t end) {
       std::fill_n(rings[part], kernel_.height * row_size_, 0.0F);
-      int64_t next_row = 0;  // The first input row that has not been transposed.
+      Ring ring{rings[part]};
+      float* spare = results[part] + job_rows * results_size_;
       for (int64_t job = begin; job < end; ++job) {
         const int64_t image = job / height * batch_lanes;
-        const int64_t top = job % height * conv_.stride.height - padding_.height;
-        const int64_t first = std::max<int64_t>(top, 0);
-        if (job % height == 0) next_row = 0;
-        RowWindow window{.count = std::min(top + kernel_.height, input_.size(2)) - first,
-                         .weights = weights.data() + (first - top) * kernel_.width * shape_.depth * shape_.filters,
-                         .bias = bias.data(),
-                         .results = results[part]};
-        for (int64_t row = first; row < first + window.count; ++row) {
-          float* slot = rings[part] + row % kernel_.height * row_size_;
-          window.rows[row - first] = slot;
-          if (row < next_row) continue;
-          read_row<S>(slot, image, row);
-          next_row = row + 1;
+        const int64_t row = job % height;
+        if (row == 0) ring.next_row = 0;
+        for (int64_t i = 0; i < job_rows; ++i) {
+          RowWindow window = window_at<S>(ring, image, row * job_rows + i, weights.data());
+          window.bias = bias.data();
+          window.results = results[part] + i * results_size_;
+          correlate_all_filters(shape_, window);
         }
-        correlate_all_filters(shape_, window);
-        write_row<S>(results[part], results[part] + results_size, image, job % height);
+        if (pools_) {
+          pool_rows<S>(results[part], results[part] + results_size_);
+          write_row(conv_.winners.data<S>(), results[part] + results_size_, spare, image, row);
+        }
+        write_row(output_.data<S>(), results[part], spare, image, row);
       }
     });
   }
 
  private:
+  /// The last input rows that were transposed, as many as the kernel is tall.
+  struct Ring {
+    float* slots;
+    int64_t next_row = 0;
+  };
+
+  /// Reads the rows under an output row that the ring does not have yet.
+  template <class S>
+  RowWindow window_at(Ring& ring, int64_t image, int64_t output_row, const float* weights) const {
+    const int64_t top = output_row * conv_.stride.height - padding_.height;
+    const int64_t first = std::max<int64_t>(top, 0);
+    RowWindow window{.count = std::min(top + kernel_.height, input_.size(2)) - first,
+                     .weights = weights + (first - top) * kernel_.width * shape_.depth * shape_.filters};
+    for (int64_t row = first; row < first + window.count; ++row) {
+      float* slot = ring.slots + row % kernel_.height * row_size_;
+      window.rows[row - first] = slot;
+      if (row < ring.next_row) continue;
+      read_row<S>(slot, image, row);
+      ring.next_row = row + 1;
+    }
+    return window;
+  }
+
+  /// Replaces the start of the upper row by the maxima, and that of the lower one by the winners.
+  template <class S>
+  void pool_rows(float* upper, float* lower) const {
+    const int64_t pixel = shape_.filters * batch_lanes;
+    const int64_t length = shape_.output_width / 2 * pixel;
+    for (int64_t first = 0; first < length; first += pixel) {
+      for (int64_t i = first; i < first + pixel; i += batch_lanes) {
+        const PooledLanes<float> pooled = relu_pool_lanes<float>(
+            [=](int place) { return round_as<S>(load((place < 2 ? upper : lower) + first + i + place % 2 * pixel)); });
+        store(upper + i, pooled.maxima);
+        store(lower + i, pooled.winners);
+      }
+    }
+  }
+
   template <class S>
   std::vector<float> reordered_weights() const {
     const int64_t taps = kernel_.height * kernel_.width;
@@ -164,11 +201,11 @@ class BatchedCorrelation {
   }
 
   template <class S>
-  void write_row(const float* results, float* spare, int64_t image, int64_t row) const {
-    const int64_t length = shape_.output_width * shape_.filters;
+  void write_row(S* target, const float* results, float* spare, int64_t image, int64_t row) const {
+    const int64_t length = output_.size(3) * shape_.filters;
     const int64_t image_size = output_.size(2) * length;
     const int64_t images = std::min(batch_lanes, images_ - image);
-    S* out = output_.data<S>() + image * image_size + row * length;
+    S* out = target + image * image_size + row * length;
     transpose(wide_target(out, spare), is_narrow<S> ? length : image_size, results, batch_lanes, length, images);
     for (int64_t i = 0; i < images; ++i) {
       if constexpr (is_narrow<S>) copy_row(out + i * image_size, spare + i * length, length);
@@ -185,9 +222,16 @@ class BatchedCorrelation {
   Size2 padding_ = is_reversed_
                        ? Size2{kernel_.height - 1 - conv_.padding.height, kernel_.width - 1 - conv_.padding.width}
                        : conv_.padding;
-  RowShape shape_{input_.size(3), output_.size(3), kernel_.width,  conv_.stride.width,
-                  padding_.width, input_.size(1),  output_.size(1)};
+  bool pools_ = conv_.winners.defined();
+  RowShape shape_{.input_width = input_.size(3),
+                  .output_width = is_reversed_ ? output_.size(3) : conv_.output_size().width,
+                  .kernel_width = kernel_.width,
+                  .stride = conv_.stride.width,
+                  .padding = padding_.width,
+                  .depth = input_.size(1),
+                  .filters = output_.size(1)};
   int64_t padded_pixels_ = ceil_div(shape_.output_width, most_tile_pixels) * most_tile_pixels;
+  int64_t results_size_ = padded_pixels_ * shape_.filters * batch_lanes;
   int64_t row_size_ =
       std::max((padded_pixels_ - 1) * shape_.stride + kernel_.width, padding_.width + shape_.input_width) *
       shape_.depth * batch_lanes;

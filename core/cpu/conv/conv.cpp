@@ -3,6 +3,7 @@
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
 #include "core/cpu/widen.h"
+#include "core/graph/fusions/relu_pool.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -41,6 +42,23 @@ void convolve(const Args& args) {
   if (try_bf16(Pass, conv) || try_winograd(Pass, conv) || try_batched_direct(Pass, conv)) return;
   run_widened(args, convolve_wide<Pass, Args>, convolve_wide<Pass, Args>);
 }
+
+bool try_run(const op::Conv2dReluPool& args, const Launch& /*work*/) {
+  Convolution conv = arrays_of(args.conv);
+  conv.winners = args.winners;
+  return try_batched_direct(ConvPass::forward, conv);
+}
+
+bool try_run(const op::Conv2dReluPoolWeightGrad& args, const Launch& /*work*/) {
+  Convolution conv = arrays_of(args.grad);
+  conv.winners = args.winners;
+  if (!suits_direct(conv)) return false;
+  direct_weight_grad(conv, args.grad.dbias);
+  return true;
+}
+
+const FusedKernel<op::Conv2dReluPool, try_run> fused_conv_relu_pool(kernels());
+const FusedKernel<op::Conv2dReluPoolWeightGrad, try_run> fused_conv_relu_pool_weight_grad(kernels());
 
 }  // namespace
 

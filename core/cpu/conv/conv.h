@@ -13,6 +13,14 @@ struct Convolution : op::ConvGeometry {
   Array weight;
   Array y;
   Array bias;  ///< Only in the forward pass, and optional there.
+  /// Only for the direct kernels, and optional there. With them, `y` is the result of an op::ReluPool.
+  Array winners;
+
+  /// Before any pooling.
+  Size2 output_size() const {
+    const int64_t factor = winners.defined() ? 2 : 1;
+    return {factor * y.size(2), factor * y.size(3)};
+  }
 };
 
 enum class ConvPass : uint8_t {

@@ -6,6 +6,7 @@
 
 #include "core/cpu/conv/conv.h"
 #include "core/cpu/gemm/small_gemm.h"
+#include "core/cpu/kernels/relu_pool.h"
 #include "core/cpu/kernels/rows.h"
 #include "core/cpu/transpose.h"
 
@@ -88,6 +89,7 @@ class DirectWeightGrad {
     const int64_t size = filters_ * filter_size_;
     const ThreadScratch<T> inputs(threads, padded_size_);
     const ThreadScratch<T> slopes(threads, filters_ * band_pitch_);
+    const ThreadScratch<T> unpooled(threads, winners_ == nullptr ? 0 : filters_ * band_pitch_);
     const ThreadScratch<int64_t> masks(threads, filters_ * words_);
     const ThreadScratch<T> sums(threads, size);
     const ThreadScratch<double> bias_sums(threads, filters_);
@@ -95,7 +97,7 @@ class DirectWeightGrad {
       std::fill_n(inputs[part], padded_size_, T(0));
       std::fill_n(sums[part], size, T(0));
       std::fill_n(bias_sums[part], filters_, 0.0);
-      const Band band{slopes[part], reinterpret_cast<uint64_t*>(masks[part])};
+      const Band band{slopes[part], reinterpret_cast<uint64_t*>(masks[part]), reinterpret_cast<S*>(unpooled[part])};
       for (int64_t image = begin; image < end; ++image)
         add_image(image, inputs[part], band, sums[part], bias_sums[part]);
     });
@@ -115,14 +117,24 @@ class DirectWeightGrad {
   struct Band {
     T* slopes;
     uint64_t* masks;
+    S* unpooled;  ///< The same rows before they are transposed, if there are winners.
   };
+
+  /// Rows of the output's gradient, counted through all the images.
+  const S* slopes_at(int64_t first, int64_t rows, const Band& band) const {
+    const int64_t length = output_.width * filters_;
+    if (winners_ == nullptr) return dy_ + first * length;
+    for (int64_t i = 0; i < rows; ++i)
+      unpool_row(band.unpooled + i * length, dy_, winners_, first + i, output_.width / 2, filters_);
+    return band.unpooled;
+  }
 
   void add_image(int64_t image, T* padded, const Band& band, T* sums, double* bias_sums) const {
     const bool is_finite = read_image(image, padded);
     for (int64_t row = 0; row < output_.height; row += band_rows_) {
       const int64_t rows = std::min(band_rows_, output_.height - row);
       const int64_t pixels = rows * output_.width;
-      const S* source = dy_ + (image * output_.height + row) * output_.width * filters_;
+      const S* source = slopes_at(image * output_.height + row, rows, band);
       const T* inputs = padded + row * row_step_;
       if (has_many_filters_) {
         add_across_filters(wide_source(source, pixels * filters_, band.slopes), rows, inputs, sums, bias_sums);
@@ -233,8 +245,9 @@ class DirectWeightGrad {
   const Convolution& conv_;
   const S* x_ = conv_.x.data<S>();
   const S* dy_ = conv_.y.data<S>();
+  const S* winners_ = conv_.winners.data<S>();
   Size2 input_{conv_.x.size(2), conv_.x.size(3)};
-  Size2 output_{conv_.y.size(2), conv_.y.size(3)};
+  Size2 output_ = conv_.output_size();
   Size2 kernel_{conv_.weight.size(2), conv_.weight.size(3)};
   int64_t channels_ = conv_.x.size(1);
   int64_t filters_ = conv_.y.size(1);

@@ -67,11 +67,6 @@ namespace graphs {
 
 namespace {
 
-bool halves_by_maximum(const op::PoolGeometry& pool, const Array& x) {
-  return pool.kind == op::PoolGeometry::Kind::max && !pool.adaptive && pool.kernel == Size2(2) &&
-         pool.stride == Size2(2) && pool.padding == Size2(0) && x.size(2) % 2 == 0 && x.size(3) % 2 == 0;
-}
-
 /// A BatchNorm in training, and the activation that reads its output first.
 struct ActivatedNorm {
   size_t norm_step;

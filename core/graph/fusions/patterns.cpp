@@ -39,6 +39,11 @@ std::optional<size_t> product_before(const Dataflow& flow, const Array& result, 
   return fits ? maker : std::nullopt;
 }
 
+bool halves_by_maximum(const op::PoolGeometry& pool, const Array& x) {
+  return pool.kind == op::PoolGeometry::Kind::max && !pool.adaptive && pool.kernel == Size2(2) &&
+         pool.stride == Size2(2) && pool.padding == Size2(0) && x.size(2) % 2 == 0 && x.size(3) % 2 == 0;
+}
+
 const op::Reduce* plain_sum(const Dataflow& flow, size_t step) {
   const auto* reduce = flow.as<op::Reduce>(step);
   return reduce != nullptr && reduce->kind == op::Reduce::Kind::sum && reduce->scale == 1 ? reduce : nullptr;

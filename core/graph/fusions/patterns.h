@@ -43,4 +43,7 @@ struct ColumnSums {
 
 std::optional<ColumnSums> column_sums_at(const Dataflow& flow, size_t step);
 
+/// Whether the pooling takes the maximum of each 2 by 2 pixels of `x`, and leaves none over.
+bool halves_by_maximum(const op::PoolGeometry& pool, const Array& x);
+
 }  // namespace tessera::detail::graphs

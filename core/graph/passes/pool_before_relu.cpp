@@ -2,6 +2,8 @@
 // and where it has none the gradient is zero either way.
 
 #include "core/array/array_ops.h"
+#include "core/graph/fusions/patterns.h"
+#include "core/graph/fusions/relu_pool.h"
 #include "core/graph/passes/rewrite.h"
 #include "core/ops/ops.h"
 
@@ -35,6 +37,13 @@ std::optional<PoolGradients> find_gradients(const Dataflow& flow, const std::vec
   return PoolGradients{pool_step, relu_step, *pool_grad, *relu_grad};
 }
 
+/// Whether the four steps can become an op::ReluPool at the pooling and an op::ReluPoolGrad at the ReLU's gradient.
+bool suits_relu_pool(const Dataflow& flow, const op::Pool2d& pool, const Array& x, const PoolGradients& gradients) {
+  const Array& dy = gradients.pool.dy;
+  return x.device().is_cpu() && halves_by_maximum(pool.geometry, x) && !overlap(pool.y, x) &&
+         !overlap(gradients.relu.out, dy) && flow.is_unchanged(dy, gradients.pool_step, gradients.relu_step);
+}
+
 }  // namespace
 
 void pool_before_relu(Dataflow& flow, size_t step) {
@@ -53,6 +62,16 @@ void pool_before_relu(Dataflow& flow, size_t step) {
   const DType compute = relu->compute;
   const Array x = laid_out_like(relu->a.array, pool->x);
   const Array result = pool->y;
+  if (gradients && suits_relu_pool(flow, *pool, x, *gradients)) {
+    const Array winners = flow.trace().add_temporary_like(result);
+    flow.remove(step);
+    flow.replace(readers.front(), op::ReluPool{.x = x, .y = result, .winners = winners});
+    flow.remove(gradients->pool_step);
+    flow.replace(
+        gradients->relu_step,
+        op::ReluPoolGrad{.dy = gradients->pool.dy, .winners = winners, .dx = laid_out_like(gradients->relu.out, x)});
+    return;
+  }
   const Array maxima = flow.trace().add_temporary_like(result);
   flow.replace(step, op::Pool2d{.geometry = pool->geometry, .x = x, .y = maxima});
   flow.replace(readers.front(), op::Map{.fn = Fn::relu, .compute = compute, .a = maxima, .out = result});

@@ -8,6 +8,7 @@
 #include "core/graph/fusions/matmul_activation.h"
 #include "core/graph/fusions/matmul_and_sums.h"
 #include "core/graph/fusions/matmul_gelu_grad.h"
+#include "core/graph/fusions/relu_pool.h"
 
 namespace tessera::detail::graphs {
 namespace {
@@ -83,6 +84,7 @@ void optimize(Trace& trace, bool fuses) {
   match(flow, {fuse_batch_norm_tail_grad, fuse_layer_norm_grad_add});
   match(flow, {fuse_batch_norm_tail, fuse_add_layer_norm});
   match(flow, {pool_before_relu});
+  match(flow, {fuse_conv_relu_pool, fuse_conv_relu_pool_weight_grad});
   match(flow, {fuse_matmul_activation, fuse_matmul_gelu_grad});
   // An epilogue saves a write and a read, whereas a sum in the kernel that makes its terms saves only a read.
   match(flow, {fuse_activation_grad_and_sums, fuse_sums_into_matmul_gelu_grad, fuse_sums_into_layer_norm_grad});

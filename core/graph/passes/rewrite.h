@@ -13,7 +13,8 @@ void lower_convolutions(Trace& trace);
 /// Has a weight's update write the copy that the next replay would make of it. See carried_copies.h.
 void carry_copies(Dataflow& flow);
 
-/// Max pooling before ReLU rather than after it, which leaves ReLU a fraction of the elements.
+/// Max pooling before ReLU rather than after it, which leaves ReLU a fraction of the elements. On a CPU, a 2 by 2
+/// pooling in training joins its ReLU instead.
 void pool_before_relu(Dataflow& flow, size_t step);
 /// Joins elementwise operations into op::FusedMap.
 void fuse_maps(Dataflow& flow);
