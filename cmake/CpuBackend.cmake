@@ -10,7 +10,7 @@ if(OneDNN_FOUND)
   tessera_glob(sources core/cpu/*.cpp core/cpu/*/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/no_onednn\\.cpp$")
 else()
-  message(STATUS "Building without oneDNN: matrix products and convolutions on the CPU will use Eigen, which is slower")
+  message(STATUS "Building without oneDNN: some convolutions on the CPU will be slower, and bf16 instructions unused")
   tessera_glob(sources core/cpu/*.cpp core/cpu/*/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/core/cpu/onednn/")
   list(APPEND sources ${PROJECT_SOURCE_DIR}/core/cpu/onednn/no_onednn.cpp)
@@ -26,9 +26,6 @@ tessera_precompile_headers(tessera_cpu)
 target_link_libraries(tessera PRIVATE tessera_cpu OpenMP::OpenMP_CXX)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  # g++ 12 reports these inside its own AVX-512 intrinsics (GCC bug 105593).
-  set_source_files_properties(core/cpu/gemm/gemm.cpp PROPERTIES COMPILE_OPTIONS "-Wno-maybe-uninitialized;-Wno-uninitialized")
-
   # glibc 2.35 completed the vector forms of the functions that core/cpu/vector_math.h declares.
   include(CheckCXXSourceCompiles)
   set(CMAKE_REQUIRED_LIBRARIES mvec)

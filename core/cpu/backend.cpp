@@ -2,11 +2,13 @@
 
 #include <cstdlib>
 
-#include "core/cpu/gemm/gemm.h"
+#include "core/cpu/eigenvectors.h"
+#include "core/cpu/gemm/matmul.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
 #include "core/dispatch/host_backend.h"
 #include "core/errors/fail.h"
+#include "core/graph/fusions/matmul_update.h"
 #include "core/settings.h"
 
 namespace tessera::detail {
@@ -48,7 +50,11 @@ class CpuBackend final : public HostBackend {
             {"oneDNN", cpu::onednn::describe()}};
   }
 
-  bool supports(const Launch& /*work*/) override { return true; }
+  bool supports(const Launch& work) override {
+    // Its composed form would need scratch memory for the gradient.
+    const auto* update = work.op.as<op::MatmulUpdate>();
+    return update == nullptr || cpu::takes_epilogue(update->product);
+  }
 
   void run(const Launch& work) override {
     const KernelTable::Kernel kernel = cpu::kernels().find(work.op);

@@ -1,8 +1,9 @@
 #include "core/cpu/eigenvectors.h"
 
-// As in gemm.cpp, since both define the same inline functions.
 #define EIGEN_DONT_PARALLELIZE
 #include <Eigen/SVD>
+
+#include "core/errors/fail.h"
 
 namespace tessera::detail {
 
@@ -19,5 +20,11 @@ std::vector<Eigenpair> symmetric_eigenpairs(const std::vector<double>& matrix, i
   }
   return pairs;
 }
+
+std::string cpu::eigen_version() {
+  return text("{}.{}.{}", EIGEN_WORLD_VERSION, EIGEN_MAJOR_VERSION, EIGEN_MINOR_VERSION);
+}
+
+std::string cpu::vector_instructions() { return Eigen::SimdInstructionSetsInUse(); }
 
 }  // namespace tessera::detail

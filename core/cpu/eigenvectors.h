@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace tessera::detail {
@@ -14,4 +15,10 @@ struct Eigenpair {
 /// because all code that uses Eigen must be compiled for the same vector instructions.
 std::vector<Eigenpair> symmetric_eigenpairs(const std::vector<double>& matrix, int64_t size);
 
+namespace cpu {
+
+std::string eigen_version();
+std::string vector_instructions();
+
+}  // namespace cpu
 }  // namespace tessera::detail

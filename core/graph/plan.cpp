@@ -5,6 +5,7 @@
 #include "core/array/array_ops.h"
 #include "core/dispatch/context.h"
 #include "core/dispatch/replica.h"
+#include "core/graph/fusions/matmul_update.h"
 #include "core/graph/passes/rewrite.h"
 #include "core/ops/host.h"
 #include "core/ops/ops.h"
@@ -14,9 +15,16 @@ namespace {
 
 constexpr int64_t words_per_place = 3;
 
+void fuse_updates(Trace& trace) {
+  Dataflow flow(trace);
+  for (size_t step = 0; step < flow.size(); ++step) fuse_matmul_update(flow, step);
+}
+
 Trace optimized(Trace trace, bool fuses) {
   optimize(trace, fuses);
-  if (fuses) update_early(trace);
+  if (!fuses) return trace;
+  update_early(trace);
+  fuse_updates(trace);
   return trace;
 }
 
@@ -147,7 +155,7 @@ void Plan::run_segment(Segment& segment) {
   for (size_t index = segment.begin; index < segment.end; ++index) {
     const Launch& work = launches_[index];
     trace_.steps[index].is_on_host ? work.op.run(work) : submit(work);
-    has_updated_ = has_updated_ || work.op.is<op::SgdUpdate, op::AdamUpdate>();
+    has_updated_ = has_updated_ || work.op.is<op::SgdUpdate, op::AdamUpdate, op::MatmulUpdate>();
   }
 }
 

@@ -9,6 +9,7 @@
 #include "core/graph/fusions/matmul_activation.h"
 #include "core/graph/fusions/matmul_and_sums.h"
 #include "core/graph/fusions/matmul_gelu_grad.h"
+#include "core/graph/fusions/matmul_update.h"
 #include "core/graph/fusions/relu_pool.h"
 #include "core/settings.h"
 #include "tests/core/against_cpu.h"
@@ -85,6 +86,41 @@ TEST_CASE_METHOD(FusedTest, "Products with epilogues equal their parts", "[devic
                                          .b = a,
                                          .out = full_array({1, b.size(2), a.size(2)}, 1, wide, a.device())},
                              .sums = blank({b.size(2)}, wide)};
+  });
+}
+
+TEST_CASE_METHOD(FusedTest, "A weight's gradient with its update equals its parts") {
+  enum class Gradient : uint8_t { dropped, stored, accumulated, skipped };
+  const DType dtype = GENERATE(from_range(floating));
+  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{1, 1, 1}, {41, 7, 1043}, {77, 300, 53}}));
+  const int moments = GENERATE(0, 1, 2);
+  const Gradient gradient = GENERATE(Gradient::dropped, Gradient::stored, Gradient::accumulated, Gradient::skipped);
+  CAPTURE(dtype, m, moments, gradient);
+  const DType wide = compute_type(dtype);
+  const Array a = random({1, k, m}, dtype).transpose(1, 2);
+  const Array b = random({1, k, n}, dtype);
+  const Array start = random({m, n}, wide, 0.1, 1);
+  const auto scalar = [&](double value, DType type) { return full_array({}, value, type, a.device()); };
+  const auto start_if = [&](bool is_needed) { return is_needed ? clone(start) : Array(); };
+
+  require_as_composed([&] {
+    const op::ParameterUpdate parameter{.multiplier = scalar(0.5, DType::f64),
+                                        .weight = clone(start),
+                                        .copy = dtype == wide ? Array() : blank(start.shape(), dtype),
+                                        .first_moment = start_if(moments > 0),
+                                        .second_moment = start_if(moments > 1),
+                                        .step = moments > 1 ? scalar(3, DType::i64) : Array()};
+    return op::MatmulUpdate{.product = {.accumulate = gradient == Gradient::accumulated,
+                                        .a = a,
+                                        .b = b,
+                                        .out = gradient == Gradient::dropped ? Array() : clone(start).unsqueeze(0)},
+                            .sums = moments == 1 ? Array() : blank({a.size(1)}, wide),
+                            .is_adam = moments > 1,
+                            .sgd = {.momentum = 0.9 * moments, .weight_decay = 0.01},
+                            .adam = {.weight_decay = 0.01, .decoupled = true},
+                            .update = {.lr = scalar(0.1, DType::f64),
+                                       .skip = scalar(gradient == Gradient::skipped ? 1 : 0, DType::boolean),
+                                       .parameters = {parameter}}};
   });
 }
 

@@ -74,6 +74,49 @@ TEST_CASE_METHOD(KernelTest, "Matmul handles long sums over several blocks, with
   REQUIRE_NEAR(out, expected, tolerance_of(DType::f32));
 }
 
+TEST_CASE_METHOD(KernelTest, "Matmul is right at every edge of a tile or block, with the same bits for any threads") {
+  const ScopedValue own_kernels(context().use_onednn, false);
+  const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16, DType::f16);
+  // Batch, m, k, n. These have several blocks of rows, of columns and of terms, and one column.
+  std::vector<Shape> cases{{1, 1600, 258, 17}, {1, 35, 3, 2100}, {3, 50, 530, 41}, {1, 200, 300, 1}, {2, 1, 5000, 1}};
+  if (dtype == DType::f32) cases.push_back({1, 1400, 257, 130});
+  for (int64_t m = 1; m <= 29; ++m) cases.push_back({1, m, 1 + m * 7 % 19, 1 + m * 11 % 67});
+  const auto on_cpu = [&](const Shape& shape) { return to_device(random(shape, dtype), Device::cpu()); };
+  const auto in_layout = [](const Array& matrices, bool by_rows) {
+    return by_rows ? matrices : clone(contiguous(matrices.transpose(1, 2))).transpose(1, 2);
+  };
+  for (const Shape& sizes : cases) {
+    const Array a = on_cpu({sizes[0], sizes[1], sizes[2]});
+    const Array b = on_cpu({sizes[0], sizes[2], sizes[3]});
+    const Array bias = on_cpu({sizes[3]});
+    const Array start = on_cpu({sizes[0], sizes[1], sizes[3]});
+    Doubles product(start.numel());
+    add_products(product, a, b);
+    Doubles total = doubles_of(start);
+    const Doubles biases = doubles_of(bias);
+    for (size_t i = 0; i < total.size(); ++i) total[i] += product[i] + biases[i % biases.size()];
+
+    for (int layout = 0; layout < 4; ++layout) {
+      CAPTURE(dtype, sizes, layout);
+      const Array left = in_layout(a, layout / 2 == 0);
+      const Array right = in_layout(b, layout % 2 == 0);
+      const auto multiply = [&](int thread_count) {
+        const ScopedValue threads(context().threads, thread_count);
+        Array out = full_array(start.shape(), nan, compute_type(dtype), Device::cpu());
+        matmul_into(out, left, right);
+        return out;
+      };
+      const Array alone = multiply(1);
+      REQUIRE_NEAR(alone, product, tolerance_of(alone.dtype()));
+      REQUIRE_NEAR(multiply(layout % 2 == 0 ? 2 : 12), doubles_of(alone), 0);
+
+      const Array sum = clone(start);
+      matmul_into(sum, left, right, bias, true);
+      REQUIRE_NEAR(sum, total, tolerance_of(dtype));
+    }
+  }
+}
+
 TEST_CASE_METHOD(KernelTest, "Matmul of a few rows is right, with the same bits for any threads and other rows") {
   const DType dtype = GENERATE(DType::f32, DType::bf16, DType::f16);
   const bool by_columns = GENERATE(true, false);

@@ -96,7 +96,9 @@ TEST_CASE("graph: updates during backward give eager mode's weights") {
     auto step = graph(function);
     const auto call = [&] { graphs ? step(randn({4, width})) : function(randn({4, width})); };
     for (int count = 0; count < 5; ++count) call();
-    const size_t updates = test::operations_of(call).count(uses_adam ? "AdamUpdate" : "SgdUpdate");
+    const auto operations = test::operations_of(call);
+    const size_t updates = operations.count(uses_adam ? "AdamUpdate" : "SgdUpdate") + operations.count("MatmulUpdate");
+    if (graphs && !clips && !precision) CHECK(operations.count("MatmulUpdate") >= depth - 1);
     // The tied weight's gradient comes last, so it may share the biases' launch.
     CHECK((graphs && !clips ? updates >= depth : updates == 1));
     return model.weights();
@@ -143,7 +145,7 @@ TEST_CASE("graph: a replay that fails leaves the weights alone, or says that it 
     CHECK_FALSE(training.step.is_updating());
   }
   SECTION("no memory after it") {
-    const Shortage shortage("SgdUpdate");
+    const Shortage shortage("MatmulUpdate");
     CHECK_THROWS_AS(training.step(batch), OutOfMemoryError);
     CHECK(training.step.is_updating());
   }

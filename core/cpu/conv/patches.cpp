@@ -177,7 +177,7 @@ class PatchConvolution {
   int64_t patch_ = kernel_.height * kernel_.width * depth_;
   int64_t pitch_ = round_up_to_vectors<T>(patch_ + lanes<T> - 1);
   bool is_small_ = filters_ * patch_ <= small_operand;
-  /// In pixels. Eigen packs the weights for every block, so it needs long ones.
+  /// In pixels. `gemm` packs the weights for every block, so it needs long ones.
   int64_t block_ =
       std::min(pixels_, is_small_ ? std::max<int64_t>(block_bytes / sizeof(T) / pitch_ / 12, 2) * 12 : 384);
 };

@@ -1,62 +1,316 @@
 #include "core/cpu/gemm/gemm.h"
 
-// Callers divide the work between threads themselves.
-#define EIGEN_DONT_PARALLELIZE
-#include <Eigen/Core>
-#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <numeric>
+#include <optional>
+#include <vector>
 
-#include "core/errors/fail.h"
+#include "core/cpu/gemm/small_gemm.h"
+#include "core/cpu/gemm/strip_kernel.h"
+#include "core/cpu/kernels/tile.h"
+#include "core/cpu/parallel.h"
 
+// The blocking of Goto and van de Geijn (2008), for a row-major output. A block of `b` is packed to stay in the L2
+// cache, and each strip of `a` stays in the L1 cache while it is multiplied by that block. Meanwhile the kernel
+// prefetches the next strip and the next block, so nothing waits long for memory.
+//
+// Threads share nothing: each takes a patch of the output and packs what that needs. Unfinished sums stay in the
+// thread's own memory, because passing over the output many times makes the cores' prefetchers fight for its edges.
 namespace tessera::detail::cpu {
 namespace {
 
-using Eigen::ColMajor;
-using Eigen::RowMajor;
+using strips::row_unit;
+using strips::tile_rows;
 
-template <class T, int Order>
-using Dense = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Order>;
-template <class Target>
-using Strided = Eigen::Map<Target, Eigen::Unaligned, Eigen::OuterStride<>>;
+constexpr int64_t kibibyte = 1024;
+constexpr int64_t most_bytes_of_sums = 768 * kibibyte;
+/// The last strips of a block prefetch the next block. Earlier, it would crowd the cache or leave it again.
+constexpr int64_t prefetching_strips = 16;
+/// In multiply-adds. The operands of less work are likely to be in the cache already.
+constexpr int64_t least_work_to_prefetch = int64_t{1} << 20;
 
-template <int Order, class T>
-Strided<const Dense<T, Order>> view(const Matrix<T>& matrix, int64_t rows, int64_t columns) {
-  return {matrix.data, rows, columns, Order == RowMajor ? matrix.row_stride : matrix.column_stride};
+constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
+
+/// The size of the fewest equal parts of at most `most`, in whole units.
+int64_t even_share(int64_t count, int64_t most, int64_t unit) {
+  return count <= most ? count : round_up(ceil_div(count, ceil_div(count, most / unit * unit)), unit);
 }
 
-template <int OrderOfA, int OrderOfB, class T>
-void add_product(const Product<T>& p) {
-  Strided<Dense<T, RowMajor>> out(p.out, p.m, p.n, p.out_stride);
-  out.noalias() += view<OrderOfA>(p.a, p.m, p.k) * view<OrderOfB>(p.b, p.k, p.n);
+/// Memory that the calling thread keeps for its products, at most about 1 MiB. Threads cannot allocate arrays.
+void* workspace(size_t size) {
+  struct alignas(64) Line {
+    std::array<std::byte, 64> bytes;
+  };
+  thread_local std::vector<Line> lines;
+  if (size > lines.size() * sizeof(Line)) lines = std::vector<Line>(size / sizeof(Line) + 1);
+  return lines.data();
 }
 
+/// One thread's patch of a product.
 template <class T>
-void prepare_output(const Product<T>& p) {
-  for (int64_t row = 0; row < p.m; ++row) {
-    T* out = p.out + row * p.out_stride;
-    if (!p.accumulate) std::fill_n(out, p.n, T(0));
-    if (p.bias == nullptr) continue;
-    for (int64_t column = 0; column < p.n; ++column) out[column] += p.bias[column];
+class BlockedProduct {
+ public:
+  /// `rows_before` are those of the earlier products of a batch.
+  BlockedProduct(const Product<T>& product, const Patch& patch, const Epilogue* epilogue, int64_t rows_before)
+      : p_(product), patch_(patch), epilogue_(epilogue), rows_before_(rows_before) {
+    const int64_t b_size = ceil_div(columns_, width) * panel_stride_;
+    const int64_t a_size = column_pitch * strips::row_pitch;
+    const int64_t sums_size = (depth_ < p_.k ? rows_ : tile_rows) * sums_stride_;
+    packed_b_ = static_cast<Sum*>(workspace((b_size + a_size + sums_stride_ + sums_size) * sizeof(Sum)));
+    packed_a_ = packed_b_ + b_size;
+    bias_ = packed_a_ + a_size;
+    sums_ = bias_ + sums_stride_;
   }
+
+  void run() {
+    for (std::optional<Block> block = block_at(patch_.top, patch_.left, 0); block;) {
+      const std::optional<Block> next = block_after(*block);
+      multiply_block(*block, next);
+      block = next;
+    }
+  }
+
+ private:
+  using Sum = Wide<T>;
+  static constexpr int64_t width = strips::tile_columns<Sum>;
+  static constexpr int64_t column_pitch = strips::column_pitch<Sum>;
+  static constexpr int64_t sum_bytes = sizeof(Sum);
+  static constexpr bool reads_rows_in_place = strips::takes_any_row_stride && std::is_same_v<T, Sum>;
+
+  /// Some of the terms of a patch's sums.
+  struct Block : Patch {
+    int64_t first;
+    int64_t depth;
+  };
+
+  Block block_at(int64_t top, int64_t left, int64_t first) const {
+    return {{top, std::min(rows_, patch_.top + patch_.rows - top), left,
+             std::min(columns_, patch_.left + patch_.columns - left)},
+            first,
+            std::min(depth_, p_.k - first)};
+  }
+
+  std::optional<Block> block_after(const Block& block) const {
+    if (!is_last(block)) return block_at(block.top, block.left, block.first + depth_);
+    if (block.left + columns_ < patch_.left + patch_.columns) return block_at(block.top, block.left + columns_, 0);
+    if (block.top + rows_ < patch_.top + patch_.rows) return block_at(block.top + rows_, patch_.left, 0);
+    return std::nullopt;
+  }
+
+  bool is_last(const Block& block) const { return block.first + block.depth == p_.k; }
+  Patch in_batch(const Patch& patch) const { return {rows_before_ + patch.top, patch.rows, patch.left, patch.columns}; }
+
+  /// The shortest kernel has too few sums to hide the latency of an addition, so two middling strips replace a tall one
+  /// and a short one.
+  static Patch strip_at(const Block& block, int64_t top) {
+    const int64_t rest = block.top + block.rows - top;
+    const bool is_halved = rest > tile_rows && rest <= tile_rows + row_unit;
+    return {top, std::min<int64_t>(rest, is_halved ? 2 * row_unit : tile_rows), block.left, block.columns};
+  }
+
+  void multiply_block(const Block& block, const std::optional<Block>& next) {
+    pack_block(block);
+    const int64_t count = ceil_div(block.rows, tile_rows);
+    const int64_t prefetching = std::min(count, prefetching_strips);
+    Patch strip = strip_at(block, block.top);
+    for (int64_t rest = count; rest > 0; --rest) {
+      const Patch below = strip_at(block, strip.top + strip.rows);
+      if (prefetches_) {
+        const Block* upcoming = rest > 1 ? &block : (next ? &*next : nullptr);
+        const Patch following = rest > 1 || !next ? below : strip_at(*next, next->top);
+        lookahead_.clear();
+        if (upcoming != nullptr) prefetch_a(*upcoming, following);
+        if (next && rest <= prefetching) {
+          lookahead_.add(p_.b.from(next->first, next->left), next->depth, next->columns, prefetching - rest,
+                         prefetching);
+        }
+        lookahead_.start_writes();
+        if (epilogue_ != nullptr && is_last(block)) epilogue_->prefetch(in_batch(strip), lookahead_);
+        if (upcoming != nullptr) prefetch_out(*upcoming, following);
+      }
+      add_terms(block, strip);
+      strip = below;
+    }
+  }
+
+  void pack_block(const Block& block) const {
+    const Matrix<T> b = p_.b.from(block.first, block.left);
+    if (b.column_stride == 1) {
+      pack_panels<width>(b, block.depth, block.columns, packed_b_, panel_stride_);
+    } else {
+      pack_panels_transposing<width>(b, block.depth, block.columns, packed_b_, panel_stride_);
+    }
+    if (block.first > 0) return;
+    if (p_.bias == nullptr) {
+      std::fill_n(bias_, block.columns, Sum(0));
+    } else {
+      pack_rows<T>({p_.bias + block.left}, 1, block.columns, bias_, 0);
+    }
+  }
+
+  void prefetch_a(const Block& block, const Patch& strip) {
+    const Matrix<T> a = p_.a.from(strip.top, block.first);
+    if (a_by_rows_) lookahead_.add(a, strip.rows, block.depth);
+    // By columns, each strip prefetches for those below it.
+    if (!a_by_rows_ && strip.top == block.top) lookahead_.add(a, strips::rows_ahead, block.depth);
+  }
+
+  void prefetch_out(const Block& block, const Patch& strip) {
+    if (p_.out != nullptr && (is_last(block) || (block.first == 0 && p_.accumulate))) {
+      lookahead_.add(Matrix<Sum>{p_.out, p_.out_stride}.from(strip.top, strip.left), strip.rows, strip.columns);
+    }
+  }
+
+  /// Adds the block's terms to the sums of one of its strips.
+  void add_terms(const Block& block, const Patch& patch) const {
+    Sum* const sums = sums_ + (depth_ < p_.k ? patch.top - block.top : 0) * sums_stride_;
+    Sum* const out = p_.out == nullptr ? nullptr : p_.out + patch.top * p_.out_stride + patch.left;
+    Matrix<Sum> addend{sums, sums_stride_};
+    if (block.first == 0 && p_.accumulate && p_.bias != nullptr) {
+      for (int64_t r = 0; r < patch.rows; ++r) {
+        for (int64_t i = 0; i < patch.columns; ++i) sums[r * sums_stride_ + i] = out[r * p_.out_stride + i] + bias_[i];
+      }
+    } else if (block.first == 0) {
+      addend = p_.accumulate ? Matrix<Sum>{out, p_.out_stride} : Matrix<Sum>{bias_, 0};
+    }
+    const bool stores = is_last(block) && out != nullptr;
+    strips::Strip<Sum> strip{.rows = patch.rows,
+                             .columns = patch.columns,
+                             .depth = block.depth,
+                             .a = {packed_a_, strips::row_pitch},
+                             .b = packed_b_,
+                             .panel_stride = panel_stride_,
+                             .addend = addend,
+                             .out = stores ? out : sums,
+                             .out_stride = stores ? p_.out_stride : sums_stride_};
+    const Matrix<T> a = p_.a.from(patch.top, block.first);
+    const Lookahead::Cursor ahead =
+        lookahead_.cursor(ceil_div(patch.columns, width) * (block.depth / strips::steps_per_prefetch));
+    a_by_rows_ ? multiply_rows(strip, a, ahead) : multiply_columns(strip, a, p_.m - patch.top, ahead);
+    if (epilogue_ != nullptr && is_last(block)) epilogue_->finish(in_batch(patch), strip.out, strip.out_stride);
+  }
+
+  void multiply_rows(strips::Strip<Sum>& strip, const Matrix<T>& a, Lookahead::Cursor ahead) const {
+    if constexpr (reads_rows_in_place) {
+      if (strip.rows % row_unit == 0) {
+        strip.a = a;
+        return strips::multiply<true>(strip, ahead);
+      }
+    }
+    pack_rows(a, strip.rows, strip.depth, packed_a_, strips::row_pitch);
+    // The kernel multiplies these rows too, and stale subnormal values would slow it down.
+    for (int64_t r = strip.rows; r % row_unit != 0; ++r) {
+      std::fill_n(packed_a_ + r * strips::row_pitch, strip.depth, Sum(0));
+    }
+    strips::multiply<true>(strip, ahead);
+  }
+
+  /// `a` has `readable` rows, the strip's included.
+  void multiply_columns(strips::Strip<Sum>& strip, const Matrix<T>& a, int64_t readable,
+                        Lookahead::Cursor ahead) const {
+    strip.a = {packed_a_, 1, column_pitch};
+    if (strip.rows == tile_rows && readable >= column_pitch)
+      return strips::pack_and_multiply(strip, a, packed_a_, ahead);
+    pack_panels<column_pitch>(a.transposed(), strip.depth, std::min(column_pitch, readable), packed_a_, 0);
+    strips::multiply<false>(strip, ahead);
+  }
+
+  const Product<T>& p_;
+  Patch patch_;
+  const Epilogue* epilogue_;
+  int64_t rows_before_;
+  bool a_by_rows_ = p_.a.column_stride == 1;
+  bool prefetches_ = patch_.rows * patch_.columns * p_.k >= least_work_to_prefetch;
+
+  // The sizes of a block, as measured with AVX2. Its depth sets the order of the sums, so that must not depend on the
+  // patch. A `b` with contiguous columns is read best in long runs, and in blocks that leave room for the next one.
+  bool prefers_deep_blocks_ = a_by_rows_ && p_.b.column_stride != 1;
+  int64_t depth_ =
+      p_.k <= strips::most_depth ? p_.k : even_share(p_.k, prefers_deep_blocks_ ? strips::most_depth : 192, 16);
+  int64_t block_bytes_ = (prefers_deep_blocks_ && reads_rows_in_place ? 128 : 256) * kibibyte;
+  int64_t columns_ =
+      even_share(patch_.columns, std::min(Epilogue::most_columns, block_bytes_ / sum_bytes / depth_), width);
+  int64_t sums_stride_ = round_up(columns_, width);
+  int64_t rows_ =
+      depth_ < p_.k ? even_share(patch_.rows, most_bytes_of_sums / sum_bytes / sums_stride_, tile_rows) : patch_.rows;
+  int64_t panel_stride_ = depth_ * width;
+
+  Sum* packed_a_;
+  Sum* packed_b_;
+  Sum* bias_;  ///< Zeros if there is none.
+  Sum* sums_;  ///< Those that are unfinished, or have no output to go to.
+  Lookahead lookahead_;
+};
+
+/// How an output is divided between threads, at the edges of tiles.
+struct Grid {
+  int64_t m;
+  int64_t n;
+  int64_t width;  ///< Of a tile.
+  int64_t down = 1;
+  int64_t across = 1;
+
+  Patch operator[](int64_t index) const {
+    const auto cut = [](int64_t length, int64_t unit, int64_t part, int64_t parts) {
+      return std::min(length, ceil_div(length, unit) * part / parts * unit);
+    };
+    const int64_t top = cut(m, row_unit, index / across, down);
+    const int64_t left = cut(n, width, index % across, across);
+    return {top, cut(m, row_unit, index / across + 1, down) - top, left,
+            cut(n, width, index % across + 1, across) - left};
+  }
+
+  /// The time that the largest patch takes for each term, in multiply-adds.
+  int64_t cost() const {
+    constexpr int64_t per_element_read = 8;
+    constexpr int64_t usual_block_columns = 256;
+    const int64_t rows = ceil_div(ceil_div(m, row_unit), down) * row_unit;
+    const int64_t columns = ceil_div(ceil_div(n, width), across) * width;
+    return rows * columns + per_element_read * (columns + rows * ceil_div(columns, usual_block_columns));
+  }
+};
+
+/// Of at most `parts` patches, none of them empty.
+Grid best_grid(int64_t m, int64_t n, int64_t width, int64_t parts) {
+  Grid best{m, n, width};
+  for (int64_t across = 1; across <= std::min(parts, ceil_div(n, width)); ++across) {
+    const Grid grid{m, n, width, std::min(parts / across, ceil_div(m, row_unit)), across};
+    // Rows win a near tie. Most other kernels divide by rows, so the output then stays in the same core's cache.
+    if (grid.cost() * 102 < best.cost() * 100) best = grid;
+  }
+  return best;
 }
 
 }  // namespace
 
 template <class T>
 void gemm(const Product<T>& product) {
-  prepare_output(product);
-  const bool a_by_rows = product.a.column_stride == 1;
-  if (product.b.column_stride == 1) {
-    a_by_rows ? add_product<RowMajor, RowMajor>(product) : add_product<ColMajor, RowMajor>(product);
-  } else {
-    a_by_rows ? add_product<RowMajor, ColMajor>(product) : add_product<ColMajor, ColMajor>(product);
-  }
+  BlockedProduct<T>(product, {.rows = product.m, .columns = product.n}, nullptr, 0).run();
+}
+
+template <class T>
+void parallel_gemm(const Products<T>& products, const Epilogue* epilogue) {
+  const Product<T>& first = products.first;
+  const int64_t count = products.count;
+  constexpr int64_t width = strips::tile_columns<Wide<T>>;
+  const int64_t threads = threads_for(count * first.m * round_up(first.n, width) * first.k, multiply_adds_per_thread);
+  // Whole products need the least packing, so they are cut only as far as it takes to share them evenly.
+  const Grid grid = best_grid(first.m, first.n, width, count >= 8 * threads ? 1 : threads / std::gcd(threads, count));
+  const int64_t patches = grid.down * grid.across;
+  parallel_for(count * patches, std::max<int64_t>(count * patches / threads, 1), [&](int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) {
+      const Product<T> product = products[job / patches];
+      BlockedProduct<T>(product, grid[job % patches], epilogue, job / patches * first.m).run();
+    }
+  });
 }
 
 template void gemm(const Product<float>&);
 template void gemm(const Product<double>&);
-
-std::string eigen_version() { return text("{}.{}.{}", EIGEN_WORLD_VERSION, EIGEN_MAJOR_VERSION, EIGEN_MINOR_VERSION); }
-
-std::string vector_instructions() { return Eigen::SimdInstructionSetsInUse(); }
+template void parallel_gemm(const Products<float>&, const Epilogue*);
+template void parallel_gemm(const Products<double>&, const Epilogue*);
+template void parallel_gemm(const Products<Half>&, const Epilogue*);
+template void parallel_gemm(const Products<BFloat16>&, const Epilogue*);
 
 }  // namespace tessera::detail::cpu

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+
+#include "core/portable/element_types.h"
 
 namespace tessera::detail::cpu {
 
@@ -25,7 +26,7 @@ struct Product {
   int64_t k = 0;
   Matrix<T> a;
   Matrix<T> b;
-  T* out = nullptr;
+  Wide<T>* out = nullptr;
   int64_t out_stride = 0;  ///< Between rows.
   bool accumulate = false;
   const T* bias = nullptr;  ///< If given, added to every row.
@@ -43,16 +44,45 @@ struct Products {
     Product<T> product = first;
     product.a.data += index * a_step;
     product.b.data += index * b_step;
-    product.out += index * first.m * first.n;
+    if (product.out != nullptr) product.out += index * first.m * first.n;
     return product;
   }
 };
 
-/// Runs on the calling thread, through Eigen. One stride of each matrix is 1.
+/// A rectangle of a product's output.
+struct Patch {
+  int64_t top = 0;
+  int64_t rows = 0;
+  int64_t left = 0;
+  int64_t columns = 0;
+};
+
+class Lookahead;
+
+/// Work on each patch of a product as soon as it is complete, while it is in the L1 cache. Threads call it
+/// concurrently.
+class Epilogue {
+ public:
+  /// No patch is wider.
+  static constexpr int64_t most_columns = 1024;
+
+  /// Names the other memory that `finish` will write.
+  virtual void prefetch(const Patch& patch, Lookahead& lookahead) const = 0;
+  /// The patch's rows start at `sums`, and are `stride` elements apart.
+  virtual void finish(const Patch& patch, const void* sums, int64_t stride) const = 0;
+
+ protected:
+  ~Epilogue() = default;
+};
+
+/// Runs on the calling thread, for float or double. One stride of each matrix is 1, and k > 0. For given layouts, the
+/// bits of an element depend only on its row of `a` and its column of `b`.
 template <class T>
 void gemm(const Product<T>& product);
 
-std::string eigen_version();
-std::string vector_instructions();
+/// As `gemm`, with the same bits, on as many threads as the work deserves. T may be Half or BFloat16 too. The epilogue
+/// sees the outputs as one matrix of `count * m` rows. If it is all that needs them, `out` may be null.
+template <class T>
+void parallel_gemm(const Products<T>& products, const Epilogue* epilogue = nullptr);
 
 }  // namespace tessera::detail::cpu

@@ -1,66 +1,45 @@
-#include "core/cpu/gemm/packed_gemm.h"
-#include "core/cpu/gemm/small_gemm.h"
+#include "core/cpu/gemm/matmul.h"
+
+#include <optional>
+
+#include "core/cpu/gemm/lookahead.h"
 #include "core/cpu/gemm/thin_gemm.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
-#include "core/cpu/scratch.h"
-#include "core/cpu/widen.h"
+#include "core/cpu/simd_wide.h"
+#include "core/portable/element_types.h"
 
 namespace tessera::detail::cpu {
 namespace {
 
-/// `small_gemm` adds its terms one by one, so longer sums go to Eigen, which blocks them.
-constexpr int64_t longest_plain_sum = 1024;
-constexpr int64_t thinnest_packed_slice = 96;
-
-/// One of `parts` slices of the output, along its longer side.
+/// Stores f32 sums in a 16-bit output.
 template <class T>
-Product<T> slice(Product<T> product, int64_t part, int64_t parts) {
-  const bool by_rows = product.m >= product.n;
-  int64_t& length = by_rows ? product.m : product.n;
-  const int64_t begin = length * part / parts;
-  length = length * (part + 1) / parts - begin;
-  if (by_rows) {
-    product.a = product.a.from(begin, 0);
-    product.out += begin * product.out_stride;
-  } else {
-    product.b = product.b.from(0, begin);
-    product.out += begin;
-    if (product.bias != nullptr) product.bias += begin;
+class Rounding final : public Epilogue {
+ public:
+  explicit Rounding(const op::Matmul& args)
+      : out_(args.out.data<T>()), columns_(args.out.size(2)), accumulate_(args.accumulate) {}
+
+  void prefetch(const Patch& patch, Lookahead& lookahead) const override {
+    lookahead.add(Matrix<T>{out_, columns_}.from(patch.top, patch.left), patch.rows, patch.columns);
   }
-  return product;
-}
 
-/// Calls `run(thread, slice)` for slices that make up the products.
-template <class T, class Run>
-void for_each_slice(const Products<T>& products, int threads, const Run& run) {
-  const Product<T>& first = products.first;
-  const int64_t parts =
-      products.count >= 4 * int64_t{threads} ? 1 : std::min<int64_t>(threads, std::max(first.m, first.n));
-  for_each_part(threads, products.count * parts, [&](int thread, int64_t begin, int64_t end) {
-    for (int64_t job = begin; job < end; ++job) run(thread, slice(products[job / parts], job % parts, parts));
-  });
-}
-
-template <class T>
-void multiply(const Products<T>& products) {
-  const Product<T>& first = products.first;
-  const int64_t multiply_adds = products.count * first.m * first.n * first.k;
-  const int threads = threads_for(multiply_adds, multiply_adds_per_thread);
-  if constexpr (std::is_same_v<T, float>) {
-    // Each thread packs all of one operand, which many threads with thin slices would not repay.
-    if (suits_packing(first) && std::max(first.m, first.n) >= thinnest_packed_slice * threads) {
-      const ThreadScratch<float> scratch(threads, packed_gemm_scratch(first));
-      return for_each_slice(products, threads,
-                            [&](int thread, const Product<T>& part) { packed_gemm(part, scratch[thread]); });
+  void finish(const Patch& patch, const void* sums, int64_t stride) const override {
+    const bool accumulate = accumulate_;
+    for (int64_t r = 0; r < patch.rows; ++r) {
+      const float* row = static_cast<const float*>(sums) + r * stride;
+      T* out = out_ + (patch.top + r) * columns_ + patch.left;
+      for_each_vector<float>(patch.columns, [=](int64_t i, auto width) {
+        const Vector<float> sum = load(row + i, width);
+        store_rounded(out + i, accumulate ? sum + load_wide(out + i, width) : sum, width);
+      });
     }
-    if (multiply_adds >= onednn::least_multiply_adds && onednn::try_run(products)) return;
   }
-  const bool is_small =
-      first.b.column_stride == 1 && first.k * first.n <= small_operand && first.k <= longest_plain_sum;
-  for_each_slice(products, threads,
-                 [&](int /*thread*/, const Product<T>& part) { is_small ? small_gemm(part) : gemm(part); });
-}
+
+ private:
+  T* out_;
+  int64_t columns_;
+  bool accumulate_;
+};
 
 /// Replaces the arbitrary strides of dimensions of size 1.
 template <class T>
@@ -72,29 +51,51 @@ Matrix<T> matrix_of(const Array& batch) {
 }
 
 template <class T>
-void matmul(const op::Matmul& args) {
+void multiply(const op::Matmul& args, const Epilogue* epilogue) {
   const Array& a = args.a;
   const Array& b = args.b;
-  multiply<T>({.first = {.m = a.size(1),
-                         .n = b.size(2),
-                         .k = a.size(2),
-                         .a = matrix_of<T>(a),
-                         .b = matrix_of<T>(b),
-                         .out = args.out.data<T>(),
-                         .out_stride = b.size(2),
-                         .accumulate = args.accumulate,
-                         .bias = args.bias.data<T>()},
-               .count = a.size(0),
-               .a_step = a.stride(0),
-               .b_step = b.stride(0)});
+  Products<T> products{.first = {.m = a.size(1),
+                                 .n = b.size(2),
+                                 .k = a.size(2),
+                                 .a = matrix_of<T>(a),
+                                 .b = matrix_of<T>(b),
+                                 .out_stride = b.size(2),
+                                 .bias = args.bias.data<T>()},
+                       .count = a.size(0),
+                       .a_step = a.stride(0),
+                       .b_step = b.stride(0)};
+  if constexpr (!std::is_floating_point_v<T>) {
+    if (args.out.defined() && is_low_precision(args.out.dtype())) {
+      const Rounding<T> rounding(args);
+      return parallel_gemm(products, &rounding);
+    }
+  }
+  products.first.out = args.out.data<Wide<T>>();
+  products.first.accumulate = args.accumulate;
+  parallel_gemm(products, epilogue);
+}
+
+/// A matrix times a column has the same output as its transpose, which is a row times a matrix.
+std::optional<op::Matmul> as_thin_product(const op::Matmul& args) {
+  if (args.b.size(2) == 1 && !args.bias.defined()) {
+    op::Matmul turned{args.accumulate, args.b.transpose(1, 2), args.a.transpose(1, 2), {}, args.out};
+    if (suits_thin_gemm(turned)) return turned;
+  }
+  return suits_thin_gemm(args) ? std::optional(args) : std::nullopt;
 }
 
 }  // namespace
 
+bool takes_epilogue(const op::Matmul& args) { return !as_thin_product(args) && !onednn::suits_bf16(args); }
+
+void packed_matmul(const op::Matmul& args, const Epilogue* epilogue) {
+  with_floating_element(args.a.dtype(), [&]<class T>() { multiply<T>(args, epilogue); });
+}
+
 void run(const op::Matmul& args, const Launch& /*work*/) {
-  if (suits_thin_gemm(args)) return thin_gemm(args);
+  if (const std::optional<op::Matmul> thin = as_thin_product(args)) return thin_gemm(*thin);
   if (onednn::try_bf16(args)) return;
-  run_widened(args, matmul<float>, matmul<double>);
+  packed_matmul(args, nullptr);
 }
 
 }  // namespace tessera::detail::cpu

@@ -6,7 +6,7 @@
 #include "core/cpu/gemm/gemm.h"
 #include "core/cpu/kernels/tile.h"
 #include "core/cpu/scratch.h"
-#include "core/cpu/simd.h"
+#include "core/cpu/simd_wide.h"
 #include "core/portable/element.h"
 
 namespace tessera::detail::cpu {
@@ -41,20 +41,8 @@ int64_t place_of(int64_t i) {
   return {Vector<float>(pairs << 16U), Vector<float>(pairs & 0xffff0000U)};
 }
 
-[[gnu::always_inline]] inline Vector<float> load_halves(const Half* source) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
-#elif defined(__F16C__)
-  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
-#else
-  Vector<float> values{};
-  for (int lane = 0; lane < lanes<float>; ++lane) values[lane] = source[lane];
-  return values;
-#endif
-}
-
 [[gnu::always_inline]] inline Block load_block(const Half* source) {
-  return {load_halves(source), load_halves(source + lanes<float>)};
+  return {load_wide(source), load_wide(source + lanes<float>)};
 }
 
 /// Reads only `count` < block elements. The rest are zero.

@@ -1,7 +1,8 @@
-#include "core/portable/update.h"
+#include "core/cpu/kernels/update.h"
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <numeric>
 #include <vector>
 
@@ -54,12 +55,11 @@ double sum_of_squares(const T* values, int64_t count) {
 }
 
 template <int Moments, class Rule, class T>
-void apply_rule(const Rule rule, const UpdatedParameter& parameter, int64_t begin, int64_t end) {
-  const auto* gradient = static_cast<const T*>(parameter.gradient);
-  auto* weights = static_cast<T*>(parameter.weight);
-  auto* firsts = static_cast<T*>(parameter.first_moment);
-  auto* seconds = static_cast<T*>(parameter.second_moment);
-  for (int64_t i = begin; i < end; ++i) {
+void apply_rule(const Rule rule, const UpdatedParameter& parameter, const T* gradient, int64_t begin, int64_t count) {
+  T* weights = static_cast<T*>(parameter.weight) + begin;
+  T* firsts = Moments > 0 ? static_cast<T*>(parameter.first_moment) + begin : nullptr;
+  T* seconds = Moments > 1 ? static_cast<T*>(parameter.second_moment) + begin : nullptr;
+  for (int64_t i = 0; i < count; ++i) {
     T weight = weights[i];
     T first = Moments > 0 ? firsts[i] : 0;
     T second = Moments > 1 ? seconds[i] : 0;
@@ -82,24 +82,21 @@ void copy_weights(const UpdatedParameter& parameter, int64_t begin, int64_t end)
 }
 
 template <class T, class Attributes>
-void update_chunk(const Attributes& attributes, double lr, const UpdatedParameter& parameter, const Chunk& chunk) {
-  using Rule = UpdateRule<Attributes, T>;
-  const Rule rule(attributes, lr, parameter);
-  const int64_t last = chunk.begin + chunk.count;
-  const int64_t piece = parameter.copy == nullptr ? chunk_size : piece_size;
-  for (int64_t begin = chunk.begin; begin < last; begin += piece) {
-    const int64_t end = std::min(last, begin + piece);
+RangeUpdate range_update_as(const Attributes& attributes, double lr, const UpdatedParameter& parameter) {
+  return [rule = UpdateRule<Attributes, T>(attributes, lr, parameter), parameter](const void* values, int64_t begin,
+                                                                                  int64_t count) {
+    const auto* gradient = static_cast<const T*>(values);
     if constexpr (std::is_same_v<Attributes, op::AdamRule>) {
-      apply_rule<2, Rule, T>(rule, parameter, begin, end);
+      apply_rule<2>(rule, parameter, gradient, begin, count);
     } else if (parameter.first_moment != nullptr) {
-      apply_rule<1, Rule, T>(rule, parameter, begin, end);
+      apply_rule<1>(rule, parameter, gradient, begin, count);
     } else {
-      apply_rule<0, Rule, T>(rule, parameter, begin, end);
+      apply_rule<0>(rule, parameter, gradient, begin, count);
     }
-    if (parameter.copy == nullptr) continue;
+    if (parameter.copy == nullptr) return;
     with_element_if<is_low_precision>(parameter.copy_dtype,
-                                      [&]<class Copy>() { copy_weights<Copy, T>(parameter, begin, end); });
-  }
+                                      [&]<class Copy>() { copy_weights<Copy, T>(parameter, begin, begin + count); });
+  };
 }
 
 template <class Attributes>
@@ -108,22 +105,34 @@ void update(const Attributes& attributes, const op::UpdateOperands& operands) {
   if (skip.defined() && *skip.data<bool>()) return;
   const double lr = *operands.lr.data<double>();
   const std::vector<UpdatedParameter> parameters = updated_parameters(operands);
+  std::vector<RangeUpdate> updates;
   std::vector<Chunk> chunks;
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (parameters[i].step != nullptr) ++*parameters[i].step;
+    updates.push_back(range_update(attributes, lr, parameters[i]));
     add_chunks(chunks, i, parameters[i].size);
   }
   for_each_chunk(chunks, [&](int64_t /*number*/, const Chunk& chunk) {
     const UpdatedParameter& parameter = parameters[chunk.array];
-    if (parameter.dtype == DType::f64) {
-      update_chunk<double>(attributes, lr, parameter, chunk);
-    } else {
-      update_chunk<float>(attributes, lr, parameter, chunk);
+    const auto* gradient = static_cast<const std::byte*>(parameter.gradient);
+    const int64_t end = chunk.begin + chunk.count;
+    const int64_t piece = parameter.copy == nullptr ? chunk_size : piece_size;
+    for (int64_t begin = chunk.begin; begin < end; begin += piece) {
+      updates[chunk.array](gradient + begin * element_size(parameter.dtype), begin, std::min(piece, end - begin));
     }
   });
 }
 
 }  // namespace
+
+template <class Attributes>
+RangeUpdate range_update(const Attributes& attributes, double lr, const UpdatedParameter& parameter) {
+  return parameter.dtype == DType::f64 ? range_update_as<double>(attributes, lr, parameter)
+                                       : range_update_as<float>(attributes, lr, parameter);
+}
+
+template RangeUpdate range_update(const op::SgdRule&, double, const UpdatedParameter&);
+template RangeUpdate range_update(const op::AdamRule&, double, const UpdatedParameter&);
 
 void run(const op::SquaredNorms& args, const Launch& /*work*/) {
   std::vector<Chunk> chunks;

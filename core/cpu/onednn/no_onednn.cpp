@@ -5,9 +5,8 @@ namespace tessera::detail::cpu::onednn {
 
 Bf16Instructions bf16_instructions() { return Bf16Instructions::none; }
 
-std::string describe() { return "not built in; matrix products and convolutions use Eigen, which is slower"; }
+std::string describe() { return "not built in; some convolutions are slower, and bf16 instructions are not used"; }
 
-bool try_run(const Products<float>& /*products*/) { return false; }
 bool try_run(ConvPass /*pass*/, const Convolution& /*conv*/) { return false; }
 
 bool suits_bf16(const op::Matmul& /*args*/) { return false; }

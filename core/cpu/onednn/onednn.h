@@ -3,7 +3,6 @@
 #include <string>
 
 #include "core/cpu/conv/conv.h"
-#include "core/cpu/gemm/gemm.h"
 
 // The kernels that oneDNN provides. Each `try_` function returns false, having done nothing, if oneDNN is absent or
 // switched off, or has no optimised kernel for the case.
@@ -20,7 +19,6 @@ Bf16Instructions bf16_instructions();
 
 std::string describe();
 
-bool try_run(const Products<float>& products);
 /// In f32, or in bf16 with a weight gradient of either type.
 bool try_run(ConvPass pass, const Convolution& conv);
 

@@ -42,13 +42,13 @@ class EarliestPlaces {
     });
   }
 
-  /// The first step that `work` could run before, if that is a step of the last backward pass.
+  /// The first step that `work` could run before, if that is in the last backward pass or directly follows it.
   std::optional<size_t> in_backward(const Launch& work) const {
     size_t place = floor_;
     for_each_array(work, [&](const Array& array, Access access) {
       place = std::max(place, (is_output(access) ? after_use_ : after_write_)[trace_.index_of(array)]);
     });
-    return place < backward_end_ ? std::optional(place) : std::nullopt;
+    return backward_end_ > 0 && place <= backward_end_ ? std::optional(place) : std::nullopt;
   }
 
  private:

@@ -1,0 +1,147 @@
+#pragma once
+
+#include "core/cpu/gemm/lookahead.h"
+#include "core/cpu/gemm/packing.h"
+
+// The innermost loops of `gemm`: a strip of a few rows of `a` times a packed block of `b`, one tile of the output at a
+// time. A tile's sums stay in registers, of which AVX-512 has 32 and narrower sets 16.
+namespace tessera::detail::cpu::strips {
+
+inline constexpr int tile_rows = vector_bytes == 64 ? 12 : 6;
+template <class Sum>
+inline constexpr int64_t tile_columns = 2 * lanes<Sum>;
+/// There are kernels for the multiples of this many rows.
+inline constexpr int row_unit = tile_rows / 3;
+inline constexpr int64_t most_depth = 256;
+inline constexpr int64_t steps_per_prefetch = 4;
+
+/// Rows with any stride take a general register each, so a tall tile needs them packed.
+inline constexpr bool takes_any_row_stride = tile_rows <= 6;
+/// Between the rows of a packed strip. The extra cache line puts them in different sets.
+inline constexpr int64_t row_pitch = most_depth + 16;
+/// Between the columns of a strip that is packed by columns.
+template <class Sum>
+inline constexpr int64_t column_pitch = round_up_to_vectors<Sum>(tile_rows);
+
+/// out = a b + addend
+template <class Sum>
+struct Strip {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  Matrix<Sum> a;  ///< Readable up to a whole number of row units. Packed, unless it is by rows and any stride will do.
+  const Sum* b;   ///< Panels of [depth, tile_columns].
+  int64_t panel_stride;
+  Matrix<Sum> addend;
+  Sum* out;
+  int64_t out_stride;
+};
+
+/// sum += a b. It is in assembly because g++ otherwise reloads the factors and moves the sums between registers, which
+/// costs up to a quarter of the speed.
+template <class Sum>
+[[gnu::always_inline]] inline void multiply_add(Vector<Sum>& sum, Vector<Sum> a, Vector<Sum> b) {
+#ifdef __FMA__
+  Vector<Sum> value = sum;
+  if constexpr (std::is_same_v<Sum, float>) {  // NOLINT(bugprone-branch-clone): the check cannot see into assembly
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
+  }
+  sum = value;
+#else
+  sum += a * b;
+#endif
+}
+
+/// Stores the part of a tile that lies within the strip.
+template <class Sum>
+[[gnu::noinline]] void store_edge(const Strip<Sum>& strip, int64_t left, const Sum* tile) {
+  for (int64_t r = 0; r < strip.rows; ++r, tile += tile_columns<Sum>) {
+    const Sum* addend = strip.addend.from(r, left).data;
+    Sum* out = strip.out + r * strip.out_stride + left;
+    for_each_vector<Sum>(std::min(tile_columns<Sum>, strip.columns - left), [&](int64_t i, auto count) {
+      store(out + i, load(tile + i) + load(addend + i, count), count);
+    });
+  }
+}
+
+/// The tile at column `left`. `before_step` runs before each term is added.
+template <class Sum, int Rows, bool ByRows, class Before>
+[[gnu::always_inline]] inline void multiply_tile(const Strip<Sum>& strip, int64_t left, Lookahead::Cursor& ahead,
+                                                 Before before_step) {
+  constexpr int64_t width = tile_columns<Sum>;
+  const int64_t row_stride = takes_any_row_stride ? strip.a.row_stride : row_pitch;
+  const Sum* a = strip.a.data;
+  const Sum* b = strip.b + left / width * strip.panel_stride;
+  Vector<Sum> sums[Rows][2] = {};
+  const auto step = [&]() __attribute__((always_inline)) {
+    before_step();
+    const Vector<Sum> low = load(b);
+    const Vector<Sum> high = load(b + lanes<Sum>);
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+      const Vector<Sum> factor = splat(a[ByRows ? r * row_stride : r]);
+      multiply_add<Sum>(sums[r][0], factor, low);
+      multiply_add<Sum>(sums[r][1], factor, high);
+    }
+    a += ByRows ? 1 : column_pitch<Sum>;
+    b += width;
+  };
+  for (int64_t rounds = strip.depth / steps_per_prefetch; rounds > 0; --rounds) {
+    ahead.advance();
+#pragma GCC unroll 4
+    for (int i = 0; i < steps_per_prefetch; ++i) step();
+  }
+#pragma GCC unroll 1
+  for (int64_t rest = strip.depth % steps_per_prefetch; rest > 0; --rest) step();
+
+  if (strip.rows < Rows || left + width > strip.columns) {
+    Sum tile[Rows * width];
+#pragma GCC unroll 24
+    for (int i = 0; i < 2 * Rows; ++i) store(tile + i * lanes<Sum>, sums[i / 2][i % 2]);
+    return store_edge(strip, left, tile);
+  }
+  const Sum* addend = strip.addend.data + left;
+  Sum* out = strip.out + left;
+  const int64_t addend_stride = strip.addend.row_stride;
+  const int64_t out_stride = strip.out_stride;
+#pragma GCC unroll 12
+  for (int r = 0; r < Rows; ++r, addend += addend_stride, out += out_stride) {
+    store(out, sums[r][0] + load(addend));
+    store(out + lanes<Sum>, sums[r][1] + load(addend + lanes<Sum>));
+  }
+}
+
+/// The tiles from column `left` on.
+template <class Sum, int Rows, bool ByRows>
+[[gnu::noinline]] void multiply_tiles(const Strip<Sum>& strip, int64_t left, Lookahead::Cursor ahead) {
+  for (; left < strip.columns; left += tile_columns<Sum>) multiply_tile<Sum, Rows, ByRows>(strip, left, ahead, [] {});
+}
+
+/// `ByRows` says whether the rows of `a` are contiguous, or else its columns.
+template <bool ByRows, class Sum>
+void multiply(const Strip<Sum>& strip, Lookahead::Cursor ahead) {
+  if (strip.rows <= row_unit) return multiply_tiles<Sum, row_unit, ByRows>(strip, 0, ahead);
+  if (strip.rows <= 2 * row_unit) return multiply_tiles<Sum, 2 * row_unit, ByRows>(strip, 0, ahead);
+  multiply_tiles<Sum, tile_rows, ByRows>(strip, 0, ahead);
+}
+
+/// How many rows below its own `pack_and_multiply` prefetches.
+inline constexpr int64_t rows_ahead = int64_t{3} * tile_rows;
+
+/// For a full strip of a matrix with contiguous columns, which has `column_pitch` rows to read. The first tile packs it
+/// into `packed`, which is `strip.a`, so that the copying overlaps the arithmetic.
+template <class T, class Sum>
+[[gnu::noinline]] void pack_and_multiply(const Strip<Sum>& strip, Matrix<T> a, Sum* packed, Lookahead::Cursor ahead) {
+  const auto pack_column = [&]() __attribute__((always_inline)) {
+    __builtin_prefetch(a.data + rows_ahead, 0, 2);
+    for (int64_t i = 0; i < column_pitch<Sum>; i += lanes<Sum>) store(packed + i, load_wide(a.data + i));
+    a.data += a.column_stride;
+    packed += column_pitch<Sum>;
+  };
+  multiply_tile<Sum, tile_rows, false>(strip, 0, ahead, pack_column);
+  multiply_tiles<Sum, tile_rows, false>(strip, tile_columns<Sum>, ahead);
+}
+
+}  // namespace tessera::detail::cpu::strips
