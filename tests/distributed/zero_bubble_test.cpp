@@ -114,7 +114,7 @@ TEST_CASE("zero-bubble: the fullest stage holds what it does under 1F1B, and onl
   });
 }
 
-TEST_CASE("zero-bubble: a replayed step equals an eager one", "[ranks]") {
+TEST_CASE("zero-bubble: a replayed step equals an eager one", "[ranks][heavy]") {
   const auto schedule = GENERATE(PipelineSchedule::zero_bubble, PipelineSchedule::zbv);
   const int stage = GENERATE(0, 3);
   test::on_ranks(4, [&](dist::World& world) {

@@ -103,7 +103,7 @@ double estimated_seconds(const dist::TrainingJob& job, dist::PipelineSchedule sc
 
 int main(int argc, char** argv) {
   const int micro_batches = std::max(argc > 1 ? std::stoi(argv[1]) : 4, stages);
-  const int rounds = std::max(argc > 2 ? std::stoi(argv[2]) : 15, 1);
+  const int rounds = std::max(argc > 2 ? std::stoi(argv[2]) : 11, 1);
   const dist::TrainingJob job{
       .make_model = [] { return std::make_shared<nn::models::ViT>(nn::models::ViTOptions{.depth = 4}); },
       .sample = random_images(1),
