@@ -47,6 +47,7 @@ std::map<size_t, Array> source_parts(const OwnerRound& round, const Array& buffe
 std::vector<Array> assemble(const OwnerRound& round, const Array& received) {
   std::map<size_t, Array> wholes;
   std::vector<Array> listed;
+  listed.reserve(round.owned.size());
   for (const auto& [parameter, shape] : round.owned)
     listed.push_back(wholes[parameter] = Array::empty(shape, received.dtype(), received.device()));
   for_each_transfer(round.as_owner, received, [&](const OwnerRound::Transfer& transfer, const Array& part) {
