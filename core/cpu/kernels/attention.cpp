@@ -314,9 +314,10 @@ class Attention {
   }
 
   /// The block's rows, `left`, times its keys' columns of `transposed`.
-  static void multiply_by_transposed(Rows<T> out, const Block& block, Rows<T> left, Rows<T> transposed, int64_t depth) {
+  static void multiply_by_transposed(Rows<T> result, const Block& block, Rows<T> left, Rows<T> transposed,
+                                     int64_t depth) {
     const int64_t key = block.keys.begin;
-    multiply({out.data + key, out.pitch}, block.queries, block.keys.size(), depth, left.from(0),
+    multiply({result.data + key, result.pitch}, block.queries, block.keys.size(), depth, left.from(0),
              transposed.from(0, key));
   }
 

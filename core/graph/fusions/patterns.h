@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/graph/dataflow.h"
+#include "core/ops/ops.h"
 
 // Pieces of patterns that several fusions match.
 //

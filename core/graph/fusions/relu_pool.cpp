@@ -1,5 +1,6 @@
 #include "core/graph/fusions/relu_pool.h"
 
+#include "core/array/array_ops.h"
 #include "core/dispatch/kernel_table.h"
 #include "core/graph/fusions/patterns.h"
 #include "core/ops/describe.h"
