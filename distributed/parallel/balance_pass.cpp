@@ -107,6 +107,8 @@ BalancePass::BalancePass(const ParallelState& state, const data::Batch& batch, c
 }
 
 void BalancePass::count_ahead(const std::vector<data::Batch>& parts, const dist::PassOptions& options) {
+  // The model may skip tokens that it does not need for counting, and the real pass is checked anyway.
+  const ScopedValue unchecked(sequence_split().checker, nullptr);
   Hooks counting;
   for (const nn::MixtureOfExperts* layer : layers_) {
     RouterState& router = *RouterState::of(*layer);
