@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -39,6 +40,10 @@ dist::MeshOptions resolved_sizes(const dist::MeshOptions& given, int ranks) {
   if (left != 1) {
     fail<InputError>("Mesh: {} does not fit {} ranks; the sizes must multiply to the number of ranks",
                      list_sizes(given, " x "), ranks);
+  }
+  if (const int peers = gradient_peer_count(sizes); sizes.expert < 1 || peers % sizes.expert != 0) {
+    fail<InputError>("Mesh: expert is {}; it must divide the {} ranks of the data and context axes, in {}",
+                     sizes.expert, peers, list_sizes(sizes, " x "));
   }
   return sizes;
 }
@@ -77,6 +82,10 @@ std::shared_ptr<const MeshGroups> make_groups(const dist::ProcessGroup& all, con
   }
   mesh.samples = group_with_role(mesh, &AxisRoles::splits_samples);
   mesh.gradient_peers = group_with_role(mesh, &AxisRoles::holds_gradient_peers);
+  std::vector<int> sharing_experts(mesh.sizes.expert);
+  std::iota(sharing_experts.begin(), sharing_experts.end(),
+            mesh.gradient_peers.rank() / mesh.sizes.expert * mesh.sizes.expert);
+  mesh.experts = mesh.gradient_peers.subgroup(sharing_experts);
   return std::make_shared<const MeshGroups>(std::move(mesh));
 }
 
@@ -108,7 +117,9 @@ int span_of(const dist::MeshOptions& sizes, AxisRole role) {
   return span;
 }
 
-std::string describe_sizes(const dist::MeshOptions& sizes) { return list_sizes(sizes, ", "); }
+std::string describe_sizes(const dist::MeshOptions& sizes) {
+  return list_sizes(sizes, ", ") + (sizes.expert == 1 ? "" : text(", expert {}", sizes.expert));
+}
 
 int MeshGroups::first_with_same_samples() const {
   return ranks_along(*this, per_axis([](const AxisTraits& row) { return !row.roles.splits_samples; })).front();
@@ -130,5 +141,6 @@ const ProcessGroup& Mesh::data() const { return detail::groups_of(*this).along[d
 const ProcessGroup& Mesh::tensor() const { return detail::groups_of(*this).along[detail::Axis::tensor]; }
 const ProcessGroup& Mesh::pipeline() const { return detail::groups_of(*this).along[detail::Axis::pipeline]; }
 const ProcessGroup& Mesh::context() const { return detail::groups_of(*this).along[detail::Axis::context]; }
+const ProcessGroup& Mesh::expert() const { return detail::groups_of(*this).experts; }
 
 }  // namespace tessera::dist

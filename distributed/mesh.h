@@ -41,6 +41,8 @@ class Mesh {
   const ProcessGroup& tensor() const;
   const ProcessGroup& pipeline() const;
   const ProcessGroup& context() const;
+  /// The consecutive data and context ranks that hold one copy of the experts between them.
+  const ProcessGroup& expert() const;
 
  private:
   friend const detail::MeshGroups& detail::groups_of(const Mesh& mesh);

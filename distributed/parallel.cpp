@@ -6,6 +6,7 @@
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
 #include "distributed/context_parallel/context_pass.h"
+#include "distributed/expert_parallel/distribute_experts.h"
 #include "distributed/parallel/balance_pass.h"
 #include "distributed/parallel/same_run.h"
 #include "distributed/parallel/sync_batch_norm.h"
@@ -88,7 +89,7 @@ Tensor Parallel::full_grad(const Tensor& parameter) const {
   const Shard* shard = shard_of(impl);
   if (shard == nullptr) return grad.defined() ? wrap(clone(grad)) : Tensor();
 
-  // Other pipeline stages do not know whether there is a gradient. They own none of its elements.
+  // Other pipeline stages and expert ranks do not know whether there is a gradient. They own none of its elements.
   const Tensor exists = full({}, grad.defined() ? 1 : 0);
   if (!shard->placement.is_whole) shard->placement.group->all_reduce(array_of(exists), Group::Combine::max);
   if (!exists.item<bool>()) return {};
@@ -113,6 +114,7 @@ Parallel parallelize(nn::ModuleBase& model, const Mesh& mesh, const ParallelOpti
   LayoutMap layouts;
   state->pipeline = cut_into_stages(*state, layouts);
   if (mesh.tensor().size() > 1) apply_tensor_plan(*state, layouts);
+  if (mesh.expert().size() > 1) distribute_experts(*state, layouts);
   if (options.sync_batch_norm && groups_of(mesh).samples.size() > 1) synchronize_batch_norms(*state);
   connect_routers(*state);
   state->engine = ShardEngine::create(*state, layouts);

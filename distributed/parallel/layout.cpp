@@ -39,13 +39,18 @@ std::vector<Axis> summed_axes(const TensorLayout& layout) {
   return axes;
 }
 
+bool is_held_by_this_peer(const TensorLayout& layout, const dist::Mesh& mesh) {
+  return !layout.expert_rank || *layout.expert_rank == mesh.expert().rank();
+}
+
 Placement placement_of(const Shape& shape, const TensorLayout& layout, const dist::Mesh& mesh, int shard_count,
                        std::shared_ptr<Group> group) {
   const MeshGroups& groups = groups_of(mesh);
+  const int place_among_holders = groups.gradient_peers.rank() / (layout.expert_rank ? groups.experts.size() : 1);
   Placement placement{.global_shape = shape,
                       .slice = layout.slice,
-                      .is_primary = groups.gradient_peers.rank() < shard_count,
-                      .is_whole = shard_count == 1,
+                      .is_primary = is_held_by_this_peer(layout, mesh) && place_among_holders < shard_count,
+                      .is_whole = shard_count == 1 && !layout.expert_rank,
                       .group = std::move(group)};
   for (const AxisTraits& row : mesh_axes) {
     const dist::ProcessGroup& ranks = groups.along[row.axis];

@@ -42,6 +42,8 @@ struct TensorLayout {
   std::vector<int> chunks;
   /// The stages of those chunks. If there are several, the tensor is partial on the axis that splits layers.
   std::set<int> stages;
+  /// For an expert's weight under expert parallelism: the member of each expert group that holds it.
+  std::optional<int> expert_rank;
 };
 
 using LayoutMap = std::unordered_map<const TensorImpl*, TensorLayout>;
@@ -59,8 +61,11 @@ std::vector<int> summing_ranks(Axis axis, int rank, const TensorLayout& layout, 
 /// The axes along which the holders sum the gradient, after the gradient peers have averaged it.
 std::vector<Axis> summed_axes(const TensorLayout& layout);
 
-/// The placement of a tensor that `shard_count` consecutive gradient peers shard among them. The caller fills in the
-/// owned range. `group` stands for the whole mesh.
+/// False for an expert that other gradient peers hold.
+bool is_held_by_this_peer(const TensorLayout& layout, const dist::Mesh& mesh);
+
+/// The placement of a tensor that is sharded among `shard_count` consecutive gradient peers, of those that hold it. The
+/// caller fills in the owned range. `group` stands for the whole mesh.
 Placement placement_of(const Shape& shape, const TensorLayout& layout, const dist::Mesh& mesh, int shard_count,
                        std::shared_ptr<Group> group);
 

@@ -119,6 +119,8 @@ struct MeshGroups {
   dist::ProcessGroup samples{};
   /// The ranks that differ only along axes that hold gradient peers.
   dist::ProcessGroup gradient_peers{};
+  /// The `sizes.expert` consecutive gradient peers that hold one copy of the experts, and exchange tokens.
+  dist::ProcessGroup experts{};
 
   /// The lowest rank, in `all`, that is given the same samples as this one.
   int first_with_same_samples() const;

@@ -7,6 +7,8 @@
 #include "distributed/parallel/mesh_axes.h"
 #include "distributed/pipeline/schedule.h"
 #include "distributed/pipeline/stages.h"
+#include "distributed/planner/expert_costs.h"
+#include "distributed/sharding/buckets.h"
 
 namespace tessera::detail {
 namespace {
@@ -118,6 +120,12 @@ struct Sharding {
     const double among_shards = (1 - 1 / shards) * (scatters * state.gradient_bytes + gathers * state.weight_bytes);
     return among_shards + 2 * (1 - shards / ranks) * state.gradient_bytes / shards;
   }
+
+  /// The same among the replicas of an expert.
+  Sharding of_experts(int expert_ranks) const {
+    const int expert_shards = expert_shard_count(static_cast<int>(shards), expert_ranks);
+    return {stage, ranks / expert_ranks, static_cast<double>(expert_shards), offloads};
+  }
 };
 
 Sharding zero_sharding(const dist::ParallelOptions& options, int data_ranks) {
@@ -158,12 +166,15 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
   const dist::MeshOptions& mesh = layout.mesh;
   const dist::ParallelOptions options = parallel_options(job, layout);
   const Sharding sharding = zero_sharding(options, gradient_peer_count(mesh));
+  const Sharding expert_sharding = sharding.of_experts(mesh.expert);
   const std::vector<size_t> bounds = bounds_of(profile, mesh.pipeline, options.pipeline);
   const BatchSplit batch(job, layout);
   const auto micro_batches = static_cast<double>(batch.micro_batches);
   const Workload work{mesh.pipeline, static_cast<int>(bounds.size()) - 1, batch.played_micro_batches};
   const Schedule schedule(mesh.pipeline > 1 ? layout.schedule : dist::Layout().schedule, work);
-  Loads loads = add_up(profile.costs(batch.micro_batch_size), profile.state(), bounds, schedule);
+  const ExpertCosts segments(profile, mesh, hardware, batch.micro_batch_size);
+  const Loads expert_loads = add_up(segments.costs, segments.expert_state, bounds, schedule);
+  Loads loads = add_up(segments.costs, segments.shared_state, bounds, schedule);
   add_deferred(loads, profile, batch.micro_batch_size, bounds, schedule);
 
   const double data_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::holds_gradient_peers));
@@ -175,15 +186,18 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
   double cut_latency = 0;
   for (int stage = 0; stage < mesh.pipeline; ++stage) {
     const StageLoad& load = loads.stages[stage];
-    const double data_bytes = sharding.sent_bytes(load.state, micro_batches);
-    cost.stages.push_back(
-        {.peak_bytes = sharding.held_bytes(load.state) + most_kept(schedule.actions(stage), loads) + load.working_bytes,
-         .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
-         .kept_bytes = load.kept_bytes});
+    const SegmentState& experts = expert_loads.stages[stage].state;
+    const double data_bytes =
+        sharding.sent_bytes(load.state, micro_batches) + expert_sharding.sent_bytes(experts, micro_batches);
+    const double held_bytes = sharding.held_bytes(load.state) + expert_sharding.held_bytes(experts);
+    const double optimizer_bytes = sharding.optimizer_bytes(load.state) + expert_sharding.optimizer_bytes(experts);
+    cost.stages.push_back({.peak_bytes = held_bytes + most_kept(schedule.actions(stage), loads) + load.working_bytes,
+                           .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
+                           .kept_bytes = load.kept_bytes});
 
     // Traffic among data ranks hides behind the passes that it overlaps. An update reads and writes its state.
     const double overlap = load.seconds * (layout.zero_stage >= 2 ? micro_batches : 1);
-    const double update = 2 * sharding.optimizer_bytes(load.state) / hardware.memory_bandwidth;
+    const double update = 2 * optimizer_bytes / hardware.memory_bandwidth;
     longest_tail = std::max(longest_tail, std::max(data_bytes / data_bandwidth - overlap, 0.0) + update);
     slowest = std::max({slowest, load.seconds, load.cut_bytes / cut_bandwidth});
     cut_latency += load.cut_bytes / cut_bandwidth;

@@ -1,12 +1,15 @@
 #include "distributed/planner/profile.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "autograd/engine/deferred_gradients.h"
 #include "autograd/modes.h"
+#include "autograd/parameter/shard.h"
 #include "core/dispatch/work_counter.h"
 #include "core/memory.h"
 #include "distributed/context_parallel/context_pass.h"
+#include "distributed/expert_parallel/distribute_experts.h"
 #include "distributed/pipeline/executor.h"
 #include "distributed/pipeline/stages.h"
 
@@ -58,6 +61,8 @@ std::vector<Array> arrays_of(const std::vector<Tensor>& tensors) {
 SegmentState weights_and_gradients(const std::vector<Tensor>& tensors) {
   SegmentState state;
   for (const Tensor& tensor : tensors) {
+    const Shard* shard = shard_of(impl_of(tensor));
+    if (shard != nullptr && shard->weight.numel() == 0) continue;  // Another rank's expert.
     const auto bytes_as = [&](DType dtype) { return static_cast<double>(tensor.numel() * element_size(dtype)); };
     state.weight_bytes += bytes_as(tensor.dtype());
     if (tensor.requires_grad()) state.gradient_bytes += bytes_as(compute_type(tensor.dtype()));
@@ -72,15 +77,19 @@ double bandwidth_across(const dist::Hardware& hardware, int span) {
 }
 
 Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, const dist::MeshOptions& mesh,
-                 bool recompute)
+                 bool recompute, int expert_ranks)
     : job_(job), hardware_(hardware), ranks_(mesh.tensor * mesh.context) {
   const double before = live_bytes();
   constexpr int64_t few = 2;  // BatchNorm refuses a single value.
-  const dist::Layout layout{.mesh = {.data = 1, .tensor = mesh.tensor, .context = mesh.context},
+  const dist::Layout layout{.mesh = {.data = expert_ranks / std::gcd(expert_ranks, mesh.context),
+                                     .tensor = mesh.tensor,
+                                     .context = mesh.context,
+                                     .expert = expert_ranks},
                             .micro_batch_size = few,
                             .recompute = recompute};
   rank_ = std::make_unique<SimulatedRank>(job, layout, 0);
   rank_->step(rank_->make_batch(few), few);
+  most_expert_ranks_ = std::max(static_cast<int>(common_expert_count(rank_->model())), 1);
 
   // After a step, whatever is neither weight nor gradient is the optimizer's.
   const SegmentState whole = weights_and_gradients(rank_->model().parameters());
@@ -91,7 +100,7 @@ Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, c
                                              ? tensors_by_segment(*segmented_)
                                              : std::vector<std::vector<Tensor>>{rank_->model().parameters()}) {
     SegmentState& state = state_.emplace_back(weights_and_gradients(used));
-    state.optimizer_bytes = optimizer_bytes * state.gradient_bytes / whole.gradient_bytes;
+    state.optimizer_bytes = optimizer_bytes * state.gradient_bytes / std::max(whole.gradient_bytes, 1.0);
   }
 
   // The first pass after an offloaded update also fetches the weights, which no later micro-batch does.
@@ -99,6 +108,15 @@ Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, c
     costs(few);
     costs_.clear();
   }
+}
+
+Profile& Profile::with_most_expert_ranks() {
+  if (with_most_expert_ranks_ == nullptr) {
+    const dist::Layout& layout = rank_->layout();
+    with_most_expert_ranks_ =
+        std::make_unique<Profile>(job_, hardware_, layout.mesh, layout.recompute, most_expert_ranks_);
+  }
+  return *with_most_expert_ranks_;
 }
 
 std::vector<Tensor> Profile::run_segment(size_t index, const std::vector<Tensor>& inputs,

@@ -39,7 +39,8 @@ struct SegmentState {
 /// recomputation. A model that lists no segments is one.
 class Profile {
  public:
-  Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, const dist::MeshOptions& mesh, bool recompute);
+  Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, const dist::MeshOptions& mesh, bool recompute,
+          int expert_ranks = 1);
 
   const nn::ModuleBase& model() const { return rank_->model(); }
   /// Null for a model that cannot be cut.
@@ -50,12 +51,19 @@ class Profile {
   /// See `recomputed_segments`.
   const std::vector<bool>& recomputed() const { return recomputed_; }
 
+  /// The most ranks that can share the model's experts, which is 1 if it has none.
+  int most_expert_ranks() const { return most_expert_ranks_; }
+  /// The same measurements with that many expert ranks. They are made on first use.
+  Profile& with_most_expert_ranks();
+
  private:
   std::vector<Tensor> run_segment(size_t index, const std::vector<Tensor>& inputs, const data::Batch& batch) const;
 
   const dist::TrainingJob& job_;
   dist::Hardware hardware_;
   int ranks_;
+  int most_expert_ranks_ = 1;
+  std::unique_ptr<Profile> with_most_expert_ranks_;
   std::unique_ptr<SimulatedRank> rank_;
   const nn::Segmented* segmented_ = nullptr;
   std::vector<SegmentState> state_;

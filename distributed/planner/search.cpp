@@ -4,12 +4,14 @@
 #include <limits>
 #include <list>
 #include <map>
+#include <numeric>
 #include <span>
 #include <string>
 #include <utility>
 
 #include "core/dispatch/context.h"
 #include "core/errors/require.h"
+#include "distributed/collectives/group_access.h"
 #include "distributed/context_parallel/context_pass.h"
 #include "distributed/parallel/mesh_axes.h"
 #include "distributed/pipeline/schedule.h"
@@ -119,7 +121,14 @@ class Search {
     for (mesh.pipeline = 1; mesh.pipeline <= std::min<int64_t>(rest, std::ssize(profile.state())); ++mesh.pipeline) {
       if (rest % mesh.pipeline != 0) continue;
       mesh.data = rest / mesh.pipeline;
-      add_micro_batch_sizes(layout, profile);
+      add_expert_sizes(layout, profile);
+    }
+  }
+
+  void add_expert_sizes(Layout layout, Profile& profile) {
+    const int most = std::gcd(gradient_peer_count(layout.mesh), profile.most_expert_ranks());
+    for (layout.mesh.expert = 1; layout.mesh.expert <= most; ++layout.mesh.expert) {
+      if (most % layout.mesh.expert == 0) add_micro_batch_sizes(layout, profile);
     }
   }
 
@@ -242,6 +251,8 @@ LayoutEstimate estimate_layout(const TrainingJob& job, const Layout& layout, con
   require_count("the micro-batch size", layout.micro_batch_size, most_samples);
   Context own;
   const ContextGuard bound(own);
+  // The costs assume an expert size that the mesh accepts.
+  const Mesh checked(simulated_world(0, static_cast<int>(ranks)), mesh);
   Profile profile(job, hardware, mesh, layout.recompute);
   return trace_layout(job, layout, rough_cost(job, layout, hardware, profile), profile);
 }

@@ -16,6 +16,7 @@ class SimulatedRank {
   SimulatedRank(const dist::TrainingJob& job, const dist::Layout& layout, int stage);
 
   nn::ModuleBase& model() const { return *model_; }
+  const dist::Layout& layout() const { return layout_; }
   dist::Parallel& parallel() { return parallel_; }
   int64_t sent_bytes() const { return world_.sent_bytes(); }
 

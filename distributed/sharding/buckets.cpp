@@ -13,6 +13,7 @@
 #include "distributed/collectives/group_access.h"
 #include "distributed/parallel/name_pattern.h"
 #include "nn/containers.h"
+#include "nn/mixture_of_experts.h"
 #include "nn/module_state.h"
 
 namespace tessera::detail {
@@ -23,8 +24,12 @@ namespace {
 using ModuleSet = std::unordered_set<const nn::ModuleBase*>;
 using Chain = std::vector<nn::ModuleBase*>;
 
+/// Its numbered children only hold weights. They are never called, so they cannot be units.
+bool holds_experts(const nn::ModuleBase& module) { return dynamic_cast<const nn::Experts*>(&module) != nullptr; }
+
 /// A Sequential, a ModuleList, or a user's module that numbers its children as they do.
 bool is_list(const nn::ModuleBase& module) {
+  if (holds_experts(module)) return false;
   const auto& children = ModuleAccess::state(module).children;
   return dynamic_cast<const nn::Sequential*>(&module) != nullptr || (!children.empty() && children[0].first == "0");
 }
@@ -64,10 +69,11 @@ ModuleSet named_units(const nn::ModuleBase& model, const std::vector<std::string
 void intersect_chains(nn::ModuleBase& module, const ModuleSet& units, Chain around,
                       std::unordered_map<const TensorImpl*, Chain>& chains) {
   if (units.contains(&module)) around.push_back(&module);
-  for (const Tensor& parameter : module.parameters(false)) {
+  for (const Tensor& parameter : module.parameters(/*recurse=*/holds_experts(module))) {
     Chain& shared = chains.try_emplace(&impl_of(parameter), around).first->second;
     std::erase_if(shared, [&](const auto* unit) { return std::count(around.begin(), around.end(), unit) == 0; });
   }
+  if (holds_experts(module)) return;
   for (const auto& child : module.named_children()) intersect_chains(*child.second, units, around, chains);
 }
 
@@ -206,6 +212,7 @@ class SumGroups {
 };
 
 bool is_held_here(const TensorLayout& layout, const dist::Mesh& mesh) {
+  if (!is_held_by_this_peer(layout, mesh)) return false;
   return std::ranges::all_of(mesh_axes, [&](const AxisTraits& row) {
     return std::ranges::count(holders_along(row.axis, layout, mesh), groups_of(mesh).along[row.axis].rank()) > 0;
   });
@@ -226,9 +233,12 @@ void assign_buckets(FlatModel& flat, const ParallelState& state) {
     const bool trainable = parameter.tensor.requires_grad();
     const int64_t elements = parameter.local_shape.numel();
     const bool is_sharded = state.options.zero_stage == 3 && elements > state.options.whole_tensor_size;
-    const Bucket::Kind kind{
-        dtype, trainable, is_low_precision(dtype) && (trainable || parameter.impl().leaf->master.defined()),
-        layout.chunks, is_sharded ? &unit_for(flat, modules.at(&parameter.impl()), layout.chunks) : nullptr};
+    const Bucket::Kind kind{dtype,
+                            trainable,
+                            is_low_precision(dtype) && (trainable || parameter.impl().leaf->master.defined()),
+                            layout.chunks,
+                            is_sharded ? &unit_for(flat, modules.at(&parameter.impl()), layout.chunks) : nullptr,
+                            &flat.groups_for(layout)};
     // A tied parameter has a bucket to itself, so that its stages shard it alike and can sum whole shards.
     const auto ties = [](Axis axis) { return traits_of(axis).roles.splits_layers; };
     const bool is_tied = std::ranges::any_of(summed, ties);
@@ -246,15 +256,17 @@ void assign_buckets(FlatModel& flat, const ParallelState& state) {
     }
   }
   for (Bucket& bucket : flat.buckets) {
-    if (flat.groups.replicas.size() > 1) bucket.reductions.push_back({flat.groups.replicas, dist::ReduceOp::avg});
+    const dist::ProcessGroup& replicas = bucket.groups().replicas;
+    if (replicas.size() > 1) bucket.reductions.push_back({replicas, dist::ReduceOp::avg});
     for (auto& [key, sum] : sums[&bucket]) bucket.reductions.push_back(std::move(sum));
   }
 }
 
 void allocate(Bucket& bucket, const FlatModel& flat, Device device, std::optional<Device> host) {
-  bucket.shard_size = aligned_size((bucket.size + flat.shard_count - 1) / flat.shard_count);
-  bucket.shard_begin = bucket.shard_size * flat.groups.gather.rank();
-  bucket.size = bucket.shard_size * flat.shard_count;
+  const int shard_count = bucket.groups().shard_count;
+  bucket.shard_size = aligned_size((bucket.size + shard_count - 1) / shard_count);
+  bucket.shard_begin = bucket.shard_size * bucket.groups().gather.rank();
+  bucket.size = bucket.shard_size * shard_count;
 
   const auto shard_in = [&](DType dtype, Device where) { return full_array({bucket.shard_size}, 0, dtype, where); };
   const auto lay_out = [&](Array& whole, Array& shard, DType dtype, bool is_sharded) {
@@ -335,16 +347,17 @@ std::unordered_map<const TensorImpl*, nn::ModuleBase*> unit_modules(const nn::Mo
   return innermost;
 }
 
-ShardGroups::ShardGroups(const dist::Mesh& mesh, int shard_count) {
-  const dist::ProcessGroup& ranks = groups_of(mesh).gradient_peers;
-  const int place = ranks.rank() % shard_count;
-  peers = ranks.subgroup(ranks_from(0, ranks.size(), 1));
-  gather = ranks.subgroup(ranks_from(ranks.rank() - place, shard_count, 1));
-  scatter = shard_count == 1 || shard_count == ranks.size()
+ShardGroups::ShardGroups(const dist::Mesh& mesh, int stride, int shards)
+    : shard_count(shards), losses_per_gradient(stride) {
+  const dist::ProcessGroup& all_peers = groups_of(mesh).gradient_peers;
+  peers = all_peers.subgroup(ranks_from(all_peers.rank() % stride, all_peers.size() / stride, stride));
+  const int place = peers.rank() % shard_count;
+  gather = peers.subgroup(ranks_from(peers.rank() - place, shard_count, 1));
+  scatter = shard_count == 1 || shard_count == peers.size()
                 ? peers
-                : ranks.subgroup(ranks_from(ranks.rank() - place, shard_count, 1));
-  if (shard_count > 1 && shard_count < ranks.size())
-    replicas = ranks.subgroup(ranks_from(place, ranks.size() / shard_count, shard_count));
+                : peers.subgroup(ranks_from(peers.rank() - place, shard_count, 1));
+  if (shard_count > 1 && shard_count < peers.size())
+    replicas = peers.subgroup(ranks_from(place, peers.size() / shard_count, shard_count));
 }
 
 int checked_shard_count(const dist::Mesh& mesh, const dist::ParallelOptions& options) {
@@ -368,9 +381,11 @@ void flatten_model(FlatModel& flat, const ParallelState& state, const LayoutMap&
                    const std::weak_ptr<ShardOwner>& owner) {
   const dist::Mesh& mesh = state.mesh;
   const InitialWeights initial(*state.model, mesh.all());
-  flat.shard_count = checked_shard_count(mesh, state.options);
+  const int shard_count = checked_shard_count(mesh, state.options);
   flat.shards_gradients = state.options.zero_stage >= 2;
-  flat.groups = ShardGroups(mesh, flat.shard_count);
+  flat.groups = ShardGroups(mesh, 1, shard_count);
+  if (const int experts = mesh.expert().size(); experts > 1)
+    flat.expert_groups.emplace(mesh, experts, expert_shard_count(shard_count, experts));
   for (const Tensor& parameter : state.model->parameters()) {
     const TensorLayout layout = layout_of(layouts, parameter);
     flat.parameters.push_back({parameter, layout, Placement{parameter.shape(), layout.slice}.local_shape()});
@@ -384,7 +399,8 @@ void flatten_model(FlatModel& flat, const ParallelState& state, const LayoutMap&
   const std::shared_ptr<Group> group = as_core_group(mesh.all());
   for (size_t index = 0; index < flat.parameters.size(); ++index) {
     const FlatParameter& parameter = flat.parameters[index];
-    Shard shard{.placement = placement_of(parameter.tensor.shape(), parameter.layout, mesh, flat.shard_count, group),
+    const int shards = flat.groups_for(parameter.layout).shard_count;
+    Shard shard{.placement = placement_of(parameter.tensor.shape(), parameter.layout, mesh, shards, group),
                 .owner = owner,
                 .index = index};
     describe_owned(parameter, shard, host.value_or(device));

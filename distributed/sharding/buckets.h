@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -18,6 +19,7 @@
 namespace tessera::detail {
 
 struct Bucket;
+struct ShardGroups;
 struct Unit;
 
 /// A parameter and its place in a bucket.
@@ -25,7 +27,7 @@ struct FlatParameter {
   Tensor tensor;
   TensorLayout layout;
   Shape local_shape;
-  Bucket* bucket = nullptr;  ///< Null if the parameter belongs to other pipeline stages.
+  Bucket* bucket = nullptr;  ///< Null if the parameter belongs to other pipeline stages or expert ranks.
   int64_t offset = 0;
 
   TensorImpl& impl() const { return impl_of(tensor); }
@@ -54,6 +56,7 @@ struct Bucket {
     bool has_master;
     std::vector<int> chunks;
     Unit* unit;  ///< Set if the weights are sharded, and whole only while the unit runs.
+    const ShardGroups* groups;
 
     friend bool operator==(const Kind&, const Kind&) = default;
   };
@@ -78,6 +81,7 @@ struct Bucket {
   /// What follows the reduce-scatter over `ShardGroups::scatter`, in order.
   std::vector<Reduction> reductions{};
 
+  const ShardGroups& groups() const { return *kind.groups; }
   bool has_separate_master() const { return master.storage() != value_shard.storage(); }
   bool serves(int chunk) const;
   /// Sets whether a use of the values must first go through the engine.
@@ -103,13 +107,18 @@ struct Unit {
   bool spans_pass() const { return module == nullptr || is_unplaced; }
 };
 
-/// The groups of gradient peers that the engine communicates in. All-gathers and reductions have one each, so that
-/// ranks which take different branches need only agree on the order within each.
+/// The groups in which the engine communicates, among the gradient peers that hold the same parameters. All-gathers and
+/// reductions have one each, so that ranks which take different branches need only agree on the order within each.
 struct ShardGroups {
   ShardGroups() = default;
-  ShardGroups(const dist::Mesh& mesh, int shard_count);
+  /// Every `stride`th gradient peer holds the parameters, and `shards` of those share one copy. This is a collective.
+  ShardGroups(const dist::Mesh& mesh, int stride, int shards);
 
-  dist::ProcessGroup peers;     ///< All gradient peers.
+  int shard_count = 1;
+  /// How many ranks' losses a rank's own gradient is the sum for. An expert sees the tokens of its whole expert group.
+  int losses_per_gradient = 1;
+
+  dist::ProcessGroup peers;     ///< All that hold the parameters.
   dist::ProcessGroup gather;    ///< The ZeRO group: the peers that share one copy of what is sharded.
   dist::ProcessGroup scatter;   ///< The same ranks, or all peers if nothing is sharded.
   dist::ProcessGroup replicas;  ///< The ranks that own the same shard in other ZeRO groups.
@@ -118,15 +127,23 @@ struct ShardGroups {
 /// A model's parameters as buckets. The containers are deques because their elements point at each other.
 struct FlatModel {
   ShardGroups groups;
-  int shard_count = 1;
+  std::optional<ShardGroups> expert_groups;  ///< For the experts' weights, under expert parallelism.
   bool shards_gradients = false;
   std::deque<FlatParameter> parameters;  ///< In the model's order, which is the same on every rank.
   std::deque<Bucket> buckets;
   std::deque<Unit> units;
+
+  const ShardGroups& groups_for(const TensorLayout& layout) const {
+    return layout.expert_rank ? expert_groups.value() : groups;
+  }
 };
 
 /// The size of the ZeRO group. Throws InputError for impossible options.
 int checked_shard_count(const dist::Mesh& mesh, const dist::ParallelOptions& options);
+/// How many of an expert's replicas shard it: those that lie in one ZeRO group, if the sizes divide each other.
+inline int expert_shard_count(int shard_count, int expert_ranks) {
+  return shard_count / std::gcd(shard_count, expert_ranks);
+}
 
 /// For each parameter, the innermost unit that encloses it under all of its names, or null. `patterns` names the units;
 /// see ParallelOptions::units.

@@ -26,13 +26,13 @@ class OwnAccess {
   const Storage::Supplier* supplier_;
 };
 
-void start_gather(Bucket& bucket, const dist::ProcessGroup& group) {
+void start_gather(Bucket& bucket) {
   bucket.set_awaited(true);
   const OwnAccess access(bucket);
   Storage& storage = *bucket.values.storage();
   bucket.values_version = storage.version();
   storage.acquire();
-  bucket.gathering = group.all_gather(wrap(bucket.values), wrap(bucket.value_shard));
+  bucket.gathering = bucket.groups().gather.all_gather(wrap(bucket.values), wrap(bucket.value_shard));
   storage.restore_version(bucket.values_version);
 }
 
@@ -97,7 +97,7 @@ void Gatherer::publish(bool rounds) {
       copy_into(bucket.value_shard, bucket.master);
     // Graphs made before now have saved other weights.
     bucket.values.storage()->bump_version();
-    if (bucket.kind.unit == nullptr) start_gather(bucket, flat_.groups.gather);
+    if (bucket.kind.unit == nullptr) start_gather(bucket);
   }
   if (overlaps_ && !rounds) return;
   for (Bucket& bucket : flat_.buckets) {
@@ -132,6 +132,10 @@ void Gatherer::settle() {
 }
 
 void Gatherer::wait_for_value(const FlatParameter& parameter) {
+  if (parameter.bucket == nullptr && parameter.layout.expert_rank) {
+    fail("parallelize: '{}' belongs to an expert that other ranks hold; read it with Parallel::full_parameter",
+         parameter.name());
+  }
   if (parameter.bucket == nullptr) {
     fail(
         "parallelize: '{}' belongs to another pipeline stage; list it in the segment that uses it, run the model with "
@@ -233,14 +237,13 @@ void Gatherer::reach_next() {
   for (; pass_.started < needed; ++pass_.started) start(*pass_.sequence[pass_.started]);
 }
 
-void Gatherer::start(Unit& unit) const {
-  const dist::ProcessGroup& group = flat_.groups.gather;
+void Gatherer::start(Unit& unit) {
   for (Bucket* bucket : unit.buckets) {
     if (unit.resident) {
       // The other ranks may not have it.
-      group.all_gather(wrap(Array::empty_like(bucket->values)), wrap(bucket->value_shard));
+      bucket->groups().gather.all_gather(wrap(Array::empty_like(bucket->values)), wrap(bucket->value_shard));
     } else {
-      start_gather(*bucket, group);
+      start_gather(*bucket);
     }
   }
   unit.resident = true;

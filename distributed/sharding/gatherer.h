@@ -71,7 +71,7 @@ class Gatherer {
 
   void begin_pass(int chunk, Pass pass);
   void reach_next();
-  void start(Unit& unit) const;
+  static void start(Unit& unit);
   void require_all_ranks_at(const Unit& unit) const;
   void release_idle();
   void learn_order(const Pass& pass);

@@ -22,7 +22,7 @@ namespace tessera::detail {
 /// engine is alive before it calls one.
 class BucketSink : public GradientSink {
  public:
-  /// `gradients` is null for a parameter that is frozen or on another stage.
+  /// `gradients` is null for a parameter that is frozen, or that only other ranks hold.
   BucketSink(const FlatParameter& parameter, Reducer& reducer, Reducer::Gradients* gradients)
       : GradientSink(parameter.impl()), parameter_(parameter), reducer_(reducer), gradients_(gradients) {
     if (gradients == nullptr) {
@@ -143,16 +143,18 @@ class ReplicatedReducer final : public Reducer {
 
   std::shared_ptr<BucketSink> make_sink(const FlatParameter& parameter, Gradients* gradients) override {
     const auto sink = std::make_shared<Sink>(parameter, *this, gradients);
-    sink->is_whole = flat().shard_count == 1 && gradients != nullptr && !gradients->bucket->offloaded_grad.defined();
+    sink->is_whole = gradients != nullptr && gradients->bucket->groups().shard_count == 1 &&
+                     !gradients->bucket->offloaded_grad.defined();
     return sink;
   }
 
   bool scatters_in_pass(bool is_last) const override { return is_last && overlaps(); }
 
-  /// With one shard the reduce-scatter is an averaging all-reduce, whose result stays in place. Otherwise it moves to a
-  /// second shard, which only a loop that adds to reduced gradients ever allocates.
+  /// The result of a plain averaging all-reduce stays in place. Any other moves to a second shard, which only a loop
+  /// that adds to reduced gradients ever allocates.
   void keep_scattered(Gradients& gradients) override {
-    if (flat().shard_count == 1) return;
+    const ShardGroups& groups = gradients.bucket->groups();
+    if (groups.shard_count == 1 && groups.losses_per_gradient == 1) return;
     const Array& shard = gradients.bucket->grad_shard;
     if (!gradients.earlier.defined()) gradients.earlier = Array::empty_like(shard);
     copy_into(gradients.earlier, shard);
@@ -409,20 +411,22 @@ void Reducer::start(Gradients& gradients) {
 }
 
 void Reducer::post(const Bucket& bucket, const Array& shard, Array addend) {
-  const dist::ProcessGroup& group = flat_.groups.scatter;
-  if (flat_.shard_count > 1) {
+  const dist::ProcessGroup& group = bucket.groups().scatter;
+  if (bucket.groups().shard_count > 1) {
     in_flight_.push_back(
-        {&bucket, group.reduce_scatter(wrap(shard), wrap(bucket.grads), ReduceOp::avg), std::move(addend)});
+        {&bucket, group.reduce_scatter(wrap(shard), wrap(bucket.grads), ReduceOp::avg), shard, std::move(addend)});
     return;
   }
   if (shard.storage() != bucket.grads.storage()) copy_into(shard, bucket.grads);
-  in_flight_.push_back({&bucket, group.all_reduce(wrap(shard), ReduceOp::avg), std::move(addend)});
+  in_flight_.push_back({&bucket, group.all_reduce(wrap(shard), ReduceOp::avg), shard, std::move(addend)});
 }
 
 void Reducer::retire_oldest() {
   InFlight oldest = std::move(in_flight_.front());
   in_flight_.pop_front();
   oldest.work.wait();
+  if (const int losses = oldest.bucket->groups().losses_per_gradient; losses > 1)
+    map_into(oldest.result, Fn::div, {oldest.result, losses});
   const Array& shard = oldest.bucket->grad_shard;
   if (oldest.addend.defined()) map_into(shard, Fn::add, {shard, oldest.addend});
 }
@@ -458,7 +462,8 @@ void Reducer::finish() {
     }
   }
   download_all(downloads);
-  agree_on_use();
+  agree_on_use(flat_.groups);
+  if (flat_.expert_groups) agree_on_use(*flat_.expert_groups);
 }
 
 /// Each round runs the next reduction of every bucket. They start in the model's order, which all stages share.
@@ -476,24 +481,26 @@ void Reducer::run_reductions() const {
 }
 
 /// Clears the gradients of the parameters that no peer used. Only a rank that left one unused waits for the answer.
-void Reducer::agree_on_use() const {
+void Reducer::agree_on_use(const ShardGroups& groups) const {
+  std::vector<Gradients*> buckets = order_;
+  std::erase_if(buckets, [&](const Gradients* gradients) { return gradients->bucket->kind.groups != &groups; });
   std::vector<int32_t> used;
   bool must_ask = false;
-  for (const Gradients* gradients : order_) {
+  for (const Gradients* gradients : buckets) {
     const Bucket& bucket = *gradients->bucket;
     for (size_t index = 0; index < bucket.parameters.size(); ++index) {
       used.push_back(gradients->sinks[index]->is_used() || bucket.is_tied ? 1 : 0);
       must_ask |= used.back() == 0 && bucket.parameters[index]->impl().requires_grad;
     }
   }
-  const dist::ProcessGroup& peers = flat_.groups.peers;
+  const dist::ProcessGroup& peers = groups.peers;
   if (peers.size() > 1) {
     const Tensor anywhere = from_vector(used).to(peers.device());
     peers.all_reduce(anywhere, ReduceOp::max);
     if (must_ask && !peers.device().is_meta()) used = read_use(anywhere);
   }
   auto answer = used.begin();
-  for (const Gradients* gradients : order_) {
+  for (const Gradients* gradients : buckets) {
     for (const auto& sink : gradients->sinks) sink->decide(*answer++ != 0);
   }
 }

@@ -23,6 +23,9 @@ class BucketSink;
 /// - The result of a reduce-scatter stays out of the next one, as `earlier`, and is added to its result.
 /// - The result of an averaging all-reduce stays in place, since the average of equal values is that value.
 /// - The result of a summing all-reduce stays on the group's first rank, and the others start from zero.
+///
+/// An expert's gradient is already a sum over its expert group's losses. Its reduce-scatter averages over the replicas,
+/// and the result is then divided by the group's size, so it is the average over all gradient peers too.
 class Reducer {
  public:
   /// Chooses the algorithm, and gives each parameter its sink.
@@ -75,6 +78,7 @@ class Reducer {
   struct InFlight {
     const Bucket* bucket;
     dist::Work work;
+    Array result;
     Array addend;  ///< If defined, it is added to the shard once the work is done.
   };
 
@@ -105,7 +109,7 @@ class Reducer {
   void start(Gradients& gradients);
   bool is_due(const Gradients& gradients) const;
   void run_reductions() const;
-  void agree_on_use() const;
+  void agree_on_use(const ShardGroups& groups) const;
 
   FlatModel& flat_;
   bool overlaps_;

@@ -18,6 +18,8 @@
 //     2       sharded           sharded bucket            the same
 //     3       sharded           sharded bucket            sharded, and all-gathered unit by unit in each pass
 //
+// Under expert parallelism, experts have buckets of their own, which are reduced and sharded among their replicas only.
+//
 // A step takes the engine through these states, of which the first three may repeat:
 //
 //     forward pass --> backward pass --> unfinished --finish_gradients--> finished --publish_weights--> idle

@@ -59,12 +59,12 @@ std::vector<RanksByShard> ask_ranks(const FlatModel& flat, const dist::Mesh& mes
 }
 
 /// The planner's ranks cannot be asked. Those of this stage have buckets like this rank's, and slices of the same size,
-/// which is all that the costs depend on. The parameters of other stages are left with no holder.
-RanksByShard simulate_ranks(const FlatModel& flat, const dist::Mesh& mesh, const FlatParameter& parameter) {
+/// which is all that the costs depend on. The parameters of other stages and expert ranks are left with no holder.
+RanksByShard simulate_ranks(const dist::Mesh& mesh, const FlatParameter& parameter) {
   RanksByShard found;
   const Bucket* bucket = parameter.bucket;
   if (bucket == nullptr) return found;
-  const dist::ProcessGroup& peers = flat.groups.peers;
+  const dist::ProcessGroup& peers = bucket->groups().peers;
   const auto within = [&](int64_t shard) {
     return std::clamp<int64_t>(shard * bucket->shard_size - parameter.offset, 0, parameter.local_shape.numel());
   };
@@ -95,7 +95,7 @@ std::vector<Holders> find_holders(const FlatModel& flat, const dist::Mesh& mesh,
     const FlatParameter& parameter = flat.parameters[parameters[place]];
     Holders& holders = all[place];
     holders.shape = own_placement(parameter).global_shape;
-    for (const auto& [words, ranks] : is_simulated ? simulate_ranks(flat, mesh, parameter) : asked[place]) {
+    for (const auto& [words, ranks] : is_simulated ? simulate_ranks(mesh, parameter) : asked[place]) {
       holders.ranks.insert(holders.ranks.end(), ranks.begin(), ranks.end());
       Holders::Part part{placement_from(words, holders.shape), ranks};
       if (part.size() > 0) holders.parts.push_back(std::move(part));

@@ -34,7 +34,7 @@ void Run::adopt(std::shared_ptr<nn::ModuleBase> model) {
   parallel_.reset();
   model_ = std::move(model);
   if (group_) {
-    parallel_ = dist::parallelize(*model_, dist::Mesh(*group_), options_);
+    parallel_ = dist::parallelize(*model_, dist::Mesh(*group_, mesh_options_), options_);
     return;
   }
   model_->to(device_);

@@ -55,6 +55,7 @@ class Run {
   const dist::ProcessGroup& group() const { return group_.value(); }
   bool is_baseline() const { return !group_; }
   dist::ParallelOptions& options() { return options_; }
+  dist::MeshOptions& mesh_options() { return mesh_options_; }
   const Notes& notes() const { return notes_; }
 
   /// Takes the model over, in place of any earlier one.
@@ -84,6 +85,7 @@ class Run {
   Device device_;
   std::optional<dist::ProcessGroup> group_;
   dist::ParallelOptions options_;
+  dist::MeshOptions mesh_options_;
   std::shared_ptr<nn::ModuleBase> model_;
   std::optional<dist::Parallel> parallel_;
   StateDict start_;

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <ranges>
+#include <utility>
 
 #include "core/dispatch/context.h"
 #include "core/errors/fail.h"
@@ -12,6 +14,7 @@
 #include "distributed/launch/launcher.h"
 #include "distributed/parallel/mesh_axes.h"
 #include "distributed/pipeline/schedule.h"
+#include "distributed/tensor_parallel/partition.h"
 #include "tools/cli/commands/setup.h"
 #include "tools/cli/options/words.h"
 #include "tools/cli/workload.h"
@@ -41,7 +44,10 @@ int64_t ranks_without_inferred(const LayoutSettings& layout) {
 
 /// The number of ranks that the flags ask for.
 int64_t requested_ranks(const LayoutSettings& layout) {
-  return layout.ranks.value_or(layout.sizes[inferred_axis].value_or(1) * ranks_without_inferred(layout));
+  // By default there are just enough data ranks to hold one copy of the experts.
+  const int64_t experts = layout.expert.value_or(1);
+  const int64_t fewest = experts / std::gcd(experts, *layout.sizes[Axis::context]);
+  return layout.ranks.value_or(layout.sizes[inferred_axis].value_or(fewest) * ranks_without_inferred(layout));
 }
 
 /// As in "--tp 2 times --pp 3", for the axes whose sizes are set.
@@ -57,7 +63,7 @@ std::string product_of_flags(const LayoutSettings& layout) {
 /// The sizes of a mesh of `ranks` ranks, unchecked.
 dist::MeshOptions sizes_for(const LayoutSettings& layout, int64_t ranks) {
   const int64_t inferred = std::max<int64_t>(1, ranks / ranks_without_inferred(layout));
-  dist::MeshOptions sizes;
+  dist::MeshOptions sizes{.expert = static_cast<int>(layout.expert.value_or(1))};
   for (const AxisTraits& row : mesh_axes) sizes.*row.size = static_cast<int>(layout.sizes[row.axis].value_or(inferred));
   return sizes;
 }
@@ -143,7 +149,12 @@ dist::MeshOptions mesh_shape(const Settings& settings) {
     fail<InputError>("{} does not divide {}; use a multiple of {}", product_of_flags(layout), source, others);
   }
   if (ranks > most_ranks) fail<InputError>("the layout has {} ranks; the most is {}", ranks, most_ranks);
-  return sizes_for(layout, ranks);
+  const dist::MeshOptions sizes = sizes_for(layout, ranks);
+  if (const int peers = detail::gradient_peer_count(sizes); peers % sizes.expert != 0) {
+    fail<InputError>("--ep: {} does not divide --dp times --cp, which is {} with {}; use {}", sizes.expert, peers,
+                     source, detail::rank_counts_dividing(peers));
+  }
+  return sizes;
 }
 
 int64_t data_ranks(const LayoutSettings& layout) {
@@ -156,6 +167,8 @@ bool interleaves_chunks(const LayoutSettings& layout) {
 
 void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before) {
   LayoutSettings& layout = settings.layout;
+  // The old --ep must not add ranks, and stays only if it suits those that there are.
+  const std::optional<int64_t> old_expert = flags.contains("ep") ? std::nullopt : std::exchange(layout.expert, {});
   const auto yields = [&](std::string_view name) {
     return !flags.contains(std::string(name)) && !multiplies_out(layout);
   };
@@ -166,6 +179,7 @@ void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& b
   }
 
   const int peers = detail::gradient_peer_count(mesh_shape(settings));
+  if (old_expert && peers % *old_expert == 0) layout.expert = old_expert;
   if (!flags.contains("zero-group") && layout.zero_group > 0 && peers % layout.zero_group != 0) layout.zero_group = 0;
   const auto chunks = [](const LayoutSettings& of) {
     return *of.sizes[Axis::pipeline] *

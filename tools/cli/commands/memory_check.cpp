@@ -7,6 +7,7 @@
 #include "autograd/modes.h"
 #include "core/errors/fail.h"
 #include "core/memory.h"
+#include "distributed/expert_parallel/distribute_experts.h"
 #include "distributed/launch/launcher.h"
 #include "distributed/pipeline/stages.h"
 #include "tools/cli/commands/layout.h"
@@ -23,6 +24,14 @@ double machine_bytes() {
   struct sysinfo machine{};
   sysinfo(&machine);
   return (static_cast<double>(machine.totalram) + static_cast<double>(machine.totalswap)) * machine.mem_unit;
+}
+
+double count_elements(const std::vector<Tensor>& parameters, bool only_trained) {
+  double count = 0;
+  for (const Tensor& parameter : parameters) {
+    if (!only_trained || parameter.requires_grad()) count += static_cast<double>(parameter.numel());
+  }
+  return count;
 }
 
 /// The bytes that a forward pass saves for backward.
@@ -50,25 +59,23 @@ std::optional<std::string> memory_problem(nn::Module& model, const Settings& set
   const double share = is_launched ? 1.0 / static_cast<double>(detail::rank_count(mesh)) : 1;
   const double available = machine_bytes();
 
-  double parameters = 0;
-  double trained = 0;
-  for (const Tensor& parameter : model.parameters()) {
-    parameters += static_cast<double>(parameter.numel());
-    if (parameter.requires_grad()) trained += static_cast<double>(parameter.numel());
-  }
-  const auto copies_below = [&](int64_t zero_stage) {
-    return settings.layout.zero < zero_stage ? detail::gradient_peer_count(mesh) : 1;
-  };
   const int moments = settings.optimizer.starts_with("adam") ? 2 : 0;
   const int bytes = settings.precision == "fp64" ? 8 : 4;
   const int weight_bytes = trainer_options(settings).half_weights ? 2 : bytes;
-  const double state = share * (parameters * weight_bytes * copies_below(3) +
-                                trained * bytes * (copies_below(2) + moments * copies_below(1)));
+  const auto state_bytes = [&](const std::vector<Tensor>& tensors, int holders) {
+    const auto copies_below = [&](int64_t zero_stage) { return settings.layout.zero < zero_stage ? holders : 1; };
+    return count_elements(tensors, false) * weight_bytes * copies_below(3) +
+           count_elements(tensors, true) * bytes * (copies_below(2) + moments * copies_below(1));
+  };
+  const int peers = detail::gradient_peer_count(mesh);
+  const std::vector<Tensor> experts = detail::expert_parameters(model);
+  const double saved_by_expert_ranks = state_bytes(experts, peers) - state_bytes(experts, peers / mesh.expert);
+  const double state = share * (state_bytes(model.parameters(), peers) - saved_by_expert_ranks);
   if (state > available) {
     return detail::text(
         "--model {} has {:.0f} parameters here, so training it takes at least {:.1f} GB, and this machine has {:.1f} "
         "GB; choose a smaller model, or shard it over several machines with --zero 3",
-        settings.model, parameters, state / gigabyte, available / gigabyte);
+        settings.model, count_elements(model.parameters(), false), state / gigabyte, available / gigabyte);
   }
 
   // Without --micro-batch-size, a pipeline chooses its own.

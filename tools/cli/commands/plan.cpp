@@ -111,6 +111,7 @@ std::string layout_flags(const dist::Layout& layout, const Settings& settings) {
   for (const detail::AxisTraits& row : detail::mesh_axes) {
     if (row.axis == detail::inferred_axis || mesh.*row.size > 1) flags += text(" --{} {}", row.flag, mesh.*row.size);
   }
+  if (mesh.expert > 1) flags += text(" --ep {}", mesh.expert);
   if (layout.zero_stage > 0) flags += text(" --zero {}", layout.zero_stage);
   flags += text(" --micro-batch-size {}", layout.micro_batch_size);
   if (layout.schedule != dist::Layout().schedule)

@@ -197,6 +197,9 @@ void add_ranks(OptionTable& t, Settings& s) {
     t.add(row.flag, &l.sizes[row.axis], "N", row.help, axis,
           row.axis == detail::Axis::tensor ? in_jobs : in_train_eval);
   }
+  t.add("ep", &l.expert, "N",
+        "Expert-parallel ranks: how many of the --dp and --cp ranks split the experts (default: 1)", axis,
+        in_train_eval);
   t.add("zero", &l.zero, "N", "The ZeRO stage: 1 shards optimizer state, 2 also gradients, and 3 also weights",
         {.high = 3}, in_train_eval);
   t.add("zero-group", &l.zero_group, "N", "Shard over groups of N data and context ranks; 0 uses all of them",

@@ -22,6 +22,7 @@ struct LayoutSettings {
   detail::PerAxis<std::optional<int64_t>> sizes = detail::per_axis([](const detail::AxisTraits& row) {
     return row.axis == detail::inferred_axis ? std::nullopt : std::optional<int64_t>(1);
   });
+  std::optional<int64_t> expert;  ///< --ep, which adds no ranks.
   int64_t zero = 0;
   int64_t zero_group = 0;
   std::string pp_schedule = "1f1b";
