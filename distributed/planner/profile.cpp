@@ -103,8 +103,9 @@ Profile::Profile(const dist::TrainingJob& job, const dist::Hardware& hardware, c
     state.optimizer_bytes = optimizer_bytes * state.gradient_bytes / std::max(whole.gradient_bytes, 1.0);
   }
 
-  // The first pass after an offloaded update also fetches the weights, which no later micro-batch does.
-  if (job.parallel.offload) {
+  // The first pass after an update does what no later micro-batch does: it fetches offloaded weights, and sets the
+  // experts' reduced gradients aside.
+  if (job.parallel.offload || expert_ranks > 1) {
     costs(few);
     costs_.clear();
   }

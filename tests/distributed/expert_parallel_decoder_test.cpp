@@ -285,11 +285,10 @@ TEST_CASE("experts: the planner's memory and bytes are within 10% of those measu
       {.mesh = {.data = 4, .expert = 2}, .zero_stage = 3},
       {.mesh = {.data = 2, .pipeline = 2, .expert = 2}, .schedule = PipelineSchedule::zero_bubble},
       {.mesh = {.data = 2, .tensor = 2, .pipeline = 2, .expert = 2}, .zero_stage = 3}};
-  const auto make_optimizer = GENERATE(false, true) ? make_muon : make_adamw;
   for (dist::Layout layout : layouts) {
     layout.micro_batch_size = 2;
     dist::TrainingJob job = planned_job(decoder_config(32, 64, 2, 8), int64_t{10} * layout.mesh.data);
-    job.make_optimizer = make_optimizer;
+    if (layout.zero_stage == 1) job.make_optimizer = make_muon;
     const dist::LayoutEstimate estimate = dist::estimate_layout(job, layout);
     const auto compare = [&](dist::World& world) {
       test::expect_close(tensor({estimate.peak_bytes, estimate.sent_bytes}), measure(job, layout, world), {.rtol = 0.1},

@@ -83,7 +83,8 @@ std::vector<dist::ParallelOptions> each_stage() {
 
 }  // namespace
 
-TEST_CASE("experts: every ZeRO stage, group and offload matches one rank, though a rank has no token", "[ranks]") {
+TEST_CASE("experts: every ZeRO stage, group and offload matches one rank, though a rank has no token",
+          "[ranks][heavy]") {
   const int expert_ranks = GENERATE(2, 4);
   require_as_one_rank([&](Run& run) {
     Net& net = spread(run, make_net(), expert_ranks);

@@ -14,11 +14,19 @@ constexpr const char* training =
     "train --model experts --data chats.jsonl --threads 1 --device cpu --precision fp64 --save-precision fp64 "
     "--batch-size 4 --schedule constant --warmup 0 --eval-every 2";
 
+/// The folder `experts`, with the tiny tokenizer and no weights.
+void add_mixtral(const Sandbox& box) {
+  std::filesystem::copy(source_dir() / "tests/fixtures/language/tokenizer", box / "experts");
+  json config = json::parse(read_file(source_dir() / "tests/fixtures/language/mixtral/config.json"));
+  config["vocab_size"] = 500;
+  write_file(box / "experts/config.json", config.dump());
+}
+
 }  // namespace
 
 TEST_CASE("--ep: a run matches one rank, and a resumed run keeps the flag where it fits") {
   const LanguageSandbox box(40);
-  copy_language_model(box, "experts", "mixtral");
+  add_mixtral(box);
   box.ok(training + std::string(" --out whole --steps 6"));
   CHECK_FALSE(contains(box.read("whole/config.toml"), "\nep = "));
 
@@ -37,7 +45,7 @@ TEST_CASE("--ep: a run matches one rank, and a resumed run keeps the flag where 
 
 TEST_CASE("--ep: a size that cannot work is refused before any work, and the planner offers those that can") {
   const LanguageSandbox box;
-  copy_language_model(box, "experts", "mixtral");
+  add_mixtral(box);
   for (const auto& [flags, message] :
        {std::pair{" --ranks 4 --tp 2 --ep 4", "--ep: 4 does not divide --dp times --cp, which is 2 with --ranks 4"},
         {" --ep 7 --batch-size 7", "which 7 expert ranks cannot divide"},
