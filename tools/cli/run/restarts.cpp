@@ -21,8 +21,8 @@ void train_with_restarts(const Settings& settings, const std::string& config_tex
   const std::optional<detail::Launcher> launcher = detail::detect_launcher(detail::current_environment);
   if (launcher && launcher->rank == 0 && max_restarts > 0) {
     warn(
-        detail::text("--max-restarts has no effect under {0}, because only {0} can start the ranks; to restart the "
-                     "job, have {0} run it again with --resume",
+        detail::text("--max-restarts has no effect under {}, which starts the ranks; to restart the job, run it again "
+                     "with --resume, in a loop or with torchrun's own --max-restarts",
                      detail::name_of(launcher->kind)));
   }
   detail::run_with_restarts({.max_restarts = launcher ? 0 : max_restarts,
