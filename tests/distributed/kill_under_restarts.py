@@ -19,7 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from supervised import Job, language_flags, listed, write_tokens
+from supervised import TINY_LLAMA, Job, language_flags, listed, write_tokens
 
 SAVE_POLL_SECONDS = 0.0002
 SAVING = "--steps 15 --checkpoint-every 3 --eval-every 6"
@@ -30,6 +30,8 @@ CPU_LAYOUTS = [
     f"{SAVING} --ranks 4 --pp 2 --zero 2 --micro-batch-size 1",
     f"{SAVING} --ranks 2 --zero 3 --lora-rank 2 --lora-dropout 0.1 --precision fp16 --recompute",
     "--steps 4 --checkpoint-every 0 --ranks 2",
+    f"{SAVING} --ranks 4 --cp 2 --pp 2 --pp-schedule zbv --micro-batch-size 2",
+    f"{SAVING} --ranks 2 --ep 2 --zero 1 --model {TINY_LLAMA.with_name('mixtral')}",
 ]
 # Each rank is a process here, so a kill may hit any one of them.
 GPU_LAYOUT = "--steps 4 --checkpoint-every 1 --ranks 2 --zero 1 --lora-rank 2 --eval-batches 0 --device cuda"

@@ -17,8 +17,8 @@ TINY_LLAMA = Path(__file__).resolve().parents[1] / "fixtures/language/llama"
 
 
 def write_tokens(path: Path) -> None:
-    """Writes random tokens of TINY_LLAMA in llm.c's format, which is the data that opens fastest."""
-    tokens = random.Random(0).choices(range(512), k=2000)
+    """Writes tokens that all the tiny models have, in llm.c's format, which is the data that opens fastest."""
+    tokens = random.Random(0).choices(range(61), k=2000)
     path.write_bytes(struct.pack(f"<256i{len(tokens)}H", 20240520, 1, len(tokens), *[0] * 253, *tokens))
 
 
