@@ -81,7 +81,7 @@ Tensor exchange_stacked(const Tensor& sent, const ProcessGroup& group) {
 /// The number of rows that an all-to-all with these sizes gives this rank.
 int64_t received_rows(const Shape& shape, const std::vector<int64_t>& output_sizes,
                       const std::vector<int64_t>& input_sizes) {
-  if (shape.size() == 0) detail::fail("all_to_all_single: the input is a scalar; it needs a dimension 0 to split");
+  if (shape.empty()) detail::fail("all_to_all_single: the input is a scalar; it needs a dimension 0 to split");
   if (output_sizes.empty() != input_sizes.empty()) {
     detail::fail("all_to_all_single: there are {} output_split_sizes and {} input_split_sizes; give both or neither",
                  output_sizes.size(), input_sizes.size());
