@@ -173,13 +173,6 @@ void restarting_loop(int64_t steps) {
   dist::run(4, train, {.max_restarts = 10});
 }
 
-// mixture-of-experts.md, on expert parallelism
-
-void expert_parallel(dist::World& world, nn::CausalLM& model) {
-  dist::Mesh mesh(world, {.expert = 4});
-  auto parallel = dist::parallelize(model, mesh, {.zero_stage = 1});
-}
-
 // pipelines.md
 
 void pipeline(dist::World& world, Net& net, data::DataLoader& loader, const data::Batch& test_batch,
@@ -434,6 +427,11 @@ void tokenizers() {
 }
 
 // mixture-of-experts.md
+
+void expert_parallel(dist::World& world, nn::CausalLM& model) {
+  dist::Mesh mesh(world, {.expert = 4});
+  auto parallel = dist::parallelize(model, mesh, {.zero_stage = 1});
+}
 
 struct SparseBlock : nn::Module {
   nn::RMSNorm& norm = add<nn::RMSNorm>("norm", 512);
