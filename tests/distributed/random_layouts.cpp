@@ -1,10 +1,14 @@
 #include "tests/distributed/random_layouts.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
+#include <sstream>
 
 #include "autograd/ops.h"
 #include "core/errors/fail.h"
+#include "distributed/pipeline/schedule.h"
 #include "optim/adam.h"
 #include "optim/rmsprop.h"
 #include "optim/sgd.h"
@@ -54,8 +58,8 @@ dist::ParallelOptions draw_parallel_options(Dice& dice, const dist::MeshOptions&
 }
 
 int64_t draw_depth(Dice& dice, const Combination& drawn) {
-  const bool interleaves = drawn.parallel.pipeline.schedule == dist::PipelineSchedule::interleaved;
-  return drawn.mesh.pipeline * (interleaves ? 2 : 1) + dice.between(0, 1);
+  return drawn.mesh.pipeline * detail::traits_of(drawn.parallel.pipeline.schedule).chunks_per_stage +
+         dice.between(0, 1);
 }
 
 }  // namespace
@@ -96,25 +100,41 @@ Combination draw(uint64_t seed) {
   return drawn;
 }
 
-Combination draw_on_all_axes(uint64_t seed, int most_ranks) {
+Combination draw_on_all_axes(uint64_t seed, int most_ranks, bool has_experts) {
   Dice dice(seed);
   Combination drawn = draw(dice.between(0, 1 << 30));
   constexpr std::array axis_sizes{1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3, 4};
   do {
     drawn.mesh = {dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes)};
   } while (drawn.ranks() > most_ranks);
+  const int peers = drawn.mesh.data * drawn.mesh.context;
+  if (has_experts && dice.between(0, 3) > 0) {
+    drawn.mesh.expert = dice.between(std::min(2, peers), peers);
+    while (peers % drawn.mesh.expert != 0) ++drawn.mesh.expert;
+  }
   drawn.parallel = draw_parallel_options(dice, drawn.mesh);
-  if (dice.between(0, 3) == 0) drawn.parallel.units = {"*.*.*.mlp", "lm_head"};
-  drawn.model.depth = draw_depth(dice, drawn);
+  const auto& schedules = detail::pipeline_schedules();
+  drawn.parallel.pipeline.schedule = schedules[dice.between(0, static_cast<int>(schedules.size()) - 1)].kind;
+  drawn.model.depth = drawn.mesh.pipeline > 1 ? draw_depth(dice, drawn) : dice.between(1, 2);
+  drawn.batch_size = dice.between(2, 6);
   return drawn;
+}
+
+std::pair<int, int> slow_seeds(const char* usual) {
+  const char* given = std::getenv("TESSERA_TEST_SEEDS");  // NOLINT(concurrency-mt-unsafe): no other thread runs
+  std::istringstream words(given != nullptr ? given : usual);
+  std::pair<int, int> seeds;
+  if (!(words >> seeds.first >> seeds.second) || seeds.first >= seeds.second) {
+    detail::fail("TESSERA_TEST_SEEDS: it is '{}'; give the first seed and the end, as in '{}'", words.str(), usual);
+  }
+  return seeds;
 }
 
 std::string describe_layout(const Combination& drawn) {
   const dist::ParallelOptions& options = drawn.parallel;
-  return text("data {}, tensor {}, pipeline {}, context {}, schedule {}, sequence parallel {}\n", drawn.mesh.data,
-              drawn.mesh.tensor, drawn.mesh.pipeline, drawn.mesh.context,
-              std::array{"gpipe", "1f1b", "interleaved"}.at(static_cast<size_t>(options.pipeline.schedule)),
-              options.sequence_parallel) +
+  return text("data {}, tensor {}, pipeline {}, context {}, expert {}, schedule {}, sequence parallel {}\n",
+              drawn.mesh.data, drawn.mesh.tensor, drawn.mesh.pipeline, drawn.mesh.context, drawn.mesh.expert,
+              detail::traits_of(options.pipeline.schedule).name, options.sequence_parallel) +
          text("ZeRO {} in groups of {}, offload {}, buckets of {}, whole up to {}, overlap {} and {}\n",
               options.zero_stage, options.zero_group, options.offload, options.bucket_size, options.whole_tensor_size,
               options.overlap_grad_reduce, options.overlap_param_gather) +

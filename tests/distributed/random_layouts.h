@@ -4,6 +4,7 @@
 
 #include <array>
 #include <random>
+#include <utility>
 
 #include "data/batch.h"
 #include "distributed/parallel.h"
@@ -70,8 +71,10 @@ struct Combination {
 
 /// With data, tensor and pipeline axes, which suit any model.
 Combination draw(uint64_t seed);
-/// With the axes that need a decoder too.
-Combination draw_on_all_axes(uint64_t seed, int most_ranks);
+/// With every schedule, and the axes that need a decoder too.
+Combination draw_on_all_axes(uint64_t seed, int most_ranks, bool has_experts);
+/// The first seed of a slow case, and the end. TESSERA_TEST_SEEDS, as "FIRST END", replaces `usual`.
+std::pair<int, int> slow_seeds(const char* usual);
 /// The mesh, its options, the micro-batches and recomputation.
 std::string describe_layout(const Combination& drawn);
 std::string describe(const Combination& drawn);

@@ -1,15 +1,23 @@
 // Runs of the decoder, chosen and random, each saved on one layout and resumed on another. The reference is one rank in
 // plain eager code, which takes the loss from the whole logits.
 
+#include <algorithm>
 #include <cmath>
+#include <iostream>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
 #include "core/errors/fail.h"
+#include "distributed/pipeline/schedule.h"
 #include "nn/init.h"
 #include "nn/lora.h"
+#include "nn/mixture_of_experts.h"
 #include "nn/models/causal_lm.h"
+#include "optim/adam.h"
+#include "optim/combined.h"
 #include "optim/muon.h"
 #include "tests/distributed/random_layouts.h"
 #include "tests/distributed/ranks.h"
@@ -36,6 +44,7 @@ struct DecoderRun {
   std::string frozen{};
   bool uses_lora = false;
   bool adapts_head = false;  ///< With LoRA.
+  double balance_loss = 0;
 
   const Combination& settings() const { return layouts[0]; }
   /// A graph replays from its third step on.
@@ -44,11 +53,10 @@ struct DecoderRun {
 
 std::string describe(const DecoderRun& run) {
   const Combination& settings = run.settings();
-  return text(
-      "seed {}: {}, batch {} of {} tokens, packed {}, graphs {}, frozen '{}', LoRA {}, on the head {}\nfrom {}to {}{}",
-      settings.seed, settings.precision.name, settings.batch_size, run.tokens, run.packs, run.uses_graphs, run.frozen,
-      run.uses_lora, run.adapts_head, describe_layout(run.layouts[0]), describe_layout(run.layouts[1]),
-      run.config.to_json());
+  return text("{}, batch {} of {} tokens, packed {}, graphs {}, Muon {}, balance loss {}\n", settings.precision.name,
+              settings.batch_size, run.tokens, run.packs, run.uses_graphs, run.uses_muon, run.balance_loss) +
+         text("frozen '{}', LoRA {}, on the head {}\nfrom {}to {}{}", run.frozen, run.uses_lora, run.adapts_head,
+              describe_layout(run.layouts[0]), describe_layout(run.layouts[1]), run.config.to_json());
 }
 
 nn::CausalLMConfig small_config(ModelType type, int64_t heads, int64_t key_heads, int64_t layers) {
@@ -73,53 +81,87 @@ Combination f64_layout(const dist::MeshOptions& mesh, int zero_stage, bool seque
           .step = {.clip_norm = 0.05}};
 }
 
-DecoderRun draw_decoder_run(uint64_t seed, int most_ranks = 8) {
-  Dice dice(seed);
-  DecoderRun run;
-  const auto heads_for = [](const Combination& layout) { return layout.mesh.tensor * layout.mesh.context; };
-  int heads = 0;
-  do {
-    for (Combination& layout : run.layouts) layout = draw_on_all_axes(dice.between(0, 1 << 30), most_ranks);
-    heads = std::max(2, std::lcm(heads_for(run.layouts[0]), heads_for(run.layouts[1])));
-  } while (heads > 12);
-  const int first = run.layouts[0].mesh.tensor;
-  const int second = run.layouts[1].mesh.tensor;
+/// The fewest heads that both layouts can split.
+int heads_for(const std::array<Combination, 2>& layouts) {
+  const auto ranks = [](const Combination& layout) { return layout.mesh.tensor * layout.mesh.context; };
+  return std::max(2, std::lcm(ranks(layouts[0]), ranks(layouts[1])));
+}
+
+nn::CausalLMConfig draw_config(Dice& dice, ModelType type, const std::array<Combination, 2>& layouts) {
+  const int first = layouts[0].mesh.tensor;
+  const int second = layouts[1].mesh.tensor;
+  const int heads = heads_for(layouts);
   int key_heads = dice.between(1, heads);
   const auto suits = [&](int ranks) { return key_heads % ranks == 0 || ranks % key_heads == 0; };
   while (heads % key_heads != 0 || !suits(first) || !suits(second)) --key_heads;
 
-  nn::CausalLMConfig& config = run.config;
-  config = small_config(static_cast<ModelType>(dice.between(0, 3)), heads, key_heads,
-                        std::max(run.layouts[0].model.depth, run.layouts[1].model.depth));
-  const int parts = std::lcm(run.layouts[0].mesh.context, run.layouts[1].mesh.context);
-  if (parts > 1) run.tokens = int64_t{parts} * dice.between(2, 3);
-  config.max_position_embeddings = run.tokens + 1;
+  nn::CausalLMConfig config =
+      small_config(type, heads, key_heads, std::max(layouts[0].model.depth, layouts[1].model.depth));
   // Wide and deep models would otherwise amplify 16-bit rounding.
   config.initializer_range = 0.5 / std::sqrt(config.hidden_size);
   config.tie_word_embeddings = dice.flip();
   if (dice.flip()) config.pad_token_id = 2;
-  if (config.model_type == ModelType::llama) config.attention_bias = config.mlp_bias = dice.flip();
-  if (config.model_type != ModelType::gpt2) config.rope_scaling = {static_cast<nn::RopeType>(dice.between(0, 3)), 2};
+  if (type == ModelType::llama) config.attention_bias = config.mlp_bias = dice.flip();
+  if (type != ModelType::gpt2) config.rope_scaling = {static_cast<nn::RopeType>(dice.between(0, 3)), 2};
   // On activations that tensor ranks divide, dropout is not meant to repeat one rank's masks.
   if (first == 1 && second == 1 && dice.flip()) config.attention_dropout = 0.2;
-  if (config.model_type == ModelType::gpt2)
-    config.embedding_dropout = config.residual_dropout = config.attention_dropout;
+  if (type == ModelType::gpt2) config.embedding_dropout = config.residual_dropout = config.attention_dropout;
+  return config;
+}
+
+void draw_experts(Dice& dice, DecoderRun& run) {
+  nn::CausalLMConfig& config = run.config;
+  const int64_t parts = std::lcm(run.layouts[0].mesh.expert, run.layouts[1].mesh.expert);
+  config.num_experts = parts * (parts == 1 ? 3 : dice.between(1, parts == 2 ? 2 : 1));
+  // Rounding can change which expert comes first, unless there is next to none or a token takes all the experts.
+  config.num_experts_per_tok = run.settings().precision.weights == DType::f64 ? dice.between(1, 2) : config.num_experts;
+  if (config.model_type == ModelType::qwen3_moe) {
+    config.moe_intermediate_size = config.num_attention_heads;
+    config.norm_topk_prob = dice.flip();
+    if (config.num_hidden_layers > 1 && dice.flip()) config.mlp_only_layers = {0};
+  }
+  if (dice.flip()) run.balance_loss = 0.5;
+}
+
+DecoderRun draw_decoder_run(uint64_t seed, int most_ranks = 8) {
+  Dice dice(seed);
+  using enum ModelType;
+  const bool has_experts = dice.flip();
+  const ModelType type =
+      has_experts ? dice.pick(std::array{mixtral, qwen3_moe}) : dice.pick(std::array{llama, qwen2, qwen3, gpt2});
+  DecoderRun run;
+  do {
+    for (Combination& layout : run.layouts)
+      layout = draw_on_all_axes(dice.between(0, 1 << 30), most_ranks, has_experts);
+  } while (heads_for(run.layouts) > 12 || std::lcm(run.layouts[0].mesh.expert, run.layouts[1].mesh.expert) > 8);
+  run.config = draw_config(dice, type, run.layouts);
+  if (has_experts) draw_experts(dice, run);
+  const int parts = std::lcm(run.layouts[0].mesh.context, run.layouts[1].mesh.context);
+  if (parts > 1) run.tokens = int64_t{parts} * dice.between(2, 3);
+  run.config.max_position_embeddings = run.tokens + 1;
 
   run.packs = dice.flip();
   run.uses_graphs = dice.between(0, 3) == 0;
+  // Muon blows the smallest parts of a gradient up, and in 16 bits those are rounding errors.
+  run.uses_muon = !run.settings().precision.autocast && dice.between(0, 2) == 0;
   if (dice.between(0, 3) == 0) run.frozen = "lm_head";
-  run.uses_lora = dice.between(0, 2) == 0;
+  run.uses_lora = dice.between(0, 3) == 0;
   run.adapts_head = run.uses_lora && dice.flip();
   for (Combination& layout : run.layouts) {
     if (run.uses_graphs) layout.parallel.offload = false;
+    if (dice.between(0, 3) == 0)
+      layout.parallel.units = {type == mixtral ? "*.*.*.block_sparse_moe" : "*.*.*.mlp", "lm_head"};
   }
   return run;
 }
 
-/// An epoch is four whole batches and a short one. Every other sample has no label.
-data::DataLoader make_text_loader(const DecoderRun& run, const dist::ProcessGroup& data, Device device) {
+constexpr int64_t test_batches = 2;
+
+/// The last of an epoch's batches is short. Every other sample has no label.
+data::DataLoader make_text_loader(const DecoderRun& run, const dist::ProcessGroup& data, Device device,
+                                  int64_t batches = 5) {
   const int64_t batch_size = run.settings().batch_size;
-  const Shape shape{5 * batch_size - batch_size / 2, run.tokens};
+  const Shape shape{batches * batch_size - batch_size / 2, run.tokens};
   Generator generator(run.settings().seed, 1000);
   const auto ids = [&] { return randint(0, run.config.vocab_size, shape, {}, generator); };
   const Tensor labels = where(rand(shape, {}, generator) < 0.6, ids(), -100);
@@ -160,9 +202,23 @@ std::unique_ptr<nn::CausalLM> make_decoder(const DecoderRun& run, uint64_t seed,
 
 std::unique_ptr<optim::Optimizer> make_decoder_optimizer(const DecoderRun& run, const nn::CausalLM& model) {
   if (!run.uses_muon) return make_optimizer(run.settings(), model);
-  std::vector<Tensor> matrices = model.get_submodule("model.layers").parameters();
-  std::erase_if(matrices, [](const Tensor& parameter) { return parameter.dim() != 2; });
-  return std::make_unique<optim::Muon>(matrices);
+  std::vector<Tensor> matrices;
+  std::vector<Tensor> others;
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    // With one expert for each token, a router's gradient can be pure rounding error.
+    const bool is_hidden = name.find("proj") != std::string::npos || name.find("c_") != std::string::npos ||
+                           name.find("experts") != std::string::npos;
+    (is_hidden && parameter.dim() == 2 ? matrices : others).push_back(parameter);
+  }
+  return std::make_unique<optim::Combined>(
+      std::vector{optim::part<optim::Muon>(matrices, {.ns_dtype = run.settings().precision.weights}),
+                  optim::part<optim::AdamW>(others, {.eps = 1e-3})});
+}
+
+train::Task task_of(const DecoderRun& run) {
+  train::Task task = train::language_modeling();
+  task.balance_loss = run.balance_loss;
+  return task;
 }
 
 Tensor loss_from_logits(const DecoderRun& run, nn::CausalLM& model, const data::Batch& batch, Reduction reduction) {
@@ -187,7 +243,11 @@ Reference train_one_rank(const DecoderRun& run) {
   Reference reference{.initial = all_weights(*model)};
   while (loader.step() < 2 * run.steps_per_layout()) {
     optimizer->zero_grad();
-    const Tensor loss = loss_from_logits(run, *model, loader.next(), Reduction::mean);
+    const data::Batch batch = loader.next();
+    std::optional<nn::BalanceLoss> balance;
+    if (run.balance_loss != 0) balance.emplace(*model, task_of(run).token_mask(batch));
+    Tensor loss = loss_from_logits(run, *model, batch, Reduction::mean);
+    if (balance) loss = loss + run.balance_loss * balance->value();
     scaler.backward(loss);
     REQUIRE_FALSE(scaler.step(*optimizer, run.settings().step).skipped.item<bool>());
     scaler.update();
@@ -198,7 +258,7 @@ Reference train_one_rank(const DecoderRun& run) {
   const NoGradGuard no_grad;
   model->eval();
   double labels = 0;
-  for (const data::Batch& batch : make_text_loader(run, {}, test::device())) {
+  for (const data::Batch& batch : make_text_loader(run, {}, test::device(), test_batches)) {
     reference.test_loss += loss_from_logits(run, *model, batch, Reduction::sum).item<double>();
     labels += (batch[1] != -100).sum().item<double>();
   }
@@ -241,9 +301,9 @@ void check_leg(const DecoderRun& run, int number, const Reference& reference, co
   dist::Parallel parallel = dist::parallelize(*model, mesh, layout.parallel);
   const auto optimizer = make_decoder_optimizer(run, *model);
   data::DataLoader loader = make_text_loader(run, mesh.data(), group.device());
-  data::DataLoader test_loader = make_text_loader(run, mesh.data(), group.device());
+  data::DataLoader test_loader = make_text_loader(run, mesh.data(), group.device(), test_batches);
   LossLog log;
-  train::Trainer trainer(parallel, *optimizer, train::language_modeling(), leg_options(run, number, folder));
+  train::Trainer trainer(parallel, *optimizer, task_of(run), leg_options(run, number, folder));
   trainer.add_callback(log);
   RANK_REQUIRE(trainer.resume().has_value() == (number > 0));
   const train::FitResult result = number == 0 ? trainer.fit(loader) : trainer.fit(loader, test_loader);
@@ -268,6 +328,57 @@ void check_decoder_run(const DecoderRun& run) {
       check_leg(run, number, reference, group, test::shared_path(group, temp.path()));
     });
   }
+}
+
+/// Gives the model a size that the first layout cannot split, if that splits any. The run must then be refused.
+bool check_refusal(DecoderRun run) {
+  const Combination& layout = run.layouts[0];
+  if (layout.mesh.expert > 1) {
+    ++run.config.num_experts;
+  } else if (layout.mesh.context > 1) {
+    ++run.tokens;
+  } else if (layout.mesh.pipeline > 1) {
+    run.config.num_hidden_layers = layout.mesh.pipeline - 1;
+    run.config.mlp_only_layers.clear();
+  } else if (layout.mesh.tensor > 1) {
+    ++run.config.intermediate_size;
+    if (run.config.moe_intermediate_size) ++*run.config.moe_intermediate_size;
+  } else {
+    return false;
+  }
+  const test::TempDir temp;
+  const auto start = [&](dist::ProcessGroup& group) { check_leg(run, 0, {}, group, temp.path()); };
+  CHECK_THROWS_AS(test::on_ranks(layout.ranks(), start), InputError);
+  return true;
+}
+
+std::set<std::string> features_of(const DecoderRun& run) {
+  std::set<std::string> features;
+  const auto note = [&](bool holds, const std::string& name) {
+    if (holds) features.insert(name);
+  };
+  for (const Combination& layout : run.layouts) {
+    const dist::MeshOptions& mesh = layout.mesh;
+    note(mesh.data > 1, "axis: data");
+    note(mesh.tensor > 1, "axis: tensor");
+    note(mesh.pipeline > 1, "axis: pipeline");
+    note(mesh.context > 1, "axis: context");
+    note(mesh.expert > 1, "axis: expert");
+    note(std::min({mesh.data, mesh.tensor, mesh.pipeline, mesh.context, mesh.expert}) > 1, "axis: all five at once");
+    note(mesh.pipeline > 1, text("schedule: {}", detail::traits_of(layout.parallel.pipeline.schedule).name));
+    note(mesh.data * mesh.context > 1, text("ZeRO stage {}", layout.parallel.zero_stage));
+    note(mesh.tensor > 1 && layout.parallel.sequence_parallel, "sequence parallelism");
+    note(layout.parallel.offload, "offload");
+    note(layout.recomputes, "recomputation");
+  }
+  note(run.settings().precision.autocast.has_value(), "mixed precision");
+  note(run.config.num_experts > 0, "mixture of experts");
+  note(run.balance_loss != 0, "balance loss");
+  note(run.packs, "packed documents");
+  note(run.uses_graphs, "graph mode");
+  note(run.uses_muon, "Muon");
+  note(run.uses_lora, "LoRA");
+  return features;
 }
 
 }  // namespace
@@ -355,11 +466,32 @@ TEST_CASE("Decoder: dropout in an adapter on the head is the same on context ran
 }
 
 TEST_CASE("Decoder: random runs that resume on another layout match one rank", "[ranks][heavy]") {
-  check_decoder_run(draw_decoder_run(GENERATE(range(0, 16))));
+  const int seed = GENERATE(range(0, 16));
+  CAPTURE(seed);
+  check_decoder_run(draw_decoder_run(seed));
 }
 
-TEST_CASE("Decoder: 60 more random runs match one rank", "[.slow]") {
-  check_decoder_run(draw_decoder_run(GENERATE(range(100, 160))));
+TEST_CASE("3000 random runs on all five axes match one rank", "[.slow]") {
+  const std::pair<int, int> seeds = slow_seeds("100 3100");
+  std::map<std::string, int> counts;
+  int matched = 0;
+  int refused = 0;
+  for (int seed = seeds.first; seed < seeds.second; ++seed) {
+    // All five axes at once take 16 ranks.
+    const DecoderRun run = draw_decoder_run(seed, seed % 4 == 0 ? 16 : 8);
+    for (const std::string& feature : features_of(run)) ++counts[feature];
+    try {
+      check_decoder_run(run);
+      ++matched;
+    } catch (const std::exception& error) {
+      FAIL_CHECK(text("seed {}: {}", seed, error.what()));
+    }
+    if (seed % 10 == 0 && check_refusal(run)) ++refused;
+  }
+  std::cout << text("{} of {} runs matched one rank, and {} impossible variants had to be refused. The runs drew:\n",
+                    matched, seeds.second - seeds.first, refused);
+  for (const auto& [feature, count] : counts) std::cout << text("{:>6}  {}\n", count, feature);
+  CHECK(matched == seeds.second - seeds.first);
 }
 
 }  // namespace random_layouts_decoder_test

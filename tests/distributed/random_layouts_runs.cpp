@@ -84,6 +84,10 @@ RandomRun draw_run(uint64_t seed) {
   run.layouts[0].rmsprop = dice.between(0, 3) == 0;
   if (dice.between(0, 2) == 0) run.model.lora = draw_lora(dice);
   for (Combination& layout : run.layouts) {
+    // The schedules that put off the weights' gradients have as many chunks as these.
+    using enum dist::PipelineSchedule;
+    dist::PipelineSchedule& schedule = layout.parallel.pipeline.schedule;
+    if (schedule != gpipe && dice.flip()) schedule = schedule == interleaved ? zbv : zero_bubble;
     if (run.uses_graphs) layout.parallel.offload = false;
     if (!run.model.has_batch_norm) continue;
     // BatchNorm is promised to match one rank only when it sees the whole batch at once.

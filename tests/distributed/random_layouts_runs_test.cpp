@@ -2,9 +2,7 @@
 
 #include "tests/distributed/random_layouts_runs.h"
 
-#include <cstdlib>
 #include <set>
-#include <sstream>
 
 #include "autograd/modes.h"
 #include "autograd/ops.h"
@@ -310,15 +308,6 @@ void check_run(uint64_t seed) {
   }
 }
 
-/// TESSERA_TEST_SEEDS, as "FIRST END", chooses other seeds.
-std::pair<int, int> slow_seeds() {
-  const char* given = std::getenv("TESSERA_TEST_SEEDS");  // NOLINT(concurrency-mt-unsafe): no other thread runs
-  std::istringstream words(given != nullptr ? given : "1000 3000");
-  std::pair<int, int> seeds;
-  REQUIRE((words >> seeds.first >> seeds.second && seeds.first < seeds.second));
-  return seeds;
-}
-
 }  // namespace
 
 TEST_CASE("Random runs that resume on another layout match one rank", "[ranks][heavy]") {
@@ -326,7 +315,8 @@ TEST_CASE("Random runs that resume on another layout match one rank", "[ranks][h
 }
 
 TEST_CASE("2000 more random runs match one rank", "[.slow]") {
-  check_run(GENERATE(range(slow_seeds().first, slow_seeds().second)));
+  const std::pair<int, int> seeds = slow_seeds("1000 3000");
+  check_run(GENERATE_COPY(range(seeds.first, seeds.second)));
 }
 
 }  // namespace random_layouts_runs_test
