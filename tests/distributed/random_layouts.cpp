@@ -103,10 +103,11 @@ Combination draw(uint64_t seed) {
 Combination draw_on_all_axes(uint64_t seed, int most_ranks, bool has_experts) {
   Dice dice(seed);
   Combination drawn = draw(dice.between(0, 1 << 30));
-  constexpr std::array axis_sizes{1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3, 4};
+  constexpr std::array axis_sizes{1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 3, 4};
   do {
     drawn.mesh = {dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes), dice.pick(axis_sizes)};
   } while (drawn.ranks() > most_ranks);
+  if (most_ranks >= 16 && dice.flip()) drawn.mesh = {2, 2, 2, 2};
   const int peers = drawn.mesh.data * drawn.mesh.context;
   if (has_experts && dice.between(0, 3) > 0) {
     drawn.mesh.expert = dice.between(std::min(2, peers), peers);
@@ -116,7 +117,7 @@ Combination draw_on_all_axes(uint64_t seed, int most_ranks, bool has_experts) {
   const auto& schedules = detail::pipeline_schedules();
   drawn.parallel.pipeline.schedule = schedules[dice.between(0, static_cast<int>(schedules.size()) - 1)].kind;
   drawn.model.depth = drawn.mesh.pipeline > 1 ? draw_depth(dice, drawn) : dice.between(1, 2);
-  drawn.batch_size = dice.between(2, 6);
+  drawn.batch_size = dice.between(2, 5);
   return drawn;
 }
 

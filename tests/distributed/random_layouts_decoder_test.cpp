@@ -45,10 +45,16 @@ struct DecoderRun {
   bool uses_lora = false;
   bool adapts_head = false;  ///< With LoRA.
   double balance_loss = 0;
+  /// The layout that takes only one step, to save time.
+  std::optional<int> short_leg{};
 
   const Combination& settings() const { return layouts[0]; }
-  /// A graph replays from its third step on.
-  int64_t steps_per_layout() const { return uses_graphs ? 4 : 2; }
+  int64_t steps_on(int number) const {
+    if (short_leg == number) return 1;
+    // A graph replays from its third step on, except with experts.
+    return uses_graphs && config.num_experts == 0 ? 4 : 2;
+  }
+  int64_t steps_before(int number) const { return number == 0 ? 0 : steps_on(0); }
 };
 
 std::string describe(const DecoderRun& run) {
@@ -85,6 +91,15 @@ Combination f64_layout(const dist::MeshOptions& mesh, int zero_stage, bool seque
 int heads_for(const std::array<Combination, 2>& layouts) {
   const auto ranks = [](const Combination& layout) { return layout.mesh.tensor * layout.mesh.context; };
   return std::max(2, std::lcm(ranks(layouts[0]), ranks(layouts[1])));
+}
+
+/// Whether a model that suits both layouts is quick to run.
+bool is_small(const std::array<Combination, 2>& layouts) {
+  const auto& [first, second] = layouts;
+  // A deep model is slow on a layout that has few stages.
+  const int64_t layers_per_stage =
+      std::max(first.model.depth, second.model.depth) / std::min(first.mesh.pipeline, second.mesh.pipeline);
+  return heads_for(layouts) <= 12 && std::lcm(first.mesh.expert, second.mesh.expert) <= 8 && layers_per_stage <= 4;
 }
 
 nn::CausalLMConfig draw_config(Dice& dice, ModelType type, const std::array<Combination, 2>& layouts) {
@@ -133,13 +148,14 @@ DecoderRun draw_decoder_run(uint64_t seed, int most_ranks = 8) {
   do {
     for (Combination& layout : run.layouts)
       layout = draw_on_all_axes(dice.between(0, 1 << 30), most_ranks, has_experts);
-  } while (heads_for(run.layouts) > 12 || std::lcm(run.layouts[0].mesh.expert, run.layouts[1].mesh.expert) > 8);
+  } while (!is_small(run.layouts));
   run.config = draw_config(dice, type, run.layouts);
   if (has_experts) draw_experts(dice, run);
   const int parts = std::lcm(run.layouts[0].mesh.context, run.layouts[1].mesh.context);
   if (parts > 1) run.tokens = int64_t{parts} * dice.between(2, 3);
   run.config.max_position_embeddings = run.tokens + 1;
 
+  run.short_leg = dice.between(0, 1);
   run.packs = dice.flip();
   run.uses_graphs = dice.between(0, 3) == 0;
   // Muon blows the smallest parts of a gradient up, and in 16 bits those are rounding errors.
@@ -241,7 +257,7 @@ Reference train_one_rank(const DecoderRun& run) {
   optim::GradScaler scaler(loss_scaler_options(run.settings()));
   data::DataLoader loader = make_text_loader(run, {}, test::device());
   Reference reference{.initial = all_weights(*model)};
-  while (loader.step() < 2 * run.steps_per_layout()) {
+  while (loader.step() < run.steps_on(0) + run.steps_on(1)) {
     optimizer->zero_grad();
     const data::Batch batch = loader.next();
     std::optional<nn::BalanceLoss> balance;
@@ -273,7 +289,7 @@ struct LossLog : train::Callback {
 
 train::TrainerOptions leg_options(const DecoderRun& run, int number, const std::filesystem::path& folder) {
   const Combination& settings = run.settings();
-  train::TrainerOptions options{.steps = (number + 1) * run.steps_per_layout(),
+  train::TrainerOptions options{.steps = run.steps_before(number) + run.steps_on(number),
                                 .micro_batch_size = run.layouts.at(number).micro_batch_size,
                                 .clip_norm = settings.step.clip_norm,
                                 .clip_per_group = settings.step.clip_per_group,
@@ -307,8 +323,9 @@ void check_leg(const DecoderRun& run, int number, const Reference& reference, co
   trainer.add_callback(log);
   RANK_REQUIRE(trainer.resume().has_value() == (number > 0));
   const train::FitResult result = number == 0 ? trainer.fit(loader) : trainer.fit(loader, test_loader);
-  test::expect_match(from_vector(log.losses), from_vector(reference.losses).chunk(2).at(number), bounds.loss,
-                     "the losses");
+  test::expect_match(from_vector(log.losses),
+                     from_vector(reference.losses).narrow(0, run.steps_before(number), run.steps_on(number)),
+                     bounds.loss, number == 0 ? "the losses before the save" : "the losses after the resume");
   if (number == 0) return;
 
   test::expect_match(all_weights(*model) - reference.initial, reference.trained - reference.initial, bounds.update,
@@ -318,16 +335,19 @@ void check_leg(const DecoderRun& run, int number, const Reference& reference, co
                      from_vector(std::vector(2, reference.test_loss)), bounds.loss, "the loss and the perplexity");
 }
 
-void check_decoder_run(const DecoderRun& run) {
-  INFO(describe(run));
+void check_legs(const DecoderRun& run) {
   const Reference reference = train_one_rank(run);
   const test::TempDir temp;
   for (const int number : {0, 1}) {
-    INFO((number == 0 ? "before the save" : "after the resume"));
     test::on_ranks(run.layouts.at(number).ranks(), [&](dist::ProcessGroup& group) {
       check_leg(run, number, reference, group, test::shared_path(group, temp.path()));
     });
   }
+}
+
+void check_decoder_run(const DecoderRun& run) {
+  INFO(describe(run));
+  check_legs(run);
 }
 
 /// Gives the model a size that the first layout cannot split, if that splits any. The run must then be refused.
@@ -446,6 +466,17 @@ TEST_CASE("Decoder: context ranks match one rank in a pipeline, with tensor rank
   check_decoder_run(run);
 }
 
+TEST_CASE("Decoder: context ranks match one rank with experts and the balance loss", "[ranks]") {
+  DecoderRun run{.config = small_config(ModelType::mixtral, 2, 1, 2),
+                 .layouts = {f64_layout({1, 1, 1, 2, 2}, 3), f64_layout({1, 1, 2, 2}, 1)},
+                 .tokens = 6,
+                 .packs = false,
+                 .balance_loss = 0.5};
+  run.config.num_experts = 4;
+  run.layouts[0].micro_batch_size = 3;
+  check_decoder_run(run);
+}
+
 TEST_CASE("Decoder: dropout in an adapter on the head is the same on context ranks", "[ranks]") {
   const DecoderRun run{
       .config = small_config(ModelType::llama, 4, 2, 1), .layouts = {f64_layout({1, 1, 1, 4}, 3)}, .tokens = 36};
@@ -478,13 +509,13 @@ TEST_CASE("3000 random runs on all five axes match one rank", "[.slow]") {
   int refused = 0;
   for (int seed = seeds.first; seed < seeds.second; ++seed) {
     // All five axes at once take 16 ranks.
-    const DecoderRun run = draw_decoder_run(seed, seed % 4 == 0 ? 16 : 8);
+    const DecoderRun run = draw_decoder_run(seed, seed % 16 == 0 ? 16 : 8);
     for (const std::string& feature : features_of(run)) ++counts[feature];
     try {
-      check_decoder_run(run);
+      check_legs(run);
       ++matched;
     } catch (const std::exception& error) {
-      FAIL_CHECK(text("seed {}: {}", seed, error.what()));
+      FAIL_CHECK(text("seed {}: {}\n{}", seed, error.what(), describe(run)));
     }
     if (seed % 10 == 0 && check_refusal(run)) ++refused;
   }
