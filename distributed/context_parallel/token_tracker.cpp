@@ -204,10 +204,11 @@ void TokenTracker::follow_image(const Op& op, const Array& x, const Array& y, bo
 }
 
 void TokenTracker::follow_other(const Op& op) {
-  if (const auto* recurrence = op.as<op::Recurrence>(); recurrence && place_of(recurrence->projected).is_along(0)) {
+  if (const auto* recurrence = op.as<op::Recurrence>();
+      recurrence != nullptr && place_of(recurrence->projected).is_along(0)) {
     refuse_mixing("a recurrent layer");
   }
-  if (const auto* attention = op.as<op::Attention>(); attention && place_of(attention->in.k).is_along(2)) {
+  if (const auto* attention = op.as<op::Attention>(); attention != nullptr && place_of(attention->in.k).is_along(2)) {
     refuse_mixing(text("attention over {} keys", attention->in.k.size(2)));
   }
   Place result;
