@@ -32,6 +32,7 @@ Recipe describe_product(const op::Matmul& args) {
       args.bias.defined() ? strided({1, 1, columns}, {columns, columns, 1}, args.bias.dtype()) : Layout();
   Recipe recipe{describe_forward<dnnl::matmul>(product_attributes(args.accumulate), a, b, bias, out),
                 {{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, out, true}}};
+  recipe.keeps_scratch = true;
   if (args.bias.defined()) recipe.arguments.push_back({DNNL_ARG_BIAS, bias});
   return recipe;
 }

@@ -1,5 +1,7 @@
 #include "core/cpu/onednn/primitive.h"
 
+#include <array>
+#include <cstddef>
 #include <map>
 #include <string_view>
 
@@ -14,6 +16,18 @@ namespace {
 
 /// A program whose shapes never repeat must not grow without bound.
 constexpr size_t max_cached_primitives = 512;
+
+constexpr size_t most_kept_bytes_per_thread = size_t{1} << 20;
+
+/// Valid until this thread's next call.
+void* kept_scratch(size_t bytes) {
+  struct alignas(512) Block {
+    std::array<std::byte, 512> bytes;
+  };
+  thread_local std::vector<Block> blocks;
+  if (blocks.size() * sizeof(Block) < bytes) blocks = std::vector<Block>(bytes / sizeof(Block) + 1);
+  return blocks.data();
+}
 
 Array attach_scratch(const dnnl::memory& memory, size_t bytes) {
   Array scratch = Array::empty({static_cast<int64_t>(bytes)}, DType::u8, Device::cpu());
@@ -40,11 +54,16 @@ class BoundPrimitive {
     }
     scratch_bytes_ = recipe.descriptor.scratchpad_desc().get_size();
     if (scratch_bytes_ != 0) arguments_[DNNL_ARG_SCRATCHPAD] = {recipe.descriptor.scratchpad_desc(), engine(), nullptr};
+    keeps_scratch_ = recipe.keeps_scratch && scratch_bytes_ <= most_kept_bytes_per_thread * get_num_threads();
   }
 
   void run(std::initializer_list<const void*> data) {
     std::vector<Array> scratch;
-    if (scratch_bytes_ != 0) scratch.push_back(attach_scratch(arguments_[DNNL_ARG_SCRATCHPAD], scratch_bytes_));
+    if (scratch_bytes_ != 0 && keeps_scratch_) {
+      arguments_[DNNL_ARG_SCRATCHPAD].set_data_handle(kept_scratch(scratch_bytes_));
+    } else if (scratch_bytes_ != 0) {
+      scratch.push_back(attach_scratch(arguments_[DNNL_ARG_SCRATCHPAD], scratch_bytes_));
+    }
     const auto* pointer = data.begin();
     for (Binding& binding : bindings_) {
       binding.given.set_data_handle(const_cast<void*>(*pointer++));
@@ -73,6 +92,7 @@ class BoundPrimitive {
   std::vector<Binding> bindings_;
   std::unordered_map<int, dnnl::memory> arguments_;
   size_t scratch_bytes_ = 0;
+  bool keeps_scratch_ = false;
 };
 
 std::unique_ptr<BoundPrimitive> bind(const Recipe& recipe) {

@@ -68,6 +68,9 @@ struct Argument {
 struct Recipe {
   dnnl::primitive_desc descriptor;  ///< Empty if oneDNN has no kernel.
   std::vector<Argument> arguments;
+  /// Whether its scratch memory, if small, is a buffer that the thread keeps, as `gemm` keeps one for packing. A step's
+  /// peak in the allocator then does not depend on which of the two multiplies.
+  bool keeps_scratch = false;
 };
 
 /// Runs the primitive that `key` identifies on `data`, which follows the order of the recipe's arguments, reordering
