@@ -1,8 +1,11 @@
 // What keeps a graph's memory below eager mode's on a CPU: early updates, freed gradients and lent arguments.
 
+#include <map>
+
 #include "autograd/graph.h"
 #include "autograd/modes.h"
 #include "autograd/ops.h"
+#include "core/dispatch/backend.h"
 #include "core/dispatch/launch.h"
 #include "core/memory.h"
 #include "nn/activation.h"
@@ -50,6 +53,11 @@ struct Training {
   optim::SGD optimizer{model.parameters(), {.lr = 0.05, .momentum = 0.9}};
   detail::TrainStep step;
 };
+
+bool has_native_bf16() {
+  const auto facts = detail::cpu_backend().describe();
+  return std::map(facts.begin(), facts.end()).at("CPU bf16").starts_with("native");
+}
 
 /// Runs out of memory at the launch after the first one with the given name.
 class Shortage final : public detail::LaunchObserver {
@@ -121,8 +129,10 @@ TEST_CASE("graph: a step that frees its gradients needs no more memory than in e
   };
   const auto [eager_peak, eager_state] = peak_and_state(train::Mode::eager, true);
   const auto [graph_peak, graph_state] = peak_and_state(train::Mode::graph, false);
+  // oneDNN's products take no update as an epilogue, so one weight's gradient is then stored.
+  const int64_t stored = precision == train::Precision::bf16 && has_native_bf16() ? weight_bytes : 0;
   // A graph returns copies of the step's four scalar results, each in a block of 512 bytes.
-  CHECK(graph_peak <= eager_peak + int64_t{4} * 512);
+  CHECK(graph_peak <= eager_peak + stored + int64_t{4} * 512);
   CHECK(graph_state == eager_state);
   CHECK(eager_state == 3 * depth * (weight_bytes + width * int64_t{sizeof(float)}));
   CHECK(peak_and_state(train::Mode::graph, true).first > eager_peak);
