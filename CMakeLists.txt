@@ -9,7 +9,7 @@ option(TESSERA_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(TESSERA_BATCHES "Compile the sources of each folder as one unit" ON)
 option(TESSERA_COVERAGE "Count the lines of the GPU backends that run on the simulator" OFF)
 option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
-set(TESSERA_CPU_ARCH native CACHE STRING "The -march of the CPU kernels")
+set(TESSERA_CPU_ARCH "" CACHE STRING "The one -march of the CPU kernels, in place of a choice between AVX2 and AVX-512 at run time")
 set(TESSERA_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)

@@ -51,6 +51,7 @@ demo: build
 	@tools/dev/demo $(BUILD)/bin/tessera
 
 test: everything
+	@tools/dev/setup test
 	ctest --preset $(PRESET) --parallel $(JOBS)
 
 # The dev preset shows that each source includes what it needs, which a batch can hide.

@@ -9,7 +9,7 @@
 #include "autograd/ops.h"
 #include "autograd/parameter/leaf.h"
 #include "autograd/parameter/shard.h"
-#include "core/cpu/eigenvectors.h"
+#include "core/cpu/baseline/eigenvectors.h"
 #include "core/dispatch/context.h"
 #include "core/errors/require.h"
 

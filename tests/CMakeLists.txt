@@ -57,6 +57,14 @@ foreach(layer ${layers})
                   CONFIGURATIONS Slow)
 endforeach()
 
+# The other runs take the widest kernels that the processor has.
+foreach(isa avx2 avx512)
+  if(TARGET tessera_cpu_${isa})
+    tessera_add_run(core ${isa} TAGS "~[cuda]~[.]" FLAGS --isa ${isa})
+    tessera_add_run(autograd ${isa} TAGS "~[cuda]~[.]" FLAGS --isa ${isa})
+  endif()
+endforeach()
+
 # The staging pool needs no CUDA, so it is tested in every build.
 target_sources(test_core PRIVATE ${PROJECT_SOURCE_DIR}/core/cuda/runtime/staging_pool.cpp)
 # Generated GPU kernels are also compiled for the CPU, and run there.

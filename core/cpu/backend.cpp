@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "core/cpu/eigenvectors.h"
+#include "core/cpu/baseline/eigenvectors.h"
 #include "core/cpu/gemm/matmul.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
@@ -16,6 +16,16 @@ namespace {
 
 constexpr size_t alignment = 512;
 constexpr size_t huge_page_bytes = size_t{2} << 20U;
+
+#if defined(__AVX512F__)
+constexpr const char* vector_instructions = "AVX-512";
+#elif defined(__AVX2__)
+constexpr const char* vector_instructions = "AVX2";
+#elif defined(__AVX__)
+constexpr const char* vector_instructions = "AVX";
+#else
+constexpr const char* vector_instructions = "128-bit";
+#endif
 
 const char* describe_bf16() {
   switch (cpu::onednn::bf16_instructions()) {
@@ -44,7 +54,7 @@ class CpuBackend final : public HostBackend {
 
   std::vector<std::pair<std::string, std::string>> describe() override {
     return {{"CPU threads", std::to_string(get_num_threads())},
-            {"CPU vectors", cpu::vector_instructions()},
+            {"CPU vectors", vector_instructions},
             {"CPU bf16", describe_bf16()},
             {"Eigen", cpu::eigen_version()},
             {"oneDNN", cpu::onednn::describe()}};
@@ -75,9 +85,11 @@ KernelTable& cpu::kernels() {
   return table;
 }
 
-Backend& cpu_backend() {
+/// A cpu::OpenModule.
+extern "C" Backend* tessera_open_cpu(bool only_avx2) {
+  if (only_avx2) cpu::onednn::limit_to_avx2();
   static auto* const backend = new CpuBackend;
-  return *backend;
+  return backend;
 }
 
 }  // namespace tessera::detail

@@ -30,3 +30,7 @@ ldd "$program" | grep -F "$prefix/bin/../lib/libtessera.so"
 if ldd "$program" | grep -E 'libcu(da|blas|dnn)|libnccl|libmpi'; then echo "the program needs a backend's libraries" && exit 1; fi
 if [[ -e $prefix/include/tessera/core/array/array.h ]]; then echo "an internal header is installed" && exit 1; fi
 if nm -DC --defined-only "$prefix/lib/libtessera.so" | grep -v 'tessera::'; then echo "these are exported too" && exit 1; fi
+for module in "$prefix"/lib/libtessera_cpu_*.so; do
+  exported=$(nm -D --defined-only --format=just-symbols "$module")
+  if [[ $exported != tessera_open_cpu ]]; then echo "$module exports more than its entry point: $exported" && exit 1; fi
+done

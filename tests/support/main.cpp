@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/cpu/baseline/modules.h"
 #include "tests/support/catch.h"
 #include "tests/support/run.h"
 
@@ -104,7 +105,11 @@ class Listener : public ListenerBase {
 };
 CATCH_REGISTER_LISTENER(Listener)
 
+/// The CPU module that --isa asks for, if any.
+std::string wanted_isa;
+
 std::optional<std::string> reason_not_to_run(const Catch::TestCaseInfo& info) {
+  if (!wanted_isa.empty() && detail::cpu::choose_module() != wanted_isa) return "this processor has no " + wanted_isa;
   if (run_options().device == "cuda") {
     if (!has_gpu()) return "no usable GPU";
   } else if (std::any_of(info.tags.begin(), info.tags.end(), is_cuda_tag)) {
@@ -139,12 +144,14 @@ int run(int argc, char** argv) {
   choose_reporter(session.configData());
   session.cli(session.cli() | Opt(options.device, "cpu|cuda")["--device"]("what test::device() returns") |
               Opt(options.no_onednn)["--no-onednn"]("run CPU kernels as in a build without oneDNN") |
+              Opt(wanted_isa, "avx2|avx512")["--isa"]("run the CPU kernels of this instruction set, or skip") |
               Opt(report_path, "file")["--report"]("also write the closing lines to a file"));
   if (const int status = session.applyCommandLine(argc, argv); status != 0) return status;
   if (options.device != "cpu" && options.device != "cuda") {
     std::cerr << "--device is '" << options.device << "'; expected cpu or cuda\n";
     return 2;
   }
+  if (!wanted_isa.empty()) setenv("TESSERA_MAX_CPU_ISA", wanted_isa.c_str(), /*overwrite=*/1);
   Catch::ConfigData config = session.configData();
   if (config.showHelp || only_lists(config)) return session.run();
 

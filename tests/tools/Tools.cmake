@@ -3,6 +3,7 @@
 add_library(test_broken_library MODULE tools/broken_library/log_softmax.cpp)
 target_link_libraries(test_broken_library PRIVATE tessera tessera_internal)
 target_compile_options(test_broken_library PRIVATE -O0)
+target_link_libraries(test_tools PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(test_tools tessera_cli test_broken_library gan contrastive)
 
 find_program(PYTHON_PROGRAM python3)

@@ -5,6 +5,8 @@ namespace tessera::detail::cpu::onednn {
 
 Bf16Instructions bf16_instructions() { return Bf16Instructions::none; }
 
+void limit_to_avx2() {}
+
 std::string describe() { return "not built in; some convolutions are slower, and bf16 instructions are not used"; }
 
 bool try_run(ConvPass /*pass*/, const Convolution& /*conv*/) { return false; }

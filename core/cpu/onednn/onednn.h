@@ -17,6 +17,9 @@ enum class Bf16Instructions : uint8_t { none, avx512, amx };
 /// `none` also where oneDNN is absent or switched off, or would only emulate them.
 Bf16Instructions bf16_instructions();
 
+/// Call this before anything else.
+void limit_to_avx2();
+
 std::string describe();
 
 /// In f32, or in bf16 with a weight gradient of either type.

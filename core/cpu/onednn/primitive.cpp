@@ -117,6 +117,9 @@ Bf16Instructions bf16_instructions() {
   return context().use_onednn ? found : Bf16Instructions::none;
 }
 
+// This has no effect if the program has itself used oneDNN already.
+void limit_to_avx2() { dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx2); }
+
 std::string describe() {
   const dnnl::version_t& version = *dnnl::version();
   return text("{}.{}.{}", version.major, version.minor, version.patch);

@@ -1,4 +1,4 @@
-#include "core/cpu/eigenvectors.h"
+#include "core/cpu/baseline/eigenvectors.h"
 
 #define EIGEN_DONT_PARALLELIZE
 #include <Eigen/SVD>
@@ -24,7 +24,5 @@ std::vector<Eigenpair> symmetric_eigenpairs(const std::vector<double>& matrix, i
 std::string cpu::eigen_version() {
   return text("{}.{}.{}", EIGEN_WORLD_VERSION, EIGEN_MAJOR_VERSION, EIGEN_MINOR_VERSION);
 }
-
-std::string cpu::vector_instructions() { return Eigen::SimdInstructionSetsInUse(); }
 
 }  // namespace tessera::detail

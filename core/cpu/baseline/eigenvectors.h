@@ -11,14 +11,12 @@ struct Eigenpair {
   std::vector<double> vector;  ///< Of length 1, with its largest element positive.
 };
 
-/// The eigenpairs of a small, symmetric, positive semi-definite matrix, largest first. This lives beside the kernels
-/// because all code that uses Eigen must be compiled for the same vector instructions.
+/// The eigenpairs of a small, symmetric, positive semi-definite matrix, largest first.
 std::vector<Eigenpair> symmetric_eigenpairs(const std::vector<double>& matrix, int64_t size);
 
 namespace cpu {
 
 std::string eigen_version();
-std::string vector_instructions();
 
 }  // namespace cpu
 }  // namespace tessera::detail
