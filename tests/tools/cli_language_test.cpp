@@ -176,6 +176,19 @@ TEST_CASE("language: the defaults follow the model, the ranks and the amount of 
   CHECK((box.read("runs/base-1/model.safetensors") == box.read("scratch/model.safetensors")));
 }
 
+TEST_CASE("language: the default length is one that the context ranks can split") {
+  const LanguageSandbox box(3);
+  json config = json::parse(box.read("base/config.json"));
+  config["max_position_embeddings"] = 150;
+  write_file(box / "base/config.json", config.dump());
+  write_file(box / "story.txt", std::string(300, '7'));
+  const std::string flags = " --device cpu --steps 1 --holdout 0 --data story.txt --cp 4";
+  box.fine_tune("long", flags + " --batch-size 1");
+  require_lines(box.read("long/config.toml"), {"seq-len = 148"});
+  box.fine_tune("halved", flags);
+  require_lines(box.read("halved/config.toml"), {"seq-len = 36", "batch-size = 8"});
+}
+
 TEST_CASE("language: fewer samples than ranks give the losses of one rank") {
   const std::string lora = GENERATE("", " --lora-rank 8");
   const LanguageSandbox box(3);

@@ -123,8 +123,9 @@ void check_context_ranks(const Settings& settings, int ranks) {
   if (!tokens)
     fail<InputError>("--cp {} splits sequences of tokens, which {} do not take; use --dp", ranks, workload.kind);
   if (*tokens % ranks == 0 && *tokens / ranks >= 2) return;
-  fail<InputError>("--cp {} cannot split --seq-len {} into equal parts of 2 or more tokens; use --seq-len {}", ranks,
-                   *tokens, std::max<int64_t>(*tokens / ranks, 2) * ranks);
+  fail<InputError>("--cp {} cannot split --seq-len {} into equal parts of 2 or more tokens; use --seq-len {}{}", ranks,
+                   *tokens, std::max<int64_t>(*tokens / ranks, 2) * ranks,
+                   settings.resume ? " in a new run, or another --cp" : "");
 }
 
 }  // namespace

@@ -180,12 +180,17 @@ bool has_weights(const std::string& model) {
   });
 }
 
+int64_t splittable_length(const Settings& settings, int64_t tokens) {
+  const int64_t ranks = settings.layout.sizes[detail::Axis::context].value_or(1);
+  return tokens < ranks ? tokens : tokens / ranks * ranks;
+}
+
 void read_model(Settings& settings) {
   LanguageSettings& own = language_of(settings);
   own.source = settings.weights.empty() ? training_source(settings) : saved_source(settings);
   const nn::CausalLMConfig& config = own.source.config;
   own.may_shorten = !own.seq_len;
-  if (!own.seq_len) own.seq_len = std::min(usual_seq_len, config.max_position_embeddings);
+  if (!own.seq_len) own.seq_len = splittable_length(settings, std::min(usual_seq_len, config.max_position_embeddings));
   if (config.model_type == nn::ModelType::gpt2 && *own.seq_len > config.max_position_embeddings) {
     fail<InputError>("--seq-len: {} is more than the {} positions in {}", *own.seq_len, config.max_position_embeddings,
                      own.source.folder / "config.json");

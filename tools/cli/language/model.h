@@ -20,6 +20,9 @@ bool has_weights(const std::string& model);
 /// Fills in `LanguageSettings::source` and the sequence length. It reads no weights.
 void read_model(Settings& settings);
 
+/// Rounds a default `--seq-len` down to one that the context ranks can split.
+int64_t splittable_length(const Settings& settings, int64_t tokens);
+
 // The rest needs `read_model` to have run.
 
 inline const nn::CausalLMConfig& model_config(const Settings& settings) { return language_of(settings).source.config; }

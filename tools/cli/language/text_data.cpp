@@ -159,14 +159,16 @@ std::unique_ptr<Data> open_data(const Settings& settings, bool /*may_download*/)
   data::Corpus corpus = opened.cut(seq_len);
 
   // Data too small for one batch is cut again, into shorter sequences, for as long as that cuts no chat.
-  constexpr int64_t shortest = 32;
+  const int64_t shortest = std::max<int64_t>(32, 2 * settings.layout.sizes[detail::Axis::context].value_or(1));
   const LanguageSettings& own = language_of(settings);
-  while (own.may_shorten && own.pack && corpus.train.size() < settings.batch_size && seq_len / 2 >= shortest) {
+  while (own.may_shorten && own.pack && corpus.train.size() < settings.batch_size) {
+    const int64_t half = splittable_length(settings, seq_len / 2);
+    if (half < shortest) break;
     try {
-      data::Corpus shorter = opened.cut(seq_len / 2);
+      data::Corpus shorter = opened.cut(half);
       if (labelled_tokens(shorter) < labelled_tokens(corpus) || shorter.warnings != corpus.warnings) break;
       corpus = std::move(shorter);
-      seq_len /= 2;
+      seq_len = half;
     } catch (const InputError&) {
       break;  // No answer of any chat would be left.
     }
