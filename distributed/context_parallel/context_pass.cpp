@@ -28,6 +28,17 @@ std::vector<int64_t> sequence_inputs_of(std::string_view op, const ParallelState
   return indices;
 }
 
+/// Whether an input that stays whole has a dimension of `count`, which operations would take for the rank's tokens.
+bool has_lookalike(const data::Batch& batch, const std::vector<int64_t>& sequence_inputs, int64_t count) {
+  for (int64_t index = 0; index < std::ssize(batch.tensors); ++index) {
+    if (std::ranges::count(sequence_inputs, index) > 0) continue;
+    for (int64_t dim = 1; dim < batch[index].dim(); ++dim) {
+      if (batch[index].size(dim) == count) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 bool has_sequence_inputs(const nn::ModuleBase& model, const dist::ContextOptions& options) {
@@ -93,7 +104,8 @@ ContextPass::ContextPass(const ParallelState& state, const data::Batch& own, boo
   const std::vector<int64_t> indices = sequence_inputs_of("Parallel", state, own);
   const int64_t count = own[indices[0]].size(1);
   const int64_t whole = count * group.size();
-  if (state.options.context.check_model && is_checked != nullptr && !*is_checked && own.size() > 0) {
+  const bool needs_check = is_checked != nullptr && (!*is_checked || has_lookalike(own, indices, count));
+  if (state.options.context.check_model && needs_check && own.size() > 0) {
     tracker_ = std::make_unique<TokenTracker>(count, whole);
     for (const int64_t index : indices) tracker_->mark(array_of(own[index]), 1);
   }

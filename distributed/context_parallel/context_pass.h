@@ -29,7 +29,7 @@ data::Batch own_tokens(std::string_view op, const ParallelState& state, const da
 class ContextPass {
  public:
   /// `own` is from `own_tokens`, or is the first of its micro-batches. If `is_checked` points to false, the model is
-  /// checked, and it becomes true unless the model is refused.
+  /// checked, and it becomes true unless the model is refused. A batch whose sizes are ambiguous is checked again.
   ContextPass(const ParallelState& state, const data::Batch& own, bool* is_checked = nullptr);
   ~ContextPass();
   ContextPass(const ContextPass&) = delete;

@@ -381,6 +381,18 @@ TEST_CASE("Context parallelism: positions and masks that ignore the other ranks 
   });
 }
 
+TEST_CASE("Context parallelism: a later batch is checked again if another input is as long as a rank's tokens") {
+  test::on_ranks(2, [&](dist::ProcessGroup& group) {
+    Parts parts;
+    dist::Parallel parallel = dist::parallelize(parts, dist::Mesh(group, {.context = 2}), {.context = three_inputs});
+    const Body& body = valid_bodies().at("attention to another input");
+    const dist::PassOptions pass{.forward = [&](const Batch& batch) { return run_body(parts, body, batch); }};
+    parallel.forward_backward(make_batch(0, group.device()), loss_of, pass);
+    RANK_REQUIRE_ERROR(parallel.forward_backward(make_batch(1, group.device(), 2 * memory_tokens), loss_of, pass),
+                       "do not come from the sequence");
+  });
+}
+
 TEST_CASE("Context parallelism: sizes that cannot be split are refused with the numbers") {
   const Body unchanged = of_tokens([](const Tensor& x) { return x; });
   require_refusal(unchanged, {"2 context ranks cannot split 7 tokens", "pad them to 8"}, three_inputs, 7);
