@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "core/errors/fail.h"
+#include "core/io/temporary_files.h"
 
 namespace tessera::detail {
 namespace {
@@ -30,7 +31,7 @@ AtomicFile::AtomicFile(const std::filesystem::path& path) : path_(path) {
 
   // Exclusive creation keeps writers apart, on this host or on others that share the folder.
   for (int attempt = 0; descriptor_ < 0; ++attempt) {
-    temporary_ = path_.parent_path() / text(".tessera-{}-{}.tmp", getpid(), attempt);
+    temporary_ = path_.parent_path() / temporary_file_name(attempt);
     descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (descriptor_ >= 0 || errno == EEXIST) continue;
     if (is_out_of_space(errno)) fail_with_errno();

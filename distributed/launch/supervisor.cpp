@@ -38,6 +38,32 @@ void tell_user(const std::string& message) {
   static_cast<void>(std::fputs(text("{}{}: {}\n", start, program_invocation_short_name, message).c_str(), stderr));
 }
 
+/// A program may catch the failure of a call that its supervisor gave up on, and make another. That call's attempts
+/// start from `main` too, so they must get past the first call in the same way, without running its job again.
+class AbandonedCalls {
+ public:
+  static void add(const Failure& failure) {
+    notes().emplace(key_of(notes().size()), static_cast<char>(failure.kind) + failure.message);
+  }
+
+  /// Throws the failure of the attempt's next call, if there is one.
+  static void repeat_next() {
+    static std::atomic<size_t> repeated = 0;
+    const std::optional<std::string> note = job_note(key_of(repeated));
+    if (!note) return;
+    ++repeated;
+    Failure{static_cast<Failure::Kind>(note->front()), note->substr(1)}.raise();
+  }
+
+  static std::map<std::string, std::string>& notes() {
+    static std::map<std::string, std::string> failures;
+    return failures;
+  }
+
+ private:
+  static std::string key_of(size_t call) { return text("failure of call {}", call); }
+};
+
 /// The children of a supervisor. While it lives, they include the processes that a dead attempt has left.
 class Descendants {
  public:
@@ -80,6 +106,7 @@ class Supervisor {
   explicit Supervisor(const SupervisorOptions& options) : timeout_seconds_(options.timeout_seconds) {
     record_->policy = RestartPolicy(options.max_restarts);
     for (const auto& [key, value] : options.notes) record_->notes.add(key, value);
+    for (const auto& [key, value] : AbandonedCalls::notes()) record_->notes.add(key, value);
     flush_standard_streams();
   }
 
@@ -179,7 +206,10 @@ class Supervisor {
 
   [[noreturn]] void give_up(Failure failure, const std::string& reason) const {
     failure.message += text("; there is no restart, because {}", reason);
-    if (!record_->attempt.has_returned_once) failure.raise();
+    if (!record_->attempt.has_returned_once) {
+      AbandonedCalls::add(failure);
+      failure.raise();
+    }
     // The program has gone on since the call that this process is in, so an exception would come from the wrong place.
     tell_user(failure.message);
     flush_and_exit(EXIT_FAILURE);
@@ -244,7 +274,9 @@ class SupervisedCall {
 
 void run_with_restarts(const SupervisorOptions& options, const std::function<void()>& job) {
   JobRecord* record = own_job_record();
-  if (options.max_restarts == 0 || is_copy() || SupervisedCall::is_open) return job();
+  if (options.max_restarts == 0 || SupervisedCall::is_open) return job();
+  AbandonedCalls::repeat_next();
+  if (is_copy()) return job();
   if (record == nullptr) Supervisor(options).run();
   const SupervisedCall call(*record, options.timeout_seconds);
   try {

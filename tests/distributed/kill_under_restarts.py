@@ -46,7 +46,9 @@ def unfinished_saves(out: Path) -> set[str]:
 def results(out: Path) -> dict[str, object]:
     files = {file.name: file.read_bytes() for file in [out / "metrics.jsonl", *out.glob("*.safetensors")]}
     summary = json.loads((out / "summary.json").read_text())
-    return files | {f"summary.json's {key}": summary.get(key) for key in ("steps", "loss", "test_loss")}
+    # Each attempt has an event file of its own.
+    names = {"the files' names": {name for name in listed(out) if not name.startswith("events.")}}
+    return files | names | {f"summary.json's {key}": summary.get(key) for key in ("steps", "loss", "test_loss")}
 
 
 @dataclass

@@ -41,6 +41,14 @@ class JobTest(unittest.TestCase):
     def wait(self, job: Job, condition: Any) -> None:
         self.assertTrue(job.wait_until(condition), job.out + job.err)
 
+    def wait_for_relay(self, job: Job) -> None:
+        """Returns once the supervisor has passed on the signals that it was sent, and their echoes are over."""
+        self.wait(job, lambda: int(job.status("ShdPnd"), 16) == 0)
+        # It sleeps once in each round.
+        sleeps = int(job.status("voluntary_ctxt_switches"))
+        self.wait(job, lambda: int(job.status("voluntary_ctxt_switches")) >= sleeps + 3)
+        time.sleep(AFTER_ECHO_SECONDS)
+
     def check(self, job: Job, status: int, restarts: int, *texts: str) -> None:
         ended = job.finish()
         output = job.out + job.err
@@ -92,17 +100,18 @@ class Library(JobTest):
         self.check_same("whole", "broken", "model.safetensors")
 
     def test_a_job_that_hangs_is_restarted_and_one_that_is_slow_is_not(self) -> None:
+        # On a busy machine, a healthy job's save can take more than a second.
         expected = {
-            "1 3 1 hang@7": "after step 7: the job hung: it ran no operation for 2.1 s",
-            "1 3 1 hang@0": "restart 1 of 3: the job hung: it used no CPU time for 2.1 s",
-            "2 3 1 hang@7": "after step 7: rank 1 stalled",
-            "2 3 1 stop@7": "after step 7: the job's process is stopped",
-            "1 3 1 stop@99": "after step 12: the job's process is stopped",
-            "1 3 1 compute@7": "",
-            "1 3 1 report@7": "",
+            "1 3 4 hang@7": "after step 7: the job hung: it ran no operation for 5.4 s",
+            "1 3 4 hang@0": "restart 1 of 3: the job hung: it used no CPU time for 5.4 s",
+            "2 3 4 hang@7": "after step 7: rank 1 stalled",
+            "2 3 4 stop@7": "after step 7: the job's process is stopped",
+            "1 3 4 stop@99": "after step 12: the job's process is stopped",
+            "1 3 4 compute@7": "",
+            "1 3 4 report@7": "",
         }
         jobs = [(self.job(f"run{index} trainer {words}"), expected[words]) for index, words in enumerate(expected)]
-        suspended = self.waiting_job("suspended trainer 1 3 1 wait@7")
+        suspended = self.waiting_job("suspended trainer 1 3 4 wait@7")
         os.killpg(suspended.process.pid, signal.SIGSTOP)
         for job, cause in jobs:
             self.check(job, 0, 1 if cause else 0, cause)
@@ -148,6 +157,10 @@ class Library(JobTest):
         self.check(self.job("c trainer 1 3 60 exit@99"), 3, 0)
         self.check(self.job("d trainer 1 3 60 crash@99"), -signal.SIGALRM, 0)
 
+    def test_a_job_after_one_that_failed_for_good_is_run_and_restarted(self) -> None:
+        job = self.job("run sweep 1 1 60 kill@7")
+        self.check(job, 0, 2, "the first job failed: the job's process died", "attempt 1 began at step 5")
+
     def test_an_attempt_with_no_step_left_still_gives_the_final_loss(self) -> None:
         self.check(self.job("run trainer 1 3 60 kill@99"), 0, 1)
         summary = json.loads((self.folder / "run/run/summary.json").read_text())
@@ -165,7 +178,7 @@ class Library(JobTest):
         os.killpg(job.process.pid, signal.SIGTERM)
         time.sleep(AFTER_ECHO_SECONDS)
         job.process.send_signal(signal.SIGCONT)
-        time.sleep(AFTER_ECHO_SECONDS)
+        self.wait_for_relay(job)
         job.end_input()
         self.check(job, 0, 0, "signal 15 at step 7")
         self.assertIn("step-00000007", listed(self.folder / "run/checkpoints"))
@@ -182,7 +195,7 @@ class Library(JobTest):
         os.write(keyboard, b"\x03")
         time.sleep(AFTER_ECHO_SECONDS)
         job.process.send_signal(signal.SIGCONT)
-        time.sleep(AFTER_ECHO_SECONDS)
+        self.wait_for_relay(job)
         os.write(keyboard, b"\n")
         self.check(job, 0, 0, "1 interrupts")
 
@@ -194,7 +207,8 @@ class Library(JobTest):
         twice, killed = (self.waiting_job(f"{name} trainer 1 3 60 wait@7") for name in "bc")
         twice.process.terminate()
         killed.process.terminate()
-        time.sleep(AFTER_ECHO_SECONDS)
+        self.wait_for_relay(twice)
+        self.wait_for_relay(killed)
         twice.process.send_signal(signal.SIGINT)
         killed.send(killed.workers()[0], signal.SIGKILL)
         self.check(twice, -signal.SIGINT, 0)
@@ -207,7 +221,7 @@ class Library(JobTest):
 
         job = self.waiting_job("run trainer 1 3 60 wait@7", preexec_fn=ignore)
         job.process.send_signal(signal.SIGHUP)
-        time.sleep(AFTER_ECHO_SECONDS)
+        self.wait_for_relay(job)
         job.send(job.workers()[0], signal.SIGKILL)
         self.check(job, 0, 1, KILLED, "attempt 1 began at step 5")
 
@@ -238,7 +252,7 @@ class ProgramTest(JobTest):
 
     def kill_after(self, job: Job, steps: int, out: str = "run", worker: int = 0) -> None:
         """Returns once the next attempt has begun."""
-        self.wait(job, lambda: len(self.steps(out)) >= steps)
+        self.wait(job, lambda: len(self.steps(out)) >= steps and len(job.workers()) > worker)
         restarts = len(job.restarts())
         job.send(job.workers()[worker], signal.SIGKILL)
         self.wait(job, lambda: len(job.restarts()) > restarts)
@@ -292,12 +306,25 @@ class Program(ProgramTest):
         self.check(job, 2, 1, "run already holds a run")
         self.check_same("other", "run", "metrics.jsonl", "model.safetensors")
 
-    def test_weights_that_a_dead_attempt_wrote_do_not_block_the_next(self) -> None:
+    def test_what_a_dead_attempt_wrote_neither_blocks_the_next_nor_piles_up(self) -> None:
         job = self.train("--steps 1e9 --checkpoint-every 0 --max-restarts 3 --out run")
         self.wait(job, self.steps)
         (self.folder / "run/model.safetensors").write_text("unfinished")
+        abandoned, in_use = (f".tessera-{pid}-0.tmp" for pid in (job.workers()[0], os.getpid()))
+        for name in (abandoned, in_use):
+            (self.folder / "run" / name).touch()
         self.kill_after(job, 1)
         self.stop_and_check(job, 1, "starting afresh")
+        self.assertEqual(listed(self.folder / "run") & {abandoned, in_use, "earlier-1"}, {in_use})
+
+    def test_the_weights_of_a_run_that_is_extended_are_kept_once(self) -> None:
+        self.check(self.train("--steps 2 --out run"), 0, 0)
+        weights = (self.folder / "run/model.safetensors").read_bytes()
+        job = self.train(f"{self.ENDLESS} --out run --resume")
+        self.kill_after(job, 0)
+        self.kill_after(job, 4)
+        self.stop_and_check(job, 2)
+        self.assertEqual([file.read_bytes() for file in self.folder.glob("run/earlier-*/model.safetensors")], [weights])
 
     def test_bad_input_and_divergence_are_not_retried(self) -> None:
         for flags, status, text in [

@@ -60,6 +60,11 @@ class Job:
     def restarts(self) -> list[str]:
         return [line.split(": ", 1)[1] for line in self.err.splitlines() if ": restart " in line]
 
+    def status(self, field: str) -> str:
+        """Returns a field of the supervisor's /proc/PID/status."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return dict(line.split(":", 1) for line in lines)[field].strip()
+
     def processes(self, zombies: bool = False) -> dict[int, int]:
         """Returns the parent of each process in the session."""
         parents = {}

@@ -6,6 +6,7 @@
 #include "core/dispatch/fallbacks.h"
 #include "core/errors/fail.h"
 #include "core/io/atomic_file.h"
+#include "core/io/temporary_files.h"
 #include "distributed/launch/held_folders.h"
 #include "distributed/launch/job_record.h"
 #include "distributed/world.h"
@@ -63,6 +64,8 @@ RunDirectory::RunDirectory(fs::path path, const RunDirectoryOptions& options)
   if (error) fail<InputError>("train: cannot create the folder {}: {}", path_, error.message());
   metrics_ = std::make_unique<detail::MetricsFile>(path_ / metrics_file, resume_from);
   detail::hold_folder(path_);
+  // A run that was killed while it wrote its weights has left a hidden file of their size.
+  if (resume_from) detail::remove_abandoned_files(path_);
   throughput_ = std::make_unique<detail::MetricsFile>(path_ / "throughput.jsonl", resume_from.value_or(0));
   if (!resume_from) throughput_->cut();
 }

@@ -1,7 +1,8 @@
 // test_restarts FOLDER LOOP RANKS MAX_RESTARTS TIMEOUT FAULT...: a job for restarts_test.py.
 //
-// LOOP is `trainer`, `own` for a hand-written loop, or `twice` for two jobs in turn. There is a FAULT for each attempt,
-// such as `kill@7`, which the last rank commits after that step. Step 0 is before `dist::run`, and 99 after it.
+// LOOP is `trainer`, `own` for a hand-written loop, `twice` for two jobs in turn, or `sweep` for two of which the first
+// always crashes. There is a FAULT for each attempt, such as `kill@7`, which the last rank commits after that step.
+// Step 0 is before `dist::run`, and 99 after it.
 
 #include <unistd.h>
 
@@ -49,7 +50,7 @@ void start_helper() {
 
 /// Takes longer than the tests' time-out, and shows meanwhile that it is at work.
 void work_slowly(const std::function<void()>& sign_of_life) {
-  for (int part = 0; part < 30; ++part) {
+  for (int part = 0; part < 65; ++part) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     sign_of_life();
   }
@@ -160,6 +161,11 @@ void run_program(const std::vector<std::string>& words) {
 
   if (std::getenv("TESSERA_SUPERVISOR") != nullptr) fault.on_update(0);
   if (Fault none("none@0"); words[1] == "twice") run_job(folder / "first", none);
+  try {
+    if (Fault crash("crash@2"); words[1] == "sweep") run_job(folder / "first", crash);
+  } catch (const dist::CommunicationError& error) {
+    say(text("the first job failed: {}", error.what()));
+  }
   run_job(folder, fault);
   fault.on_update(after_job);
 }

@@ -13,6 +13,7 @@ namespace {
 
 constexpr const char* config_note = "--config";
 constexpr const char* out_note = "--out";
+constexpr const char* weights_note = "weights";
 
 }  // namespace
 
@@ -37,6 +38,12 @@ std::string config_text_of_job(const std::string& path) {
 }
 
 void keep_folder_for_restarts(const std::string& folder) { detail::add_job_note(out_note, folder); }
+
+void claim_weights_for_job() {
+  if (!are_weights_claimed()) detail::add_job_note(weights_note, "");
+}
+
+bool are_weights_claimed() { return detail::job_note(weights_note).has_value(); }
 
 Values flags_after_restart(const Settings& settings) {
   Values flags;

@@ -17,6 +17,10 @@ std::string config_text_of_job(const std::string& path);
 /// Makes later attempts use the folder that this one has chosen, where there is no `--out`.
 void keep_folder_for_restarts(const std::string& folder);
 
+/// Tells later attempts that any weights in the run's folder are this job's own, which they may replace.
+void claim_weights_for_job();
+bool are_weights_claimed();
+
 /// The `--out` and `--resume` that a restarted attempt needs. It resumes only a folder that the job has been let into.
 Values flags_after_restart(const Settings& settings);
 

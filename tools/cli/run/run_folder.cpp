@@ -99,7 +99,8 @@ RunFolder::~RunFolder() {
 void RunFolder::take_over() {
   has_result_ = true;
   if (ranks_.rank() != 0 || has_taken_over_) return;
-  set_weights_aside();
+  if (!are_weights_claimed()) set_weights_aside();
+  claim_weights_for_job();
   has_taken_over_ = true;
   if (earlier_files_.contains(config_path(path_))) detail::write_file_atomically(config_path(path_), config_);
 }
