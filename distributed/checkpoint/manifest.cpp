@@ -245,7 +245,10 @@ std::string format_manifest(const Manifest& manifest) {
     fail<InputError>("checkpoint: names, keys and metadata must be valid UTF-8");
   }
   if (json.size() > max_manifest_bytes) {
-    fail("checkpoint: the manifest would have {} bytes; the format allows {}", json.size(), max_manifest_bytes);
+    fail(
+        "checkpoint: the manifest would have {} bytes; the format allows {}; a larger bucket size or a smaller ZeRO "
+        "group cuts the tensors into fewer pieces",
+        json.size(), max_manifest_bytes);
   }
   return json;
 }

@@ -14,11 +14,13 @@
 namespace tessera::detail {
 namespace {
 
-/// Small blocks let another layout read little more than it needs, and a bound on their number keeps manifests short.
-int64_t block_bytes_for(size_t piece_bytes) {
+/// Small blocks let another layout read little more than it needs, and bounds on their number keep manifests short.
+int64_t block_bytes_for(size_t piece_bytes, size_t checkpoint_bytes) {
   constexpr size_t least_block_bytes = size_t{1} << 14;
-  constexpr size_t most_blocks = 1024;
-  return static_cast<int64_t>(std::bit_ceil(std::max(least_block_bytes, piece_bytes / most_blocks)));
+  constexpr size_t most_in_piece = size_t{1} << 10;
+  constexpr size_t most_in_checkpoint = size_t{1} << 20;
+  return static_cast<int64_t>(
+      std::bit_ceil(std::max({least_block_bytes, piece_bytes / most_in_piece, checkpoint_bytes / most_in_checkpoint})));
 }
 
 }  // namespace
@@ -28,6 +30,7 @@ bool Snapshot::saves(const Placement& placement) const {
 }
 
 void Snapshot::add(const std::string& key, DType dtype, const Placement& placement, const Array& owned) {
+  checkpoint_bytes_ += static_cast<size_t>(placement.global_shape.numel()) * element_size(dtype);
   if (rank_ != 0 && !saves(placement)) return;
   StoredTensor& tensor = manifest_.tensors[key] = {.dtype = dtype, .shape = placement.global_shape};
   if (!saves(placement)) return;
@@ -38,10 +41,7 @@ void Snapshot::add(const std::string& key, DType dtype, const Placement& placeme
   for (const Piece& piece : pieces) {
     std::string bytes(static_cast<size_t>(piece.values.numel()) * element_size(dtype), '\0');
     read_into(bytes.data(), dtype, piece.values);
-    tensor.pieces.push_back({.rank = rank_,
-                             .start = piece.start,
-                             .shape = piece.values.shape(),
-                             .block_bytes = block_bytes_for(bytes.size())});
+    tensor.pieces.push_back({.rank = rank_, .start = piece.start, .shape = piece.values.shape()});
     copies_.push_back({key, tensor.pieces.size() - 1, std::move(bytes)});
   }
 }
@@ -71,6 +71,7 @@ const Manifest& Snapshot::write(const std::filesystem::path& folder) {
   for (const size_t index : data_order(header.entries)) {
     const Copy copy = std::move(copies_[index]);
     StoredPiece& piece = manifest_.tensors.at(copy.key).pieces[copy.piece];
+    piece.block_bytes = block_bytes_for(copy.bytes.size(), checkpoint_bytes_);
     const auto block_bytes = static_cast<size_t>(piece.block_bytes);
     for (size_t at = 0; at < copy.bytes.size(); at += block_bytes) {
       piece.checksums.push_back(checksum_of(std::string_view(copy.bytes).substr(at, block_bytes)));

@@ -37,6 +37,7 @@ class Snapshot {
   int rank_;
   Manifest manifest_;
   std::vector<Copy> copies_;
+  size_t checkpoint_bytes_ = 0;  ///< Of the whole tensors, whichever ranks save them.
 };
 
 }  // namespace tessera::detail

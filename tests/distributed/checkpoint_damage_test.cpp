@@ -6,9 +6,11 @@
 #include <random>
 
 #include "autograd/ops.h"
+#include "core/array/array_ops.h"
 #include "core/errors/fail.h"
 #include "distributed/checkpoint.h"
 #include "distributed/checkpoint/manifest.h"
+#include "distributed/checkpoint/snapshot.h"
 #include "distributed/parallel.h"
 #include "nn/linear.h"
 #include "optim/adam.h"
@@ -242,6 +244,23 @@ TEST_CASE("A mutated manifest is refused or gives the saved weights", "[checkpoi
     REQUIRE(equal(copy.model.weight, saved));
   }
   REQUIRE(refused > 200);
+}
+
+TEST_CASE("checkpoint: the checksums of a large model leave room in the manifest") {
+  // The experts of Qwen3-30B-A3B and their two moments, 348 GB. This rank holds only the first matrix.
+  constexpr size_t matrices = size_t{48} * 128 * 3 * 3;
+  const Shape shape{768, 2048};
+  const detail::Placement own{.global_shape = shape, .owned_end = shape.numel(), .is_whole = false};
+  detail::Snapshot snapshot(1, {.ranks = 8});
+  snapshot.add("0", DType::f32, own, detail::full_array({shape.numel()}, 0, DType::f32, Device::cpu()));
+  for (size_t index = 1; index < matrices; ++index) {
+    snapshot.add(std::to_string(index), DType::f32, {.global_shape = shape}, {});
+  }
+  const test::TempDir temp;
+  const detail::StoredPiece piece = snapshot.write(temp.path()).tensors.at("0").pieces.at(0);
+  CHECK(piece.block_bytes * std::ssize(piece.checksums) == shape.numel() * 4);
+  constexpr size_t digits = 8;
+  CHECK(matrices * piece.checksums.size() * digits < 10'000'000);
 }
 
 }  // namespace checkpoint_damage_test
