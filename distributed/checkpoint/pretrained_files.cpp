@@ -34,6 +34,9 @@ bool is_derived_buffer(std::string_view name) {
   return ends_with_any(name, {".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"});
 }
 
+/// The form that transformers keeps in memory, which published folders do not have.
+bool holds_stacked_experts(std::string_view name) { return name.ends_with(".experts.gate_up_proj"); }
+
 /// GPT-2's projections are stored as [in, out].
 bool is_stored_transposed(std::string_view name) {
   return ends_with_any(name, {".c_attn.weight", ".c_proj.weight", ".c_fc.weight"});
@@ -53,6 +56,12 @@ class PretrainedWeights {
     for (const NamedSlot& own : saved_slots(model)) slots_.emplace(own.name, own);
     for (const std::string& stored : files_.names()) {
       if (is_derived_buffer(stored)) continue;
+      if (holds_stacked_experts(stored) && model.config().has_experts()) {
+        fail<InputError>(
+            "load_pretrained: '{}': tensor {} stacks a layer's experts, and each needs tensors of its own; load the "
+            "folder in transformers, and save it again with save_original_format=True",
+            files_.path_of(stored), shown(stored));
+      }
       const std::string name = own_name(stored);
       if (const auto [first, is_new] = stored_names_.emplace(name, stored); !is_new) {
         fail<InputError>("load_pretrained: '{}': tensors {} and {} are both the model's {}; keep one of them", path_,

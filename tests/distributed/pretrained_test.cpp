@@ -217,6 +217,13 @@ TEST_CASE("pretrained: files that do not fit name the file and the key, and chan
   });
 }
 
+TEST_CASE("pretrained: stacked experts are refused with the way to convert them") {
+  const TempDir temp;
+  const std::string key = "model.layers.0.mlp.experts.gate_up_proj";
+  save_safetensors({{key, zeros({8, 16, 16})}}, temp.path() / "model.safetensors");
+  REQUIRE_INPUT_ERROR(dist::check_pretrained(config_of("mixtral"), temp.path()), key, "save_original_format=True");
+}
+
 TEST_CASE("pretrained: checking a folder allocates nothing and draws nothing") {
   CausalLMConfig config = config_of("llama");
   const uint64_t draws = default_generator().offset();
