@@ -203,12 +203,15 @@ TEST_CASE("Balance loss: a plain loop on a user's model pools the ranks' tokens"
   });
 }
 
-TEST_CASE("Balance loss: the counting pass skips the first micro-batch and changes no buffer") {
+TEST_CASE("Balance loss: the counting pass skips the first micro-batch and changes no buffer or later draw") {
   const int64_t micro_batches = GENERATE(1, 4);
   const auto run = [&](double balance_loss) {
     const auto model = make_own_model(Device::cpu(), /*with_norm=*/true);
     int64_t calls = 0;
-    model->register_forward_pre_hook([&](nn::ModuleBase&, std::vector<Tensor>&) { ++calls; });
+    model->register_forward_pre_hook([&](nn::ModuleBase&, std::vector<Tensor>& inputs) {
+      ++calls;
+      inputs[0] = inputs[0] + randn({}, inputs[0].options());
+    });
     dist::parallelize(*model, {})
         .forward_backward({samples(8)}, class_loss,
                           {.micro_batch_size = 8 / micro_batches, .balance_loss = balance_loss});

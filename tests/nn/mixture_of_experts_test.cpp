@@ -118,6 +118,33 @@ TEST_CASE("BalanceLoss pools layers and leaves padding out", "[device]") {
   test::require_close(balance.value(), {2 * (0.75 * 0.6 + 0.25 * 0.4)});
 }
 
+TEST_CASE("BalanceLoss does not count a recomputation", "[device]") {
+  const auto first = f64_layer();
+  first->set_recompute(true);
+  nn::Sequential model;
+  model.push_back(first);
+  model.push_back(f64_layer());
+  const nn::BalanceLoss balance(model);
+  const Tensor output = model(f64_input({6, 4}));
+  const Tensor before = balance.value();
+  (output.sum() + before).backward();
+  test::require_close(balance.value(), before, {.atol = 0});
+}
+
+TEST_CASE("MixtureOfExperts tells apart probabilities that bf16 cannot, and breaks a tie for the first", "[device]") {
+  MixtureOfExperts layer(1, 1, 2, {.top_k = 1});
+  {
+    const NoGradGuard no_grad;
+    layer.router_weight.copy_(tensor({{0.0}, {1.0 / 1024}}));
+  }
+  layer.to(test::device());
+  Tensor counts;
+  layer.experts.register_forward_pre_hook([&](nn::ModuleBase&, std::vector<Tensor>& inputs) { counts = inputs.at(1); });
+  layer.to(DType::bf16);
+  layer(tensor({{1.0}, {1.0}, {0.0}}).to(test::device(), DType::bf16));
+  CHECK(counts.to_vector<int64_t>() == std::vector<int64_t>{1, 2});
+}
+
 TEST_CASE("MixtureOfExperts computes in 16 bits under autocast, with gradients in f32", "[device]") {
   MixtureOfExperts layer(16, 8, 4, {.top_k = 4});
   layer.to(test::device());

@@ -68,7 +68,8 @@ def results_of(name: str) -> dict[str, Tensor]:
     for size, part in {"whole": (slice(None),) * 3, "few": (slice(None), slice(2, 3), slice(2))}.items():
         for kind, balance in {"plain": 0, "balanced": BALANCE}.items():
             model = load(name)
-            # Two tokens leave some gradients near zero, and the usual eps would turn their rounding into whole steps.
+            # Two tokens leave some gradients near zero, and the usual eps would turn their rounding into whole steps:
+            # with it, PyTorch's own losses in f32 and f64 differ by 4e-5.
             optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.1)
             losses, idle = train(model, optimizer, zip(tokens[part], labels[part], strict=True), balance)
             assert size == "whole" or idle >= 2 * STEPS
