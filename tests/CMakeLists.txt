@@ -50,7 +50,7 @@ foreach(layer ${layers})
   target_precompile_headers(test_${layer} REUSE_FROM tessera_test_support)
 
   tessera_add_run(${layer} cpu TAGS "~[cuda]~[.]")
-  tessera_add_run(${layer} eigen TAGS "[math]~[cuda]~[.]" FLAGS --no-onednn)
+  tessera_add_run(${layer} no_onednn TAGS "[math]~[cuda]~[.]" FLAGS --no-onednn)
   tessera_add_run(${layer} cuda TAGS "[device]~[.],[cuda]~[.]" FLAGS --device cuda LABELS gpu)
   tessera_add_run(${layer} slow TAGS "[slow]~[cuda]" LABELS slow CONFIGURATIONS Slow)
   tessera_add_run(${layer} slow_cuda TAGS "[slow][device],[slow][cuda]" FLAGS --device cuda LABELS slow gpu

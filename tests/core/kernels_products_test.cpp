@@ -80,6 +80,8 @@ TEST_CASE_METHOD(KernelTest, "Matmul is right at every edge of a tile or block, 
   // Batch, m, k, n. These have several blocks of rows, of columns and of terms, and one column.
   std::vector<Shape> cases{{1, 1600, 258, 17}, {1, 35, 3, 2100}, {3, 50, 530, 41}, {1, 200, 300, 1}, {2, 1, 5000, 1}};
   if (dtype == DType::f32) cases.push_back({1, 1400, 257, 130});
+  // These end just past a group of strips, and the second has several of the deepest blocks.
+  cases.insert(cases.end(), {{1, 98, 200, 19}, {1, 97, 1300, 5}});
   for (int64_t m = 1; m <= 29; ++m) cases.push_back({1, m, 1 + m * 7 % 19, 1 + m * 11 % 67});
   const auto on_cpu = [&](const Shape& shape) { return to_device(random(shape, dtype), Device::cpu()); };
   const auto in_layout = [](const Array& matrices, bool by_rows) {
@@ -115,6 +117,25 @@ TEST_CASE_METHOD(KernelTest, "Matmul is right at every edge of a tile or block, 
       REQUIRE_NEAR(sum, total, tolerance_of(dtype));
     }
   }
+}
+
+TEST_CASE_METHOD(KernelTest, "Matmul gives a small batch of a wide layer the same bits as a larger one") {
+  const DType dtype = GENERATE(DType::f64, DType::f32);
+  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{32, 257, 133}, {112, 701, 451}}));
+  const bool has_bias = GENERATE(false, true);
+  CAPTURE(dtype, m, has_bias);
+  const auto on_cpu = [&](const Shape& shape) { return to_device(random(shape, dtype), Device::cpu()); };
+  const Array a = on_cpu({1, m + 1, k});
+  const Array b = on_cpu({1, n, k + 3}).narrow(2, 1, k).transpose(1, 2);
+  const Array bias = has_bias ? on_cpu({n}) : Array();
+  const auto multiply = [&](int64_t rows, int thread_count) {
+    const ScopedValue threads(context().threads, thread_count);
+    const Array out = full_array({1, rows, b.size(2)}, nan, dtype, Device::cpu());
+    matmul_into(out, a.narrow(1, 0, rows), b, bias);
+    return out;
+  };
+  const Doubles expected = doubles_of(multiply(m + 1, 1).narrow(1, 0, m));
+  for (const int threads : {1, 2, 7}) REQUIRE_NEAR(multiply(m, threads), expected, 0);
 }
 
 TEST_CASE_METHOD(KernelTest, "Matmul of a few rows is right, with the same bits for any threads and other rows") {

@@ -138,6 +138,26 @@ TEST_CASE("graph: a step that frees its gradients needs no more memory than in e
   CHECK(peak_and_state(train::Mode::graph, true).first > eager_peak);
 }
 
+TEST_CASE("graph: a product that reads a weight does not update it meanwhile") {
+  const bool is_transposed = GENERATE(false, true);
+  const Tensor start = randn({300, 300}) / 16;
+  const Tensor x = randn({300, 300});
+  const auto train = [&](bool graphs) {
+    const Tensor weight = start.clone().requires_grad_();
+    optim::SGD optimizer({weight}, {.lr = 0.01});
+    const auto function = [&](const Tensor& input) {
+      (linear(is_transposed ? weight.t() : weight, weight) * input).sum().backward();
+      optimizer.step();
+      optimizer.zero_grad();
+    };
+    auto step = graph(function);
+    for (int count = 0; count < 6; ++count) graphs ? step(x) : function(x);
+    CHECK((step.stats().replays > 0) == graphs);
+    return weight.detach();
+  };
+  test::require_close(train(true), train(false), {.atol = 0});
+}
+
 TEST_CASE("graph: a replay that fails leaves the weights alone, or says that it was updating them") {
   Training training({.mode = train::Mode::graph});
   const data::Batch batch = random_batch(4);

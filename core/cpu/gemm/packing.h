@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "core/cpu/gemm/gemm.h"
 #include "core/cpu/simd_wide.h"
 #include "core/cpu/transpose.h"
@@ -14,6 +16,25 @@ void pack_rows(Matrix<T> matrix, int64_t rows, int64_t columns, Wide<T>* out, in
     const T* source = matrix.from(row, 0).data;
     for_each_vector<Wide<T>>(columns, [=](int64_t i, auto width) { store(out + i, load_wide(source + i, width)); });
   }
+}
+
+/// For a matrix with contiguous columns, lays the `Height` rows from each of the ascending `tops` out as a strip of
+/// [columns, Height]. Rows past the last are zeros.
+template <int64_t Height, class T>
+void pack_strips(Matrix<T> matrix, int64_t rows, int64_t columns, std::span<const int64_t> tops, Wide<T>* out,
+                 int64_t strip_stride) {
+  using Sum = Wide<T>;
+  const auto copy = [&](const auto& read) __attribute__((always_inline)) {
+    for (int64_t column = 0; column < columns; ++column, matrix.data += matrix.column_stride, out += Height) {
+      Sum* strip = out;
+      for (const int64_t top : tops) {
+        for (int64_t i = 0; i < Height; i += lanes<Sum>) store(strip + i, read(top + i));
+        strip += strip_stride;
+      }
+    }
+  };
+  if (tops.back() + Height <= rows) return copy([&](int64_t row) { return load_wide(matrix.data + row); });
+  copy([&](int64_t row) { return load_wide(matrix.data + row, std::clamp<int64_t>(rows - row, 0, lanes<Sum>)); });
 }
 
 /// Lays a matrix with contiguous rows out as panels of [depth, Width], and pads the last with zeros.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/cpu/gemm/lookahead.h"
-#include "core/cpu/gemm/packing.h"
+#include "core/cpu/simd.h"
 
 // The innermost loops of `gemm`: a strip of a few rows of `a` times a packed block of `b`, one tile of the output at a
 // time. A tile's sums stay in registers, of which AVX-512 has 32 and narrower sets 16.
@@ -12,11 +12,11 @@ template <class Sum>
 inline constexpr int64_t tile_columns = 2 * lanes<Sum>;
 /// There are kernels for the multiples of this many rows.
 inline constexpr int row_unit = tile_rows / 3;
-inline constexpr int64_t most_depth = 256;
 inline constexpr int64_t steps_per_prefetch = 4;
 
 /// Rows with any stride take a general register each, so a tall tile needs them packed.
 inline constexpr bool takes_any_row_stride = tile_rows <= 6;
+inline constexpr int64_t most_depth = takes_any_row_stride ? 640 : 256;
 /// Between the rows of a packed strip. The extra cache line puts them in different sets.
 inline constexpr int64_t row_pitch = most_depth + 16;
 /// Between the columns of a strip that is packed by columns.
@@ -66,17 +66,15 @@ template <class Sum>
   }
 }
 
-/// The tile at column `left`. `before_step` runs before each term is added.
-template <class Sum, int Rows, bool ByRows, class Before>
-[[gnu::always_inline]] inline void multiply_tile(const Strip<Sum>& strip, int64_t left, Lookahead::Cursor& ahead,
-                                                 Before before_step) {
+/// The tile at column `left`.
+template <class Sum, int Rows, bool ByRows>
+[[gnu::always_inline]] inline void multiply_tile(const Strip<Sum>& strip, int64_t left, Lookahead::Cursor& ahead) {
   constexpr int64_t width = tile_columns<Sum>;
   const int64_t row_stride = takes_any_row_stride ? strip.a.row_stride : row_pitch;
   const Sum* a = strip.a.data;
   const Sum* b = strip.b + left / width * strip.panel_stride;
   Vector<Sum> sums[Rows][2] = {};
   const auto step = [&]() __attribute__((always_inline)) {
-    before_step();
     const Vector<Sum> low = load(b);
     const Vector<Sum> high = load(b + lanes<Sum>);
 #pragma GCC unroll 12
@@ -113,35 +111,19 @@ template <class Sum, int Rows, bool ByRows, class Before>
   }
 }
 
-/// The tiles from column `left` on.
 template <class Sum, int Rows, bool ByRows>
-[[gnu::noinline]] void multiply_tiles(const Strip<Sum>& strip, int64_t left, Lookahead::Cursor ahead) {
-  for (; left < strip.columns; left += tile_columns<Sum>) multiply_tile<Sum, Rows, ByRows>(strip, left, ahead, [] {});
+[[gnu::noinline]] void multiply_tiles(const Strip<Sum>& strip, Lookahead::Cursor ahead) {
+  for (int64_t left = 0; left < strip.columns; left += tile_columns<Sum>) {
+    multiply_tile<Sum, Rows, ByRows>(strip, left, ahead);
+  }
 }
 
 /// `ByRows` says whether the rows of `a` are contiguous, or else its columns.
 template <bool ByRows, class Sum>
 void multiply(const Strip<Sum>& strip, Lookahead::Cursor ahead) {
-  if (strip.rows <= row_unit) return multiply_tiles<Sum, row_unit, ByRows>(strip, 0, ahead);
-  if (strip.rows <= 2 * row_unit) return multiply_tiles<Sum, 2 * row_unit, ByRows>(strip, 0, ahead);
-  multiply_tiles<Sum, tile_rows, ByRows>(strip, 0, ahead);
-}
-
-/// How many rows below its own `pack_and_multiply` prefetches.
-inline constexpr int64_t rows_ahead = int64_t{3} * tile_rows;
-
-/// For a full strip of a matrix with contiguous columns, which has `column_pitch` rows to read. The first tile packs it
-/// into `packed`, which is `strip.a`, so that the copying overlaps the arithmetic.
-template <class T, class Sum>
-[[gnu::noinline]] void pack_and_multiply(const Strip<Sum>& strip, Matrix<T> a, Sum* packed, Lookahead::Cursor ahead) {
-  const auto pack_column = [&]() __attribute__((always_inline)) {
-    __builtin_prefetch(a.data + rows_ahead, 0, 2);
-    for (int64_t i = 0; i < column_pitch<Sum>; i += lanes<Sum>) store(packed + i, load_wide(a.data + i));
-    a.data += a.column_stride;
-    packed += column_pitch<Sum>;
-  };
-  multiply_tile<Sum, tile_rows, false>(strip, 0, ahead, pack_column);
-  multiply_tiles<Sum, tile_rows, false>(strip, tile_columns<Sum>, ahead);
+  if (strip.rows <= row_unit) return multiply_tiles<Sum, row_unit, ByRows>(strip, ahead);
+  if (strip.rows <= 2 * row_unit) return multiply_tiles<Sum, 2 * row_unit, ByRows>(strip, ahead);
+  multiply_tiles<Sum, tile_rows, ByRows>(strip, ahead);
 }
 
 }  // namespace tessera::detail::cpu::strips
