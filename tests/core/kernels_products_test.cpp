@@ -314,6 +314,7 @@ TEST_CASE_METHOD(KernelTest, "Convolution and its gradients match the definition
 TEST_CASE_METHOD(KernelTest, "A convolution's weight gradient is right when most of the output's is zero") {
   const ConvCase conv = GENERATE(ConvCase{"one pass", {7, 3, 20, 19}, {6, 3, 5, 5}, {}},
                                  ConvCase{"long patches", {5, 7, 13, 12}, {10, 7, 5, 4}, {.stride = 2, .padding = 2}},
+                                 ConvCase{"tiny output", {3, 3, 12, 12}, {19, 3, 4, 4}, {.stride = 4}},
                                  ConvCase{"several bands", {3, 1, 40, 37}, {9, 1, 3, 3}, {.padding = 1}});
   const bool has_infinity = GENERATE(false, true);
   Doubles x = doubles_of(random(conv.x, DType::bf16));

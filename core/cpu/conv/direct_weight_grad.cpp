@@ -13,14 +13,14 @@
 // A filter's gradient is the sum of the input's patches, each times the output's gradient at its pixel. In a
 // channels-last image the inputs under one kernel row are contiguous, so patches are read where they lie. Max pooling
 // and ReLU leave most of the output's gradient zero, and such terms are skipped. That is exact unless an input is
-// infinite or NaN, so an image with one takes every term. Filters that fill several vectors go in the lanes instead of
-// the patch, and skip nothing.
+// infinite or NaN, so an image with one takes every term. With many filters or a tiny output, the filters go in the
+// lanes instead of the patch, and nothing is skipped.
 namespace tessera::detail::cpu {
 namespace {
 
 /// The output's gradient is transposed about this many elements at a time, which stay in the L1 cache.
 constexpr int64_t band_elements = 5 << 10;
-/// With many filters it is not transposed, and a band need only stay in the L2 cache.
+/// With filters in the lanes it is not transposed, and a band need only stay in the L2 cache.
 constexpr int64_t plain_band_elements = 32 << 10;
 constexpr int most_patch_vectors = 10;
 constexpr int64_t word_bits = 64;
@@ -88,9 +88,10 @@ class DirectWeightGrad {
     const int threads = threads_for(images, ceil_div(multiply_adds_per_thread, image_work));
     const int64_t size = filters_ * filter_size_;
     const ThreadScratch<T> inputs(threads, padded_size_);
-    const ThreadScratch<T> slopes(threads, filters_ * band_pitch_);
-    const ThreadScratch<T> unpooled(threads, winners_ == nullptr ? 0 : filters_ * band_pitch_);
-    const ThreadScratch<int64_t> masks(threads, filters_ * words_);
+    const int64_t band_size = filters_ * band_pitch_;
+    const ThreadScratch<T> slopes(threads, is_across_filters_ && !is_narrow<S> ? 0 : band_size);
+    const ThreadScratch<T> unpooled(threads, winners_ == nullptr ? 0 : band_size);
+    const ThreadScratch<int64_t> masks(threads, is_across_filters_ ? 0 : filters_ * words_);
     const ThreadScratch<T> sums(threads, size);
     const ThreadScratch<double> bias_sums(threads, filters_);
     for_each_part(threads, images, [&](int part, int64_t begin, int64_t end) {
@@ -106,8 +107,8 @@ class DirectWeightGrad {
       std::transform(bias_sums[0], bias_sums[0] + filters_, bias_sums[part], bias_sums[0], std::plus<>());
     }
     const Array total = Array::borrow(sums[0], {size}, dtype_of<T>());
-    const Shape strides = has_many_filters_ ? Shape{1, filters_, run_ * filters_, channels_ * filters_}
-                                            : Shape{filter_size_, 1, run_, channels_};
+    const Shape strides = is_across_filters_ ? Shape{1, filters_, run_ * filters_, channels_ * filters_}
+                                             : Shape{filter_size_, 1, run_, channels_};
     copy_array(conv_.weight, total.as_strided(conv_.weight.shape(), strides, 0));
     if (dbias.defined()) std::copy_n(bias_sums[0], filters_, dbias.data<T>());
   }
@@ -136,7 +137,7 @@ class DirectWeightGrad {
       const int64_t pixels = rows * output_.width;
       const S* source = slopes_at(image * output_.height + row, rows, band);
       const T* inputs = padded + row * row_step_;
-      if (has_many_filters_) {
+      if (is_across_filters_) {
         add_across_filters(wide_source(source, pixels * filters_, band.slopes), rows, inputs, sums, bias_sums);
         continue;
       }
@@ -251,17 +252,18 @@ class DirectWeightGrad {
   Size2 kernel_{conv_.weight.size(2), conv_.weight.size(3)};
   int64_t channels_ = conv_.x.size(1);
   int64_t filters_ = conv_.y.size(1);
-  /// The inputs under a kernel row, in whole vectors. The sums of the extra lanes are dropped at the end.
-  int64_t run_ = round_up_to_vectors<T>(kernel_.width * channels_);
+  bool is_across_filters_ =
+      filters_ > few_filters || (filters_ >= lanes<T> && 2 * output_.height * output_.width < word_bits);
+  /// The inputs under a kernel row. In the lanes they fill whole vectors, and the extra sums are dropped at the end.
+  int64_t run_ = is_across_filters_ ? kernel_.width * channels_ : round_up_to_vectors<T>(kernel_.width * channels_);
   int64_t filter_size_ = kernel_.height * run_;
   int64_t row_size_ = (input_.width + 2 * conv_.padding.width) * channels_;
   int64_t row_step_ = conv_.stride.height * row_size_;
   int64_t padded_size_ = (input_.height + 2 * conv_.padding.height) * row_size_ + lanes<T>;
-  bool has_many_filters_ = filters_ > few_filters;
   int64_t band_rows_ = std::clamp<int64_t>(
-      (has_many_filters_ ? plain_band_elements : band_elements) / (output_.width * filters_), 1, output_.height);
+      (is_across_filters_ ? plain_band_elements : band_elements) / (output_.width * filters_), 1, output_.height);
   int64_t words_ = ceil_div(band_rows_ * output_.width, word_bits);
-  int64_t band_pitch_ = words_ * word_bits + lanes<T>;
+  int64_t band_pitch_ = is_across_filters_ ? band_rows_ * output_.width : words_ * word_bits + lanes<T>;
   std::vector<int64_t> vector_offsets_;
   std::vector<int64_t> patch_offsets_;
 };

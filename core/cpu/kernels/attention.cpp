@@ -416,8 +416,8 @@ class Attention {
   int64_t jobs_ = heads_ * blocks_;
   int threads_ = threads_for(jobs_, ceil_div(multiply_adds_per_thread, block_rows_ * keys_ * key_size_));
   VisibleKeys visible_{rule_.causal, rule_.query_offset, keys_, documents_.empty() ? nullptr : documents_.data()};
-  /// Of scratch matrices with a column per key. A vector may start at any key.
-  int64_t pitch_ = pitch_for(keys_ + lanes<T> - 1);
+  /// Of scratch matrices with a column per key. With documents, a vector may start at any key.
+  int64_t pitch_ = pitch_for(documents_.empty() ? keys_ : keys_ + lanes<T> - 1);
   int64_t key_pitch_ = pitch_for(key_size_);
   int64_t value_pitch_ = pitch_for(value_size_);
 };
