@@ -1,6 +1,7 @@
 #include "core/graph/plan.h"
 
 #include <algorithm>
+#include <new>
 
 #include "core/array/array_ops.h"
 #include "core/dispatch/context.h"
@@ -164,18 +165,20 @@ std::vector<Array> Plan::run(Arenas& arenas, SamplePosition position) {
   carried_.refresh(arenas);
   upload_places(position);
   has_updated_ = false;
+  std::vector<Array> results = launches_.back().op.get<op::Custom>().inputs;
   try {
     for (Segment& segment : segments_) run_segment(segment);
+    for (Array& result : results) {
+      if (result.defined()) result = clone(result);
+    }
   } catch (const OutOfMemoryError& error) {
     if (!has_updated_) throw;
     throw UnfinishedUpdate(error.what());
+  } catch (const std::bad_alloc&) {
+    if (!has_updated_) throw;
+    throw UnfinishedUpdate("graph: the host ran out of memory while the step was updating the weights");
   }
   is_warm_ = true;
-
-  std::vector<Array> results = launches_.back().op.get<op::Custom>().inputs;
-  for (Array& result : results) {
-    if (result.defined()) result = clone(result);
-  }
   lenders_->clear();
   return results;
 }

@@ -1,6 +1,7 @@
 // What keeps a graph's memory below eager mode's on a CPU: early updates, freed gradients and lent arguments.
 
 #include <map>
+#include <new>
 
 #include "autograd/graph.h"
 #include "autograd/modes.h"
@@ -62,9 +63,10 @@ bool has_native_bf16() {
 /// Runs out of memory at the launch after the first one with the given name.
 class Shortage final : public detail::LaunchObserver {
  public:
-  explicit Shortage(std::string after) : after_(std::move(after)) {}
+  explicit Shortage(std::string after, bool is_of_heap = false) : after_(std::move(after)), is_of_heap_(is_of_heap) {}
 
   void on_launch(const detail::Launch& work) override {
+    if (is_due_ && is_of_heap_) throw std::bad_alloc();
     if (is_due_) throw OutOfMemoryError("no room for scratch memory");
     is_due_ = work.op.name() == after_;
     proceed(work);
@@ -72,6 +74,7 @@ class Shortage final : public detail::LaunchObserver {
 
  private:
   std::string after_;
+  bool is_of_heap_;
   bool is_due_ = false;
 };
 
@@ -129,10 +132,12 @@ TEST_CASE("graph: a step that frees its gradients needs no more memory than in e
   };
   const auto [eager_peak, eager_state] = peak_and_state(train::Mode::eager, true);
   const auto [graph_peak, graph_state] = peak_and_state(train::Mode::graph, false);
-  // oneDNN's products take no update as an epilogue, so one weight's gradient is then stored.
-  const int64_t stored = precision == train::Precision::bf16 && has_native_bf16() ? weight_bytes : 0;
+  // A graph keeps 16-bit copies of the first weight and the biases, which eager mode frees before backward. The gradient
+  // that an update's epilogue does not store outweighs them, but oneDNN's products have no such epilogue.
+  const bool is_native = precision == train::Precision::bf16 && has_native_bf16();
+  const int64_t copies = is_native ? weight_bytes / 2 + depth * width * int64_t{sizeof(float)} : 0;
   // A graph returns copies of the step's four scalar results, each in a block of 512 bytes.
-  CHECK(graph_peak <= eager_peak + stored + int64_t{4} * 512);
+  CHECK(graph_peak <= eager_peak + copies + int64_t{4} * 512);
   CHECK(graph_state == eager_state);
   CHECK(eager_state == 3 * depth * (weight_bytes + width * int64_t{sizeof(float)}));
   CHECK(peak_and_state(train::Mode::graph, true).first > eager_peak);
@@ -175,7 +180,7 @@ TEST_CASE("graph: a replay that fails leaves the weights alone, or says that it 
     CHECK_FALSE(training.step.is_updating());
   }
   SECTION("no memory after it") {
-    const Shortage shortage("MatmulUpdate");
+    const Shortage shortage(GENERATE("MatmulUpdate", "SgdUpdate"), GENERATE(false, true));
     CHECK_THROWS_AS(training.step(batch), OutOfMemoryError);
     CHECK(training.step.is_updating());
   }
