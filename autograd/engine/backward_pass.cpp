@@ -126,7 +126,11 @@ std::optional<GradientSink::Buffer> BackwardPass::destination(const Node& from, 
   if (sink == nullptr || !unmoved || !to.leaf->requires_grad || !is_same_scale(scale_of(from), scale))
     return std::nullopt;
   pending_.at(&to).reached = true;
-  if (!is_deferring_ && is_same_scale(scale, full_scale_of(to))) return sink->buffer(scale);
+  if (is_same_scale(scale, full_scale_of(to))) {
+    if (!is_deferring_) return sink->buffer(scale);
+    if (const Array sum = options_.deferred->sum_to_add_to(*to.leaf, scale); sum.defined())
+      return GradientSink::Buffer{sum, true};
+  }
   // The sink cannot take it as it is, but through `set` the gradient would be rounded to 16 bits.
   staged_.emplace_back(&to, Array::empty(output.shape, output.dtype, output.device));
   return GradientSink::Buffer{staged_.back().second, false};

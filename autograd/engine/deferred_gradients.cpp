@@ -32,6 +32,14 @@ std::shared_ptr<DeferredGradients::Contribution> DeferredGradients::hold(const T
   return nullptr;
 }
 
+Array DeferredGradients::sum_to_add_to(const TensorImpl& leaf, const Array& scale) const {
+  const auto waiting = sums_.find(&leaf);
+  const std::shared_ptr<Contribution> sum = waiting != sums_.end() ? waiting->second.lock() : nullptr;
+  const bool fits =
+      sum != nullptr && is_same_scale(sum->scale, scale) && sum->grad.is_contiguous() && is_sole_owner(sum->grad);
+  return fits ? sum->grad : Array();
+}
+
 size_t DeferredGradients::summed_bytes() const {
   size_t bytes = 0;
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): it adds integers.

@@ -36,6 +36,8 @@ class DeferredGradients {
   /// Takes a pass's contribution to a leaf. Returns null if it has joined one that is waiting. Otherwise the pass must
   /// keep the result until it gives that to the leaf.
   std::shared_ptr<Contribution> hold(const TensorImpl& leaf, Contribution contribution);
+  /// The waiting sum for a leaf, if a contribution at `scale` may be added to it in place. Otherwise it is undefined.
+  Array sum_to_add_to(const TensorImpl& leaf, const Array& scale) const;
   /// The memory of the waiting sums, which does not grow with the number of passes.
   size_t summed_bytes() const;
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "autograd/ops.h"
+#include "core/dispatch/launch.h"
 #include "core/errors/fail.h"
+#include "core/memory.h"
 #include "data/sampler.h"
 #include "distributed/parallel.h"
 #include "nn/containers.h"
@@ -79,5 +82,21 @@ inline std::string describe(const dist::MeshOptions& mesh, int zero_stage, dist:
   return detail::text("data {}, tensor {}, pipeline {}, ZeRO {}, schedule {}", mesh.data, mesh.tensor, mesh.pipeline,
                       zero_stage, static_cast<int>(schedule));
 }
+
+/// The most that is live between kernels, and so without their scratch memory.
+class TensorPeak final : public detail::LaunchObserver {
+ public:
+  void on_launch(const detail::Launch& work) override {
+    // A kernel may launch others, to fill its scratch memory.
+    if (depth_++ == 0) bytes = std::max(bytes, memory_stats(work.stream.device()).allocated_bytes);
+    proceed(work);
+    --depth_;
+  }
+
+  int64_t bytes = 0;
+
+ private:
+  int depth_ = 0;
+};
 
 }  // namespace tessera::test

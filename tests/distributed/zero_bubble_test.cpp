@@ -3,7 +3,6 @@
 
 #include "autograd/graph.h"
 #include "core/memory.h"
-#include "core/settings.h"
 #include "distributed/pipeline/stages.h"
 #include "nn/models/causal_lm.h"
 #include "optim/adam.h"
@@ -41,6 +40,22 @@ Tensor train_on(dist::Parallel& parallel, const Batch& batch) {
   return parallel.forward_backward(
       batch, [](const Tensor& loss, const Batch&) { return loss; },
       {.micro_batch_size = 1, .side_inputs = [](const Batch& part) { return std::vector{part[1]}; }});
+}
+
+/// The most that a step's tensors add to any stage's weights and gradients, for 8 layers on 4 stages.
+double fullest_peak(dist::World& world, const dist::PipelineOptions& pipeline, int64_t vocabulary, int64_t length,
+                    bool recomputes) {
+  const Device device = world.device();
+  const auto model = decoder(8, vocabulary, false, device, DType::f32);
+  if (recomputes) detail::recompute_layers(*model);
+  dist::Parallel parallel = dist::parallelize(*model, dist::Mesh(world, {.pipeline = 4}), {.pipeline = pipeline});
+  const Batch batch = tokens(10, length, *model, device);
+  const int64_t before = memory_stats(device).allocated_bytes;
+  test::TensorPeak tensors;
+  train_on(parallel, batch);
+  const Tensor peak = tensor({tensors.bytes - before});
+  world.all_reduce(peak, dist::ReduceOp::max);
+  return peak.item<double>();
 }
 
 }  // namespace
@@ -89,20 +104,8 @@ TEST_CASE("zero-bubble: a decoder with side inputs gets one rank's gradients, al
 TEST_CASE("zero-bubble: the fullest stage holds what it does under 1F1B, and only the loss and some messages more") {
   const auto [vocabulary, recomputes] = GENERATE(table<int64_t, bool>({{16, false}, {16, true}, {512, false}}));
   test::on_ranks(4, [&, vocabulary = vocabulary, recomputes = recomputes](dist::World& world) {
-    set_num_threads(1);  // Kernels take scratch memory for each thread.
-    const dist::Mesh mesh(world, {.pipeline = 4});
-    const Device device = world.device();
     const auto peak_under = [&](const dist::PipelineOptions& pipeline) {
-      const auto model = decoder(8, vocabulary, false, device, DType::f32);
-      if (recomputes) detail::recompute_layers(*model);
-      dist::Parallel parallel = dist::parallelize(*model, mesh, {.pipeline = pipeline});
-      const Batch batch = tokens(10, 32, *model, device);
-      const int64_t before = memory_stats(device).allocated_bytes;
-      reset_peak_memory_stats(device);
-      train_on(parallel, batch);
-      const Tensor peak = tensor({memory_stats(device).peak_allocated_bytes - before});
-      world.all_reduce(peak, dist::ReduceOp::max);
-      return peak.item<double>();
+      return fullest_peak(world, pipeline, vocabulary, /*length=*/32, recomputes);
     };
     const double usual = peak_under({.layers = {2, 2, 2, 2}});
     // A layer's activations are as large as 18 messages. The loss works on its logits, their gradient and the head's
@@ -111,6 +114,19 @@ TEST_CASE("zero-bubble: the fullest stage holds what it does under 1F1B, and onl
     const double loss = 4.0 * 32 * static_cast<double>(vocabulary) * sizeof(float);
     RANK_REQUIRE(peak_under({.schedule = PipelineSchedule::zero_bubble}) <= usual + loss + 2 * message);
     RANK_REQUIRE(peak_under({.schedule = PipelineSchedule::zbv}) <= usual + loss + 8 * message);
+  });
+}
+
+TEST_CASE("zero-bubble: a head that is much larger than the activations has only one gradient waiting") {
+  test::on_ranks(4, [&](dist::World& world) {
+    constexpr int64_t vocabulary = 8192;
+    const auto peak_under = [&](const dist::PipelineOptions& pipeline) {
+      return fullest_peak(world, pipeline, vocabulary, /*length=*/2, /*recomputes=*/false);
+    };
+    const double head = 32.0 * vocabulary * sizeof(float);
+    const double limit = peak_under({.layers = {2, 2, 2, 2}}) + 1.2 * head;
+    RANK_REQUIRE(peak_under({.schedule = PipelineSchedule::zero_bubble}) <= limit);
+    RANK_REQUIRE(peak_under({.schedule = PipelineSchedule::zbv}) <= limit);
   });
 }
 
