@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "autograd/parameter/leaf.h"
 #include "core/array/array_ops.h"
@@ -17,38 +18,75 @@ using Role = ModuleState::Role;
 
 namespace {
 
-/// Visits a shared module under each of its names.
-void walk(const nn::ModuleBase& module, const std::string& path, nn::NamedModules& found) {
-  found.emplace_back(path, const_cast<nn::ModuleBase*>(&module));
-  for (const auto& [name, child] : ModuleAccess::state(module).children) walk(*child, join_path(path, name), found);
+bool is_parameter(const Tensor& tensor) {
+  return impl_of(tensor).leaf != nullptr && impl_of(tensor).leaf->is_parameter;
+}
+
+/// Calls `visit` with each module's path, parents first. It visits a shared module under each of its names. The paths
+/// share one buffer, because a mixture of experts has tens of thousands.
+template <class Visit>
+void walk(const nn::ModuleBase& module, std::string& path, const Visit& visit) {
+  visit(std::as_const(path), const_cast<nn::ModuleBase&>(module));
+  const size_t length = path.size();
+  for (const auto& [name, child] : ModuleAccess::state(module).children) {
+    if (length > 0) path += '.';
+    walk(*child, path += name, visit);
+    path.resize(length);
+  }
+}
+
+template <class Visit>
+void walk(const nn::ModuleBase& root, const Visit& visit) {
+  std::string path;
+  walk(root, path, visit);
 }
 
 nn::NamedModules all_modules(const nn::ModuleBase& root) {
   nn::NamedModules found;
-  walk(root, "", found);
+  walk(root, [&](const std::string& path, nn::ModuleBase& module) { found.emplace_back(path, &module); });
   return found;
 }
 
-nn::NamedTensors distinct_tensors(const nn::ModuleBase& module, bool recurse, bool parameters) {
-  nn::NamedTensors tensors;
-  std::unordered_set<const TensorImpl*> seen;
-  for (const NamedSlot& found : slots_of(module, recurse)) {
-    if ((found.slot->role == Role::parameter) == parameters && seen.insert(&impl_of(found.slot->tensor)).second) {
-      tensors.emplace_back(found.name, found.slot->tensor);
+/// Calls `visit` with each filled slot, after its module's path and its module.
+template <class Visit>
+void walk_slots(const nn::ModuleBase& root, bool recurse, const Visit& visit) {
+  const auto visit_own = [&](const std::string& path, const nn::ModuleBase& module) {
+    for (ModuleState::Slot& slot : ModuleAccess::state(module).slots) {
+      if (!slot.tensor.defined()) continue;
+      if (slot.role == Role::parameter && !is_parameter(slot.tensor)) {
+        fail(
+            "Module: parameter '{}' was assigned a plain tensor; assign another parameter to tie it, or set its values "
+            "with copy_ under a NoGradGuard",
+            join_path(path, slot.name));
+      }
+      visit(path, module, slot);
     }
-  }
+  };
+  recurse ? walk(root, visit_own) : visit_own("", root);
+}
+
+/// Calls `visit` once for each parameter, or for each buffer, with its module's path and its slot.
+template <class Visit>
+void walk_tensors(const nn::ModuleBase& root, bool recurse, bool parameters, const Visit& visit) {
+  std::unordered_set<const TensorImpl*> seen;
+  walk_slots(root, recurse, [&](const std::string& path, const nn::ModuleBase&, const ModuleState::Slot& slot) {
+    if ((slot.role == Role::parameter) == parameters && seen.insert(&impl_of(slot.tensor)).second) visit(path, slot);
+  });
+}
+
+nn::NamedTensors named_tensors(const nn::ModuleBase& root, bool recurse, bool parameters) {
+  nn::NamedTensors tensors;
+  walk_tensors(root, recurse, parameters, [&](const std::string& path, const ModuleState::Slot& slot) {
+    tensors.emplace_back(join_path(path, slot.name), slot.tensor);
+  });
   return tensors;
 }
 
-std::vector<Tensor> without_names(const nn::NamedTensors& named) {
+std::vector<Tensor> unnamed_tensors(const nn::ModuleBase& root, bool recurse, bool parameters) {
   std::vector<Tensor> tensors;
-  tensors.reserve(named.size());
-  for (const auto& entry : named) tensors.push_back(entry.second);
+  walk_tensors(root, recurse, parameters,
+               [&](const std::string&, const ModuleState::Slot& slot) { tensors.push_back(slot.tensor); });
   return tensors;
-}
-
-bool is_parameter(const Tensor& tensor) {
-  return impl_of(tensor).leaf != nullptr && impl_of(tensor).leaf->is_parameter;
 }
 
 void require_new_name(std::string_view op, const ModuleState& state, const std::string& name) {
@@ -110,19 +148,9 @@ const ModuleState::Slot* detail::find_filled_slot(const nn::ModuleBase& root, st
 
 std::vector<NamedSlot> detail::slots_of(const nn::ModuleBase& root, bool recurse) {
   std::vector<NamedSlot> found;
-  const nn::NamedModules only_root = {{"", const_cast<nn::ModuleBase*>(&root)}};
-  for (const auto& [path, module] : recurse ? all_modules(root) : only_root) {
-    for (ModuleState::Slot& slot : ModuleAccess::state(*module).slots) {
-      if (!slot.tensor.defined()) continue;
-      found.push_back({join_path(path, slot.name), module, &slot});
-      if (slot.role == Role::parameter && !is_parameter(slot.tensor)) {
-        fail(
-            "Module: parameter '{}' was assigned a plain tensor; assign another parameter to tie it, or set its values "
-            "with copy_ under a NoGradGuard",
-            found.back().name);
-      }
-    }
-  }
+  walk_slots(root, recurse, [&](const std::string& path, const nn::ModuleBase& module, ModuleState::Slot& slot) {
+    found.push_back({join_path(path, slot.name), &module, &slot});
+  });
   return found;
 }
 
@@ -131,10 +159,10 @@ namespace nn {
 ModuleBase::ModuleBase() : state_(std::make_unique<ModuleState>()) {}
 ModuleBase::~ModuleBase() = default;
 
-NamedTensors ModuleBase::named_parameters(bool recurse) const { return distinct_tensors(*this, recurse, true); }
-NamedTensors ModuleBase::named_buffers(bool recurse) const { return distinct_tensors(*this, recurse, false); }
-std::vector<Tensor> ModuleBase::parameters(bool recurse) const { return without_names(named_parameters(recurse)); }
-std::vector<Tensor> ModuleBase::buffers(bool recurse) const { return without_names(named_buffers(recurse)); }
+NamedTensors ModuleBase::named_parameters(bool recurse) const { return named_tensors(*this, recurse, true); }
+NamedTensors ModuleBase::named_buffers(bool recurse) const { return named_tensors(*this, recurse, false); }
+std::vector<Tensor> ModuleBase::parameters(bool recurse) const { return unnamed_tensors(*this, recurse, true); }
+std::vector<Tensor> ModuleBase::buffers(bool recurse) const { return unnamed_tensors(*this, recurse, false); }
 
 NamedModules ModuleBase::named_children() const {
   NamedModules children;
@@ -148,9 +176,9 @@ NamedModules ModuleBase::named_children() const {
 NamedModules ModuleBase::named_modules() const {
   NamedModules modules;
   std::unordered_set<const ModuleBase*> seen;
-  for (const auto& entry : all_modules(*this)) {
-    if (seen.insert(entry.second).second) modules.push_back(entry);
-  }
+  walk(*this, [&](const std::string& path, ModuleBase& module) {
+    if (seen.insert(&module).second) modules.emplace_back(path, &module);
+  });
   return modules;
 }
 
@@ -236,9 +264,9 @@ Tensor& ModuleBase::buffer(const std::string& name, const Tensor& value, bool pe
 void ModuleBase::add_child(const std::string& name, std::shared_ptr<ModuleBase> child) {
   require_new_name("add", *state_, name);
   if (child == nullptr) fail("add: the module for '{}' is null", name);
-  for (const auto& below : all_modules(*child)) {
-    if (below.second == this) fail("add: '{}' contains the module that it is added to", name);
-  }
+  walk(*child, [&](const std::string&, const ModuleBase& below) {
+    if (&below == this) fail("add: '{}' contains the module that it is added to", name);
+  });
   if (Scope& scope = *child->state_->scope; scope.parent == nullptr) scope = {name, state_->scope};
   state_->child_named.emplace(name, child.get());
   state_->children.emplace_back(name, std::move(child));

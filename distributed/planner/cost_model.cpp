@@ -128,11 +128,11 @@ struct Sharding {
   }
 };
 
-Sharding zero_sharding(const dist::ParallelOptions& options, int data_ranks) {
+Sharding zero_sharding(const dist::ParallelOptions& options, int stage, int data_ranks) {
   const int group = options.zero_group > 0 ? options.zero_group : data_ranks;
   if (data_ranks % group != 0)
     fail<InputError>("planner: a ZeRO group of {} does not divide {} ranks", group, data_ranks);
-  return {options.zero_stage, static_cast<double>(data_ranks), options.zero_stage == 0 ? 1.0 : group, options.offload};
+  return {stage, static_cast<double>(data_ranks), stage == 0 ? 1.0 : group, options.offload};
 }
 
 std::vector<size_t> bounds_of(const Profile& profile, int stages, const dist::PipelineOptions& options) {
@@ -161,12 +161,11 @@ double RoughCost::peak_bytes() const {
   return peak;
 }
 
-RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, const dist::Hardware& hardware,
-                     Profile& profile) {
+std::vector<RoughCost> rough_costs(const dist::TrainingJob& job, const dist::Layout& layout,
+                                   const std::vector<int>& zero_stages, const dist::Hardware& hardware,
+                                   Profile& profile) {
   const dist::MeshOptions& mesh = layout.mesh;
   const dist::ParallelOptions options = parallel_options(job, layout);
-  const Sharding sharding = zero_sharding(options, gradient_peer_count(mesh));
-  const Sharding expert_sharding = sharding.of_experts(mesh.expert);
   const std::vector<size_t> bounds = bounds_of(profile, mesh.pipeline, options.pipeline);
   const BatchSplit batch(job, layout);
   const auto micro_batches = static_cast<double>(batch.micro_batches);
@@ -177,39 +176,52 @@ RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, c
   Loads loads = add_up(segments.costs, segments.shared_state, bounds, schedule);
   add_deferred(loads, profile, batch.micro_batch_size, bounds, schedule);
 
-  const double data_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::holds_gradient_peers));
+  // What no ZeRO stage changes.
   const double cut_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::splits_layers));
-  RoughCost cost;
+  RoughCost of_passes;
   double slowest = 0;
   double busy = 0;
-  double longest_tail = 0;
   double cut_latency = 0;
   for (int stage = 0; stage < mesh.pipeline; ++stage) {
     const StageLoad& load = loads.stages[stage];
-    const SegmentState& experts = expert_loads.stages[stage].state;
-    const double data_bytes =
-        sharding.sent_bytes(load.state, micro_batches) + expert_sharding.sent_bytes(experts, micro_batches);
-    const double held_bytes = sharding.held_bytes(load.state) + expert_sharding.held_bytes(experts);
-    const double optimizer_bytes = sharding.optimizer_bytes(load.state) + expert_sharding.optimizer_bytes(experts);
-    cost.stages.push_back({.peak_bytes = held_bytes + most_kept(schedule.actions(stage), loads) + load.working_bytes,
-                           .sent_bytes = data_bytes + micro_batches * (load.tensor_bytes + load.cut_bytes),
-                           .kept_bytes = load.kept_bytes});
-
-    // Traffic among data ranks hides behind the passes that it overlaps. An update reads and writes its state.
-    const double overlap = load.seconds * (layout.zero_stage >= 2 ? micro_batches : 1);
-    const double update = 2 * optimizer_bytes / hardware.memory_bandwidth;
-    longest_tail = std::max(longest_tail, std::max(data_bytes / data_bandwidth - overlap, 0.0) + update);
+    of_passes.stages.push_back({.peak_bytes = most_kept(schedule.actions(stage), loads) + load.working_bytes,
+                                .sent_bytes = micro_batches * (load.tensor_bytes + load.cut_bytes),
+                                .kept_bytes = load.kept_bytes});
     slowest = std::max({slowest, load.seconds, load.cut_bytes / cut_bandwidth});
     cut_latency += load.cut_bytes / cut_bandwidth;
     busy += load.seconds * micro_batches / mesh.pipeline;
   }
   const double passes = schedule.duration(loads.forward_seconds, loads.backward_seconds, loads.weight_seconds) +
                         (micro_batches - batch.played_micro_batches) * slowest;
-  cost.bubble = mesh.pipeline == 1 ? 0 : 1 - busy / passes;
-  cost.step_seconds = passes + cut_latency + longest_tail;
+  of_passes.bubble = mesh.pipeline == 1 ? 0 : 1 - busy / passes;
+  of_passes.step_seconds = passes + cut_latency;
   if (job.pass.balance_loss != 0)
-    cost.step_seconds += counting_seconds(loads.forward_seconds, mesh.pipeline, micro_batches);
-  return cost;
+    of_passes.step_seconds += counting_seconds(loads.forward_seconds, mesh.pipeline, micro_batches);
+
+  const double data_bandwidth = bandwidth_across(hardware, span_of(mesh, &AxisRoles::holds_gradient_peers));
+  std::vector<RoughCost> costs;
+  for (const int zero_stage : zero_stages) {
+    const Sharding sharding = zero_sharding(options, zero_stage, gradient_peer_count(mesh));
+    const Sharding expert_sharding = sharding.of_experts(mesh.expert);
+    RoughCost& cost = costs.emplace_back(of_passes);
+    double longest_tail = 0;
+    for (int stage = 0; stage < mesh.pipeline; ++stage) {
+      const StageLoad& load = loads.stages[stage];
+      const SegmentState& experts = expert_loads.stages[stage].state;
+      const double data_bytes =
+          sharding.sent_bytes(load.state, micro_batches) + expert_sharding.sent_bytes(experts, micro_batches);
+      cost.stages[stage].peak_bytes += sharding.held_bytes(load.state) + expert_sharding.held_bytes(experts);
+      cost.stages[stage].sent_bytes += data_bytes;
+
+      // Traffic among data ranks hides behind the passes that it overlaps. An update reads and writes its state.
+      const double overlap = load.seconds * (zero_stage >= 2 ? micro_batches : 1);
+      const double optimizer_bytes = sharding.optimizer_bytes(load.state) + expert_sharding.optimizer_bytes(experts);
+      const double update = 2 * optimizer_bytes / hardware.memory_bandwidth;
+      longest_tail = std::max(longest_tail, std::max(data_bytes / data_bandwidth - overlap, 0.0) + update);
+    }
+    cost.step_seconds += longest_tail;
+  }
+  return costs;
 }
 
 }  // namespace tessera::detail

@@ -32,8 +32,10 @@ struct RoughCost {
   double peak_bytes() const;
 };
 
-/// Throws InputError if the model cannot be cut as the layout asks.
-RoughCost rough_cost(const dist::TrainingJob& job, const dist::Layout& layout, const dist::Hardware& hardware,
-                     Profile& profile);
+/// The layout's cost at each of `zero_stages`, in place of its own. Throws InputError if the model cannot be cut as the
+/// layout asks.
+std::vector<RoughCost> rough_costs(const dist::TrainingJob& job, const dist::Layout& layout,
+                                   const std::vector<int>& zero_stages, const dist::Hardware& hardware,
+                                   Profile& profile);
 
 }  // namespace tessera::detail

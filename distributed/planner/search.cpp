@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <limits>
-#include <list>
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <span>
 #include <string>
 #include <utility>
@@ -26,7 +26,6 @@ namespace {
 
 constexpr int most_ranks = 1 << 16;
 constexpr int64_t most_samples = int64_t{1} << 30;
-constexpr int last_zero_stage = 3;
 
 void require_count(std::string_view name, int64_t value, int64_t most) {
   if (value < 1 || value > most) fail<InputError>("planner: {} is {}; it must be from 1 to {}", name, value, most);
@@ -89,11 +88,9 @@ class Search {
   void add_profiled_sizes(int tensor, int context) {
     const MeshOptions mesh{.tensor = tensor, .context = context};
     try {
-      Profile& plain = profiles_.emplace_back(job_, options_.hardware, mesh, false);
-      add_meshes({.mesh = mesh}, plain);
-      if (context == 1) tensor_sizes_.push_back(tensor);
-      if (plain.segmented() == nullptr) return;
-      add_meshes({.mesh = mesh, .recompute = true}, profiles_.emplace_back(job_, options_.hardware, mesh, true));
+      Profile& plain = profiles_.try_emplace(tensor, job_, options_.hardware, tensor).first->second;
+      add_meshes({.mesh = mesh}, plain.variant(context, false));
+      if (plain.segmented() != nullptr) add_meshes({.mesh = mesh, .recompute = true}, plain.variant(context, true));
     } catch (const InputError& refusal) {
       if (tensor == 1 && context == 1) throw;
       if (context == 1) report_.notes.push_back(text("tensor size {}: {}", tensor, refusal.what()));
@@ -103,9 +100,9 @@ class Search {
 
   /// Returns whether it found more candidates.
   bool add_context_sizes(bool spans_hosts) {
-    if (!has_sequence_inputs(profiles_.front().model(), job_.parallel.context)) return false;
+    if (!has_sequence_inputs(profiles_.at(1).model(), job_.parallel.context)) return false;
     const size_t before = candidates_.size();
-    for (const int tensor : tensor_sizes_) {
+    for (const int tensor : std::views::keys(profiles_)) {
       for (int context = 2; tensor * context <= options_.ranks; ++context) {
         const int ranks = tensor * context;
         if (options_.ranks % ranks == 0 && (ranks > options_.hardware.ranks_per_host) == spans_hosts)
@@ -138,6 +135,8 @@ class Search {
     const auto first = std::ssize(candidates_);
     std::map<std::pair<PipelineSchedule, int>, double> fastest;
     for (const int64_t size : micro_batch_sizes(job_, sample_rank_count(layout.mesh))) {
+      // Data ranks could then share the micro-batch in place of the context ranks, with less memory and traffic.
+      if (layout.mesh.context > 1 && size % layout.mesh.context == 0 && !job_.pass.micro_batch_size) continue;
       layout.micro_batch_size = size;
       const auto added = std::ssize(candidates_);
       for (const ScheduleTraits& schedule : pipeline_schedules()) {
@@ -169,9 +168,11 @@ class Search {
 
   void add_zero_stages(Layout layout, Profile& profile) {
     try {
-      for (layout.zero_stage = 0; layout.zero_stage <= (gradient_peer_count(layout.mesh) > 1 ? last_zero_stage : 0);
-           ++layout.zero_stage) {
-        candidates_.push_back({layout, rough_cost(job_, layout, options_.hardware, profile), &profile});
+      const std::vector<int> stages = gradient_peer_count(layout.mesh) > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
+      std::vector<RoughCost> costs = rough_costs(job_, layout, stages, options_.hardware, profile);
+      for (const int stage : stages) {
+        layout.zero_stage = stage;
+        candidates_.push_back({layout, std::move(costs[stage]), &profile});
       }
     } catch (const InputError&) {
       return;  // The model has too few layers for these stages, or the ZeRO group does not divide these data ranks.
@@ -218,8 +219,7 @@ class Search {
 
   const TrainingJob& job_;
   const PlannerOptions& options_;
-  std::list<Profile> profiles_;
-  std::vector<int> tensor_sizes_;  ///< Those that can split the model.
+  std::map<int, Profile> profiles_;  ///< For each tensor size that can split the model.
   std::vector<Candidate> candidates_;
   LayoutEstimate smallest_{.peak_bytes = std::numeric_limits<int64_t>::max()};
   LayoutReport report_;
@@ -253,8 +253,9 @@ LayoutEstimate estimate_layout(const TrainingJob& job, const Layout& layout, con
   const ContextGuard bound(own);
   // The costs assume an expert size that the mesh accepts.
   const Mesh checked(simulated_world(0, static_cast<int>(ranks)), mesh);
-  Profile profile(job, hardware, mesh, layout.recompute);
-  return trace_layout(job, layout, rough_cost(job, layout, hardware, profile), profile);
+  Profile plain(job, hardware, mesh.tensor);
+  Profile& profile = plain.variant(mesh.context, layout.recompute);
+  return trace_layout(job, layout, rough_costs(job, layout, {layout.zero_stage}, hardware, profile)[0], profile);
 }
 
 }  // namespace tessera::dist

@@ -35,8 +35,8 @@ bool is_list(const nn::ModuleBase& module) {
 }
 
 bool holds_list(const nn::ModuleBase& module) {
-  const nn::NamedModules below = module.named_modules();
-  return std::any_of(below.begin(), below.end(), [](const auto& entry) { return is_list(*entry.second); });
+  return is_list(module) || std::ranges::any_of(ModuleAccess::state(module).children,
+                                                [](const auto& child) { return holds_list(*child.second); });
 }
 
 void add_default_units(const nn::ModuleBase& parent, ModuleSet& units) {
@@ -131,8 +131,9 @@ class InitialWeights {
 };
 
 InitialWeights::InitialWeights(const nn::ModuleBase& model, dist::ProcessGroup group) : group_(std::move(group)) {
-  require_one_model(model, group_);
   for (const Tensor& parameter : model.parameters()) initializers_.push_back(impl_of(parameter).leaf->initializer);
+  if (group_.device().is_meta()) return;  // A simulated rank has nobody to agree with.
+  require_one_model(model, group_);
 
   static_assert(std::is_trivially_copyable_v<std::optional<Initializer>>);
   const size_t size = initializers_.size() * sizeof(std::optional<Initializer>);
@@ -219,7 +220,8 @@ bool is_held_here(const TensorLayout& layout, const dist::Mesh& mesh) {
 }
 
 void assign_buckets(FlatModel& flat, const ParallelState& state) {
-  const auto modules = unit_modules(*state.model, state.options.units);
+  std::unordered_map<const TensorImpl*, nn::ModuleBase*> modules;
+  if (state.options.zero_stage == 3) modules = unit_modules(*state.model, state.options.units);
   SumGroups sum_groups(state.mesh);
   // By axis and size of group, which orders them alike on every rank.
   std::unordered_map<const Bucket*, std::map<std::pair<Axis, int>, Reduction>> sums;

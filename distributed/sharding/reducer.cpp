@@ -77,7 +77,7 @@ class BucketSink : public GradientSink {
 
   /// Every rank must hold a parameter's gradient at one scale, also a rank that does not use it.
   void match_scale_of_pass(const Array& earlier) {
-    const Array scale = scale_in_this_pass(leaf());
+    const Array scale = scaling_of_this_pass() != nullptr ? scale_in_this_pass(leaf()) : Array();
     if (is_same_scale(state().scale, scale)) return;
     for (const Array& held : {state().local, parameter_.in_shard(earlier)}) {
       if (held.defined()) copy_into(held, rescale(held, state().scale, scale, held.dtype()));

@@ -482,6 +482,11 @@ TEST_CASE("Context parallelism: the planner splits a sequence that fits no other
   const dist::LayoutReport report =
       dist::plan_layouts(decoder_job(config, 8, 64), {.ranks = 8, .memory_bytes = 1 << 30});
   CHECK(report.notes.back().starts_with("context size 8: "));
+  // Where data ranks could share a micro-batch, context ranks are not offered for it.
+  for (const dist::LayoutEstimate& estimate : report.layouts) {
+    const int context = estimate.layout.mesh.context;
+    CHECK((context == 1 || estimate.layout.micro_batch_size % context != 0));
+  }
 }
 
 }  // namespace context_parallel_test

@@ -1,6 +1,5 @@
 #include "distributed/planner.h"
 
-#include "core/dispatch/launch.h"
 #include "core/memory.h"
 #include "core/settings.h"
 #include "distributed/pipeline/schedule.h"
@@ -43,17 +42,6 @@ dist::TrainingJob small_job(int64_t depth, int64_t heads) {
   return job;
 }
 
-/// The most that is live between kernels, and so without their scratch memory.
-class TensorPeak final : public detail::LaunchObserver {
- public:
-  void on_launch(const detail::Launch& work) override {
-    bytes = std::max(bytes, memory_stats(work.stream.device()).allocated_bytes);
-    proceed(work);
-  }
-
-  int64_t bytes = 0;
-};
-
 /// Trains for real, and compares the second step with the estimate.
 void check_estimate(dist::TrainingJob job, const dist::Layout& layout, int64_t micro_batches) {
   const dist::MeshOptions& axes = layout.mesh;
@@ -82,7 +70,7 @@ void check_estimate(dist::TrainingJob job, const dist::Layout& layout, int64_t m
     for (int step = 0; step < 2; ++step) {
       sent_before = world.sent_bytes();
       reset_peak_memory_stats(device);
-      TensorPeak between_kernels;
+      test::TensorPeak between_kernels;
       optimizer.zero_grad();
       parallel.forward_backward(batch, job.loss,
                                 {.micro_batch_size = layout.micro_batch_size, .autocast = job.pass.autocast});
@@ -205,6 +193,30 @@ TEST_CASE("The bubble and the step time follow the schedule and the hardware") {
   CHECK(std::abs(starved.step_seconds / (static_cast<double>(starved.sent_bytes) / 1e6) - 1) < 0.01);
 }
 
+TEST_CASE("Equal layers are profiled once, and a layer that differs from its neighbours is not missed") {
+  const std::vector<int64_t> widths{4096, 4096, 4096, 4096, 4096, 8192, 4096, 4096, 4096, 4096};
+  std::vector<int> calls(widths.size() - 1);
+  dist::TrainingJob job;
+  job.make_model = [&] {
+    auto chain = std::make_shared<nn::Sequential>();
+    for (size_t layer = 0; layer < calls.size(); ++layer) {
+      chain->append<nn::Linear>(widths[layer], widths[layer + 1])
+          .register_forward_pre_hook([&calls, layer](const nn::ModuleBase&, std::vector<Tensor>&) { ++calls[layer]; });
+    }
+    return chain;
+  };
+  job.sample = {.tensors = {empty({1, 4096}, {.device = Device::meta()})}};
+  job.loss = [](const Tensor& output, const Batch&) { return output.mean(); };
+  job.batch_size = 1 << 16;
+
+  const auto estimate = dist::estimate_layout(job, {.micro_batch_size = 1 << 12}, {.flops = 1e12});
+  CHECK(calls[3] < calls[1]);
+  CHECK(calls[4] == calls[1]);
+  // Seven square layers and two of twice their size, with three products each but for the first one's input gradient.
+  const double flops = (3 * (7 + 2 * 2) - 1) * 2.0 * 4096 * 4096 * (1 << 16);
+  CHECK(std::abs(estimate.step_seconds / (flops / 1e12) - 1) < 0.01);
+}
+
 TEST_CASE("A 20-billion-parameter transformer is planned on 1,024 ranks") {
   dist::TrainingJob job =
       vit_job({.image_size = 224, .patch_size = 14, .width = 6144, .depth = 44, .num_heads = 48}, 8192);
@@ -246,7 +258,7 @@ TEST_CASE("Less memory brings sharding or recomputation, and too little is refus
 }
 
 TEST_CASE("The search and a single estimate agree on a layout's time, with offload too") {
-  dist::TrainingJob job = small_job(2, 2);
+  dist::TrainingJob job = small_job(5, 2);
   job.batch_size = 8;
   job.parallel.offload = GENERATE(false, true);
   const dist::LayoutReport report = dist::plan_layouts(job, {.ranks = 2, .memory_bytes = gigabyte});
