@@ -95,6 +95,19 @@ TEST_CASE("No layout flag changes the run") {
   }
 }
 
+TEST_CASE("A zero-bubble schedule with recomputation warns once that it splits nothing") {
+  const Sandbox box;
+  const std::string train =
+      "train --depth 2 --steps 1 --batch-size 2 --eval-batches 1 --eval-batch-size 2 --pp 2 --pp-schedule zero-bubble" +
+      tiny_vit;
+  CHECK(box.run(train + "--out plain").err.empty());
+  const auto recomputed = box.run(train + "--recompute --out recomputed");
+  CHECK(recomputed.status == 0);
+  CHECK(recomputed.err ==
+        "tessera: warning: --pp-schedule zero-bubble cannot split backward passes with --recompute; use interleaved to "
+        "shorten the bubble\n");
+}
+
 TEST_CASE("Muon matches one rank at every stage, and under tensor and pipeline parallelism") {
   const Sandbox box;
   const Reference one(

@@ -166,6 +166,13 @@ bool interleaves_chunks(const LayoutSettings& layout) {
   return layout.has(Axis::pipeline) && schedule_of(layout).interleaves();
 }
 
+void warn_about_schedule(const Settings& settings) {
+  const LayoutSettings& layout = settings.layout;
+  if (!settings.trainer.recompute || !layout.has(Axis::pipeline) || !schedule_of(layout).splits_backward) return;
+  warn(text("--pp-schedule {} cannot split backward passes with --recompute; use interleaved to shorten the bubble",
+            layout.pp_schedule));
+}
+
 void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before) {
   LayoutSettings& layout = settings.layout;
   // The old --ep must not add ranks, and stays only if it suits those that there are.

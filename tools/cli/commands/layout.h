@@ -19,6 +19,9 @@ int64_t data_ranks(const LayoutSettings& layout);
 /// Whether each pipeline stage runs several chunks of the model, as many as --pp-chunks says.
 bool interleaves_chunks(const LayoutSettings& layout);
 
+/// Warns if --recompute takes away what the pipeline's schedule is for.
+void warn_about_schedule(const Settings& settings);
+
 /// For a resumed run, whose layout was `before`: drops the parts of it that do not suit the flags or the launcher.
 void fit_layout(Settings& settings, const Values& flags, const LayoutSettings& before);
 

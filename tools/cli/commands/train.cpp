@@ -136,6 +136,7 @@ void announce(const Job& job, const dist::Mesh& mesh, int workers, const std::st
               const std::optional<dist::CheckpointInfo>& resumed) {
   const Settings& settings = job.settings;
   warn_about_unused(job.options, job.given, settings);
+  warn_about_schedule(settings);
   std::cout << text("{} ({} parameters) on {}: {} steps of {} {}, {} on {}{}\n", settings.model, job.parameters,
                     join(settings.data, ", "), job.steps, settings.batch_size, workload_of(settings).unit,
                     settings.precision, settings.device, layout_text(mesh, settings.layout));
