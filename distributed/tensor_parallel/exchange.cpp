@@ -1,5 +1,6 @@
 #include "distributed/tensor_parallel/exchange.h"
 
+#include "autograd/engine/sequence_split.h"
 #include "autograd/ops/support.h"
 #include "core/array/storage.h"
 #include "core/dispatch/context.h"
@@ -30,6 +31,9 @@ class PaddedParts {
 Array all_gather(const Array& part, int dim, const Partition& partition, const ProcessGroup& group) {
   Array whole = Array::empty(with_size(part.shape(), dim, partition.size()), part.dtype(), part.device());
   if (whole.numel() == 0) return whole;
+  // A rank whose part is empty cannot tell whether the others' parts were computed from tokens.
+  TokenChecker*& checker = sequence_split().checker;
+  const ScopedValue unchecked(checker, part.numel() > 0 ? checker : nullptr);
   const PaddedParts parts(part, dim, partition);
   const Array own = parts.of(group.rank());
   copy_into(own.narrow(dim, 0, part.size(dim)), part);
