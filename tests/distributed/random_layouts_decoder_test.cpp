@@ -244,17 +244,38 @@ Tensor loss_from_logits(const DecoderRun& run, nn::CausalLM& model, const data::
   return cross_entropy(logits.flatten(0, 1), batch[1].flatten(), {.reduction = reduction});
 }
 
+optim::LayerScalerOptions decoder_layer_scales(const DecoderRun& run) {
+  optim::LayerScalerOptions options = layer_scaler_options(run.settings());
+  options.scales = {{run.config.model_type == ModelType::gpt2 ? "transformer.h.0" : "model.layers.0", 128},
+                    {"lm_head", 16}};
+  return options;
+}
+
+/// An automatic scale fits the last step's gradient, so f16 overflows if the next is far larger. The queries' and keys'
+/// gradients are next to nothing when only the first tokens of documents have labels.
+bool may_skip_steps(const Combination& settings) {
+  return settings.precision.scaling == Scaling::layers && settings.automatic_scales &&
+         settings.precision.autocast == DType::f16;
+}
+
+/// Layer scales change a result only by the steps that they skip, so the reference does without them where it can.
+std::unique_ptr<optim::GradScaler> make_reference_scaler(const DecoderRun& run, const nn::CausalLM& model) {
+  if (may_skip_steps(run.settings())) return std::make_unique<optim::LayerScaler>(model, decoder_layer_scales(run));
+  return std::make_unique<optim::GradScaler>(loss_scaler_options(run.settings()));
+}
+
 struct Reference {
   Tensor initial;
   Tensor trained{};
   std::vector<double> losses{};
+  std::vector<bool> skipped{};
   double test_loss = 0;
 };
 
 Reference train_one_rank(const DecoderRun& run) {
   const auto model = make_decoder(run, run.settings().seed, test::device());
   const auto optimizer = make_decoder_optimizer(run, *model);
-  optim::GradScaler scaler(loss_scaler_options(run.settings()));
+  const auto scaler = make_reference_scaler(run, *model);
   data::DataLoader loader = make_text_loader(run, {}, test::device());
   Reference reference{.initial = all_weights(*model)};
   while (loader.step() < run.steps_on(0) + run.steps_on(1)) {
@@ -264,9 +285,12 @@ Reference train_one_rank(const DecoderRun& run) {
     if (run.balance_loss != 0) balance.emplace(*model, task_of(run).token_mask(batch));
     Tensor loss = loss_from_logits(run, *model, batch, Reduction::mean);
     if (balance) loss = loss + run.balance_loss * balance->value();
-    scaler.backward(loss);
-    REQUIRE_FALSE(scaler.step(*optimizer, run.settings().step).skipped.item<bool>());
-    scaler.update();
+    scaler->backward(loss);
+    const bool skipped = scaler->step(*optimizer, run.settings().step).skipped.item<bool>();
+    // The first step must count, or there might be no update to compare.
+    if (reference.skipped.empty() || !may_skip_steps(run.settings())) REQUIRE_FALSE(skipped);
+    scaler->update();
+    reference.skipped.push_back(skipped);
     reference.losses.push_back(loss.item<double>());
   }
   reference.trained = all_weights(*model);
@@ -283,8 +307,12 @@ Reference train_one_rank(const DecoderRun& run) {
 }
 
 struct LossLog : train::Callback {
-  void on_step(const train::StepReport& report) override { losses.push_back(report.loss); }
+  void on_step(const train::StepReport& report) override {
+    losses.push_back(report.loss);
+    skipped.push_back(report.skipped);
+  }
   std::vector<double> losses;
+  std::vector<bool> skipped;
 };
 
 train::TrainerOptions leg_options(const DecoderRun& run, int number, const std::filesystem::path& folder) {
@@ -299,11 +327,7 @@ train::TrainerOptions leg_options(const DecoderRun& run, int number, const std::
                                 .recompute = run.layouts.at(number).recomputes,
                                 .checkpoints = {.folder = folder, .best_metric = "perplexity"},
                                 .mode = run.uses_graphs ? train::Mode::graph : train::Mode::eager};
-  if (settings.precision.scaling == Scaling::layers) {
-    options.layer_scaler = layer_scaler_options(settings);
-    options.layer_scaler.scales = {
-        {run.config.model_type == ModelType::gpt2 ? "transformer.h.0" : "model.layers.0", 128}, {"lm_head", 16}};
-  }
+  if (settings.precision.scaling == Scaling::layers) options.layer_scaler = decoder_layer_scales(run);
   return options;
 }
 
@@ -326,6 +350,8 @@ void check_leg(const DecoderRun& run, int number, const Reference& reference, co
   test::expect_match(from_vector(log.losses),
                      from_vector(reference.losses).narrow(0, run.steps_before(number), run.steps_on(number)),
                      bounds.loss, number == 0 ? "the losses before the save" : "the losses after the resume");
+  RANK_REQUIRE(
+      std::equal(log.skipped.begin(), log.skipped.end(), reference.skipped.begin() + run.steps_before(number)));
   if (number == 0) return;
 
   test::expect_match(all_weights(*model) - reference.initial, reference.trained - reference.initial, bounds.update,
@@ -474,6 +500,19 @@ TEST_CASE("Decoder: context ranks match one rank with experts and the balance lo
                  .balance_loss = 0.5};
   run.config.num_experts = 4;
   run.layouts[0].micro_batch_size = 3;
+  check_decoder_run(run);
+}
+
+TEST_CASE("Decoder: context ranks match one rank where a tensor rank is left without tokens", "[ranks]") {
+  check_decoder_run({.config = small_config(ModelType::llama, 8, 2, 1),
+                     .layouts = {f64_layout({1, 4, 1, 2}, 0, true), f64_layout({1, 1, 1}, 0)},
+                     .tokens = 6});
+}
+
+TEST_CASE("Decoder: layouts skip the steps that overflow an automatic scale on one rank") {
+  // This run's first batch has labels only on the first tokens of documents.
+  const DecoderRun run = draw_decoder_run(242);
+  REQUIRE(may_skip_steps(run.settings()));
   check_decoder_run(run);
 }
 
