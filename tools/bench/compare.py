@@ -69,6 +69,12 @@ def measure(workload: str, precision: str, args: argparse.Namespace) -> Runs:
     return runs
 
 
+def peak_if_known(precision: str, args: argparse.Namespace) -> list[float]:
+    """bench_peak is built with the tests, so an installed program has none beside it."""
+    program = args.tessera.with_name("bench_peak")
+    return [last_line_and_memory([str(program)])[0][precision]] if args.device == "cpu" and program.exists() else []
+
+
 def middle(runs: list[Run], field: str) -> float:
     return float(median(getattr(each, field) for each in runs))
 
@@ -133,12 +139,14 @@ def main() -> None:
     if args.threads:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(args.threads)
     args.tessera = args.tessera.absolute()
-    # It is built with the tests, so an installed program has none beside it.
-    bench_peak = args.tessera.with_name("bench_peak")
-    peaks = last_line_and_memory([str(bench_peak)])[0] if args.device == "cpu" and bench_peak.exists() else {}
     for precision in args.precision or (["fp32", "bf16"] if args.device == "cpu" else ["bf16"]):
-        results = {workload: measure(workload, precision, args) for workload in args.workloads}
-        print(table(results, precision, peaks.get(precision)), flush=True)
+        results: dict[str, Runs] = {}
+        peaks: list[float] = []
+        for workload in args.workloads:
+            # A busy moment gives too low a peak, so it is measured often.
+            peaks += peak_if_known(precision, args)
+            results[workload] = measure(workload, precision, args)
+        print(table(results, precision, max(peaks, default=None)), flush=True)
 
 
 if __name__ == "__main__":
