@@ -84,15 +84,15 @@ DynamicScales DynamicScales::loaded(StateReader& reader, const std::vector<std::
 
 Tensor scales_from_ranges(const Tensor& scales, const Tensor& peaks, const Tensor& overflowed,
                           const optim::ScalePolicy& policy) {
-  // No element exceeds the norm, so gradients can grow sixteenfold in a step without overflowing.
-  constexpr double target_norm = 0x1p12;
+  // Gradients can then grow over a hundredfold in a step without overflowing.
+  constexpr double target = 0x1p9;
   // The ratio of any two scales must fit in f32.
   constexpr double lowest = 0x1p-24;
   constexpr double highest = 0x1p100;
 
   const Tensor measured = logical_and(peaks > 0, logical_not(overflowed));
   // Powers of two, so that scaling rounds nothing.
-  const Tensor doublings = floor(log(target_norm * rsqrt(where(measured, peaks, 1.0))) / std::numbers::ln2);
+  const Tensor doublings = floor(log(target * rsqrt(where(measured, peaks, 1.0))) / std::numbers::ln2);
   const Tensor fitted = scales * pow(2.0, doublings);
   // A layer that saw only zeros borrows the largest measured scale. It cannot climb without limit if its gradient
   // really is zero, and if it underflowed, each step reaches f16's whole range further down the model.

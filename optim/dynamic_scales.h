@@ -26,8 +26,8 @@ struct DynamicScales {
   Tensor overflows;
 };
 
-/// New scales that bring each layer's largest gradient norm near the top of f16's range. `peaks` holds the largest
-/// squared norm that each layer saw at its present scale, or a negative number if it saw no 16-bit gradient.
+/// New scales that bring each layer's largest gradient element near the top of f16's range. `peaks` holds the largest
+/// square that each layer saw at its present scale, or a negative number if it saw no 16-bit gradient.
 Tensor scales_from_ranges(const Tensor& scales, const Tensor& peaks, const Tensor& overflowed,
                           const optim::ScalePolicy& policy);
 

@@ -21,7 +21,20 @@ std::vector<double> initial_scales(const std::vector<ScaleTable::Layer>& layers)
   return scales;
 }
 
-/// Folds squared norms into a peak. Ones that do not `count` leave it alone unless they overflowed.
+/// Unlike a norm, it is the largest of its values for the parts that ranks and micro-batches hold.
+Array largest_square(const Array& grad) {
+  const Array largest = reduce({.kind = op::Reduce::Kind::max}, map(Fn::abs, {grad}), ~0U, grad.dtype());
+  return map(Fn::mul, {largest, largest}, DType::f64, DType::f64);
+}
+
+/// One pass, which is enough to find an overflow.
+Array squared_norm(const Array& grad) {
+  Array square = Array::empty({1}, DType::f64, grad.device());
+  launch(op::SquaredNorms{.arrays = {grad.is_dense() ? grad : clone(grad)}, .out = square});
+  return square;
+}
+
+/// Folds squares into a peak. Ones that do not `count` leave it alone unless they overflowed.
 void raise_peak(const Array& peak, const Array& squares, bool counts) {
   const Array largest =
       squares.numel() == 1 ? squares : reduce({.kind = op::Reduce::Kind::max}, squares, ~0U, DType::f64);
@@ -114,8 +127,7 @@ void ScaleTable::observe(const Scope* scope, const Array& grad, bool changes_sca
   const int64_t entry = entry_of(scope);
   const bool measures = kind_of(scope) != Kind::given && is_low_precision(grad.dtype());
   if (!measures && !changes_scale) return;
-  const Array square = Array::empty({1}, DType::f64, grad.device());
-  launch(op::SquaredNorms{.arrays = {grad.is_dense() ? grad : clone(grad)}, .out = square});
+  const Array square = measures ? largest_square(grad) : squared_norm(grad);
   const Array& seen = round(grad.device()).peaks;
   raise_peak(seen.select(0, entry), to_device(square, seen.device()), measures);
 }

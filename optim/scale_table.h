@@ -57,7 +57,7 @@ class ScaleTable final : public GradientScaling {
   struct Round {
     Phase phase = Phase::idle;
     std::shared_ptr<Copies> copies;
-    /// Per entry: the largest squared norm of a 16-bit gradient, -1 for none, and not finite after any overflow.
+    /// Per entry: the largest square in a 16-bit gradient, -1 for none, and not finite after any overflow.
     Array peaks;
   };
 

@@ -510,8 +510,8 @@ TEST_CASE("Decoder: context ranks match one rank where a tensor rank is left wit
 }
 
 TEST_CASE("Decoder: layouts skip the steps that overflow an automatic scale on one rank") {
-  // This run's first batch has labels only on the first tokens of documents.
-  const DecoderRun run = draw_decoder_run(242);
+  // These runs' first batches have labels only on the first tokens of documents.
+  const DecoderRun run = draw_decoder_run(GENERATE(242, 2925));
   REQUIRE(may_skip_steps(run.settings()));
   check_decoder_run(run);
 }

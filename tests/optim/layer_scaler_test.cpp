@@ -330,6 +330,27 @@ TEST_CASE("layer scales: automatic ones recover from an overflow, and leave list
   REQUIRE(scales_of(scaler).at("fc1") == std::ldexp(0.125, -lost));
 }
 
+TEST_CASE("layer scales: automatic ones follow the largest element, however the batch is split", "[device]") {
+  const int64_t parts = GENERATE(1, 4, 16);
+  CAPTURE(parts);
+  const auto model = test::make_mlp({4, 4, 4});
+  optim::SGD optimizer(model->parameters(), {.lr = 0});
+  optim::LayerScaler scaler(*model, {.automatic = true});
+  const AutocastGuard autocast(DType::f16);
+  for (const Tensor& part : normal_noise({64, 4}, 0).chunk(parts)) scaler.backward((*model)(part).sum() / 64);
+  scaler.step(optimizer);
+  scaler.update();
+  const Scales split = scales_of(scaler);
+
+  optimizer.zero_grad();
+  optim::LayerScaler whole(*model, {.automatic = true});
+  whole.backward((*model)(normal_noise({64, 4}, 0)).sum() / 64);
+  whole.step(optimizer);
+  whole.update();
+  CHECK(split == scales_of(whole));
+  CHECK(split.at("fc2") > 1024);
+}
+
 TEST_CASE("layer scales: an overflow skips the whole step, and the next one is right", "[device]") {
   const auto plain = test::make_mlp({3, 4, 4, 2});
   const auto model = test::make_mlp({3, 4, 4, 2});
