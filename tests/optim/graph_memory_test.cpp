@@ -132,8 +132,8 @@ TEST_CASE("graph: a step that frees its gradients needs no more memory than in e
   };
   const auto [eager_peak, eager_state] = peak_and_state(train::Mode::eager, true);
   const auto [graph_peak, graph_state] = peak_and_state(train::Mode::graph, false);
-  // A graph keeps 16-bit copies of the first weight and the biases, which eager mode frees before backward. The gradient
-  // that an update's epilogue does not store outweighs them, but oneDNN's products have no such epilogue.
+  // A graph keeps 16-bit copies of the first weight and the biases, which eager mode frees before backward. The
+  // gradient that an update's epilogue does not store outweighs them, but oneDNN's products have no such epilogue.
   const bool is_native = precision == train::Precision::bf16 && has_native_bf16();
   const int64_t copies = is_native ? weight_bytes / 2 + depth * width * int64_t{sizeof(float)} : 0;
   // A graph returns copies of the step's four scalar results, each in a block of 512 bytes.
