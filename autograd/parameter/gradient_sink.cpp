@@ -77,7 +77,7 @@ Array LocalSink::reserved_buffer() {
   if (recorded == nullptr) return {};
   // Eager code never overwrites a gradient that the user has kept.
   if (!graphs::is_recording()) return recorded->array.storage().use_count() == 1 ? recorded->array : Array();
-  if (recorded->is_exposed) return {};
+  if (recorded->is_exposed || recorded->is_temporary) return {};
   if (!recorded->array.defined()) recorded->array = new_buffer();
   return recorded->array;
 }
@@ -89,9 +89,14 @@ void LocalSink::declare(graphs::HostState& host) {
   const Array& grad = state().local;
   if (!recorded->array.defined() && grad.defined() && grad.is_contiguous()) recorded->array = grad;
   recorded->is_exposed = false;
+  if (recorded->array.defined()) recorded->is_temporary = false;
   host.at_end([&grad, recorded, had_buffer = recorded->array.defined(), elsewhere = Array()]() mutable {
     // A gradient that the step both made and cleared can lie among its temporaries.
-    if (!had_buffer && !grad.defined()) recorded->array = {};
+    if (grad.defined()) {
+      recorded->is_temporary = false;
+    } else if (!had_buffer && std::exchange(recorded->array, {}).defined()) {
+      recorded->is_temporary = true;
+    }
     // A replay may leave the gradient in other memory, which the recording must then keep alive.
     if (grad.storage() != recorded->array.storage()) elsewhere = grad;
   });

@@ -112,6 +112,8 @@ class LocalSink final : public GradientSink {
   struct RecordedBuffer {
     Array array;
     bool is_exposed = false;  ///< The step being recorded has called `grad()`, so it must not be overwritten there.
+    /// The last step that made a gradient also cleared it, so any memory will do, as in eager mode.
+    bool is_temporary = false;
   };
 
   Array reserved_buffer() override;

@@ -163,6 +163,30 @@ TEST_CASE("graph: a product that reads a weight does not update it meanwhile") {
   test::require_close(train(true), train(false), {.atol = 0});
 }
 
+TEST_CASE("graph: a gradient that the step frees is taken over, as in eager mode, and not copied") {
+  const auto peak = [](bool graphs) {
+    const Tensor weight = ones({width, width}).requires_grad_();
+    const auto function = [&] {
+      (weight.sum() * 2).backward();
+      Tensor total = weight.grad().sum();
+      weight.set_grad({});
+      // The product's gradient is an array of its own, which the weight takes over.
+      (weight * 3).sum().backward();
+      total = total + weight.grad().sum();
+      weight.set_grad({});
+      return total;
+    };
+    auto step = graph(function);
+    for (int call = 0; call < 6; ++call) {
+      if (call == 1) reset_peak_memory_stats(Device::cpu());
+      CHECK((graphs ? step() : function()).item<double>() == 5 * width * width);
+    }
+    CHECK((step.stats().replays > 0) == graphs);
+    return memory_stats(Device::cpu()).peak_allocated_bytes;
+  };
+  CHECK(peak(true) < peak(false) + weight_bytes / 8);
+}
+
 TEST_CASE("graph: a replay that fails leaves the weights alone, or says that it was updating them") {
   Training training({.mode = train::Mode::graph});
   const data::Batch batch = random_batch(4);
