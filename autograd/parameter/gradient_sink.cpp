@@ -90,12 +90,16 @@ void LocalSink::declare(graphs::HostState& host) {
   if (!recorded->array.defined() && grad.defined() && grad.is_contiguous()) recorded->array = grad;
   recorded->is_exposed = false;
   if (recorded->array.defined()) recorded->is_temporary = false;
-  host.at_end([&grad, recorded, had_buffer = recorded->array.defined(), elsewhere = Array()]() mutable {
+  // The step's launches depend on where the gradient goes, which other recordings can change.
+  const auto was_temporary = std::make_shared<bool>(false);
+  host.reads([recorded] { return recorded->is_temporary; });
+  host.reads([recorded, was_temporary] { return *was_temporary && recorded->array.defined(); });
+  host.at_end([&grad, recorded, was_temporary, had_buffer = recorded->array.defined(), elsewhere = Array()]() mutable {
     // A gradient that the step both made and cleared can lie among its temporaries.
     if (grad.defined()) {
       recorded->is_temporary = false;
     } else if (!had_buffer && std::exchange(recorded->array, {}).defined()) {
-      recorded->is_temporary = true;
+      recorded->is_temporary = *was_temporary = true;
     }
     // A replay may leave the gradient in other memory, which the recording must then keep alive.
     if (grad.storage() != recorded->array.storage()) elsewhere = grad;

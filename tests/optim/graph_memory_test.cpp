@@ -187,6 +187,35 @@ TEST_CASE("graph: a gradient that the step frees is taken over, as in eager mode
   CHECK(peak(true) < peak(false) + weight_bytes / 8);
 }
 
+TEST_CASE("graph: calls that free a gradient may alternate with calls that keep it") {
+  const int alternations = GENERATE(1, 2, 3, 6);
+  const int first_calls = GENERATE(0, 5);
+  CAPTURE(alternations, first_calls);
+  const Tensor weight = ones({8}).requires_grad_();
+  auto step = graph(
+      [&](const Tensor& x, bool frees) {
+        (weight * x).sum().backward();
+        Tensor total = frees ? weight.grad().sum() : x.sum();
+        if (frees) weight.set_grad({});
+        return total;
+      },
+      {.check_every = 2});
+  double value = 0;
+  const auto call = [&](bool frees) {
+    ++value;
+    REQUIRE(step(full({8}, value), frees).item<double>() == 8 * value);
+    if (!frees) REQUIRE(weight.grad().sum().item<double>() == 8 * value);
+    weight.set_grad({});
+  };
+  for (int count = 0; count < first_calls; ++count) call(true);
+  for (int count = 0; count < 2 * alternations; ++count) call(count % 2 == 0);
+  for (const bool frees : {true, false, true}) {
+    const int64_t replays = step.stats().replays;
+    for (int count = 0; count < 14; ++count) call(frees);
+    CHECK(step.stats().replays > replays);
+  }
+}
+
 TEST_CASE("graph: a replay that fails leaves the weights alone, or says that it was updating them") {
   Training training({.mode = train::Mode::graph});
   const data::Batch batch = random_batch(4);
