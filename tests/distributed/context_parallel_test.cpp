@@ -413,8 +413,10 @@ TEST_CASE("Context parallelism: sizes that cannot be split are refused with the 
                       "2 context ranks cannot split 9 heads", "use 1, 3 or 9");
   REQUIRE_INPUT_ERROR(dist::estimate_layout(decoder_job(decoder_config(4, 4), 1, 8), {.mesh = {1, 2, 1, 4}}),
                       "4 context ranks cannot split 2 heads", "each of 2 tensor ranks", "use 1 or 2");
-  dist::TrainingJob images = decoder_job({}, 1, 8);
-  images.make_model = [] { return std::make_shared<nn::models::ViT>(); };
+  const dist::TrainingJob images{.make_model = [] { return std::make_shared<nn::models::ViT>(); },
+                                 .sample = {.tensors = {zeros({1, 3, 32, 32}), zeros({1}, {.dtype = DType::i64})}},
+                                 .batch_size = 1,
+                                 .loss = train::classification().loss};
   REQUIRE_INPUT_ERROR(dist::estimate_layout(images, {.mesh = {1, 1, 1, 2}}), "ViT", "sequence_inputs");
 }
 
