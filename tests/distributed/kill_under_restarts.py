@@ -60,26 +60,38 @@ class Killer:
     tally: Counter[str]
     # The longest wait before a kill. It adapts to the machine, so that about one wait in eight outlasts its run.
     horizon: float = 0
+    # The longest wait from the start of a save to its kill. It halves whenever the save ends first.
+    save_horizon: float = 0.002
 
     def wants_more(self) -> bool:
         return self.tally["kills"] < self.kills or self.tally["in_save"] < self.in_save
 
-    def await_moment(self, job: Job, out: Path, old_saves: set[str]) -> None:
-        kills_left = self.kills - self.tally["kills"]
-        if self.chance.random() * kills_left < 1.5 * (self.in_save - self.tally["in_save"]):
-            job.wait_until(lambda: unfinished_saves(out) - old_saves, SAVE_POLL_SECONDS)
-            time.sleep(0.002 * self.chance.random() ** 2)
-        else:
-            moment = time.monotonic() + self.chance.uniform(0, self.horizon)
-            self.horizon *= 1.04 if job.wait_until(lambda: time.monotonic() > moment) else 0.75
+    def workers_in_save(self, job: Job, out: Path, old_saves: set[str]) -> list[int]:
+        workers: list[int] = []
+
+        def is_saving() -> bool:
+            # Listing the processes may take longer than a save, so it comes first.
+            workers[:] = job.workers()
+            return bool(workers and unfinished_saves(out) - old_saves)
+
+        job.wait_until(is_saving, SAVE_POLL_SECONDS)
+        # Sleeping could give the core away for the rest of the save.
+        moment = time.monotonic() + self.save_horizon * self.chance.random() ** 2
+        while time.monotonic() < moment:
+            pass
+        return workers
+
+    def workers_at_random_moment(self, job: Job) -> list[int]:
+        moment = time.monotonic() + self.chance.uniform(0, self.horizon)
+        self.horizon *= 1.04 if job.wait_until(lambda: time.monotonic() > moment) else 0.75
+        return job.workers() if job.wait_until(job.workers) else []
 
     def kill_once(self, job: Job, out: Path) -> None:
         restarts = len(job.restarts())
         old_saves = unfinished_saves(out)
-        self.await_moment(job, out, old_saves)
-        if not job.wait_until(job.workers):
-            return
-        workers = job.workers()
+        kills_left = self.kills - self.tally["kills"]
+        aims_at_save = self.chance.random() * kills_left < 1.5 * (self.in_save - self.tally["in_save"])
+        workers = self.workers_in_save(job, out, old_saves) if aims_at_save else self.workers_at_random_moment(job)
         if not workers or not job.send(self.chance.choice(workers), signal.SIGKILL):
             return
         # A process that had all but exited does not count.
@@ -88,7 +100,10 @@ class Killer:
         if left := set(workers) & set(job.processes(zombies=True)):
             raise AssertionError(f"the processes {left} outlived their attempt:\n{job.err}")
         self.tally["kills"] += 1
-        self.tally["in_save"] += bool(unfinished_saves(out) - old_saves)
+        if unfinished_saves(out) - old_saves:
+            self.tally["in_save"] += 1
+        elif aims_at_save:
+            self.save_horizon /= 2
         if self.tally["kills"] > 4 * self.kills + 20:
             raise AssertionError(f"only {self.tally['in_save']} of {self.tally['kills']} kills fell inside a save")
 
@@ -122,7 +137,7 @@ class Killer:
             if self.tally["runs"] > 10 * self.kills + 20:
                 raise AssertionError("the job keeps finishing before it is killed")
             # A few kills may all come before the first checkpoint.
-            if wants_resume and not self.tally["resumes"] and not self.wants_more() and self.tally["runs"] < 20:
+            if wants_resume and not self.tally["resumes"] and not self.wants_more() and self.kills < 100:
                 self.kills += 3
 
 
