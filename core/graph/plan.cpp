@@ -16,16 +16,8 @@ namespace {
 
 constexpr int64_t words_per_place = 3;
 
-void fuse_updates(Trace& trace) {
-  Dataflow flow(trace);
-  for (size_t step = 0; step < flow.size(); ++step) fuse_matmul_update(flow, step);
-}
-
 Trace optimized(Trace trace, bool fuses) {
   optimize(trace, fuses);
-  if (!fuses) return trace;
-  update_early(trace);
-  fuse_updates(trace);
   return trace;
 }
 

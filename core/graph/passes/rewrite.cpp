@@ -8,6 +8,7 @@
 #include "core/graph/fusions/matmul_activation.h"
 #include "core/graph/fusions/matmul_and_sums.h"
 #include "core/graph/fusions/matmul_gelu_grad.h"
+#include "core/graph/fusions/matmul_update.h"
 #include "core/graph/fusions/relu_pool.h"
 
 namespace tessera::detail::graphs {
@@ -71,11 +72,7 @@ void match(Dataflow& flow, std::initializer_list<void (*)(Dataflow&, size_t)> pa
   }
 }
 
-}  // namespace
-
-void optimize(Trace& trace, bool fuses) {
-  if (fuses) lower_convolutions(trace);
-  drop_dead_work(trace);
+void rewrite_steps(Trace& trace, bool fuses) {
   Dataflow flow(trace);
   match(flow, {drop_copy});
   if (!fuses) return;
@@ -91,6 +88,18 @@ void optimize(Trace& trace, bool fuses) {
   match(flow, {fuse_matmul_and_sums});
   fuse_maps(flow);
   batch_filter_copies(flow);
+}
+
+}  // namespace
+
+void optimize(Trace& trace, bool fuses) {
+  if (fuses) lower_convolutions(trace);
+  drop_dead_work(trace);
+  rewrite_steps(trace, fuses);
+  if (!fuses) return;
+  update_early(trace);
+  Dataflow flow(trace);
+  match(flow, {fuse_matmul_update});
 }
 
 }  // namespace tessera::detail::graphs
