@@ -275,8 +275,9 @@ struct CrossEntropy {
 struct CrossEntropyGrad {
   CrossEntropyRule rule;
   In dloss;  ///< Dense A.
-  In logits, labels, logsumexp, count;
-  Out dlogits;  ///< Rows. Ignored rows get zeros.
+  ReusableIn logits;
+  In labels, logsumexp, count;
+  ReusingOut dlogits;  ///< Rows. Ignored rows get zeros.
 
   TESSERA_OPERATION(CrossEntropyGrad, rule, dloss, logits, labels, logsumexp, count, dlogits)
   static double flops() { return 0; }

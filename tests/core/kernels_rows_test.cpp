@@ -215,15 +215,18 @@ TEST_CASE_METHOD(KernelTest, "CrossEntropy matches the definition with many rows
       std::array{blank({}, wide), blank({shape[0], 2}, wide), blank({}, wide), blank(shape, dtype)};
   launch(op::CrossEntropy{
       .rule = rule, .logits = logits, .labels = labels, .loss = loss, .logsumexp = logsumexp, .count = count});
-  launch(op::CrossEntropyGrad{.rule = rule,
-                              .dloss = full_array({}, 3, wide, device()),
-                              .logits = logits,
-                              .labels = labels,
-                              .logsumexp = logsumexp,
-                              .count = count,
-                              .dlogits = dlogits});
   REQUIRE_NEAR(loss, Doubles{total / counted}, tolerance_of(wide));
-  REQUIRE_NEAR(dlogits, grads, tolerance_of(dtype));
+  // A graph writes the gradient over the logits.
+  for (const Array& out : {dlogits, logits}) {
+    launch(op::CrossEntropyGrad{.rule = rule,
+                                .dloss = full_array({}, 3, wide, device()),
+                                .logits = logits,
+                                .labels = labels,
+                                .logsumexp = logsumexp,
+                                .count = count,
+                                .dlogits = out});
+    REQUIRE_NEAR(out, grads, tolerance_of(dtype));
+  }
 }
 
 TEST_CASE_METHOD(KernelTest, "Pooling matches the definition, with ties", "[device]") {

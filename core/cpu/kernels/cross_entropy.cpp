@@ -68,6 +68,7 @@ void cross_entropy_grad(const op::CrossEntropyGrad& args) {
       const T scale = dloss[rule.reduction == Reduction::none ? row : 0] / divisor;
       const T top = logsumexp[2 * row];
       const T log_sum = logsumexp[2 * row + 1];
+      const T at_label = x[label];  // `dx` may be `x`.
       for_each_vector<T>(classes, [=](int64_t i, auto width) {
         T values[lanes<T>];
         store(values, load_wide(x + i, width) - top);
@@ -77,7 +78,7 @@ void cross_entropy_grad(const op::CrossEntropyGrad& args) {
         }
         store_rounded(dx + i, load(values), width);
       });
-      dx[label] = S(scale * cross_entropy_slope(T(x[label]) - top, log_sum, true, smoothing, classes));
+      dx[label] = S(scale * cross_entropy_slope(at_label - top, log_sum, true, smoothing, classes));
     }
   });
 }

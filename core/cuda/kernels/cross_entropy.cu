@@ -50,8 +50,8 @@ __global__ void total_loss_kernel(RowTeams shape, Rule rule, const int64_t* labe
 }
 
 template <class T, int Width, class A = Wide<T>>
-__global__ void slope_kernel(RowTeams teams, Rule rule, const A* dloss, const T* __restrict__ logits,
-                             const int64_t* labels, const A* logsumexp, const A* count, T* __restrict__ dlogits) {
+__global__ void slope_kernel(RowTeams teams, Rule rule, const A* dloss, const T* logits, const int64_t* labels,
+                             const A* logsumexp, const A* count, T* dlogits) {
   const Team<Width> team(teams);
   const int64_t label = labels[team.row()];
   const bool counted = is_counted_label(label, teams.columns, rule.ignore_index);
