@@ -37,7 +37,9 @@ int64_t rows_per_chunk(int64_t rows, int64_t classes, const LinearCrossEntropyOp
   if (options.batch_chunk_size) return *options.batch_chunk_size;
   // Smaller chunks than this would slow the products down, and save little.
   const int64_t wanted = std::max({rows / 20, 32 * mebibyte / (classes * int64_t{sizeof(float)}), int64_t{16}});
-  return wanted - wanted % 16;
+  // Equal chunks, since a short last one would read the whole weight for little work.
+  const auto parts = [](int64_t count, int64_t size) { return std::max<int64_t>((count + size - 1) / size, 1); };
+  return parts(rows, 16 * parts(rows, wanted - wanted % 16)) * 16;
 }
 
 /// Whether to keep a weight's gradient until backward: if it is small beside the logits, or if it is small outright

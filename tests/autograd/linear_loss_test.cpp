@@ -99,6 +99,15 @@ TEST_CASE("linear_cross_entropy takes three products, two for a frozen head, and
   REQUIRE(products(8, false) == 4);
 }
 
+TEST_CASE("linear_cross_entropy cuts the tokens into nearly equal chunks") {
+  // 32 MiB hold 170 rows of these logits, so there are four chunks, of 128 rows each.
+  const Problem problem(512, 4, 49'152, Device::meta());
+  const GradModeGuard mode(false);
+  const double share = peak_share(problem, [&] { linear_cross_entropy(problem.input, problem.head, problem.labels); });
+  REQUIRE(share >= 0.25);
+  REQUIRE(share < 0.26);
+}
+
 TEST_CASE("linear_cross_entropy needs under a quarter of the logits' memory for 150,000 words") {
   const auto [width, autocast] = GENERATE(table<int64_t, DType>(
       {{576, DType::f32}, {896, DType::f32}, {1024, DType::f32}, {4096, DType::f32}, {896, DType::bf16}}));
