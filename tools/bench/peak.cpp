@@ -24,8 +24,8 @@ constexpr int lanes = 4;
 using Vector = float __attribute__((vector_size(lanes * sizeof(float))));
 
 /// Enough to hide a multiply-add's latency, and few enough to stay in registers.
-constexpr int chains = 12;
-constexpr int64_t repeats = 10'000'000;
+constexpr int chains = lanes == 16 ? 24 : 12;
+constexpr int64_t repeats = 120'000'000 / chains;
 constexpr int rounds = 15;
 
 /// `step` does `flops` operations in each lane.
