@@ -4,6 +4,7 @@
 
 #include "core/cpu/baseline/eigenvectors.h"
 #include "core/cpu/gemm/matmul.h"
+#include "core/cpu/gemm/terms.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
 #include "core/dispatch/host_backend.h"
@@ -30,9 +31,9 @@ constexpr const char* vector_instructions = "128-bit";
 const char* describe_bf16() {
   switch (cpu::onednn::bf16_instructions()) {
     case cpu::onednn::Bf16Instructions::amx:
-      return "native, with AMX";
+      return "native, with AMX through oneDNN";
     case cpu::onednn::Bf16Instructions::avx512:
-      return "native, with AVX512-BF16";
+      return cpu::multiplies_pairs() ? "native, with AVX512-BF16" : "native, with AVX512-BF16 through oneDNN";
     case cpu::onednn::Bf16Instructions::none:
       break;
   }

@@ -59,33 +59,39 @@ LaneRows<T> lane_rows(int64_t first, int64_t rows, int64_t stride) {
 }
 
 /// Fills each group from the row of its lane number `lane`.
+template <class T, class S>
+[[gnu::always_inline]] inline Vector<T> load_group_bits(const S* source, const LaneRows<T>& rows, int lane) {
+  const auto row = [&](int group) { return source + rows[group * group_lanes<T> + lane]; };
+#if defined(__AVX__)
+  const auto pair = [&](int first) {
+    return _mm256_loadu2_m128(reinterpret_cast<const float*>(row(first + 1)),
+                              reinterpret_cast<const float*>(row(first)));
+  };
+#endif
+#if defined(__AVX512F__)
+  return Vector<T>(__builtin_shufflevector(pair(0), pair(2), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+#elif defined(__AVX__)
+  return Vector<T>(pair(0));
+#else
+  return load(reinterpret_cast<const T*>(row(0)));
+#endif
+}
+
+/// As `load_group_bits`, but it widens 16-bit values.
 template <class S, class T = Wide<S>>
 [[gnu::always_inline]] inline Vector<T> load_groups(const S* source, const LaneRows<T>& rows, int lane) {
-  const auto row = [&](int group) { return source + rows[group * group_lanes<T> + lane]; };
   if constexpr (is_narrow<S>) {
     using Groups [[gnu::vector_size(vector_bytes / 2)]] = uint64_t;
     Groups groups{};
 #pragma GCC unroll 4
     for (int group = 0; group < vector_bytes / 16; ++group) {
       uint64_t bits = 0;
-      std::memcpy(&bits, row(group), sizeof(bits));
+      std::memcpy(&bits, source + rows[group * group_lanes<T> + lane], sizeof(bits));
       groups[group] = bits;
     }
     return widen_lanes<S>(NarrowLanes(groups));
   } else {
-#if defined(__AVX__)
-    const auto pair = [&](int first) {
-      return _mm256_loadu2_m128(reinterpret_cast<const float*>(row(first + 1)),
-                                reinterpret_cast<const float*>(row(first)));
-    };
-#endif
-#if defined(__AVX512F__)
-    return Vector<T>(__builtin_shufflevector(pair(0), pair(2), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
-#elif defined(__AVX__)
-    return Vector<T>(pair(0));
-#else
-    return load(row(0));
-#endif
+    return load_group_bits<T>(source, rows, lane);
   }
 }
 
@@ -94,6 +100,15 @@ template <class S, class T = Wide<S>>
   Columns<T> lines;
 #pragma GCC unroll 4
   for (int lane = 0; lane < group_lanes<T>; ++lane) lines.vectors[lane] = load_groups(source, rows, lane);
+  return transpose_groups(lines);
+}
+
+/// As `load_columns`, taking the bytes of each row for values of T.
+template <class T, class S>
+[[gnu::always_inline]] inline Columns<T> load_bit_columns(const S* source, const LaneRows<T>& rows) {
+  Columns<T> lines;
+#pragma GCC unroll 4
+  for (int lane = 0; lane < group_lanes<T>; ++lane) lines.vectors[lane] = load_group_bits<T>(source, rows, lane);
   return transpose_groups(lines);
 }
 

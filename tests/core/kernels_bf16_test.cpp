@@ -51,6 +51,30 @@ TEST_CASE_METHOD(Bf16Test, "bf16 products sum in f32 and round once", "[math]") 
   }
 }
 
+TEST_CASE_METHOD(Bf16Test, "bf16 products of any depth read nothing beside their operands", "[math]") {
+  // The instructions take terms in pairs, so an odd depth or offset puts a NaN next to a term.
+  const auto inside_nans = [&](const Array& matrix, bool by_columns) {
+    const Array rows = by_columns ? matrix.transpose(1, 2) : matrix;
+    const Array frame = blank({1, rows.size(1) + 2, rows.size(2) + 3}, DType::bf16);
+    const Array inner = frame.narrow(1, 1, rows.size(1)).narrow(2, 1, rows.size(2));
+    copy_into(inner, rows);
+    return by_columns ? inner.transpose(1, 2) : inner;
+  };
+  // These are at the edges of a vector, and of each layout's blocks.
+  for (const int64_t k : {1, 2, 3, 7, 8, 9, 15, 31, 32, 33, 383, 385, 511, 513, 1027}) {
+    const Array a = whole_numbers({1, 33 + k * 5 % 83, k});
+    const Array b = whole_numbers({1, k, 2 + k * 11 % 71});
+    const Array expected = blank({1, a.size(1), b.size(2)}, DType::f64);
+    matmul_into(expected, exact(a), exact(b));
+    for (int layout = 0; layout < 4; ++layout) {
+      CAPTURE(k, layout);
+      const Array out = blank(expected.shape(), DType::f32);
+      matmul_into(out, inside_nans(a, layout / 2 == 0), inside_nans(b, layout % 2 == 0));
+      REQUIRE_NEAR(out, doubles_of(expected), 0);
+    }
+  }
+}
+
 TEST_CASE_METHOD(Bf16Test, "bf16 convolutions sum in f32 and round once", "[math]") {
   const auto [channels, filters, side, stride, groups] =
       GENERATE(table<int64_t, int64_t, int64_t, int64_t, int64_t>({{32, 80, 3, 1, 1},
@@ -87,14 +111,21 @@ TEST_CASE_METHOD(Bf16Test, "bf16 convolutions sum in f32 and round once", "[math
   }
 }
 
-TEST_CASE_METHOD(Bf16Test, "Long bf16 attention stays close to f64, and repeats its bits", "[math]") {
+TEST_CASE_METHOD(Bf16Test, "bf16 attention stays close to f64, and repeats its bits", "[math]") {
   const auto [queries, keys, key_size, value_size, causal, packed] =
       GENERATE(table<int64_t, int64_t, int64_t, int64_t, bool, bool>({{256, 256, 32, 32, true, false},
                                                                       {259, 300, 48, 16, false, false},
                                                                       {270, 401, 16, 32, true, true},
-                                                                      {257, 257, 16, 16, false, true}}));
-  CAPTURE(queries, keys, causal, packed);
-  const op::AttentionRule rule{.scale = 1.5, .causal = causal, .query_offset = causal ? keys - queries : 0};
+                                                                      {257, 257, 16, 16, false, true},
+                                                                      {65, 65, 64, 64, false, false},
+                                                                      {33, 47, 21, 7, true, false},
+                                                                      {145, 145, 5, 35, true, true}}));
+  const bool has_mask_and_dropout = queries < 256 && GENERATE(false, true);
+  CAPTURE(queries, keys, causal, packed, has_mask_and_dropout);
+  const op::AttentionRule rule{.scale = 1.5,
+                               .causal = causal,
+                               .dropout_scale = has_mask_and_dropout ? 2.0 : 1.0,
+                               .query_offset = causal ? keys - queries : 0};
   const auto heads = [&](int64_t count, int64_t length, int64_t size) {
     return random({2, length, count, size}, DType::bf16).transpose(1, 2);
   };
@@ -102,6 +133,8 @@ TEST_CASE_METHOD(Bf16Test, "Long bf16 attention stays close to f64, and repeats 
   const Array k = heads(2, keys, key_size);
   const Array v = heads(2, keys, value_size);
   const Array dout = heads(4, queries, value_size);
+  const Array mask = random({2, 4, queries, keys}, DType::bf16);
+  const Array kept = random(mask.shape(), DType::i64, 0, 2);
   Doubles positions(2 * keys);
   for (int64_t i = 0; i < 2 * keys; ++i) positions[i] = static_cast<double>(i < keys ? i % 150 : (i - keys) % 37);
 
@@ -113,6 +146,10 @@ TEST_CASE_METHOD(Bf16Test, "Long bf16 attention stays close to f64, and repeats 
     };
     op::AttentionInputs in{.q = cast(q, dtype), .k = cast(k, dtype), .v = cast(v, dtype)};
     if (packed) in.positions = array_of(positions, {2, keys}, DType::i64);
+    if (has_mask_and_dropout) {
+      in.mask = cast(mask, dtype);
+      in.kept = cast(kept, dtype);
+    }
     const op::AttentionGrad grad{.rule = rule,
                                  .dout = cast(dout, dtype),
                                  .in = in,
@@ -133,6 +170,29 @@ TEST_CASE_METHOD(Bf16Test, "Long bf16 attention stays close to f64, and repeats 
     REQUIRE_NEAR(actual[result], doubles_of(expected[result]), tolerance_of(actual[result].dtype()));
     REQUIRE_NEAR(again[result], doubles_of(actual[result]), 0);
   }
+}
+
+TEST_CASE_METHOD(Bf16Test, "bf16 attention ignores the keys after the last that a query sees", "[math]") {
+  const Array q = random({1, 1, 33, 16}, DType::bf16);
+  const Array cache = blank({1, 1, 64, 16}, DType::bf16);
+  copy_into(cache.narrow(2, 0, 33), q);
+  const auto passes = [&](const Array& keys) {
+    const auto like = [](const Array& array) { return blank(array.shape(), DType::bf16); };
+    const op::AttentionGrad grad{.rule = {.causal = true},
+                                 .dout = q,
+                                 .in = {.q = q, .k = keys, .v = keys},
+                                 .out = like(q),
+                                 .logsumexp = blank({1, 1, 33}, DType::f32),
+                                 .dq = like(q),
+                                 .dk = like(keys),
+                                 .dv = like(keys)};
+    launch(op::Attention{.rule = grad.rule, .in = grad.in, .out = Array(grad.out), .logsumexp = Array(grad.logsumexp)});
+    launch(grad);
+    return std::array<Array, 4>{grad.out, grad.dq, grad.dk.narrow(2, 0, 33), grad.dv.narrow(2, 0, 33)};
+  };
+  const auto actual = passes(cache);
+  const auto expected = passes(q);
+  for (size_t i = 0; i < actual.size(); ++i) REQUIRE_NEAR(actual[i], doubles_of(expected[i]), 0);
 }
 
 TEST_CASE("bf16 kernels run on the instructions that the backend names", "[math]") {

@@ -147,6 +147,8 @@ TEST_CASE_METHOD(NarrowTest, "16-bit direct and Winograd convolutions give the r
 }
 
 TEST_CASE_METHOD(NarrowTest, "16-bit attention gives the rounded f32 results, for one query too") {
+  // The bf16 instructions need the weights rounded as well. kernels_bf16_test.cpp checks that kernel.
+  const ScopedValue widened(context().use_onednn, false);
   const DType dtype = GENERATE(DType::f16, DType::bf16);
   const int64_t length = GENERATE(1, 90);
   const Shape queries{1, 4, length, 21};

@@ -1,6 +1,8 @@
+#include <map>
 #include <thread>
 
 #include "core/array/geometry.h"
+#include "core/dispatch/backend.h"
 #include "tests/core/kernels_support.h"
 
 namespace tessera::test::kernels_products_test {
@@ -75,11 +77,15 @@ TEST_CASE_METHOD(KernelTest, "Matmul handles long sums over several blocks, with
 }
 
 TEST_CASE_METHOD(KernelTest, "Matmul is right at every edge of a tile or block, with the same bits for any threads") {
-  const ScopedValue own_kernels(context().use_onednn, false);
   const DType dtype = GENERATE(DType::f64, DType::f32, DType::bf16, DType::f16);
+  // The packed product has a second bf16 kernel, for AVX512-BF16. It is switched on and off with oneDNN.
+  const auto facts = cpu_backend().describe();
+  const bool has_pairs = std::map(facts.begin(), facts.end()).at("CPU bf16").ends_with("AVX512-BF16");
+  const bool is_native = dtype == DType::bf16 && has_pairs && GENERATE(false, true);
+  const ScopedValue kernels(context().use_onednn, is_native);
   // Batch, m, k, n. These have several blocks of rows, of columns and of terms, and one column.
   std::vector<Shape> cases{{1, 1600, 258, 17}, {1, 35, 3, 2100}, {3, 50, 530, 41}, {1, 200, 300, 1}, {2, 1, 5000, 1}};
-  if (dtype == DType::f32) cases.push_back({1, 1400, 257, 130});
+  if (dtype == DType::f32 || is_native) cases.push_back({1, 1400, is_native ? 515 : 257, 130});
   // These end just past a group of strips, and the second has several of the deepest blocks.
   cases.insert(cases.end(), {{1, 98, 200, 19}, {1, 97, 1300, 5}});
   for (int64_t m = 1; m <= 29; ++m) cases.push_back({1, m, 1 + m * 7 % 19, 1 + m * 11 % 67});
@@ -139,6 +145,8 @@ TEST_CASE_METHOD(KernelTest, "Matmul gives a small batch of a wide layer the sam
 }
 
 TEST_CASE_METHOD(KernelTest, "Matmul of a few rows is right, with the same bits for any threads and other rows") {
+  // With AVX512-BF16, some of these would have too many rows for the thin kernel.
+  const ScopedValue widened(context().use_onednn, false);
   const DType dtype = GENERATE(DType::f32, DType::bf16, DType::f16);
   const bool by_columns = GENERATE(true, false);
   const auto [batch, m, k, n] = GENERATE(table<int64_t, int64_t, int64_t, int64_t>(

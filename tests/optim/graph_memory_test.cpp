@@ -55,9 +55,9 @@ struct Training {
   detail::TrainStep step;
 };
 
-bool has_native_bf16() {
+bool multiplies_bf16_in_onednn() {
   const auto facts = detail::cpu_backend().describe();
-  return std::map(facts.begin(), facts.end()).at("CPU bf16").starts_with("native");
+  return std::map(facts.begin(), facts.end()).at("CPU bf16").ends_with("through oneDNN");
 }
 
 /// Runs out of memory at the launch after the first one with the given name.
@@ -134,13 +134,43 @@ TEST_CASE("graph: a step that frees its gradients needs no more memory than in e
   const auto [graph_peak, graph_state] = peak_and_state(train::Mode::graph, false);
   // A graph keeps 16-bit copies of the first weight and the biases, which eager mode frees before backward. The
   // gradient that an update's epilogue does not store outweighs them, but oneDNN's products have no such epilogue.
-  const bool is_native = precision == train::Precision::bf16 && has_native_bf16();
-  const int64_t copies = is_native ? weight_bytes / 2 + depth * width * int64_t{sizeof(float)} : 0;
+  const bool is_in_onednn = precision == train::Precision::bf16 && multiplies_bf16_in_onednn();
+  const int64_t copies = is_in_onednn ? weight_bytes / 2 + depth * width * int64_t{sizeof(float)} : 0;
   // A graph returns copies of the step's four scalar results, each in a block of 512 bytes.
   CHECK(graph_peak <= eager_peak + copies + int64_t{4} * 512);
   CHECK(graph_state == eager_state);
   CHECK(eager_state == 3 * depth * (weight_bytes + width * int64_t{sizeof(float)}));
   CHECK(peak_and_state(train::Mode::graph, true).first > eager_peak);
+}
+
+TEST_CASE("graph: a language model's step needs less memory than in eager mode, with attention's scratch") {
+  const auto peak_and_weight = [](bool graphs) {
+    manual_seed(5);
+    const Tensor x = randn({1, 2, 128, 16});
+    const Tensor labels = randint(0, 2048, {256});
+    const Tensor mixer = (randn({16, 16}) / 4).requires_grad_();
+    const Tensor head = randn({2048, 16}).requires_grad_();
+    optim::SGD optimizer({mixer, head}, {.lr = 0.1});
+    const auto function = [&] {
+      const Tensor mixed = linear(x, mixer);
+      linear_cross_entropy(scaled_dot_product_attention(mixed, mixed, mixed).reshape({256, 16}), head, labels)
+          .backward();
+      optimizer.step();
+      optimizer.zero_grad();
+    };
+    auto step = graph(function);
+    const int64_t before = memory_stats(Device::cpu()).allocated_bytes;
+    for (int call = 0; call < 6; ++call) {
+      if (call == 5) reset_peak_memory_stats(Device::cpu());
+      graphs ? step() : function();
+    }
+    CHECK((step.stats().replays > 0) == graphs);
+    return std::pair(memory_stats(Device::cpu()).peak_allocated_bytes - before, mixer.detach());
+  };
+  const auto [eager_peak, eager_weight] = peak_and_weight(false);
+  const auto [graph_peak, graph_weight] = peak_and_weight(true);
+  CHECK(graph_peak < eager_peak);
+  test::require_close(graph_weight, eager_weight, {.atol = 0});
 }
 
 TEST_CASE("graph: a product that reads a weight does not update it meanwhile") {

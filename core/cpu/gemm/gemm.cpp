@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/cpu/baseline/product_grid.h"
 #include "core/cpu/gemm/packing.h"
 #include "core/cpu/gemm/small_gemm.h"
 #include "core/cpu/gemm/strip_kernel.h"
@@ -36,6 +37,8 @@ constexpr int64_t prefetching_strips = 16;
 constexpr int64_t strips_per_group = 96 / tile_rows;
 /// In multiply-adds. The operands of less work are likely to be in the cache already.
 constexpr int64_t least_work_to_prefetch = int64_t{1} << 20;
+/// For each thread. The time of less work says little about its speed.
+constexpr int64_t least_work_to_time = int64_t{1} << 23;
 
 constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count, unit) * unit; }
 
@@ -58,7 +61,7 @@ void* workspace(size_t size) {
 enum class BiasOf : uint8_t { columns, rows };
 
 /// One thread's patch of a product.
-template <class T>
+template <class Terms, class T = typename Terms::Element>
 class BlockedProduct {
  public:
   /// `rows_before` are those of the earlier products of a batch.
@@ -89,6 +92,7 @@ class BlockedProduct {
   using Sum = Wide<T>;
   static constexpr int64_t width = strips::tile_columns<Sum>;
   static constexpr int64_t column_pitch = strips::column_pitch<Sum>;
+  static constexpr int64_t per_step = Terms::per_step;
   static constexpr int64_t sum_bytes = sizeof(Sum);
   static constexpr bool reads_rows_in_place = strips::takes_any_row_stride && std::is_same_v<T, Sum>;
 
@@ -166,15 +170,15 @@ class BlockedProduct {
   void pack_block(const Block& block) const {
     const Matrix<T> b = p_.b.from(block.first, block.left);
     if (b.column_stride == 1) {
-      pack_panels<width>(b, block.depth, block.columns, packed_b_, panel_stride_);
+      pack_panels<Terms, width>(b, block.depth, block.columns, packed_b_, panel_stride_);
     } else {
-      pack_panels_transposing<width>(b, block.depth, block.columns, packed_b_, panel_stride_);
+      pack_panels_transposing<Terms, width>(b, block.depth, block.columns, packed_b_, panel_stride_);
     }
     if (block.first > 0) return;
     if (p_.bias == nullptr || bias_of_ == BiasOf::rows) {
       std::fill_n(bias_, block.columns, Sum(0));
     } else {
-      pack_rows<T>({p_.bias + block.left}, 1, block.columns, bias_, 0);
+      copy_row(bias_, p_.bias + block.left, block.columns);
     }
   }
 
@@ -184,10 +188,10 @@ class BlockedProduct {
     const int64_t count = std::min(strips_per_group, strips_in(block) - group.strip);
     std::array<int64_t, strips_per_group> tops{};
     for (int64_t i = 0; i < count; ++i) tops[i] = strip_at(block, group.strip + i).top;
-    const int64_t first = block.depth * share / shares;
-    const int64_t terms = block.depth * (share + 1) / shares - first;
-    pack_strips<column_pitch>(p_.a.from(0, block.first + first), p_.m, terms, std::span(tops.data(), count),
-                              next_group_ + first * column_pitch, strip_stride_);
+    const int64_t step = steps_for<Terms>(block.depth) * share / shares;
+    const int64_t end = std::min(block.depth, steps_for<Terms>(block.depth) * (share + 1) / shares * per_step);
+    pack_strips<Terms, column_pitch>(p_.a.from(0, block.first + step * per_step), p_.m, end - step * per_step,
+                                     std::span(tops.data(), count), next_group_ + step * column_pitch, strip_stride_);
   }
 
   /// Prefetches a share of at most `count` strips.
@@ -224,7 +228,7 @@ class BlockedProduct {
     const bool stores = is_last(block) && out != nullptr;
     strips::Strip<Sum> strip{.rows = patch.rows,
                              .columns = patch.columns,
-                             .depth = block.depth,
+                             .steps = steps_for<Terms>(block.depth),
                              .a = {packed_a_, strips::row_pitch},
                              .b = packed_b_,
                              .panel_stride = panel_stride_,
@@ -232,29 +236,29 @@ class BlockedProduct {
                              .out = stores ? out : sums,
                              .out_stride = stores ? p_.out_stride : sums_stride_};
     const Lookahead::Cursor ahead =
-        lookahead_.cursor(ceil_div(patch.columns, width) * (block.depth / strips::steps_per_prefetch));
+        lookahead_.cursor(ceil_div(patch.columns, width) * (strip.steps / strips::steps_per_prefetch));
     if (a_by_rows_) {
-      multiply_rows(strip, p_.a.from(patch.top, block.first), ahead);
+      multiply_rows(strip, p_.a.from(patch.top, block.first), block.depth, ahead);
     } else {
       strip.a = {packed_a_ + in_group * strip_stride_, 1, column_pitch};
-      strips::multiply<false>(strip, ahead);
+      strips::multiply<Terms, false>(strip, ahead);
     }
     if (epilogue_ != nullptr && is_last(block)) epilogue_->finish(in_batch(patch), strip.out, strip.out_stride);
   }
 
-  void multiply_rows(strips::Strip<Sum>& strip, const Matrix<T>& a, Lookahead::Cursor ahead) const {
+  void multiply_rows(strips::Strip<Sum>& strip, const Matrix<T>& a, int64_t depth, Lookahead::Cursor ahead) const {
     if constexpr (reads_rows_in_place) {
       if (strip.rows % row_unit == 0) {
         strip.a = a;
-        return strips::multiply<true>(strip, ahead);
+        return strips::multiply<Terms, true>(strip, ahead);
       }
     }
-    pack_rows(a, strip.rows, strip.depth, packed_a_, strips::row_pitch);
+    pack_rows<Terms>(a, strip.rows, depth, packed_a_, strips::row_pitch);
     // The kernel multiplies these rows too, and stale subnormal values would slow it down.
     for (int64_t r = strip.rows; r % row_unit != 0; ++r) {
-      std::fill_n(packed_a_ + r * strips::row_pitch, strip.depth, Sum(0));
+      std::fill_n(packed_a_ + r * strips::row_pitch, strip.steps, Sum(0));
     }
-    strips::multiply<true>(strip, ahead);
+    strips::multiply<Terms, true>(strip, ahead);
   }
 
   const Product<T>& p_;
@@ -265,23 +269,25 @@ class BlockedProduct {
   bool a_by_rows_ = p_.a.column_stride == 1;
   bool prefetches_ = patch_.rows * patch_.columns * p_.k >= least_work_to_prefetch;
 
-  // The sizes of a block, as measured with AVX2. Its depth sets the order of the sums, so that must not depend on the
-  // patch. A `b` with contiguous columns is read best in long runs. Deep blocks are narrow, which only an `a` that
-  // needs no packing can afford. Two groups of an `a` with contiguous columns must fit in the L2 cache beside the
-  // block.
+  // The sizes of a block, as measured with AVX2; no others were faster with AVX-512. Its depth sets the order of the
+  // sums, so that must not depend on the patch. A `b` with contiguous columns is read best in long runs. Deep blocks
+  // are narrow, which only an `a` that needs no packing can afford. Two groups of an `a` with contiguous columns must
+  // fit in the L2 cache beside the block.
   bool prefers_deep_blocks_ = a_by_rows_ && p_.b.column_stride != 1;
   bool is_deepest_ = prefers_deep_blocks_ && reads_rows_in_place;
-  int64_t most_depth_ = is_deepest_ ? strips::most_depth : (a_by_rows_ ? 256 : 192);
-  int64_t depth_ = p_.k <= most_depth_ ? p_.k : even_share(p_.k, prefers_deep_blocks_ ? most_depth_ : 128, 16);
+  int64_t most_depth_ = per_step * (is_deepest_ ? strips::most_steps : (a_by_rows_ ? 256 : 192));
+  int64_t depth_ =
+      p_.k <= most_depth_ ? p_.k : even_share(p_.k, prefers_deep_blocks_ ? most_depth_ : 128 * per_step, 16 * per_step);
+  int64_t steps_ = steps_for<Terms>(depth_);
   int64_t block_bytes_ = (is_deepest_ ? 192 : 256) * kibibyte;
   int64_t columns_ =
-      even_share(patch_.columns, std::min(Epilogue::most_columns, block_bytes_ / sum_bytes / depth_), width);
+      even_share(patch_.columns, std::min(Epilogue::most_columns, block_bytes_ / sum_bytes / steps_), width);
   int64_t sums_stride_ = round_up(columns_, width);
   int64_t rows_ =
       depth_ < p_.k ? even_share(patch_.rows, most_bytes_of_sums / sum_bytes / sums_stride_, tile_rows) : patch_.rows;
-  int64_t panel_stride_ = depth_ * width;
+  int64_t panel_stride_ = steps_ * width;
   /// The extra columns put the strips of a group in different sets of the cache.
-  int64_t strip_stride_ = (depth_ + 2) * column_pitch;
+  int64_t strip_stride_ = (steps_ + 2) * column_pitch;
   int64_t group_size_ = strips_per_group * strip_stride_;
 
   Sum* packed_a_;  ///< A strip by rows, or a group by columns.
@@ -292,58 +298,41 @@ class BlockedProduct {
   Lookahead lookahead_;
 };
 
-/// How an output is divided between threads, at the edges of tiles.
-struct Grid {
-  int64_t m;
-  int64_t n;
-  int64_t width;  ///< Of a tile.
-  int64_t down = 1;
-  int64_t across = 1;
-
-  Patch operator[](int64_t index) const {
-    const auto cut = [](int64_t length, int64_t unit, int64_t part, int64_t parts) {
-      return std::min(length, ceil_div(length, unit) * part / parts * unit);
-    };
-    const int64_t top = cut(m, row_unit, index / across, down);
-    const int64_t left = cut(n, width, index % across, across);
-    return {top, cut(m, row_unit, index / across + 1, down) - top, left,
-            cut(n, width, index % across + 1, across) - left};
-  }
-
-  /// The time that the largest patch takes for each term, in multiply-adds.
-  int64_t cost() const {
-    constexpr int64_t per_element_read = 8;
-    constexpr int64_t usual_block_columns = 256;
-    const int64_t rows = ceil_div(ceil_div(m, row_unit), down) * row_unit;
-    const int64_t columns = ceil_div(ceil_div(n, width), across) * width;
-    return rows * columns + per_element_read * (columns + rows * ceil_div(columns, usual_block_columns));
-  }
-};
-
-/// Of at most `parts` patches, none of them empty.
-Grid best_grid(int64_t m, int64_t n, int64_t width, int64_t parts) {
-  Grid best{m, n, width};
-  for (int64_t across = 1; across <= std::min(parts, ceil_div(n, width)); ++across) {
-    const Grid grid{m, n, width, std::min(parts / across, ceil_div(m, row_unit)), across};
-    // Rows win a near tie. Most other kernels divide by rows, so the output then stays in the same core's cache.
-    if (grid.cost() * 102 < best.cost() * 100) best = grid;
-  }
-  return best;
+/// Gives each thread one patch, of a size that suits its speed.
+template <class Terms, class T>
+void multiply_balanced(const Product<T>& product, const Grid& grid, const Epilogue* epilogue, BiasOf bias_of) {
+  ThreadSpeeds& team = ThreadSpeeds::of_team();
+  const std::span<const double> speeds = team.first(grid.size());
+  std::vector<double> rates(grid.size());
+  parallel_for(grid.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t thread = begin; thread < end; ++thread) {
+      const Patch patch = grid.patch(thread, speeds);
+      if (patch.rows == 0 || patch.columns == 0) continue;
+      const double start = omp_get_wtime();
+      BlockedProduct<Terms>(product, patch, epilogue, 0, bias_of).run();
+      rates[thread] = static_cast<double>(patch.rows * patch.columns) / std::max(omp_get_wtime() - start, 1e-9);
+    }
+  });
+  team.record(rates);
 }
 
-template <class T>
+template <class Terms, class T>
 void multiply_on_threads(const Products<T>& products, const Epilogue* epilogue, BiasOf bias_of) {
   const Product<T>& first = products.first;
   const int64_t count = products.count;
   constexpr int64_t width = strips::tile_columns<Wide<T>>;
   const int64_t threads = threads_for(count * first.m * round_up(first.n, width) * first.k, multiply_adds_per_thread);
   // Whole products need the least packing, so they are cut only as far as it takes to share them evenly.
-  const Grid grid = best_grid(first.m, first.n, width, count >= 8 * threads ? 1 : threads / std::gcd(threads, count));
-  const int64_t patches = grid.down * grid.across;
+  const Grid grid =
+      Grid{first.m, first.n, row_unit, width}.divided(count >= 8 * threads ? 1 : threads / std::gcd(threads, count));
+  const int64_t patches = grid.size();
+  if (count == 1 && patches > 1 && first.m * first.n * first.k >= patches * least_work_to_time) {
+    return multiply_balanced<Terms>(first, grid, epilogue, bias_of);
+  }
   parallel_for(count * patches, std::max<int64_t>(count * patches / threads, 1), [&](int64_t begin, int64_t end) {
     for (int64_t job = begin; job < end; ++job) {
       const Product<T> product = products[job / patches];
-      BlockedProduct<T>(product, grid[job % patches], epilogue, job / patches * first.m, bias_of).run();
+      BlockedProduct<Terms>(product, grid.patch(job % patches), epilogue, job / patches * first.m, bias_of).run();
     }
   });
 }
@@ -380,7 +369,7 @@ bool is_faster_turned(const Product<T>& p) {
 
 template <class T>
 void gemm(const Product<T>& product) {
-  BlockedProduct<T>(product, {.rows = product.m, .columns = product.n}, nullptr, 0, BiasOf::columns).run();
+  BlockedProduct<WideTerms<T>>(product, {.rows = product.m, .columns = product.n}, nullptr, 0, BiasOf::columns).run();
 }
 
 template <class T>
@@ -390,11 +379,17 @@ void parallel_gemm(const Products<T>& products, const Epilogue* epilogue) {
       const Transposing<T> store(p.out, p.out_stride);
       const Product<T> turned{
           .m = p.n, .n = p.m, .k = p.k, .a = p.b.transposed(), .b = p.a.transposed(), .bias = p.bias};
-      return multiply_on_threads<T>({turned}, &store, BiasOf::rows);
+      return multiply_on_threads<WideTerms<T>, T>({turned}, &store, BiasOf::rows);
     }
   }
-  multiply_on_threads(products, epilogue, BiasOf::columns);
+  multiply_on_threads<WideTerms<T>>(products, epilogue, BiasOf::columns);
 }
+
+#ifdef TESSERA_HAS_PAIRED_TERMS
+void paired_gemm(const Products<BFloat16>& products, const Epilogue* epilogue) {
+  multiply_on_threads<PairedTerms>(products, epilogue, BiasOf::columns);
+}
+#endif
 
 template void gemm(const Product<float>&);
 template void gemm(const Product<double>&);

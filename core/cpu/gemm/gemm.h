@@ -85,4 +85,7 @@ void gemm(const Product<T>& product);
 template <class T>
 void parallel_gemm(const Products<T>& products, const Epilogue* epilogue = nullptr);
 
+/// As `parallel_gemm`, on the AVX512-BF16 instructions. It exists only where terms.h has `PairedTerms`.
+void paired_gemm(const Products<BFloat16>& products, const Epilogue* epilogue);
+
 }  // namespace tessera::detail::cpu

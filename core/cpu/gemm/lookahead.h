@@ -5,11 +5,12 @@
 #include <cstdint>
 
 #include "core/cpu/gemm/gemm.h"
+#include "core/cpu/simd.h"
 
 namespace tessera::detail::cpu {
 
-/// The cache lines that will be needed next. A kernel prefetches them one at a time between its multiplications,
-/// because a burst would stall the kernel's own loads.
+/// The cache lines that will be needed next. A kernel prefetches them a few at a time between its multiplications,
+/// because a long burst would stall the kernel's own loads.
 class Lookahead {
  public:
   /// Visits the lines at an even pace, and so may repeat them or leave out the last.
@@ -18,16 +19,22 @@ class Lookahead {
     Cursor(const char* const* lines, int64_t count, int64_t reads, int64_t steps)
         : lines_(lines),
           reads_(reads << fraction_bits),
-          step_((std::min(count, steps) << fraction_bits) / std::max<int64_t>(steps, 1)) {}
+          burst_(std::clamp<int64_t>((count + steps - 1) / std::max<int64_t>(steps, 1), 1, longest_burst)),
+          step_((std::min(count, steps * burst_) << fraction_bits) / std::max<int64_t>(steps * burst_, 1)) {}
 
     void advance() {
-      const char* line = lines_[position_ >> fraction_bits];
-      position_ < reads_ ? __builtin_prefetch(line, 0, 2) : prefetch_to_write(line);
-      position_ += step_;
+      int64_t left = longest_burst == 1 ? 1 : burst_;
+      do {
+        const char* line = lines_[position_ >> fraction_bits];
+        position_ < reads_ ? __builtin_prefetch(line, 0, 2) : prefetch_to_write(line);
+        position_ += step_;
+      } while (--left > 0);
     }
 
    private:
     static constexpr int fraction_bits = 20;
+    /// With AVX-512, a short sum is over before single lines could fetch what an optimizer's update needs.
+    static constexpr int64_t longest_burst = vector_bytes == 64 ? 4 : 1;
 
     /// Also takes the line away from other cores that have read it, which a store would otherwise wait for.
     static void prefetch_to_write(const char* line) {
@@ -41,6 +48,7 @@ class Lookahead {
 
     const char* const* lines_;
     int64_t reads_;
+    int64_t burst_;
     int64_t step_;
     int64_t position_ = 0;
   };
@@ -79,7 +87,7 @@ class Lookahead {
 
  private:
   static constexpr int64_t line_bytes = 64;
-  static constexpr int64_t capacity = 1024;
+  static constexpr int64_t capacity = vector_bytes == 64 ? 2560 : 1024;
   static constexpr int64_t group = 4;
 
   std::array<const char*, capacity + group> lines_;

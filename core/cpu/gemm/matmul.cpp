@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/cpu/gemm/lookahead.h"
+#include "core/cpu/gemm/terms.h"
 #include "core/cpu/gemm/thin_gemm.h"
 #include "core/cpu/kernels.h"
 #include "core/cpu/onednn/onednn.h"
@@ -51,6 +52,16 @@ Matrix<T> matrix_of(const Array& batch) {
 }
 
 template <class T>
+void multiply(const Products<T>& products, const Epilogue* epilogue) {
+#ifdef TESSERA_HAS_PAIRED_TERMS
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (multiplies_pairs()) return paired_gemm(products, epilogue);
+  }
+#endif
+  parallel_gemm(products, epilogue);
+}
+
+template <class T>
 void multiply(const op::Matmul& args, const Epilogue* epilogue) {
   const Array& a = args.a;
   const Array& b = args.b;
@@ -67,12 +78,12 @@ void multiply(const op::Matmul& args, const Epilogue* epilogue) {
   if constexpr (!std::is_floating_point_v<T>) {
     if (args.out.defined() && is_low_precision(args.out.dtype())) {
       const Rounding<T> rounding(args);
-      return parallel_gemm(products, &rounding);
+      return multiply(products, &rounding);
     }
   }
   products.first.out = args.out.data<Wide<T>>();
   products.first.accumulate = args.accumulate;
-  parallel_gemm(products, epilogue);
+  multiply(products, epilogue);
 }
 
 /// A matrix times a column has the same output as its transpose, which is a row times a matrix.
@@ -84,9 +95,12 @@ std::optional<op::Matmul> as_thin_product(const op::Matmul& args) {
   return suits_thin_gemm(args) ? std::optional(args) : std::nullopt;
 }
 
+/// With AVX512-BF16, the packed product is faster than oneDNN's and takes an epilogue.
+bool suits_onednn(const op::Matmul& args) { return !multiplies_pairs() && onednn::suits_bf16(args); }
+
 }  // namespace
 
-bool takes_epilogue(const op::Matmul& args) { return !as_thin_product(args) && !onednn::suits_bf16(args); }
+bool takes_epilogue(const op::Matmul& args) { return !as_thin_product(args) && !suits_onednn(args); }
 
 void packed_matmul(const op::Matmul& args, const Epilogue* epilogue) {
   with_floating_element(args.a.dtype(), [&]<class T>() { multiply<T>(args, epilogue); });
@@ -94,7 +108,7 @@ void packed_matmul(const op::Matmul& args, const Epilogue* epilogue) {
 
 void run(const op::Matmul& args, const Launch& /*work*/) {
   if (const std::optional<op::Matmul> thin = as_thin_product(args)) return thin_gemm(*thin);
-  if (onednn::try_bf16(args)) return;
+  if (suits_onednn(args) && onednn::try_bf16(args)) return;
   packed_matmul(args, nullptr);
 }
 

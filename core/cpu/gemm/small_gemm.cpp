@@ -3,8 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "core/cpu/gemm/terms.h"
 #include "core/cpu/kernels/tile.h"
-#include "core/cpu/simd.h"
 
 namespace tessera::detail::cpu {
 namespace {
@@ -14,7 +14,7 @@ constexpr int tile_rows = 6;
 constexpr int tile_vectors = vector_bytes == 64 ? 4 : 2;
 
 /// The tile at (row, column), whose last vector is `last_width` wide if `Ragged`.
-template <class T, int Rows, int Vectors, bool Ragged>
+template <class Terms, int Rows, int Vectors, bool Ragged, class T = typename Terms::Sum>
 void multiply_tile(const Product<T>& p, const Segments& segments, int64_t row, int64_t column, int64_t last_width) {
   const auto width = [&](int vector) { return Ragged && vector + 1 == Vectors ? last_width : lanes<T>; };
   const int64_t a_row_stride = p.a.row_stride;
@@ -29,7 +29,13 @@ void multiply_tile(const Product<T>& p, const Segments& segments, int64_t row, i
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) sums[r][v] += a[r * a_row_stride] * factors[v];
+        for (int v = 0; v < Vectors; ++v) {
+          if constexpr (Terms::per_step == 1) {
+            sums[r][v] += a[r * a_row_stride] * factors[v];
+          } else {
+            Terms::multiply_add(sums[r][v], Terms::broadcast(a[r * a_row_stride]), factors[v]);
+          }
+        }
       }
     }
   }
@@ -51,9 +57,9 @@ void multiply_tile(const Product<T>& p, const Segments& segments, int64_t row, i
   }
 }
 
-template <class T, bool Ragged, int... Index>
+template <class Terms, bool Ragged, int... Index>
 constexpr auto tile_kernels(std::integer_sequence<int, Index...> /*indices*/) {
-  return std::array{multiply_tile<T, Index / tile_vectors + 1, Index % tile_vectors + 1, Ragged>...};
+  return std::array{multiply_tile<Terms, Index / tile_vectors + 1, Index % tile_vectors + 1, Ragged>...};
 }
 
 /// The next share of `left` items, at most `most`, such that the last share is not tiny.
@@ -62,14 +68,12 @@ int64_t next_share(int64_t left, int64_t most) {
   return left < 2 * most ? (left + 1) / 2 : most;
 }
 
-}  // namespace
-
-template <class T>
-void small_gemm(const Product<T>& product, const Segments& segments) {
+template <class Terms, class T>
+void multiply_tiles(const Product<T>& product, const Segments& segments) {
   constexpr std::make_integer_sequence<int, tile_rows * tile_vectors> shapes;
-  static constexpr auto ragged_kernels = tile_kernels<T, true>(shapes);
+  static constexpr auto ragged_kernels = tile_kernels<Terms, true>(shapes);
   // AVX-512's masks cost nothing, so it needs only one set of kernels.
-  static constexpr auto whole_kernels = tile_kernels<T, vector_bytes == 64>(shapes);
+  static constexpr auto whole_kernels = tile_kernels<Terms, vector_bytes == 64>(shapes);
   for (int64_t column = 0; column < product.n;) {
     const int64_t vectors = next_share(round_up_to_vectors<T>(product.n - column) / lanes<T>, tile_vectors);
     const int64_t last_width = std::min(lanes<T>, product.n - column - (vectors - 1) * lanes<T>);
@@ -82,6 +86,17 @@ void small_gemm(const Product<T>& product, const Segments& segments) {
     column += vectors * lanes<T>;
   }
 }
+
+}  // namespace
+
+template <class T>
+void small_gemm(const Product<T>& product, const Segments& segments) {
+  multiply_tiles<WideTerms<T>>(product, segments);
+}
+
+#ifdef TESSERA_HAS_PAIRED_TERMS
+void small_paired_gemm(const Product<float>& product) { multiply_tiles<PairedTerms>(product, {}); }
+#endif
 
 template void small_gemm(const Product<float>&, const Segments&);
 template void small_gemm(const Product<double>&, const Segments&);

@@ -22,4 +22,7 @@ struct Segments {
 template <class T>
 void small_gemm(const Product<T>& product, const Segments& segments = {});
 
+/// As `small_gemm`, for operands whose elements are the steps of `PairedTerms`. It exists only where that does.
+void small_paired_gemm(const Product<float>& product);
+
 }  // namespace tessera::detail::cpu

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/cpu/gemm/lookahead.h"
-#include "core/cpu/simd.h"
+#include "core/cpu/gemm/terms.h"
 
 // The innermost loops of `gemm`: a strip of a few rows of `a` times a packed block of `b`, one tile of the output at a
 // time. A tile's sums stay in registers, of which AVX-512 has 32 and narrower sets 16.
@@ -16,9 +16,9 @@ inline constexpr int64_t steps_per_prefetch = 4;
 
 /// Rows with any stride take a general register each, so a tall tile needs them packed.
 inline constexpr bool takes_any_row_stride = tile_rows <= 6;
-inline constexpr int64_t most_depth = takes_any_row_stride ? 640 : 256;
+inline constexpr int64_t most_steps = takes_any_row_stride ? 640 : 256;
 /// Between the rows of a packed strip. The extra cache line puts them in different sets.
-inline constexpr int64_t row_pitch = most_depth + 16;
+inline constexpr int64_t row_pitch = most_steps + 16;
 /// Between the columns of a strip that is packed by columns.
 template <class Sum>
 inline constexpr int64_t column_pitch = round_up_to_vectors<Sum>(tile_rows);
@@ -28,31 +28,14 @@ template <class Sum>
 struct Strip {
   int64_t rows;
   int64_t columns;
-  int64_t depth;
+  int64_t steps;
   Matrix<Sum> a;  ///< Readable up to a whole number of row units. Packed, unless it is by rows and any stride will do.
-  const Sum* b;   ///< Panels of [depth, tile_columns].
+  const Sum* b;   ///< Panels of [steps, tile_columns].
   int64_t panel_stride;
   Matrix<Sum> addend;
   Sum* out;
   int64_t out_stride;
 };
-
-/// sum += a b. It is in assembly because g++ otherwise reloads the factors and moves the sums between registers, which
-/// costs up to a quarter of the speed.
-template <class Sum>
-[[gnu::always_inline]] inline void multiply_add(Vector<Sum>& sum, Vector<Sum> a, Vector<Sum> b) {
-#ifdef __FMA__
-  Vector<Sum> value = sum;
-  if constexpr (std::is_same_v<Sum, float>) {  // NOLINT(bugprone-branch-clone): the check cannot see into assembly
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
-  } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(value) : "v"(a), "v"(b));
-  }
-  sum = value;
-#else
-  sum += a * b;
-#endif
-}
 
 /// Stores the part of a tile that lies within the strip.
 template <class Sum>
@@ -67,7 +50,7 @@ template <class Sum>
 }
 
 /// The tile at column `left`.
-template <class Sum, int Rows, bool ByRows>
+template <class Terms, int Rows, bool ByRows, class Sum>
 [[gnu::always_inline]] inline void multiply_tile(const Strip<Sum>& strip, int64_t left, Lookahead::Cursor& ahead) {
   constexpr int64_t width = tile_columns<Sum>;
   const int64_t row_stride = takes_any_row_stride ? strip.a.row_stride : row_pitch;
@@ -79,20 +62,20 @@ template <class Sum, int Rows, bool ByRows>
     const Vector<Sum> high = load(b + lanes<Sum>);
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
-      const Vector<Sum> factor = splat(a[ByRows ? r * row_stride : r]);
-      multiply_add<Sum>(sums[r][0], factor, low);
-      multiply_add<Sum>(sums[r][1], factor, high);
+      const Vector<Sum> factor = Terms::broadcast(a[ByRows ? r * row_stride : r]);
+      Terms::multiply_add(sums[r][0], factor, low);
+      Terms::multiply_add(sums[r][1], factor, high);
     }
     a += ByRows ? 1 : column_pitch<Sum>;
     b += width;
   };
-  for (int64_t rounds = strip.depth / steps_per_prefetch; rounds > 0; --rounds) {
+  for (int64_t rounds = strip.steps / steps_per_prefetch; rounds > 0; --rounds) {
     ahead.advance();
 #pragma GCC unroll 4
     for (int i = 0; i < steps_per_prefetch; ++i) step();
   }
 #pragma GCC unroll 1
-  for (int64_t rest = strip.depth % steps_per_prefetch; rest > 0; --rest) step();
+  for (int64_t rest = strip.steps % steps_per_prefetch; rest > 0; --rest) step();
 
   if (strip.rows < Rows || left + width > strip.columns) {
     Sum tile[Rows * width];
@@ -111,19 +94,19 @@ template <class Sum, int Rows, bool ByRows>
   }
 }
 
-template <class Sum, int Rows, bool ByRows>
+template <class Terms, int Rows, bool ByRows, class Sum>
 [[gnu::noinline]] void multiply_tiles(const Strip<Sum>& strip, Lookahead::Cursor ahead) {
   for (int64_t left = 0; left < strip.columns; left += tile_columns<Sum>) {
-    multiply_tile<Sum, Rows, ByRows>(strip, left, ahead);
+    multiply_tile<Terms, Rows, ByRows>(strip, left, ahead);
   }
 }
 
 /// `ByRows` says whether the rows of `a` are contiguous, or else its columns.
-template <bool ByRows, class Sum>
+template <class Terms, bool ByRows, class Sum>
 void multiply(const Strip<Sum>& strip, Lookahead::Cursor ahead) {
-  if (strip.rows <= row_unit) return multiply_tiles<Sum, row_unit, ByRows>(strip, ahead);
-  if (strip.rows <= 2 * row_unit) return multiply_tiles<Sum, 2 * row_unit, ByRows>(strip, ahead);
-  multiply_tiles<Sum, tile_rows, ByRows>(strip, ahead);
+  if (strip.rows <= row_unit) return multiply_tiles<Terms, row_unit, ByRows>(strip, ahead);
+  if (strip.rows <= 2 * row_unit) return multiply_tiles<Terms, 2 * row_unit, ByRows>(strip, ahead);
+  multiply_tiles<Terms, tile_rows, ByRows>(strip, ahead);
 }
 
 }  // namespace tessera::detail::cpu::strips

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/cpu/gemm/gemm.h"
+#include "core/cpu/gemm/terms.h"
 #include "core/cpu/kernels/tile.h"
 #include "core/cpu/scratch.h"
 #include "core/cpu/simd_wide.h"
@@ -265,15 +266,19 @@ void multiply_thin(const op::Matmul& args) {
   });
 }
 
+/// With more, the packed product is faster. With AVX2, widening a 16-bit matrix delays that point.
+int64_t most_rows(DType dtype) {
+  if (dtype == DType::bf16 && multiplies_pairs()) return 6;
+  return is_low_precision(dtype) && vector_bytes < 64 ? 32 : 16;
+}
+
 }  // namespace
 
 bool suits_thin_gemm(const op::Matmul& args) {
   constexpr int64_t smallest_matrix = 4096;
   constexpr int64_t shortest_run = 32;
   const Array& b = args.b;
-  // The other kernels need a 16-bit matrix widened first, so it takes more rows for them to win.
-  const int64_t most_rows = is_low_precision(b.dtype()) ? 32 : 16;
-  return b.dtype() != DType::f64 && args.a.dtype() == b.dtype() && args.a.size(1) <= most_rows &&
+  return b.dtype() != DType::f64 && args.a.dtype() == b.dtype() && args.a.size(1) <= most_rows(b.dtype()) &&
          b.size(1) * b.size(2) >= smallest_matrix && b.size(has_contiguous_columns(b) ? 1 : 2) >= shortest_run;
 }
 

@@ -5,52 +5,20 @@
 
 #include "core/cpu/gemm/small_gemm.h"
 #include "core/cpu/kernels.h"
+#include "core/cpu/kernels/attention_operands.h"
 #include "core/cpu/kernels/rows.h"
 #include "core/cpu/onednn/onednn.h"
-#include "core/cpu/transpose.h"
 #include "core/portable/attention.h"
 
 // A job is one block of one head's queries, and a thread holds the scores of one job at a time, for only the keys that
-// the block can see. The products work on the thread's own copies of the head's matrices, which are widened, padded to
+// the block can see. The products work on the thread's own copies of the head's matrices, which are padded to
 // whole vectors and spread over the cache's sets. Each thread takes consecutive jobs, so it copies a group's keys once.
-// The gradient recomputes the scores.
+// The gradient recomputes the scores. With paired terms, the weights and their gradients are rounded to bf16.
 namespace tessera::detail::cpu {
 namespace {
 
 constexpr int64_t queries_per_block = 72;
 constexpr int64_t values_per_product = 64;
-
-/// A thread's own matrix.
-template <class T>
-struct Rows {
-  T* data = nullptr;
-  int64_t pitch = 0;
-
-  T* row(int64_t index) const { return data + index * pitch; }
-  Matrix<T> from(int64_t index, int64_t column = 0) const { return {row(index) + column, pitch, 1}; }
-};
-
-/// One head's matrix in an array [B, H, rows, columns].
-template <class S, class T = Wide<S>>
-struct HeadMatrix {
-  S* data;
-  int64_t row_stride;
-  int64_t columns;
-
-  HeadMatrix(const Array& array, int64_t head)
-      : data(array.data<S>() + head / array.size(1) * array.stride(0) + head % array.size(1) * array.stride(1)),
-        row_stride(array.stride(2)),
-        columns(array.size(3)) {}
-
-  S* row(int64_t index) const { return data + index * row_stride; }
-
-  void read(Rows<T> out, int64_t first, int64_t count) const {
-    for (int64_t i = 0; i < count; ++i) copy_row(out.row(i), row(first + i), columns);
-  }
-  void write(Rows<T> values, int64_t first, int64_t count) const {
-    for (int64_t i = 0; i < count; ++i) copy_row(row(first + i), values.row(i), columns);
-  }
-};
 
 /// The queries [first, first + queries) of one head, and the keys that any of them can see.
 struct Block {
@@ -70,7 +38,7 @@ std::vector<KeyRange> documents_of(const Array& positions) {
   return documents;
 }
 
-template <class S, class T = Wide<S>>
+template <class Terms, class S = typename Terms::Element, class T = Wide<S>>
 class Attention {
  public:
   Attention(const op::AttentionRule& rule, const op::AttentionInputs& in)
@@ -82,8 +50,12 @@ class Attention {
         kept_(in.kept),
         documents_(documents_of(in.positions)) {}
 
-  void forward(const Array& out, T* logsumexp) const {
-    if (queries_ == 1) return decode(out, logsumexp);
+  void forward(const op::Attention& args) const {
+    const Array& out = args.out;
+    T* const logsumexp = args.logsumexp.data<T>();
+    if constexpr (per_step == 1) {
+      if (queries_ == 1) return decode(out, logsumexp);
+    }
     const int64_t size =
         (key_size_ + block_rows_) * pitch_ + block_rows_ * key_pitch_ + (keys_ + block_rows_) * value_pitch_;
     const ThreadScratch<T> scratch(threads_, size);
@@ -98,17 +70,18 @@ class Attention {
         const Block block = block_of(job);
         const auto [head, first, queries, keys] = block;
         if (job == begin || starts_group(job)) {
-          transpose_into(scaled_keys, {k_, head / group_}, rule_.scale);
-          Head(v_, head / group_).read(v, 0, keys_);
+          read_keys(scaled_keys, head / group_);
+          Head(v_, head / group_).read_across(v, 0, keys_in_use(head));
         }
-        Head(q_, head).read(q, first, queries);
+        Head(q_, head).read_along(q, first, queries);
         multiply_by_transposed(scores, block, q, scaled_keys, key_size_);
         const NextJob next(*this, std::min(job + 1, end - 1), {&q_, &out}, {&k_, &v_});
         for (int64_t i = 0; i < queries; ++i) {
           next.prefetch(i);
           logsumexp[head * queries_ + first + i] = find_weights(scores.row(i), head, first + i, keys);
+          round_along<Terms>(scores.row(i), keys.begin, keys.end);
         }
-        multiply(results, queries, value_size_, keys.size(), scores.from(0, keys.begin), v.from(keys.begin));
+        sum_over_keys(results, block, scores, v, value_size_);
         Head(out, head).write(results, first, queries);
       }
     });
@@ -150,7 +123,8 @@ class Attention {
   }
 
  private:
-  using Head = HeadMatrix<S>;
+  using Head = HeadMatrix<Terms>;
+  static constexpr int64_t per_step = Terms::per_step;
 
   struct GroupGrads {
     Rows<T> dk;
@@ -201,7 +175,7 @@ class Attention {
       for (int64_t head = begin * group_; head < end * group_; head += group_) {
         const KeyRange keys = visible_to(head, 0);
         const Head k(k_, head / group_);
-        for (int64_t i = 0; i < group_; ++i) Head(q_, head + i).read({q.row(i), 0}, 0, 1);
+        for (int64_t i = 0; i < group_; ++i) Head(q_, head + i).read_along({q.row(i), 0}, 0, 1);
         for (int64_t key = keys.begin; key < keys.end; ++key) {
           for (int64_t i = 0; i < group_; ++i) scores.row(i)[key] = row_dot(q.row(i), k.row(key), key_size_) * scale;
         }
@@ -212,7 +186,7 @@ class Attention {
           const int64_t count = std::min(values_per_product, keys.end - key);
           Matrix<T> values = widened.from(0);
           if constexpr (is_narrow<S>) {
-            v.read(widened, key, count);
+            v.read_across(widened, key, count);
           } else {
             values = {v.row(key), v.row_stride};
           }
@@ -226,7 +200,7 @@ class Attention {
 
   int64_t backward_size() const {
     return (key_size_ + value_size_ + 2 * block_rows_) * pitch_ + (keys_ + block_rows_) * key_pitch_ +
-           block_rows_ * value_pitch_;
+           block_rows_ * value_pitch_ + (per_step > 1 ? block_rows_ / per_step * (key_pitch_ + value_pitch_) : 0);
   }
 
   /// Runs the jobs [begin, end), which are of one group, and adds to `grads`.
@@ -240,17 +214,27 @@ class Attention {
     const Rows<T> k{slopes.row(block_rows_), key_pitch_};
     const Rows<T> q{k.row(keys_), key_pitch_};
     const Rows<T> dout{q.row(block_rows_), value_pitch_};
-    Head(k_, group).read(k, 0, keys_);
-    transpose_into(scaled_keys, {k_, group}, rule_.scale);
-    transpose_into(values, {v_, group}, 1);
+    // Single terms need no second copy for the sums over queries.
+    const Rows<T> q_across = per_step == 1 ? q : Rows<T>{dout.row(block_rows_), key_pitch_};
+    const Rows<T> dout_across = per_step == 1 ? dout : Rows<T>{q_across.row(block_rows_ / per_step), value_pitch_};
+    const Rows<T> weights_across{weights.data, per_step * pitch_};
+    const Rows<T> slopes_across{per_step == 1 ? slopes.data : weights.row(1), per_step * pitch_};
+    Head(k_, group).read_across(k, 0, keys_in_use(group * group_));
+    read_keys(scaled_keys, group);
+    Head(v_, group).read_transposed(values, keys_);
 
     for (int64_t job = begin; job < end; ++job) {
       const Block block = block_of(job);
       const auto [head, first, queries, keys] = block;
       const Head out(args.out, head);
+      const Head out_grads(args.dout, head);
       const T* logsumexp = args.logsumexp.data<T>() + head * queries_;
-      Head(q_, head).read(q, first, queries);
-      Head(args.dout, head).read(dout, first, queries);
+      Head(q_, head).read_along(q, first, queries);
+      out_grads.read_along(dout, first, queries);
+      if constexpr (per_step > 1) {
+        Head(q_, head).read_across(q_across, first, queries);
+        out_grads.read_across(dout_across, first, queries);
+      }
       multiply_by_transposed(weights, block, q, scaled_keys, key_size_);
       multiply_by_transposed(slopes, block, dout, values, value_size_);
       const NextJob next(*this, std::min(job + 1, jobs_ - 1), {&q_, &args.dout, &args.out, &args.dq},
@@ -258,21 +242,35 @@ class Attention {
       for (int64_t i = 0, query = first; i < queries; ++i, ++query) {
         next.prefetch(i);
         const KeyRange seen = visible_to(head, query);
-        add_mask(weights.row(i), head, query, seen);
+        finish_scores(weights.row(i), head, query, seen);
         drop(slopes.row(i), head, query, seen);
         differentiate(weights.row(i) + seen.begin, slopes.row(i) + seen.begin, seen.size(), logsumexp[query],
-                      row_dot(dout.row(i), out.row(query), value_size_));
+                      row_dot(out_grads.row(query), out.row(query), value_size_));
         drop(weights.row(i), head, query, seen);
         clear_unseen(weights.row(i), keys, seen);
         clear_unseen(slopes.row(i), keys, seen);
+        if (i % 2 == 1 || i + 1 == queries) pair_up(weights, slopes, i, keys);
       }
       multiply({grads.dv.row(keys.begin), value_pitch_}, keys.size(), value_size_, queries,
-               weights.from(0, keys.begin).transposed(), dout.from(0), true);
+               weights_across.from(0, keys.begin).transposed(), dout_across.from(0), true);
       multiply({grads.dk.row(keys.begin), key_pitch_}, keys.size(), key_size_, queries,
-               slopes.from(0, keys.begin).transposed(), q.from(0), true);
+               slopes_across.from(0, keys.begin).transposed(), q_across.from(0), true);
       // The queries are no longer needed, so their gradients take their place.
-      multiply(q, queries, key_size_, keys.size(), slopes.from(0, keys.begin), k.from(keys.begin));
+      sum_over_keys(q, block, slopes, k, key_size_);
       Head(args.dq, head).write(q, first, queries);
+    }
+  }
+
+  /// With paired terms, rounds the pair of queries that ends at row `last`, which may be alone. Their two rows of
+  /// weights take the steps across both matrices, and the slopes become steps along their rows.
+  static void pair_up([[maybe_unused]] Rows<T> weights, [[maybe_unused]] Rows<T> slopes, [[maybe_unused]] int64_t last,
+                      [[maybe_unused]] KeyRange keys) {
+    if constexpr (per_step > 1) {
+      const int64_t first = last - last % 2;
+      const auto second = [&](Rows<T> rows) { return last > first ? rows.row(last) : nullptr; };
+      round_across<Terms, T>(weights.row(first), weights.row(first), second(weights), keys.begin, keys.end);
+      round_across<Terms, T>(weights.row(first + 1), slopes.row(first), second(slopes), keys.begin, keys.end);
+      for (int64_t i = first; i <= last; ++i) round_along<Terms>(slopes.row(i), keys.begin, keys.end);
     }
   }
 
@@ -297,20 +295,37 @@ class Attention {
     const int64_t turn = job % blocks_;
     const int64_t first = (turn % 2 == 0 ? turn / 2 : blocks_ - 1 - turn / 2) * block_rows_;
     const int64_t end = std::min(queries_, first + block_rows_);
-    return {head, first, end - first, {visible_to(head, first).begin, visible_to(head, end - 1).end}};
+    const int64_t first_key = visible_to(head, first).begin / per_step * per_step;
+    return {head, first, end - first, {first_key, visible_to(head, end - 1).end}};
   }
 
   KeyRange visible_to(int64_t head, int64_t query) const { return visible_.of(head / q_.size(1), query); }
 
-  void transpose_into(Rows<T> out, const Head& source, double scale) const {
-    transpose(out.data, out.pitch, source.data, source.row_stride, keys_, source.columns);
-    if (scale != 1) scale_row(out.data, source.columns * out.pitch, static_cast<T>(scale));
+  /// Later keys must not share a step with these: a zero weight would not cancel a NaN.
+  int64_t keys_in_use(int64_t head) const { return visible_to(head, queries_ - 1).end; }
+
+  /// Widened keys take the scale, which saves a pass over the scores.
+  void read_keys(Rows<T> out, int64_t group) const {
+    Head(k_, group).read_transposed(out, keys_);
+    if (per_step == 1 && rule_.scale != 1) scale_row(out.data, key_size_ * out.pitch, static_cast<T>(rule_.scale));
   }
 
   /// The columns are rounded up to whole vectors, for which the rows have room.
   static void multiply(Rows<T> out, int64_t rows, int64_t columns, int64_t depth, Matrix<T> left, Matrix<T> right,
                        bool accumulate = false) {
-    small_gemm<T>({rows, round_up_to_vectors<T>(columns), depth, left, right, out.data, out.pitch, accumulate});
+    const Product<T> product{
+        rows, round_up_to_vectors<T>(columns), steps_for<Terms>(depth), left, right, out.data, out.pitch, accumulate};
+    if constexpr (per_step == 1) {
+      small_gemm(product);
+    } else {
+      small_paired_gemm(product);
+    }
+  }
+
+  /// For each of the block's queries, the sum of its keys' `rows` times their `factors`.
+  static void sum_over_keys(Rows<T> out, const Block& block, Rows<T> factors, Rows<T> rows, int64_t columns) {
+    const int64_t step = block.keys.begin / per_step;
+    multiply(out, block.queries, columns, block.keys.size(), factors.from(0, step), rows.from(step));
   }
 
   /// The block's rows, `left`, times its keys' columns of `transposed`.
@@ -324,14 +339,16 @@ class Attention {
   /// Turns a query's scores for `keys` into its weights after dropout, and returns their logsumexp.
   T find_weights(T* scores, int64_t head, int64_t query, KeyRange keys) const {
     const KeyRange seen = visible_to(head, query);
-    add_mask(scores, head, query, seen);
+    finish_scores(scores, head, query, seen);
     const T logsumexp = normalise(scores + seen.begin, seen.size());
     drop(scores, head, query, seen);
     clear_unseen(scores, keys, seen);
     return logsumexp;
   }
 
-  void add_mask(T* scores, int64_t head, int64_t query, KeyRange keys) const {
+  /// Applies the mask, and the scale if the keys do not have it.
+  void finish_scores(T* scores, int64_t head, int64_t query, KeyRange keys) const {
+    if constexpr (per_step > 1) scale_row(scores + keys.begin, keys.size(), static_cast<T>(rule_.scale));
     if (!mask_.defined()) return;
     const S* added = Head(mask_, head).row(query);
     const int64_t stride = mask_.stride(3);
@@ -411,7 +428,7 @@ class Attention {
   int64_t keys_ = k_.size(2);
   int64_t key_size_ = k_.size(3);
   int64_t value_size_ = v_.size(3);
-  int64_t block_rows_ = std::min(queries_, queries_per_block);
+  int64_t block_rows_ = std::min(steps_for<Terms>(queries_) * per_step, queries_per_block);
   int64_t blocks_ = ceil_div(queries_, block_rows_);
   int64_t jobs_ = heads_ * blocks_;
   int threads_ = threads_for(jobs_, ceil_div(multiply_adds_per_thread, block_rows_ * keys_ * key_size_));
@@ -422,18 +439,29 @@ class Attention {
   int64_t value_pitch_ = pitch_for(value_size_);
 };
 
+/// Calls `body` with the attention that suits the inputs, unless oneDNN takes them.
+template <class Args, class Body>
+void with_attention(const Args& args, const Body& body) {
+  const op::AttentionInputs& in = args.in;
+#ifdef TESSERA_HAS_PAIRED_TERMS
+  // Shorter products do not repay rounding their operands.
+  constexpr int64_t least_length = 32;
+  if (in.q.dtype() == DType::bf16 && std::min(in.q.size(2), in.k.size(2)) >= least_length && multiplies_pairs()) {
+    return body(Attention<PairedTerms>(args.rule, in));
+  }
+#endif
+  if (onednn::try_bf16(args)) return;
+  with_floating_element(in.q.dtype(), [&]<class S>() { body(Attention<WideTerms<S>>(args.rule, in)); });
+}
+
 }  // namespace
 
 void run(const op::Attention& args, const Launch& /*work*/) {
-  if (onednn::try_bf16(args)) return;
-  with_floating_element(args.in.q.dtype(), [&]<class S>() {
-    Attention<S>(args.rule, args.in).forward(args.out, args.logsumexp.data<Wide<S>>());
-  });
+  with_attention(args, [&](const auto& attention) { attention.forward(args); });
 }
 
 void run(const op::AttentionGrad& args, const Launch& /*work*/) {
-  if (onednn::try_bf16(args)) return;
-  with_floating_element(args.in.q.dtype(), [&]<class S>() { Attention<S>(args.rule, args.in).backward(args); });
+  with_attention(args, [&](const auto& attention) { attention.backward(args); });
 }
 
 }  // namespace tessera::detail::cpu

@@ -32,9 +32,10 @@ Wide<S> row_sum(const S* row, int64_t count) {
   return sum_over_row<Wide<S>>(count, [&](int64_t i, auto width) { return load_wide(row + i, width); });
 }
 
-template <class T, class S>
-T row_dot(const T* a, const S* b, int64_t count) {
-  return sum_over_row<T>(count, [&](int64_t i, auto width) { return load(a + i, width) * load_wide(b + i, width); });
+template <class R, class S>
+Wide<S> row_dot(const R* a, const S* b, int64_t count) {
+  return sum_over_row<Wide<S>>(
+      count, [&](int64_t i, auto width) { return load_wide(a + i, width) * load_wide(b + i, width); });
 }
 
 template <class T>
