@@ -60,7 +60,7 @@ class Killer:
     tally: Counter[str]
     # The longest wait before a kill. It adapts to the machine, so that about one wait in eight outlasts its run.
     horizon: float = 0
-    # The longest wait from the start of a save to its kill. It halves whenever the save ends first.
+    # The longest wait from the start of a save to its kill. It adapts, so that most kills are in time.
     save_horizon: float = 0.002
 
     def wants_more(self) -> bool:
@@ -100,10 +100,10 @@ class Killer:
         if left := set(workers) & set(job.processes(zombies=True)):
             raise AssertionError(f"the processes {left} outlived their attempt:\n{job.err}")
         self.tally["kills"] += 1
-        if unfinished_saves(out) - old_saves:
-            self.tally["in_save"] += 1
-        elif aims_at_save:
-            self.save_horizon /= 2
+        is_in_save = bool(unfinished_saves(out) - old_saves)
+        self.tally["in_save"] += is_in_save
+        if aims_at_save:
+            self.save_horizon *= 1.2 if is_in_save else 0.5
         if self.tally["kills"] > 4 * self.kills + 20:
             raise AssertionError(f"only {self.tally['in_save']} of {self.tally['kills']} kills fell inside a save")
 
