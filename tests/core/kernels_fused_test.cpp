@@ -116,8 +116,10 @@ TEST_CASE_METHOD(FusedTest, "A weight's gradient with its update equals its part
                                         .out = gradient == Gradient::dropped ? Array() : clone(start).unsqueeze(0)},
                             .sums = moments == 1 ? Array() : blank({a.size(1)}, wide),
                             .is_adam = moments > 1,
-                            .sgd = {.momentum = 0.9 * moments, .weight_decay = 0.01},
-                            .adam = {.weight_decay = 0.01, .decoupled = true},
+                            .sgd = {.momentum = 0.9 * moments,
+                                    .weight_decay = 0.01,
+                                    .nesterov = moments == 1 && gradient == Gradient::stored},
+                            .adam = {.weight_decay = 0.01, .decoupled = gradient != Gradient::stored},
                             .update = {.lr = scalar(0.1, DType::f64),
                                        .skip = scalar(gradient == Gradient::skipped ? 1 : 0, DType::boolean),
                                        .parameters = {parameter}}};

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "core/graph/fusions/matmul_update.h"
 #include "tests/core/kernels_support.h"
 
 namespace tessera::test::product_grid_test {
@@ -43,21 +44,49 @@ TEST_CASE("A thread that is twice as fast comes to take twice the rows") {
   REQUIRE(grid.patch(0, team.first(2)).rows == 800);
 }
 
-TEST_CASE_METHOD(KernelTest, "Matmul gives the same bits whatever the threads' speeds") {
+TEST_CASE("Threads keep equal patches when a tile more would make one late") {
+  std::vector<double> speeds(16, 0.9);
+  std::fill_n(speeds.begin(), 8, 1.1);
+  REQUIRE_FALSE(Grid{4, 512, 4, 32}.divided(16).gains_from(speeds));
+  REQUIRE(Grid{4, 51'200, 4, 32}.divided(16).gains_from(speeds));
+}
+
+TEST_CASE_METHOD(KernelTest, "A product and its epilogues give the same bits whatever the threads' speeds") {
   const DType dtype = GENERATE(DType::f32, DType::bf16);
   // The patches lie side by side, and one above the other.
-  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{50, 1001, 700}, {701, 600, 70}}));
-  CAPTURE(dtype, m);
-  const Array a = to_device(random({1, m, k}, dtype), Device::cpu());
-  const Array b = to_device(random({1, k, n}, dtype), Device::cpu());
-  const auto multiply = [&](const std::array<double, 3>& rates) {
-    for (int product = 0; product < 40; ++product) ThreadSpeeds::of_team().record(rates);
-    const Array out = full_array({1, a.size(1), b.size(2)}, nan, DType::f32, Device::cpu());
-    matmul_into(out, a, b);
-    return doubles_of(out);
+  const auto [m, k, n] = GENERATE(table<int64_t, int64_t, int64_t>({{50, 1001, 701}, {701, 900, 71}}));
+  const bool is_adam = GENERATE(false, true);
+  CAPTURE(dtype, m, is_adam);
+  const auto on_cpu = [&](const Shape& shape, DType type) {
+    return to_device(random(shape, type, 0.1, 1), Device::cpu());
   };
-  const bool is_same = multiply({1, 1, 1}) == multiply({5, 1, 3});
-  REQUIRE(is_same);
+  const auto scalar = [](double value, DType type) { return full_array({}, value, type, Device::cpu()); };
+  const Array a = is_adam ? on_cpu({1, m, k}, dtype) : on_cpu({1, k, m}, dtype).transpose(1, 2);
+  const Array b = on_cpu({1, k, n}, dtype);
+  const Array bias = on_cpu({n}, dtype);
+  const Array start = on_cpu({m, n}, DType::f32);
+  const auto results_at = [&](const std::array<double, 3>& rates) {
+    ThreadSpeeds& team = ThreadSpeeds::of_team();
+    for (int product = 0; product < 40; ++product) team.record(rates);
+    const double speed = team.first(1)[0];
+    const Array out = full_array({1, a.size(1), b.size(2)}, nan, dtype, Device::cpu());
+    matmul_into(out, a, b, bias);
+    const op::ParameterUpdate parameter{.weight = clone(start),
+                                        .first_moment = clone(start),
+                                        .second_moment = is_adam ? clone(start) : Array(),
+                                        .step = is_adam ? scalar(3, DType::i64) : Array()};
+    launch(op::MatmulUpdate{.product = {.a = a, .b = b},
+                            .is_adam = is_adam,
+                            .sgd = {.momentum = 0.9, .weight_decay = 0.01, .nesterov = true},
+                            .adam = {.weight_decay = 0.01},
+                            .update = {.lr = scalar(0.1, DType::f64), .parameters = {parameter}}});
+    // The products were large enough to be timed. On AMX, oneDNN runs those in bf16.
+    if (dtype == DType::f32) REQUIRE(team.first(1)[0] != speed);
+    return std::array<Array, 3>{out, parameter.weight, parameter.first_moment};
+  };
+  const auto even = results_at({1, 1, 1});
+  const auto uneven = results_at({5, 1, 3});
+  for (size_t i = 0; i < even.size(); ++i) REQUIRE_NEAR(uneven[i], doubles_of(even[i]), 0);
 }
 
 }  // namespace

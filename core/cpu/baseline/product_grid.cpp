@@ -45,6 +45,20 @@ Patch Grid::patch(int64_t index, std::span<const double> speeds) const {
           cut(n, column_unit, band, index + 1, band + across) - left};
 }
 
+int64_t Grid::work_of(const Patch& patch) const {
+  return ceil_div(patch.rows, row_unit) * row_unit * ceil_div(patch.columns, column_unit) * column_unit;
+}
+
+bool Grid::gains_from(std::span<const double> speeds) const {
+  const auto time_with = [&](std::span<const double> shares) {
+    double longest = 0;
+    for (int64_t i = 0; i < size(); ++i)
+      longest = std::max(longest, static_cast<double>(work_of(patch(i, shares))) / speeds[i]);
+    return longest;
+  };
+  return time_with(speeds) < time_with({});
+}
+
 ThreadSpeeds& ThreadSpeeds::of_team() {
   thread_local ThreadSpeeds speeds;
   return speeds;

@@ -21,6 +21,10 @@ struct Grid {
   int64_t size() const { return down * across; }
   /// With `speeds`, one for each patch, the areas are in proportion to them. A patch may then be empty.
   Patch patch(int64_t index, std::span<const double> speeds = {}) const;
+  /// The area of a patch's tiles, which are computed whole.
+  int64_t work_of(const Patch& patch) const;
+  /// Whether patches in proportion to the speeds would finish before equal ones. With few tiles each, they may not.
+  bool gains_from(std::span<const double> speeds) const;
 };
 
 /// How fast each thread has lately multiplied, around 1. Cores differ in kind, and a core slows down while its other

@@ -302,7 +302,8 @@ class BlockedProduct {
 template <class Terms, class T>
 void multiply_balanced(const Product<T>& product, const Grid& grid, const Epilogue* epilogue, BiasOf bias_of) {
   ThreadSpeeds& team = ThreadSpeeds::of_team();
-  const std::span<const double> speeds = team.first(grid.size());
+  std::span<const double> speeds = team.first(grid.size());
+  if (!grid.gains_from(speeds)) speeds = {};
   std::vector<double> rates(grid.size());
   parallel_for(grid.size(), 1, [&](int64_t begin, int64_t end) {
     for (int64_t thread = begin; thread < end; ++thread) {
@@ -310,7 +311,7 @@ void multiply_balanced(const Product<T>& product, const Grid& grid, const Epilog
       if (patch.rows == 0 || patch.columns == 0) continue;
       const double start = omp_get_wtime();
       BlockedProduct<Terms>(product, patch, epilogue, 0, bias_of).run();
-      rates[thread] = static_cast<double>(patch.rows * patch.columns) / std::max(omp_get_wtime() - start, 1e-9);
+      rates[thread] = static_cast<double>(grid.work_of(patch)) / std::max(omp_get_wtime() - start, 1e-9);
     }
   });
   team.record(rates);

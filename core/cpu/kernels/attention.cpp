@@ -301,7 +301,7 @@ class Attention {
 
   KeyRange visible_to(int64_t head, int64_t query) const { return visible_.of(head / q_.size(1), query); }
 
-  /// Later keys must not share a step with these: a zero weight would not cancel a NaN.
+  /// A cache may hold anything after these keys, and a zero weight would not cancel a NaN that shares a step with one.
   int64_t keys_in_use(int64_t head) const { return visible_to(head, queries_ - 1).end; }
 
   /// Widened keys take the scale, which saves a pass over the scores.
