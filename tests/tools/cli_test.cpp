@@ -261,6 +261,8 @@ TEST_CASE("bench prints the reference's lines", "[device]") {
   CHECK(row["mode"] == "eager");
   CHECK(row.contains("startup_s"));
   CHECK(row.contains("peak_mib") == test::device().is_cuda());
+  // The weights, their gradients and their momentum, in f32.
+  CHECK(row.value("peak_bytes", int64_t{0}) >= 3 * 4 * (3072 * 1000 + 1000 * 1000 + 1000 * 10));
   // Three products for each layer, but the images need no gradient. Both figures are rounded.
   const double flops = 64 * 2.0 * (2 * 3072 * 1000 + 3 * 1000 * 1000 + 3 * 1000 * 10);
   const double tflops = flops / row["step_ms"].get<double>() / 1e9;

@@ -32,8 +32,10 @@ struct Measurement {
   double startup_seconds = 0;
   double tflops = 0;
   bool is_replayed = false;
-  int64_t peak_mib = 0;
+  int64_t peak_bytes = 0;
   std::string profile;
+
+  int64_t peak_mib() const { return peak_bytes / (int64_t{1} << 20U); }
 };
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
@@ -120,7 +122,7 @@ Measurement measure(const Settings& settings, Device device) {
   result.step_seconds = rounds[rounds.size() / 2];
   const double flops = flops_per_sample(settings) * static_cast<double>(settings.batch_size);
   result.tflops = flops / result.step_seconds / 1e12;
-  result.peak_mib = memory_stats(device).peak_allocated_bytes / (int64_t{1} << 20U);
+  result.peak_bytes = memory_stats(device).peak_allocated_bytes;
   if (!settings.profile) return result;
 
   StepProfile profile;
@@ -141,8 +143,8 @@ std::string json_row(const Settings& settings, const Measurement& result, const 
   row.string("model", settings.model).integer("batch", settings.batch_size).string("mode", mode);
   row.string("precision", settings.precision);
   row.number("step_ms", rounded(result.step_seconds * 1e3, 4)).number("startup_s", rounded(result.startup_seconds, 2));
-  row.number("tflops", rounded(result.tflops, 3));
-  if (device.is_cuda()) row.integer("peak_mib", result.peak_mib);
+  row.number("tflops", rounded(result.tflops, 3)).integer("peak_bytes", result.peak_bytes);
+  if (device.is_cuda()) row.integer("peak_mib", result.peak_mib());
   if (const std::optional<int64_t> tokens = workload_of(settings).tokens_per_sample(settings)) {
     row.number("tokens_per_s", rounded(static_cast<double>(*tokens * settings.batch_size) / result.step_seconds, 1));
   }
@@ -152,7 +154,7 @@ std::string json_row(const Settings& settings, const Measurement& result, const 
 std::string table_row(const Settings& settings, const Measurement& result, const std::string& mode) {
   return detail::text("{:<10}{:>6}  {:<6}{:>11.3f}{:>11.2f}{:>9.3f}{:>10}\n", short_name(settings.model),
                       settings.batch_size, mode, result.step_seconds * 1e3, result.startup_seconds, result.tflops,
-                      result.peak_mib);
+                      result.peak_mib());
 }
 
 }  // namespace
