@@ -19,7 +19,7 @@ struct MemoryStats {
 MemoryStats memory_stats(Device device);
 void reset_peak_memory_stats(Device device);
 
-/// Returns cached memory to the device.
+/// Returns cached memory to the device. What lies between live tensors stays reserved, but a CPU gives up its pages.
 void empty_cache(Device device);
 
 /// Limits the reserved bytes. An allocation past the limit throws OutOfMemoryError. `std::nullopt` removes the limit.

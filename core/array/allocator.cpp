@@ -148,8 +148,16 @@ void Allocator::release_free_segments() {
 }
 
 void Allocator::empty_cache() {
+  {
+    const std::lock_guard lock(mutex_);
+    release_free_segments();
+  }
+  discard_cache();
+}
+
+void Allocator::discard_cache() {
   const std::lock_guard lock(mutex_);
-  release_free_segments();
+  for (const Block* block : free_blocks_) source_.discard(device_.index(), {block->data, block->size});
 }
 
 void Allocator::set_limit(std::optional<int64_t> bytes) {

@@ -37,6 +37,8 @@ class Allocator {
   bool has_room_for(size_t bytes);
 
   void empty_cache();
+  /// Keeps the cached blocks at their addresses, but lets the device take their pages back.
+  void discard_cache();
   void set_limit(std::optional<int64_t> bytes);
   MemoryStats stats() const;
   void reset_peaks();

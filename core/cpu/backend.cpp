@@ -1,6 +1,8 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <memory>
 
 #include "core/cpu/baseline/eigenvectors.h"
 #include "core/cpu/gemm/matmul.h"
@@ -52,6 +54,13 @@ class CpuBackend final : public HostBackend {
   }
 
   void free(int /*device*/, void* data) noexcept override { std::free(data); }
+
+  void discard(int /*device*/, std::span<std::byte> unused) noexcept override {
+    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+    void* first = unused.data();
+    size_t bytes = unused.size();
+    if (std::align(page, page, first, bytes) != nullptr) madvise(first, bytes / page * page, MADV_DONTNEED);
+  }
 
   std::vector<std::pair<std::string, std::string>> describe() override {
     return {{"CPU threads", std::to_string(get_num_threads())},

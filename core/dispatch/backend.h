@@ -21,6 +21,8 @@ class MemorySource {
   virtual void* allocate(int device, size_t bytes) = 0;
   /// Waits for any work that may still use the memory.
   virtual void free(int device, void* data) noexcept = 0;
+  /// Lets the device take back the pages of this part of an allocation until it is next written. Its values are lost.
+  virtual void discard(int /*device*/, std::span<std::byte> /*unused*/) noexcept {}
 };
 
 /// Launches that a device has taken in whole, with their arrays' addresses, and can repeat for the price of one.

@@ -5,7 +5,9 @@
 #include <map>
 #include <set>
 
+#include "core/array/allocator.h"
 #include "core/array/array_ops.h"
+#include "core/dispatch/context.h"
 #include "core/graph/dataflow.h"
 #include "core/memory.h"
 #include "core/ops/map.h"
@@ -200,12 +202,18 @@ const Array& Arenas::reserve(Device device, int64_t bytes) {
   if (!arena.memory.defined()) {
     ++turn_;
     arena.memory = Array::empty({arena.bytes}, DType::u8, device);
+    context().allocator(device)->discard_cache();
   }
   return arena.memory;
 }
 
 void Arenas::release() {
-  for (Arena& arena : arenas_) arena.memory = {};
+  for (Arena& arena : arenas_) {
+    if (!arena.memory.defined()) continue;
+    arena.memory = {};
+    // What runs next also fills gaps and small segments, which would be resident beside the arena's pages.
+    context().allocator(arena.stream.device())->discard_cache();
+  }
 }
 
 }  // namespace tessera::detail::graphs

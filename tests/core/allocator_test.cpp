@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 #include <random>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "core/array/array_ops.h"
@@ -36,6 +38,8 @@ class FakeDevice final : public MemorySource {
     if (segments_.erase(static_cast<std::byte*>(data)) == 0) ++bad_frees;
   }
 
+  void discard(int /*device*/, std::span<std::byte> unused) noexcept override { discarded.push_back(unused); }
+
   int64_t held() const {
     int64_t total = 0;
     for (const auto& segment : segments_) total += static_cast<int64_t>(segment.second);
@@ -51,6 +55,7 @@ class FakeDevice final : public MemorySource {
   }
 
   int bad_frees = 0;
+  std::vector<std::span<std::byte>> discarded;
 
  private:
   int64_t capacity_;
@@ -85,7 +90,13 @@ TEST_CASE("allocator: random traffic never overlaps, crosses streams or miscount
   int refusals = 0;
 
   for (int turn = 0; turn < 3000; ++turn) {
-    if (random() % 100 == 0) allocator.empty_cache();
+    if (random() % 100 == 0) {
+      allocator.empty_cache();
+      for (const std::span<std::byte> range : std::exchange(device.discarded, {})) {
+        REQUIRE(device.segment_of(range.data(), range.size()) != nullptr);
+        REQUIRE_FALSE(overlaps_any(live, range.data(), range.size()));
+      }
+    }
     if (!live.empty() && random() % 100 < 45) {
       const auto chosen = std::next(live.begin(), static_cast<int>(random() % live.size()));
       allocator.free(chosen->second.block);
