@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "core/array/allocator.h"
 #include "core/array/array_ops.h"
@@ -17,6 +18,8 @@ namespace {
 
 /// The allocator's, which libraries' choices of kernel depend on.
 constexpr int64_t alignment = 512;
+/// Faulting pages in again takes about as long as a step, which is too much where recorded calls are frequent.
+constexpr int64_t least_replays_to_discard = 8;
 
 /// Bytes that are needed from one step to another, both included.
 struct Lease {
@@ -202,8 +205,9 @@ const Array& Arenas::reserve(Device device, int64_t bytes) {
   if (!arena.memory.defined()) {
     ++turn_;
     arena.memory = Array::empty({arena.bytes}, DType::u8, device);
-    context().allocator(device)->discard_cache();
+    if (std::exchange(arena.replays, 0) >= least_replays_to_discard) context().allocator(device)->discard_cache();
   }
+  ++arena.replays;
   return arena.memory;
 }
 
@@ -212,7 +216,7 @@ void Arenas::release() {
     if (!arena.memory.defined()) continue;
     arena.memory = {};
     // What runs next also fills gaps and small segments, which would be resident beside the arena's pages.
-    context().allocator(arena.stream.device())->discard_cache();
+    if (arena.replays >= least_replays_to_discard) context().allocator(arena.stream.device())->discard_cache();
   }
 }
 

@@ -20,7 +20,8 @@ struct ArenaLayout {
 /// The memory for the temporaries of one graph's plans, which never run at the same time.
 class Arenas {
  public:
-  /// At least so many bytes for use on the device's current stream. They stay where they are unless they must grow.
+  /// At least so many bytes for one replay on the device's current stream. They stay where they are unless they must
+  /// grow.
   const Array& reserve(Device device, int64_t bytes);
   /// Gives the memory back to the allocator's cache, until it is next asked for.
   void release();
@@ -32,6 +33,7 @@ class Arenas {
     Stream stream;
     int64_t bytes = 0;
     Array memory{};
+    int64_t replays = 0;  ///< Since the memory was last taken.
   };
 
   std::vector<Arena> arenas_;

@@ -122,6 +122,7 @@ StepCache::Outcome StepCache::operator()(const Call& call, const Function& funct
 
 void StepCache::clear() {
   recordings_.clear();
+  arenas_.release();
   arenas_ = {};
   unchecked_replays_ = 0;
 }

@@ -62,19 +62,23 @@ TEST_CASE("memory: empty_cache gives up the pages between live tensors, and keep
   CHECK(is_intact(filled(9 * mib)));
 }
 
-TEST_CASE("memory: a graph's arena and the tensors of a recorded call are not resident together") {
+TEST_CASE(
+    "memory: a graph's arena and the tensors of a recorded call are resident together only if they alternate often") {
+  const bool alternate_often = GENERATE(false, true);
+  CAPTURE(alternate_often);
   detail::graphs::Arenas arenas;
-  detail::fill(arenas.reserve(Device::cpu(), 16 * mib), 1);
+  for (int replay = 1; replay < (alternate_often ? 2 : 8); ++replay)
+    detail::fill(arenas.reserve(Device::cpu(), 16 * mib), 1);
   const Pages of_arena(arenas.reserve(Device::cpu(), 16 * mib));
   REQUIRE(of_arena.are_mostly_resident());
   arenas.release();
-  CHECK_FALSE(of_arena.are_mostly_resident());
+  CHECK(of_arena.are_mostly_resident() == alternate_often);
 
   // A small tensor cannot take the arena's place.
   const Pages of_recorded_call(filled(mib));
   REQUIRE(of_recorded_call.are_mostly_resident());
   arenas.reserve(Device::cpu(), 16 * mib);
-  CHECK_FALSE(of_recorded_call.are_mostly_resident());
+  CHECK(of_recorded_call.are_mostly_resident() == alternate_often);
 }
 
 }  // namespace tessera::test::resident_memory_test

@@ -17,9 +17,9 @@ bool suits_onednn(ConvPass pass, const Convolution& conv) {
 bool try_bf16(ConvPass pass, const Convolution& conv) {
   if (conv.x.dtype() != DType::bf16) return false;
   const onednn::Bf16Instructions instructions = onednn::bf16_instructions();
-  // AVX512-BF16 doubles the rate of a direct convolution, and Winograd's method in f32 more than doubles it.
-  const bool is_winograd_faster = instructions == onednn::Bf16Instructions::avx512 && suits_winograd(conv);
-  return instructions != onednn::Bf16Instructions::none && !is_winograd_faster && !suits_direct(conv) &&
+  // Winograd's method in f32 is about as fast as a direct convolution on AVX512-BF16.
+  const bool keeps_winograd = instructions == onednn::Bf16Instructions::avx512 && suits_winograd(conv);
+  return instructions != onednn::Bf16Instructions::none && !keeps_winograd && !suits_direct(conv) &&
          suits_onednn(pass, conv) && onednn::try_run(pass, conv);
 }
 
